@@ -1,0 +1,1 @@
+"""From files to numbered, split interactions. Needs neither torch nor DGL."""

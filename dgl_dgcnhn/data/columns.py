@@ -1,0 +1,62 @@
+"""Which column holds the user, the item, the time and the rating."""
+
+import re
+from collections.abc import Sequence
+
+from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.errors import UserError
+
+_ID_STEMS = {
+    "user": "user customer visitor member client account reviewer shopper buyer",
+    "item": "item product movie article book song track business artist anime video content listing",
+}
+_NAMES = {
+    "user": "uid username",
+    "item": "iid sku asin parentasin isbn stockcode",
+    "time": "timestamp time ts datetime date eventtime eventtimestamp eventdate createdat timems unixreviewtime "
+    "invoicedate orderdate purchasedate tdat",
+    "rating": "rating stars score overall bookrating",
+}
+
+
+def normalize(name: str) -> str:
+    """`User ID`, `userId` and RecBole's `user_id:token` are one name."""
+    return re.sub(r"[\W_]", "", re.sub(r":(token|float)(_seq)?$", "", name.strip())).casefold()
+
+
+def roles_needed(config: DataConfig) -> list[str]:
+    """Other columns are not read, so nothing in them can get a file refused."""
+    return ["user", "item"] + ["time"] * (config.split != "random") + ["rating"] * (config.min_rating is not None)
+
+
+def candidates(names: Sequence[str], role: str, config: DataConfig) -> list[int]:
+    """The positions of the columns that could play `role`."""
+    plain = [normalize(name) for name in names]
+    chosen = getattr(config, f"{role}_column")
+    if chosen is not None:
+        exact = [at for at, name in enumerate(names) if name == chosen]
+        return exact or [at for at, name in enumerate(plain) if name == normalize(chosen)]
+    stems = _ID_STEMS.get(role, "").split()
+    known = {*_NAMES[role].split(), *stems, *(stem + "id" for stem in stems)}
+    # Beside `product_id`, a column `product` or `product_name` is a label.
+    return [at for at, name in enumerate(plain) if name in known and name.removesuffix("name") + "id" not in plain]
+
+
+def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[str, int]:
+    found = {}
+    for role in roles_needed(config):
+        matches = candidates(names, role, config)
+        way_out = f"--set data.{role}_column=NAME"
+        if len(matches) > 1:
+            rivals = " and ".join(repr(names[at]) for at in matches)
+            raise UserError(f"In {source}, {rivals} could each be the {role} column. Choose with {way_out}.")
+        if not matches:
+            chosen = getattr(config, f"{role}_column")
+            wanted = f"column {chosen!r}" if chosen else f"{role} column with a usual name"
+            why = {"time": f" for data.split={config.split}", "rating": " for data.min_rating"}.get(role, "")
+            shown = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
+            raise UserError(f"{source} has no {wanted}{why}; its columns are {shown}. Name one with {way_out}.")
+        found[role] = matches[0]
+    if found["user"] == found["item"]:
+        raise UserError(f"In {source}, one column is both user and item. Set data.user_column and data.item_column.")
+    return found

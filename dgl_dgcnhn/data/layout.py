@@ -1,0 +1,134 @@
+"""Recognizes how a text file lays out its interactions."""
+
+import csv
+import io
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+import pyarrow as pa
+
+from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.columns import candidates
+from dgl_dgcnhn.errors import UserError
+
+COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
+SPACES = " "  # as a delimiter: any run of spaces and tabs
+_DELIMITERS = ("::", ",", "\t", ";", "|", SPACES)
+_SPELLED = {"tab": "\t", "\\t": "\t", "space": SPACES}
+_POSITIONAL = ("user", "item", "rating", "timestamp")
+_SAMPLE_LINES = 2000
+_TITLE_LINES = 30
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: Literal["table", "adjacency", "jsonl"]
+    delimiter: str = SPACES
+    names: tuple[str, ...] = ()
+    skip: int = 0  # lines before the data
+    has_header: bool = False
+    padded: bool = False  # spaces around delimiters are not part of the values
+
+
+def plain_suffix(path: Path) -> str:
+    return (Path(path.stem) if path.suffix in COMPRESSED else path).suffix.lower()
+
+
+def open_text(path: Path, config: DataConfig) -> io.TextIOWrapper:
+    encoding = "utf-8-sig" if config.encoding == "utf-8" else config.encoding
+    return io.TextIOWrapper(pa.input_stream(str(path)), encoding=encoding)
+
+
+def _fields(line: str, delimiter: str) -> list[str]:
+    if delimiter == SPACES:
+        return line.split()
+    if len(delimiter) > 1 or len(line) > csv.field_size_limit():
+        return line.split(delimiter)
+    return next(csv.reader([line], delimiter=delimiter), [])
+
+
+def _likeliest_delimiter(lines: list[str], delimiters: tuple[str, ...]) -> str:
+    """The first that most lines hold."""
+    return next((d for d in delimiters if 2 * sum(d in line for line in lines) > len(lines)), delimiters[-1])
+
+
+def _find_header(lines: list[str], delimiters: tuple[str, ...], config: DataConfig) -> Layout | None:
+    """The first line that names a user and an item column, or failing that one of them. Titles may stand above."""
+    partial = None
+    for at, line in enumerate(lines[:_TITLE_LINES]):
+        for delimiter in delimiters:
+            names = _fields(line.lstrip("# ") if delimiter == SPACES else line, delimiter)
+            named = sum(bool(candidates(names, role, config)) for role in ("user", "item"))
+            below = [row for row in lines[at + 1 : at + 50] if row.strip()]
+            if not named or len(names) < 2:
+                continue
+            widths = Counter(len(_fields(row, delimiter)) for row in below)
+            if delimiter == SPACES and below and _likeliest_delimiter(below, delimiters) not in (SPACES, "\t"):
+                continue  # a title such as "User item export"
+            if delimiter == SPACES and below and widths.most_common(1)[0][0] != len(names):
+                continue
+            if widths[len(names) + 1] > len(below) / 2 and all(row.endswith(delimiter) for row in below):
+                names.append("")
+            padded = any(name != name.strip() for name in names)
+            layout = Layout("table", delimiter, tuple(name.strip() for name in names), at + 1, True, padded)
+            if named == 2:
+                return layout
+            partial = partial or layout
+    return partial
+
+
+def _looks_like_movielens(rows: list[list[str]]) -> bool:
+    """u.data: a rating of one digit, then seconds since 1970."""
+    return all(len(row) == 4 and re.fullmatch(r"\d(\.\d)? \d{9,10}", f"{row[2]} {row[3]}") for row in rows)
+
+
+def _without_header(path: Path, lines: list[str], skip: int, delimiter: str, config: DataConfig, split: bool) -> Layout:
+    rows = [_fields(line, delimiter) for line in lines]
+    width, usual = Counter(map(len, rows)).most_common(1)[0]
+    names = config.columns or (*_POSITIONAL, *[""] * width)[:width]
+    table = Layout("table", delimiter, tuple(names), skip)
+    if config.columns or delimiter == "::" or _looks_like_movielens(rows):
+        return table
+    if config.format == "table" and not (config.user_column or config.item_column):
+        return table
+
+    numbered = [all(field.isdigit() for field in row[:2]) for row in rows]
+    unknown_header = not numbered[0] and (plain_suffix(path) in (".csv", ".tsv") or (len(rows) > 1 and all(numbered[1:])))
+    if config.user_column or config.item_column or delimiter not in (SPACES, "\t") or unknown_header:
+        raise UserError(
+            f"{path} has no header that names a user and an item column; its first line is {lines[0][:80]!r}. "
+            "Name them with --set data.user_column=NAME --set data.item_column=NAME, or if there is no header "
+            "give their order, as in --set data.columns=user,item,rating,timestamp."
+        )
+    if max(map(len, rows)) <= 2:
+        return Layout("adjacency", skip=skip)  # pairs read the same either way
+    one_line_per_user = len({row[0] for row in rows}) == len(rows)
+    if one_line_per_user and (split or usual < len(rows) or width > len(_POSITIONAL)):
+        return Layout("adjacency", skip=skip)
+    raise UserError(
+        f"{path} reads both as a table of `user item weight` rows and as an adjacency list of a user and its items. "
+        "Choose with --set data.format=table or --set data.format=adjacency"
+    )
+
+
+def recognize(path: Path, config: DataConfig, split: bool = False) -> Layout | None:
+    """None for a file with nothing in it. `split` says that it is one of a benchmark's train, valid and test files."""
+    with open_text(path, config) as text:
+        lines = [line.rstrip("\n") for line in islice(text, _SAMPLE_LINES)]
+    skip = next((at for at, line in enumerate(lines) if line.strip() and not line.startswith("# ")), len(lines))
+    filled = [line for line in lines[skip:] if line.strip()]
+    if not filled:
+        return None
+    if "\0" in filled[0]:
+        raise UnicodeError
+    if config.format == "jsonl" or (config.format == "auto" and re.match(r'\s*(\[\s*$|\[?\s*\{\s*("|$))', filled[0])):
+        return Layout("jsonl")
+    if config.format == "adjacency":
+        return Layout("adjacency", skip=skip)
+    delimiters = (_SPELLED.get(config.delimiter, config.delimiter),) if config.delimiter else _DELIMITERS
+    header = None if config.columns else _find_header(lines, delimiters, config)
+    return header or _without_header(path, filled, skip, _likeliest_delimiter(filled, delimiters), config, split)

@@ -1,0 +1,1 @@
+"""The process group, and collectives that autograd can pass through."""

@@ -1,0 +1,64 @@
+"""Fetching rows from their owners, with gradients sent home."""
+
+from typing import Any
+
+import torch
+
+from dgl_dgcnhn import buffers
+from dgl_dgcnhn.distributed.world import World
+
+
+class Exchange:
+    """A standing request for rows. Making one, using it and passing backward through it are all collectives.
+
+    A node's position is its row in all ranks' tables laid end to end: rank r owns `offsets[r]` to `offsets[r + 1]`.
+    """
+
+    def __init__(self, world: World, positions: torch.Tensor, offsets: list[int]) -> None:
+        """`positions` is sorted."""
+        self.world = world
+        wanted = torch.searchsorted(positions, positions.new_tensor(offsets)).diff().cpu()
+        asked = torch.empty_like(wanted)
+        world.all_to_all(asked, wanted, [1] * world.size, [1] * world.size)
+        self.receive_counts, self.send_counts = wanted.tolist(), asked.tolist()
+        requests = positions.new_empty(sum(self.send_counts))
+        world.all_to_all(requests, positions, self.send_counts, self.receive_counts)
+        self.send_rows = requests.long() - offsets[world.rank]
+
+    def fetch(self, table: torch.Tensor) -> torch.Tensor:
+        """The requested rows."""
+        return _Fetch.apply(table, self, False, table.dtype)
+
+    def append(self, table: torch.Tensor, wire: torch.dtype) -> torch.Tensor:
+        """`table`, then the requested rows, which travel as `wire`."""
+        return _Fetch.apply(table, self, True, wire)
+
+
+class _Fetch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: torch.Tensor, plan: Exchange, keep: bool, wire: torch.dtype) -> torch.Tensor:
+        kept, dim = len(table) if keep else 0, table.shape[1]
+        ctx.state = plan, keep, wire, len(table)
+        outgoing = torch.index_select(table, 0, plan.send_rows, out=buffers.empty(table, len(plan.send_rows), dim))
+        outgoing = buffers.cast(outgoing, wire)
+        out = buffers.empty(table, kept + sum(plan.receive_counts), dim)
+        out[:kept] = table[:kept]
+        incoming = out[kept:] if wire == table.dtype else buffers.empty(out[kept:], dtype=wire)
+        plan.world.all_to_all(incoming, outgoing, plan.receive_counts, plan.send_counts)
+        if wire != table.dtype:
+            out[kept:] = incoming
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        plan, keep, wire, owned = ctx.state
+        outgoing = buffers.cast(grad[owned if keep else 0 :].contiguous(), wire)
+        incoming = buffers.empty(grad, len(plan.send_rows), grad.shape[1], dtype=wire)
+        plan.world.all_to_all(incoming, outgoing, plan.send_counts, plan.receive_counts)
+        total = buffers.empty(grad, owned, grad.shape[1])
+        total = total.copy_(grad[:owned]) if keep else total.zero_()
+        incoming = buffers.cast(incoming, grad.dtype)
+        # One peer names a row at most once, so peer by peer the sums have a fixed order on a GPU too.
+        for rows, values in zip(plan.send_rows.split(plan.send_counts), incoming.split(plan.send_counts), strict=True):
+            total.index_add_(0, rows, values)
+        return total, None, None, None

@@ -1,0 +1,121 @@
+"""The ranks of one job. With a single rank, every collective is a no-op."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from dgl_dgcnhn.config import RuntimeConfig
+from dgl_dgcnhn.errors import UserError
+
+# Ranks wait this long while rank 0 partitions raw data. A dead rank is noticed at once, by its closed sockets.
+_PATIENCE = timedelta(hours=6)
+
+
+@dataclass
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1
+    bytes_sent: int = 0  # rows and row requests sent to other ranks; DDP's own traffic is not counted
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
+        if self.size > 1:
+            dist.broadcast(tensor, source)
+        return tensor
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's small Python value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def all_to_all(self, out: torch.Tensor, rows: torch.Tensor, out_counts: list[int], counts: list[int]) -> None:
+        dist.all_to_all_single(out, rows, out_counts, counts)
+        self.bytes_sent += rows.nbytes // max(len(rows), 1) * (len(rows) - counts[self.rank])
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A `UserError` on any rank is raised on all of them, so none is left waiting. No collectives inside."""
+        failure = None
+        try:
+            yield
+        except UserError as error:
+            failure = error
+        for error_of_rank in self.gather(failure):
+            if error_of_rank is not None:
+                raise error_of_rank
+
+
+def restart_count() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def choose_device(request: str) -> torch.device:
+    if request == "cuda" and not torch.cuda.is_available():
+        raise UserError(f"torch {torch.__version__} sees no GPU. Install a CUDA build, or choose the device cpu.")
+    if request == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+def choose_backend(request: str, device: torch.device, local_size: int) -> tuple[str, str]:
+    """The backend, and why."""
+    if device.type == "cpu":
+        obstacle = "the ranks run on CPUs"
+    elif local_size > torch.cuda.device_count():
+        obstacle = "ranks share a GPU"
+    elif not dist.is_nccl_available():
+        obstacle = "this torch has no NCCL"
+    else:
+        return ("gloo", "runtime.backend asks for it") if request == "gloo" else ("nccl", "each rank has its own GPU")
+    if request == "nccl":
+        raise UserError(f"runtime.backend=nccl can't be used, because {obstacle}. Use runtime.backend=auto")
+    return "gloo", obstacle
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def join(runtime: RuntimeConfig) -> World:
+    """This process's place under torchrun, or a world of one. The process group lasts until the process ends."""
+    size, local_size = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = choose_device(runtime.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if runtime.threads:
+        torch.set_num_threads(runtime.threads)
+    elif local_size > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":  # torchrun's default, not a choice
+        torch.set_num_threads(max(1, usable_cores() // local_size))
+    if size == 1:
+        return World(device)
+    if not dist.is_initialized():
+        backend, _ = choose_backend(runtime.backend, device, local_size)
+        store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
+        # torchrun's store can outlive a restart, with the addresses of the dead ranks still in it.
+        store = dist.PrefixStore(f"attempt-{restart_count()}", store)
+        backends = "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo"
+        dist.init_process_group(backends, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    return World(device, dist.get_rank(), dist.get_world_size(), local_size)

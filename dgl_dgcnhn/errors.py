@@ -1,0 +1,11 @@
+"""The one exception that callers are meant to handle."""
+
+
+class UserError(ValueError):
+    """Bad input or settings. The message is one line that names the cause and the way out."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's message, cut to fit inside one of ours."""
+    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    return text.splitlines()[0][:200].rstrip(".")

@@ -1,0 +1,1 @@
+"""The DGL heterograph, its partitioning, and one rank's share of it."""

@@ -1,0 +1,45 @@
+"""An order of the nodes in which neighbours stand close together."""
+
+import numpy as np
+from numba import njit
+from scipy.sparse import csr_array
+
+# About what a core's private cache holds at 64 columns.
+_CLUSTER_NODES = 1000
+_PASSES = 8
+_RESOLUTION = 4.0
+
+
+@njit(cache=True)
+def _move_nodes(
+    indptr: np.ndarray, indices: np.ndarray, own: np.ndarray, other: np.ndarray, volume: np.ndarray
+) -> None:
+    """Each node of one type joins the cluster where it has the most neighbours beyond what chance would give."""
+    links = np.zeros(len(volume), np.int64)
+    for node in range(len(own)):
+        neighbours = indices[indptr[node] : indptr[node + 1]]
+        chance = _RESOLUTION * len(neighbours) / (2 * len(indices))
+        volume[own[node]] -= len(neighbours)
+        for neighbour in neighbours:
+            links[other[neighbour]] += 1
+        best = -np.inf
+        for neighbour in neighbours:
+            cluster = other[neighbour]
+            gain = links[cluster] - chance * volume[cluster]
+            if links[cluster] and gain > best:
+                best, own[node] = gain, cluster
+            links[cluster] = 0
+        volume[own[node]] += len(neighbours)
+
+
+def locality_order(edges: dict[str, csr_array]) -> dict[str, np.ndarray]:
+    """By cluster, and within one by falling degree. Label propagation finds the clusters in linear time."""
+    degree = {ntype: np.diff(matrix.indptr) for ntype, matrix in edges.items()}
+    clusters = max(1, sum(map(len, degree.values())) // _CLUSTER_NODES)
+    rng = np.random.default_rng(0)
+    label = {ntype: rng.integers(clusters, size=len(d), dtype=np.int32) for ntype, d in degree.items()}
+    volume = np.sum([np.bincount(label[ntype], degree[ntype], clusters) for ntype in label], axis=0)
+    for _ in range(_PASSES if clusters > 1 else 0):
+        for ntype, other in (("user", "item"), ("item", "user")):
+            _move_nodes(edges[ntype].indptr, edges[ntype].indices, label[ntype], label[other], volume)
+    return {ntype: np.lexsort((-degree[ntype], label[ntype])).astype(np.int32) for ntype in label}

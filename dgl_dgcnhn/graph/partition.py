@@ -1,0 +1,94 @@
+"""Cuts a data set into parts."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from dgl_dgcnhn import storage
+from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.dataset import NODE_TYPES, Dataset, read_dataset
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.graph import assignment
+from dgl_dgcnhn.graph.locality import locality_order
+from dgl_dgcnhn.graph.parts import HeldOut, Lookup, Manifest, Nodes, Part, write_lookup, write_manifest, write_part
+from dgl_dgcnhn.progress import progress_bar
+
+_OTHER = {"user": "item", "item": "user"}
+
+
+class Partitioner:
+    """Assigns the nodes once, then builds parts one at a time."""
+
+    def __init__(
+        self, dataset: Dataset, parts: int, method: str = "auto", owner: dict[str, np.ndarray] | None = None
+    ) -> None:
+        self.dataset = dataset
+        self.method = assignment.choose_method(method, dataset.train, parts)
+        self.edges = {"user": dataset.train, "item": dataset.train.T.tocsr()}
+        self.degree = {ntype: np.diff(matrix.indptr).astype(np.int32) for ntype, matrix in self.edges.items()}
+        order = locality_order(self.edges)
+        if owner is None and self.method == "metis":
+            owner = assignment.by_metis(dataset.train, parts)
+        owner = owner or assignment.by_degree(self.edges, order, parts)
+
+        self.id_at = {t: order[t][np.argsort(owner[t][order[t]], kind="stable")] for t in NODE_TYPES}
+        self.position = {t: np.argsort(ids).astype(np.int32) for t, ids in self.id_at.items()}
+        self.offsets = {t: np.searchsorted(owner[t][ids], np.arange(parts + 1)) for t, ids in self.id_at.items()}
+        drawable = (self.degree["user"] > 0) & (self.degree["user"] < dataset.train.shape[1])
+        self.lookup = Lookup(self.position["user"][drawable], self.position["item"])
+
+    def part(self, index: int) -> Part:
+        span = {t: slice(*self.offsets[t][index : index + 2]) for t in NODE_TYPES}
+        owned = {t: self.id_at[t][span[t]] for t in NODE_TYPES}
+        halo, ids, indptr, indices = {}, {}, {}, {}
+        for dst, src in _OTHER.items():
+            rows = self.edges[dst][owned[dst]]
+            sources = self.position[src][rows.indices]
+            outside = np.zeros(len(self.position[src]), bool)
+            outside[sources] = True
+            outside[span[src]] = False
+            halo[src] = np.flatnonzero(outside).astype(np.int32)
+            ids[src] = np.concatenate([owned[src], self.id_at[src][halo[src]]])
+            local = np.empty(len(outside), np.int32)
+            local[self.position[src][ids[src]]] = np.arange(len(ids[src]))
+            indptr[dst], indices[dst] = rows.indptr.astype(np.int64), local[sources]
+        nodes = {t: Nodes(ids[t], self.degree[t][ids[t]], halo[t], self.offsets[t], indptr[t], indices[t]) for t in owned}
+        held = {split: getattr(self.dataset, split)[owned["user"]] for split in ("valid", "test")}
+        return Part(nodes, {split: HeldOut(m.indptr, m.indices) for split, m in held.items()}, self.lookup)
+
+
+def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path, bar: tqdm | None = None) -> Manifest:
+    dataset, sizes, checksums = partitioner.dataset, [], []
+    folder.mkdir()
+    for index in range(len(partitioner.offsets["user"]) - 1):
+        part = partitioner.part(index)
+        write_part(folder, index, part)
+        sizes.append(part.sizes())
+        checksums.append(part.checksum())
+        if bar is not None:
+            bar.update()
+    write_lookup(folder, partitioner.lookup)
+    checksums.append(storage.checksum(vars(partitioner.lookup).values()))
+    for ntype, ids in dataset.ids.items():
+        storage.write_ids(storage.ids_path(folder, ntype), ids)
+    settings = config.model_dump(mode="json")
+    manifest = Manifest(dataset.fingerprint(), settings, dataset.summary(), partitioner.method, sizes, checksums)
+    write_manifest(folder, manifest)
+    return manifest
+
+
+def partition(data: Any, parts: int, out: Path, config: DataConfig, method: str = "auto") -> Manifest:
+    assignment.check_request(parts, method)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
+    with progress_bar(total=2 + parts, desc="reading", unit="stage") as bar:
+        dataset = read_dataset(data, config)
+        bar.update()
+        bar.set_description("assigning nodes")
+        partitioner = Partitioner(dataset, parts, method)
+        bar.update()
+        bar.set_description("writing parts")
+        with storage.staged(out) as staging:
+            return write_parts(partitioner, config, staging, bar)

@@ -1,0 +1,94 @@
+"""One rank's share of the graph, as a DGL block."""
+
+from typing import Any
+
+import torch
+
+from dgl_dgcnhn.distributed.exchange import Exchange
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.graph.dgl_import import DGLBlock, dgl
+from dgl_dgcnhn.graph.parts import Part
+from dgl_dgcnhn.graph.relation import Adjacency, Relation
+
+EdgeType = tuple[str, str, str]
+Embeddings = dict[str, torch.Tensor]  # by node type
+
+LIKES: EdgeType = ("user", "likes", "item")
+LIKED_BY: EdgeType = ("item", "liked_by", "user")
+
+
+class Shard(DGLBlock):
+    """Destinations are the owned nodes; sources are the owned nodes and then the halo.
+
+    The block's own structure stays on the CPU, where pip's DGL needs it. DGL only compares a feature's device with
+    `device` before it calls an operator, and ours read `relation`, whose arrays are on that device.
+    """
+
+    relations: dict[EdgeType, Relation]
+    halos: dict[str, Exchange]
+    relation: Relation  # on the one-relation view that `update_all` hands to an operator
+    _feature_device = torch.device("cpu")
+
+    @property
+    def device(self) -> torch.device:
+        return self._feature_device
+
+    def __getitem__(self, etype: Any) -> "Shard":
+        view = super().__getitem__(etype)
+        view._feature_device, view.relation = self.device, self.relations[view.canonical_etypes[0]]
+        return view
+
+    def with_halo(self, h: Embeddings, wire: torch.dtype) -> Embeddings:
+        return {ntype: self.halos[ntype].append(x, wire) for ntype, x in h.items()} if self.halos else h
+
+    @staticmethod
+    def of(relations: dict[EdgeType, Relation], halos: dict[str, Exchange]) -> "Shard":
+        no_edge_ids = torch.empty(0, dtype=torch.int32)
+        block = dgl.create_block(
+            {
+                etype: ("csc", (r.incoming.indptr.int().cpu(), r.incoming.indices.cpu(), no_edge_ids))
+                for etype, r in relations.items()
+            },
+            num_src_nodes={src: len(r.src_rsqrt) for (src, _, _), r in relations.items()},
+            num_dst_nodes={dst: len(r.dst_rsqrt) for (_, _, dst), r in relations.items()},
+        )
+        block.__class__ = Shard
+        block.relations, block.halos = relations, halos
+        block._feature_device = next(iter(relations.values())).dst_rsqrt.device
+        return block
+
+    @staticmethod
+    def from_part(part: Part, world: World) -> "Shard":
+        relations = {}
+        for etype in (LIKED_BY, LIKES):
+            src, dst = part.nodes[etype[0]], part.nodes[etype[2]]
+            incoming = Adjacency(*(torch.from_numpy(a).to(world.device) for a in (dst.indptr, dst.indices)))
+            relations[etype] = Relation(incoming, torch.from_numpy(src.degree), torch.from_numpy(dst.owned_degree))
+        if world.size == 1:
+            relations[LIKES].outgoing = relations[LIKED_BY].incoming
+            relations[LIKED_BY].outgoing = relations[LIKES].incoming
+            return Shard.of(relations, {})
+        halos = {
+            ntype: Exchange(world, torch.from_numpy(nodes.halo).to(world.device), nodes.offsets.tolist())
+            for ntype, nodes in part.nodes.items()
+        }
+        return Shard.of(relations, halos)
+
+    @staticmethod
+    def from_graph(graph: Any, device: torch.device) -> "Shard":
+        """Of any DGL graph or block in which each node type receives messages over one relation."""
+        receivers = [dst for _, _, dst in graph.canonical_etypes]
+        if len(set(receivers)) < len(receivers):
+            raise ValueError("A node type receives several relations. Wrap the layer in dgl.nn.HeteroGraphConv.")
+        relations = {}
+        for etype in graph.canonical_etypes:
+            indptr, indices, _ = graph.adj_tensors("csc", etype=etype)
+            src, dst = graph.srcnodes[etype[0]].data, graph.dstnodes[etype[2]].data
+            if "degree" in src and "degree" in dst:
+                degrees = src["degree"], dst["degree"]
+            elif graph.is_block:
+                raise ValueError("A block hides its nodes' true degrees. Set ndata['degree'] on the whole graph first.")
+            else:
+                degrees = graph.out_degrees(etype=etype), graph.in_degrees(etype=etype)
+            relations[etype] = Relation(Adjacency(indptr.long().to(device), indices.int().to(device)), *degrees)
+        return Shard.of(relations, {})

@@ -1,0 +1,17 @@
+"""The Numba kernels. `kernels.cuda` has the same functions."""
+
+from dgl_dgcnhn.kernels.cpu.draws import draw_from, draw_items
+from dgl_dgcnhn.kernels.cpu.pairs import pair_gradients, pair_scores
+from dgl_dgcnhn.kernels.cpu.simd import TILE as COLUMN_MULTIPLE
+from dgl_dgcnhn.kernels.cpu.spmm import hybrid_backward, hybrid_forward, weighted_sum
+
+__all__ = [
+    "COLUMN_MULTIPLE",
+    "draw_from",
+    "draw_items",
+    "hybrid_backward",
+    "hybrid_forward",
+    "pair_gradients",
+    "pair_scores",
+    "weighted_sum",
+]

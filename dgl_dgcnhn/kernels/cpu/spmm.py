@@ -1,0 +1,148 @@
+"""The fused SpMMs on a CPU. One thread sums a whole row, so results don't depend on the thread count."""
+
+import numpy as np
+import torch
+from numba import njit, prange
+
+from dgl_dgcnhn import buffers
+from dgl_dgcnhn.graph.relation import Adjacency, Relation
+from dgl_dgcnhn.kernels.cpu.launch import kernel
+from dgl_dgcnhn.kernels.cpu.simd import TILE, load, prefetch, store, store_past_cache, total, zeros
+
+Array = np.ndarray
+
+# The gathers wait on memory, not on arithmetic, so each asks for the row that it will need this many edges later.
+AHEAD = 24
+_BLOCKS = 512
+_ROW_COST = 10  # in edges
+_ONE = np.float32(1)
+
+
+def _blocks(rows: Adjacency) -> Array:
+    """Row boundaries that give each block about the same work."""
+
+    def build() -> Array:
+        work = rows.indptr.numpy() + _ROW_COST * np.arange(len(rows) + 1)
+        return np.searchsorted(work, np.linspace(0, work[-1], _BLOCKS + 1))
+
+    return rows.derived("blocks", build)
+
+
+@njit
+def _at(indices: Array, edge: int) -> np.uint32:
+    """Unsigned, which spares Numba's check for negative indices."""
+    return np.uint32(indices[np.uint64(edge)])
+
+
+@njit
+def _ahead(indices: Array, edge: int) -> np.uint32:
+    return _at(indices, min(edge + AHEAD, len(indices) - 1))
+
+
+@kernel
+def _forward(
+    blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, dst_rsqrt: Array, x: Array, h: Array,
+    keep: np.float32, bias: np.float32, dim: np.float32, out: Array, diff: Array, alpha: Array,
+) -> None:  # fmt: skip
+    width = h.shape[1]
+    for block in prange(len(blocks) - 1):
+        pending = np.empty((2, width), np.float32)
+        for u in range(blocks[block], blocks[block + 1]):
+            s, score = dst_rsqrt[u], zeros()
+            for k in range(0, width, TILE):
+                left, sym = zeros(), zeros()
+                for e in range(indptr[u], indptr[u + 1]):
+                    prefetch(x, _ahead(indices, e), k)
+                    v = _at(indices, e)
+                    row = load(x, v, k)
+                    left += row
+                    sym += row * src_rsqrt[v]
+                own, sym = load(h, u, k), sym * s
+                gap = left * (s * s) - sym
+                score += gap * own + gap
+                store(pending, 0, k, gap)
+                store(pending, 1, k, own * keep + sym)
+            a = _ONE / (_ONE + np.exp(-total(score) / dim - bias))
+            alpha[u] = a
+            for k in range(0, width, TILE):
+                gap = load(pending, 0, k)
+                store_past_cache(diff, u, k, gap)
+                store(out, u, k, load(pending, 1, k) + gap * a)
+
+
+@kernel
+def _emit(
+    dst_rsqrt: Array, grad: Array, h: Array, diff: Array, alpha: Array, keep: np.float32, dim: np.float32,
+    grad_dst: Array, messages: Array,
+) -> None:  # fmt: skip
+    """A message is a tile of g_left / d, then a tile of g_sym / sqrt(d), and so on along the row."""
+    width = h.shape[1]
+    for u in prange(len(alpha)):
+        s, a, product = dst_rsqrt[u], alpha[u], zeros()
+        for k in range(0, width, TILE):
+            product += load(grad, u, k) * load(diff, u, k)
+        c = total(product) * a * (_ONE - a) / dim
+        for k in range(0, width, TILE):
+            g = load(grad, u, k)
+            left = g * a + (load(h, u, k) * c + c)
+            store(messages, u, 2 * k, left * (s * s))
+            store(messages, u, 2 * k + TILE, (g - left) * s)
+            store(grad_dst, u, k, g * keep + load(diff, u, k) * c)
+
+
+@kernel
+def _collect(blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, messages: Array, out: Array) -> None:
+    for block in prange(len(blocks) - 1):
+        for v in range(blocks[block], blocks[block + 1]):
+            for k in range(0, out.shape[1], TILE):
+                left, sym = zeros(), zeros()
+                for e in range(indptr[v], indptr[v + 1]):
+                    soon, u = _ahead(indices, e), _at(indices, e)
+                    prefetch(messages, soon, 2 * k)
+                    prefetch(messages, soon, 2 * k + TILE)
+                    left += load(messages, u, 2 * k)
+                    sym += load(messages, u, 2 * k + TILE)
+                store(out, v, k, left + sym * src_rsqrt[v])
+
+
+@kernel
+def _weighted_sum(blocks: Array, indptr: Array, indices: Array, weights: Array, x: Array, start: Array, out: Array) -> None:
+    for block in prange(len(blocks) - 1):
+        for u in range(blocks[block], blocks[block + 1]):
+            for k in range(0, out.shape[1], TILE):
+                row = zeros()
+                for e in range(indptr[u], indptr[u + 1]):
+                    prefetch(x, _ahead(indices, e), k)
+                    row += load(x, _at(indices, e), k) * weights[np.uint64(e)]
+                store(out, u, k, row + load(start, u, k) if len(start) else row)
+
+
+def hybrid_forward(
+    relation: Relation, x: torch.Tensor, h: torch.Tensor, residual: bool, bias: float, dim: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The output, and for backward left - sym and the weight of left. `dim` counts the columns before padding."""
+    rows = relation.incoming
+    out, diff, alpha = buffers.empty(h), buffers.empty(h, dtype=x.dtype), buffers.empty(h, len(h))
+    scalars = np.float32(residual), np.float32(bias), np.float32(dim)
+    graph = _blocks(rows), rows.indptr, rows.indices, relation.src_rsqrt, relation.dst_rsqrt
+    _forward(*graph, x, h, *scalars, out, diff, alpha)
+    return out, diff, alpha
+
+
+def hybrid_backward(
+    relation: Relation, grad: torch.Tensor, h: torch.Tensor, diff: torch.Tensor, alpha: torch.Tensor,
+    residual: bool, dim: int,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    rows, width = relation.outgoing, h.shape[1]
+    grad_dst, messages = buffers.empty(h), buffers.empty(diff, len(h), 2 * width)
+    _emit(relation.dst_rsqrt, grad, h, diff, alpha, np.float32(residual), np.float32(dim), grad_dst, messages)
+    grad_src = buffers.empty(h, len(rows), width)
+    _collect(_blocks(rows), rows.indptr, rows.indices, relation.src_rsqrt, messages, grad_src)
+    return grad_src, grad_dst
+
+
+def weighted_sum(rows: Adjacency, weights: torch.Tensor, x: torch.Tensor, start: torch.Tensor | None) -> torch.Tensor:
+    """`start`, plus for each row the sum of its neighbours' rows of `x` times their edges' weights."""
+    out = buffers.empty(x, len(rows), x.shape[1], dtype=torch.float32)
+    _weighted_sum(_blocks(rows), rows.indptr, rows.indices, weights, x, out[:0] if start is None else start, out)
+    return out

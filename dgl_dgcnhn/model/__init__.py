@@ -1,0 +1,1 @@
+"""The DGCN-HN layer, network and losses."""

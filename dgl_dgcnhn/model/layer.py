@@ -1,0 +1,130 @@
+"""The DGCN-HN layer."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dgl_dgcnhn.config import Kernel, Mixing, Norm, Precision, make_config
+from dgl_dgcnhn.graph.shard import EdgeType, Embeddings, Shard
+from dgl_dgcnhn.kernels.norms import POWERS, WIRE
+from dgl_dgcnhn.model.messages import average_reduce, copy_message, hybrid_message, hybrid_reduce, stock_reduce
+from dgl_dgcnhn.model.mixing import Mixer
+
+_shards: "weakref.WeakKeyDictionary[Any, tuple[Any, Shard]]" = weakref.WeakKeyDictionary()
+
+
+def _as_shard(graph: Any, device: torch.device) -> Shard:
+    if isinstance(graph, Shard):
+        return graph
+    structure, shard = _shards.get(graph, (None, None))
+    if shard is None or structure is not graph._graph or shard.device != device:  # adding edges replaces `_graph`
+        shard = Shard.from_graph(graph, device)
+        _shards[graph] = graph._graph, shard
+    return shard
+
+
+def _update(shard: Shard, etype: EdgeType, message: Any, reduce: Any, src: torch.Tensor, dst: torch.Tensor) -> Any:
+    with shard.local_scope():
+        # Not `dstdata`, which writes to the source side when both sides share type names.
+        shard.srcnodes[etype[0]].data["h"], shard.dstnodes[etype[2]].data["h"] = src, dst
+        shard.update_all(message, reduce, etype=etype)
+        return shard.dstnodes[etype[2]].data["next"]
+
+
+class HybridConv(nn.Module):
+    """One layer of DGCN-HN. With N(u) a node's neighbours and d its degree in the whole graph:
+
+        left_u = sum over v in N(u) of h_v / d_u
+        sym_u  = sum over v in N(u) of h_v / sqrt(d_u d_v)
+        a      = softmax(mean(left_u * (1 + h_u)) + left_bias, mean(sym_u * (1 + h_u)))
+        h_u'   = h_u + a[0] left_u + a[1] sym_u
+
+    It takes a DGL graph or block in which each node type receives one relation, and features of shape [nodes, dim]:
+    a dict by node type, a tensor if there is one type, or a (source, destination) pair. A block needs the whole
+    graph's degrees in `ndata["degree"]`. The result has a row for each destination node.
+
+    The arguments mean what the `model.*` and `runtime.*` settings of those names do. Only learned mixing has
+    parameters, and only it needs `dim`.
+    """
+
+    def __init__(
+        self,
+        dim: int | None = None,
+        *,
+        norms: Sequence[Norm] = ("left", "symmetric"),
+        mixing: Mixing = "attention",
+        residual: bool = True,
+        left_bias: float = 0.0,
+        kernel: Kernel = "auto",
+        precision: Precision = "float32",
+    ) -> None:
+        super().__init__()
+        if mixing == "learned" and dim is None:
+            raise ValueError("Learned mixing has weights of the embedding's width. Pass dim.")
+        model = {"dim": dim or 1, "norms": norms, "mixing": mixing, "residual": residual, "left_bias": left_bias}
+        config = make_config(
+            {f"model.{key}": value for key, value in model.items()}
+            | {"runtime.kernel": kernel, "runtime.precision": precision}
+        )
+        self._config, self._mixer = config.model, Mixer(config.model)
+        self._fused, self._wire = kernel != "stock", WIRE[precision]
+
+    def _fused_reduce(self) -> Any:
+        """The reduce function that does the whole layer in one pass, if this variant has one."""
+        config = self._config
+        if self._mixer.is_average:
+            return average_reduce(config.norms, config.residual, self._wire)
+        if config.norms == ("left", "symmetric") and config.mixing == "attention":
+            return hybrid_reduce(config.residual, config.left_bias, self._wire)
+        return None
+
+    def _aggregates(self, shard: Shard, etype: EdgeType, src: torch.Tensor, dst: torch.Tensor) -> list[torch.Tensor]:
+        norms = self._config.norms
+        if self._fused:
+            reduces = [average_reduce((norm,), False, self._wire) for norm in norms]
+            return [_update(shard, etype, hybrid_message, reduce, src, dst) for reduce in reduces]
+
+        def scaled(x: torch.Tensor, rsqrt: torch.Tensor, power: int) -> torch.Tensor:
+            return x * rsqrt[:, None] ** power if power else x
+
+        relation = shard.relations[etype]
+        if self._wire != torch.float32:
+            src = src.to(self._wire).to(src.dtype)
+        # All normalizations ride in one wide message.
+        wide = torch.cat([scaled(src, relation.src_rsqrt, POWERS[norm][0]) for norm in norms], 1)
+        if len(relation.incoming.indices):
+            sums = _update(shard, etype, copy_message, stock_reduce(shard.device), wide, dst)
+        else:  # The stock operators fail without edges. The empty sum keeps this rank in the backward collectives.
+            sums = wide[:0].sum(0).expand(len(dst), -1)
+        pairs = zip(sums.chunk(len(norms), 1), norms, strict=True)
+        return [scaled(x, relation.dst_rsqrt, POWERS[norm][1]) for x, norm in pairs]
+
+    def _relation(self, shard: Shard, etype: EdgeType, src: torch.Tensor, dst: torch.Tensor) -> torch.Tensor:
+        if src.dim() != 2 or src.shape[1:] != dst.shape[1:]:
+            raise ValueError(f"Features must be [nodes, dim] of one dim, not {list(src.shape)} and {list(dst.shape)}.")
+        if self._fused and (reduce := self._fused_reduce()):
+            return _update(shard, etype, hybrid_message, reduce, src, dst)
+        return self._mixer(self._aggregates(shard, etype, src, dst), dst)
+
+    def _attention(self, shard: Shard, sources: Embeddings, h: Embeddings) -> Embeddings:
+        """[nodes, normalizations] weights by node type, which the fused pass doesn't give out."""
+        return {
+            etype[2]: self._mixer.weights(self._aggregates(shard, etype, sources[etype[0]], h[etype[2]]), h[etype[2]])
+            for etype in shard.relations
+        }
+
+    def forward(self, graph: Any, features: Any) -> Any:
+        src, dst = features if isinstance(features, tuple) else (features, None)
+        typed = isinstance(src, dict)
+        if not typed:
+            if len(graph.etypes) > 1:
+                raise ValueError("The graph has several relations. Pass a dict of features by node type.")
+            src_type, _, dst_type = graph.canonical_etypes[0]
+            src, dst = {src_type: src}, None if dst is None else {dst_type: dst}
+        shard = _as_shard(graph, next(iter(src.values())).device)
+        dst = dst or {ntype: src[ntype][: shard.num_dst_nodes(ntype)] for ntype in shard.dsttypes}
+        out = {etype[2]: self._relation(shard, etype, src[etype[0]], dst[etype[2]]) for etype in shard.relations}
+        return out if typed else next(iter(out.values()))

@@ -1,0 +1,31 @@
+"""Accuracy and diversity of top-k lists."""
+
+import torch
+from scipy.sparse import csr_array
+
+
+def hits(lists: torch.Tensor, truth: csr_array) -> torch.Tensor:
+    """Whether each listed item is in its user's row of `truth`, whose rows are sorted and not empty."""
+    indptr, indices = (torch.from_numpy(array).to(lists.device) for array in (truth.indptr, truth.indices))
+    starts = torch.arange(len(lists), device=lists.device) * truth.shape[1]
+    pairs = starts.repeat_interleave(indptr.diff()) + indices
+    listed = starts[:, None] + lists
+    return (pairs[torch.searchsorted(pairs, listed).clamp_(max=len(pairs) - 1)] == listed) & (lists >= 0)
+
+
+def accuracy(hit: torch.Tensor, relevant: torch.Tensor, k: int) -> dict[str, torch.Tensor]:
+    """Recall and NDCG for each user. `relevant` counts the user's held-out items."""
+    hit = hit[:, :k]
+    gain = 1 / torch.log2(torch.arange(2, hit.shape[1] + 2, device=hit.device, dtype=torch.float64))
+    ideal = gain.cumsum(0)[relevant.clamp(max=hit.shape[1]) - 1]
+    return {"recall": hit.sum(1).double() / relevant, "ndcg": (hit * gain).sum(1) / ideal}
+
+
+def exposure(lists: torch.Tensor, items: int) -> torch.Tensor:
+    """How many lists hold each item."""
+    return torch.bincount(lists[lists >= 0], minlength=items)
+
+
+def diversity(counts: torch.Tensor) -> dict[str, float]:
+    shares = counts[counts > 0].double() / counts.sum()
+    return {"coverage": len(shares) / len(counts), "entropy": float((shares * (1 / shares).log2()).sum())}

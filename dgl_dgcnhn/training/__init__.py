@@ -1,0 +1,1 @@
+"""From parts to a finished run."""

@@ -1,0 +1,42 @@
+"""The batch of a step: a pure function of the seed and the step, of which each rank gets its own users' slots."""
+
+import torch
+
+from dgl_dgcnhn.config import Config
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.graph.parts import Part
+from dgl_dgcnhn.graph.relation import Adjacency
+from dgl_dgcnhn.hashing import Stream, stream_key
+from dgl_dgcnhn.kernels.fused import kernels_for
+from dgl_dgcnhn.model.losses import Batch
+
+
+class Sampler:
+    """A slot draws a user uniformly, then one of its items, then negatives uniformly from the other items."""
+
+    def __init__(self, part: Part, config: Config, world: World) -> None:
+        if not len(part.lookup.drawable_users):
+            raise UserError("Every user has interacted with every item, so there is nothing to rank. Add more data.")
+        users = part.nodes["user"]
+        arrays = users.indptr, part.train_items(), part.lookup.drawable_users, part.lookup.item_position
+        indptr, liked, self.drawable, self.item_position = (torch.from_numpy(a).to(world.device) for a in arrays)
+        self.liked, self.first = Adjacency(indptr, liked), int(users.offsets[world.rank])
+        self.slots = torch.arange(config.train.batch_size, device=world.device)
+        self.keys = {stream: stream_key(config.train.seed, stream) for stream in Stream}
+        self.shares_negatives, self.negatives = config.train.loss == "softmax", config.negatives
+        self.alone, self.kernels = world.size == 1, kernels_for(world.device)
+
+    def draw(self, step: torch.Tensor) -> Batch:
+        """Users as this rank's rows, and items as positions. `step` is on the device, where a CUDA graph reads it."""
+        slots, users = self.slots, self.kernels.draw_from(self.keys[Stream.USERS], step, self.drawable, len(self.slots))
+        if not self.alone:
+            users -= self.first
+            slots = ((users >= 0) & (users < len(self.liked))).nonzero().flatten()
+            users = users[slots]
+        own = 0 if self.shares_negatives else self.negatives
+        items = self.kernels.draw_items(self.keys[Stream.ITEMS], step, slots, users, self.liked, self.item_position, own)
+        if not self.shares_negatives:
+            return Batch(users, items)
+        key = self.keys[Stream.SHARED_NEGATIVES]
+        return Batch(users, items, self.kernels.draw_from(key, step, self.item_position, self.negatives))
