@@ -31,12 +31,14 @@ class Trainer:
     def __init__(self, part: Part, config: Config, world: World, training_pairs: int) -> None:
         self.part, self.config, self.world = part, config, world
         self.steps_per_epoch = math.ceil(training_pairs / config.train.batch_size)
+        self.total_steps = config.train.epochs * self.steps_per_epoch
         self.replicated = world.size > 1 and config.runtime.parallel == "ddp"
         self.sampler = Sampler(part, config, world)
         self.shard = Shard.from_part(part, world)
         self.tables = Tables(part, config.model.dim, config.train.seed, self.replicated, world.device)
         self.network = Network(config).to(world.device)
         self.pool = buffers.Pool()
+        self.on_loss: Callable[[torch.Tensor], None] = lambda loss: None
 
         dense = {f"dense.{number}": weight for number, weight in enumerate(self.network.parameters())}
         self.parameters: dict[str, torch.Tensor] = {**self.tables.weight, **dense}
@@ -56,7 +58,7 @@ class Trainer:
         train = self.config.train
         if train.schedule == "constant":
             return train.lr
-        return train.lr * (1 + math.cos(math.pi * step / (train.epochs * self.steps_per_epoch))) / 2
+        return train.lr * (1 + math.cos(math.pi * step / self.total_steps)) / 2
 
     def step(self, step: int) -> None:
         """Train on batch number `step`, and add this rank's share of its mean loss to `loss_sum`."""
@@ -88,6 +90,7 @@ class Trainer:
 
     def _descend(self) -> None:
         loss = self._loss()
+        self.on_loss(loss)
         # DDP averages over ranks, and the shares of the loss must add up.
         (loss * self.world.size).backward()
         if self.world.size > 1 and not self.replicated:

@@ -12,7 +12,7 @@ from dgl_dgcnhn.kernels.cpu.simd import TILE, load, prefetch, store, store_past_
 Array = np.ndarray
 
 # The gathers wait on memory, not on arithmetic, so each asks for the row that it will need this many edges later.
-AHEAD = 24
+AHEAD = 32
 _BLOCKS = 512
 _ROW_COST = 10  # in edges
 _ONE = np.float32(1)

@@ -1,0 +1,121 @@
+"""Debug mode: a few deterministic steps in one process, with every layer watched."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from dgl_dgcnhn import storage
+from dgl_dgcnhn.config import make_config
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.graph.shard import Embeddings
+from dgl_dgcnhn.model.network import Network
+from dgl_dgcnhn.training.loop import Loop
+from dgl_dgcnhn.training.trainer import Trainer
+
+_TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
+
+
+@dataclass(frozen=True)
+class Debug:
+    steps: int
+    trace: Path | None = None
+
+
+def _cross_check(trainer: Trainer) -> None:
+    base = trainer.tables()
+    generator = torch.Generator().manual_seed(0)
+    upstream = [torch.randn(rows.shape, generator=generator).to(rows.device) for rows in base.values()]
+
+    def output_and_gradient(settings: dict[str, str]) -> tuple[torch.Tensor, torch.Tensor]:
+        network = Network(make_config(trainer.config.settings() | settings)).to(trainer.world.device)
+        network.load_state_dict(trainer.network.state_dict())
+        final = network(trainer.shard, base)
+        outputs = [final[ntype] for ntype in base]
+        return torch.cat(outputs).detach(), torch.cat(torch.autograd.grad(outputs, list(base.values()), upstream))
+
+    fused = output_and_gradient({"runtime.kernel": "fused"})
+    stock = output_and_gradient({"runtime.kernel": "stock", "runtime.precision": "float32"})
+    errors = [float((a.double() - b).norm() / b.double().norm().clamp(min=1e-30)) for a, b in zip(fused, stock, strict=True)]
+    print("fused against stock, relative error: output {:.1e}, gradient {:.1e}".format(*errors))
+    tolerance = _TOLERANCE[trainer.config.runtime.precision]
+    if not all(error <= tolerance for error in errors):
+        raise UserError(f"The fused and stock kernels differ by more than {tolerance}. Use runtime.kernel=stock")
+
+
+def _similarity(rows: torch.Tensor) -> float:
+    """The mean cosine over all pairs of rows. It nears 1 as the layers smooth the nodes into one direction."""
+    return float(F.normalize(rows.double()).mean(0).square().sum())
+
+
+@torch.no_grad()
+def _describe_layers(trainer: Trainer) -> None:
+    norms, base = trainer.config.model.norms, trainer.tables()
+    print(f"{'layer':>5} {'norm':>10} {'over-smoothing':>15}" + "".join(f" {'attention ' + n:>20}" for n in norms))
+
+    def show(layer: int, h: Embeddings, weights: list[float]) -> None:
+        norm, similarity = torch.cat(list(h.values())).double().norm(dim=1).mean(), sum(map(_similarity, h.values())) / 2
+        print(f"{layer:>5} {norm:>10.4g} {similarity:>15.4f}" + "".join(f" {weight:>20.4f}" for weight in weights))
+
+    show(0, base, [])
+    layers = zip(trainer.network.walk(trainer.shard, base), trainer.network.attention(trainer.shard, base), strict=True)
+    for layer, (h, weights) in enumerate(layers, 1):
+        show(layer, h, torch.cat(list(weights.values())).mean(0).tolist())
+
+
+def _watch(loop: Loop) -> None:
+    def check(what: str, values: torch.Tensor) -> None:
+        if not values.isfinite().all():
+            raise UserError(
+                f"The first non-finite value is in {what}, after {loop.progress.step} steps. "
+                "Lower train.lr or model.layers, or raise train.l2."
+            )
+
+    def on_output(layer: int, _module: object, _inputs: object, h: Embeddings) -> None:
+        for ntype, rows in h.items():
+            check(f"the {ntype} output of layer {layer}", rows)
+            if rows.requires_grad and not rows.is_leaf:
+                rows.register_hook(partial(check, f"the {ntype} gradient of layer {layer}"))
+
+    for layer, module in enumerate([loop.trainer.tables, *loop.trainer.network.layers]):
+        module.register_forward_hook(partial(on_output, layer))
+    for ntype, table in loop.trainer.tables.weight.items():
+        table.register_hook(partial(check, f"the {ntype} gradient of layer 0"))
+
+    def after_update(*_: object) -> None:
+        for ntype, table in loop.trainer.tables.weight.items():
+            check(f"the updated {ntype} rows of layer 0", table)
+
+    loop.trainer.optimizer.register_step_post_hook(after_update)
+    last = len(loop.trainer.network.layers)
+    loop.trainer.on_loss = partial(check, f"the loss, which scores the rows after layer {last}")
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+def debug_fit(loop: Loop, debug: Debug) -> None:
+    with _deterministic():
+        _watch(loop)
+        loop.trainer.embeddings()  # if the values overflow from the start, name the layer rather than blame a kernel
+        _cross_check(loop.trainer)
+        with torch.profiler.profile() if debug.trace else nullcontext() as profiler:
+            loop.fit(debug.steps)
+        if debug.trace and profiler is not None:
+            with storage.staged(debug.trace) as staging:
+                profiler.export_chrome_trace(str(staging))
+        print(f"after {loop.progress.step} steps: loss {loop.progress.history[-1]['loss']:.6f}")
+        _describe_layers(loop.trainer)

@@ -1,0 +1,142 @@
+"""Epochs, validation, early stopping and when to save."""
+
+import logging
+import math
+import signal
+import time
+from typing import Any
+
+import torch
+
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.progress import progress_bar
+from dgl_dgcnhn.runs import RunFolder
+from dgl_dgcnhn.training import checkpoints
+from dgl_dgcnhn.training.checkpoints import Progress
+from dgl_dgcnhn.training.evaluation import Evaluator
+from dgl_dgcnhn.training.signals import Stopped, deferred_signals
+from dgl_dgcnhn.training.trainer import Trainer, Weights
+
+log = logging.getLogger(__name__)
+
+
+class Diverged(UserError):
+    pass
+
+
+class Loop:
+    """Every decision rests on all-reduced values, so all ranks take it at the same step."""
+
+    def __init__(self, trainer: Trainer, run: RunFolder | None) -> None:
+        """Without `run`, nothing is written."""
+        self.trainer, self.run = trainer, run
+        self.world, self.config = trainer.world, trainer.config
+        self.validator = Evaluator(trainer.part, "valid", [self.config.eval.monitor_k], self.world)
+        self.validates = any(self.world.gather(len(self.validator.users)))
+        self.progress = Progress()
+        self.best: Weights | None = None
+        self._board: Any = None
+        self._clock = 0.0
+
+    def _settle(self) -> None:
+        """Book the loss and the time since the clock was set. On one GPU, only this waits for the device."""
+        self.progress.epoch_loss += self.world.sum(self.trainer.loss_sum).item()
+        self.progress.epoch_seconds += time.perf_counter() - self._clock
+        self.trainer.loss_sum.zero_()
+        if not math.isfinite(self.progress.epoch_loss):
+            raise Diverged(
+                f"The loss is not finite by step {self.progress.step}. Lower train.lr, or find the layer with --debug."
+            )
+
+    def _validate(self, record: dict[str, Any]) -> None:
+        progress = self.progress
+        self.trainer.pool.clear()
+        record["validation"] = self.validator.score(self.validator.lists(self.trainer.embeddings()))
+        score = record["validation"][self.config.eval.monitor]
+        progress.evaluations_since_best += 1
+        if progress.best_score is None or score > progress.best_score:
+            progress.best_epoch, progress.best_score, progress.evaluations_since_best = record["epoch"], score, 0
+            self.best = None  # freed before its successor is made
+            self.best = self.trainer.snapshot()
+        log.info("epoch %d: loss %.5f, validation %s %.4f", record["epoch"], record["loss"], self.config.eval.monitor, score)
+
+    def _record(self, records: list[dict[str, Any]], mode: str) -> None:
+        with self.world.together():
+            if self.run is not None and self.world.leads:
+                self.run.write_history(records, mode)
+        for record in records[-1:] if self._board else ():
+            scalars = {f"train/{key}": record[key] for key in ("loss", "lr", "seconds")}
+            scalars |= {f"validation/{key}": value for key, value in record.get("validation", {}).items()}
+            for tag, value in scalars.items():
+                self._board.add_scalar(tag, value, record["epoch"])
+
+    def _close_epoch(self) -> None:
+        progress = self.progress
+        steps = progress.step - len(progress.history) * self.trainer.steps_per_epoch
+        record = {
+            "epoch": len(progress.history) + 1,
+            "loss": progress.epoch_loss / steps,
+            "seconds": progress.epoch_seconds,
+            "step": progress.step,
+            "lr": self.trainer.rate(progress.step - 1),
+        }
+        progress.epoch_loss = progress.epoch_seconds = 0.0
+        progress.history.append(record)
+        if self.validates and record["epoch"] % self.config.train.eval_every == 0:
+            self._validate(record)
+        self._record([record], "a")
+
+    def _out_of_patience(self) -> bool:
+        return 0 < self.config.train.patience <= self.progress.evaluations_since_best
+
+    def _train(self, last_step: int, signals: list[int]) -> None:
+        trainer, progress, train = self.trainer, self.progress, self.config.train
+        saved_at = self._clock = time.perf_counter()
+        with progress_bar(total=last_step, initial=progress.step, desc="training", unit="step") as bar:
+            while progress.step < last_step and not self._out_of_patience():
+                trainer.step(progress.step)
+                progress.step += 1
+                bar.update()
+                overdue = time.perf_counter() - saved_at > 60 * train.checkpoint_minutes
+                votes = torch.tensor([signal.SIGTERM in signals, signal.SIGINT in signals, overdue], dtype=torch.int32)
+                terminated, interrupted, due = map(bool, self.world.sum(votes).tolist())
+                ends_epoch = progress.step % trainer.steps_per_epoch == 0 or progress.step == last_step
+                if not (ends_epoch or terminated or interrupted or due):
+                    continue
+                self._settle()
+                if ends_epoch:
+                    self._close_epoch()
+                    bar.set_postfix(epoch=len(progress.history), loss=progress.history[-1]["loss"], refresh=False)
+                    due |= len(progress.history) % train.checkpoint_every == 0
+                    due |= progress.step == last_step or self._out_of_patience()
+                if self.run is not None and (due or terminated or interrupted):
+                    checkpoints.save(self.run.checkpoints, trainer, progress, self.best)
+                    saved_at = time.perf_counter()
+                if terminated or interrupted:
+                    log.warning("Stopped after step %d. The same command with --resume continues.", progress.step)
+                    raise Stopped(signal.SIGTERM if terminated else signal.SIGINT)
+                self._clock = time.perf_counter()
+
+    def fit(self, max_steps: int | None = None) -> None:
+        """Train from `progress` on, and leave the trainer with the best weights, or without validation the last."""
+        progress, last_step = self.progress, self.trainer.total_steps
+        self._record(progress.history, "w")
+        if self.run is not None and self.config.runtime.tensorboard and self.world.leads:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(self.run.path / "tensorboard", purge_step=len(progress.history) + 1)
+        try:
+            with deferred_signals() as signals:
+                self._train(min(last_step, max_steps or last_step), signals)
+            if self._out_of_patience():
+                log.info("Stopping early: %s has not risen since epoch %d.", self.config.eval.monitor, progress.best_epoch)
+            # After the last checkpoint, so that a run that is extended later validates when an unbroken one would.
+            if self.validates and "validation" not in progress.history[-1]:
+                self._validate(progress.history[-1])
+                self._record(progress.history, "w")
+        finally:
+            if self._board:
+                self._board.close()
+        self.trainer.pool.clear()
+        if self.best is not None:
+            self.trainer.adopt(self.best)

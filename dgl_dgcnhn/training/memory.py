@@ -1,0 +1,121 @@
+"""What a rank will need, and a refusal if it can't have that. docs/scaling.md checks the model against measurements."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from dgl_dgcnhn.config import Config, make_config
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.graph.assignment import MAX_PARTS
+from dgl_dgcnhn.kernels.fused import kernels_for
+from dgl_dgcnhn.model.network import recompute_span
+from dgl_dgcnhn.ranking.topk import SCORES_AT_A_TIME
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+Sizes = dict[str, int]  # as `Part.sizes`
+
+
+def _tables_in_a_step(config: Config) -> float:
+    """Activations and their gradients at their peak, counted in tables of the owned nodes."""
+    model, runtime = config.model, config.runtime
+    wire = 0.5 if runtime.precision == "bfloat16" else 1.0
+    norms, fused = len(model.norms), runtime.kernel != "stock"
+    if norms == 1 or model.mixing == "average":
+        saved, passing = 0.0, 6.0
+    elif fused and model.norms == ("left", "symmetric") and model.mixing == "attention":
+        saved, passing = 1 + wire, 3 + 3 * wire
+    elif model.mixing == "learned":
+        saved, passing = 1.0 + 4 * norms, 6.0
+    else:
+        saved, passing = 2.0 if norms == 2 else 1.0 + norms, 8.0
+    if runtime.recompute and model.layers:
+        span = recompute_span(model.layers)
+        return math.ceil(model.layers / span) + saved * span + passing + 2
+    return saved * model.layers + passing
+
+
+def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, device: torch.device) -> int:
+    """Peak bytes of one rank, above those of a process that has only loaded the libraries and kernels."""
+    owned, halo = sizes["users"] + sizes["items"], sizes["halo_users"] + sizes["halo_items"]
+    nodes, splits = summary["users"] + summary["items"], summary["splits"]
+    multiple = kernels_for(device).COLUMN_MULTIPLE
+    row, padded_row = 4 * config.model.dim, 4 * math.ceil(config.model.dim / multiple) * multiple
+    users_share = sizes["users"] / summary["users"]
+
+    weighted = config.runtime.kernel != "stock" and _tables_in_a_step(config) and len(config.model.norms) != 2
+    per_edge = 6 + 4 * (ranks > 1) + 8 * bool(weighted)
+    graph = per_edge * sizes["edges"] + 40 * (owned + halo) + 4 * nodes + 8 * users_share * (splits["valid"] + splits["test"])
+    # The weights and Adam's two moments; DDP adds its bucket, a dense gradient and the owned rows' copy.
+    state = row * (5 * nodes + owned if ranks > 1 and config.runtime.parallel == "ddp" else 3 * owned)
+    best = row * owned * (splits["valid"] > 0)
+
+    slots = config.train.batch_size * users_share
+    own_negatives = config.negatives * (config.train.loss == "bpr")
+    batch = 12 * config.train.batch_size + slots * (56 + 20 * own_negatives)
+    fetched = min(summary["items"], slots * (1 + own_negatives))
+    exchange = padded_row * (owned + 2 * halo + 3 * fetched) * (ranks > 1)
+    step = padded_row * owned * _tables_in_a_step(config) + exchange + batch
+
+    ranked = min(summary["users"], max(splits["valid"], splits["test"])) * users_share
+    scores = 8 * min(SCORES_AT_A_TIME[device.type], ranked * summary["items"])
+    ranking = 2 * row * owned + ranked * 24 * min(max(config.eval.k), summary["items"]) + scores + 8 * sizes["edges"]
+    return int(graph + state + best + max(step, ranking))
+
+
+def projected_sizes(summary: dict[str, Any], ranks: int) -> Sizes:
+    """Before partitioning. The halo is a guess: half the owned rows again for each doubling of the ranks."""
+    sizes = {"edges": 2 * summary["splits"]["train"] // ranks}
+    for kind in ("users", "items"):
+        sizes[kind] = math.ceil(summary[kind] / ranks)
+        sizes[f"halo_{kind}"] = int(min(summary[kind] - sizes[kind], sizes[kind] * math.log2(ranks) / 2))
+    return sizes
+
+
+def available(config: Config, world: World) -> int:
+    """This rank's share of its device's free memory."""
+    if config.runtime.memory_limit_gib:
+        return int(config.runtime.memory_limit_gib * GIB)
+    if world.device.type == "cuda":
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return (torch.cuda.mem_get_info()[0] + cached) // math.ceil(world.local_size / torch.cuda.device_count())
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    free = psutil.virtual_memory().available
+    return min(free, int(limit) if limit.isdigit() else free) // world.local_size
+
+
+def _way_out(config: Config, sizes: Sizes, summary: dict[str, Any], world: World, limit: int) -> str:
+    sharded, recompute = {"runtime.parallel": "sharded"}, {"runtime.recompute": "true"}
+
+    def fits(change: dict[str, Any], sizes: Sizes, ranks: int) -> bool:
+        return estimate(make_config(config.settings() | change), sizes, summary, ranks, world.device) <= limit
+
+    def flags(change: dict[str, Any]) -> str:
+        return " ".join(f"--set {key}={value}" for key, value in change.items())
+
+    changes: list[dict[str, Any]] = [sharded, recompute, sharded | recompute]
+    changes += [{"train.batch_size": 65_536}, {"train.negatives": 1}]
+    changes += [{"model.dim": dim} for dim in (256, 128, 64, 32) if dim < config.model.dim]
+    options = [flags(change) for change in changes if fits(change, sizes, world.size)][:1]
+    counts = (2**n for n in range(MAX_PARTS.bit_length()) if 2**n > world.size)
+    if ranks := next((n for n in counts if fits(sharded, projected_sizes(summary, n), n)), None):
+        options.append(f"about {ranks} ranks of this much memory each, with {flags(sharded)}")
+    return f"It would fit with {', or with '.join(options)}" if options else "Lower model.dim and train.batch_size"
+
+
+def check(config: Config, sizes: Sizes, summary: dict[str, Any], world: World) -> None:
+    with world.together():
+        needed, limit = estimate(config, sizes, summary, world.size, world.device), available(config, world)
+        if needed > limit:
+            raise UserError(
+                f"This job needs about {needed / GIB:.3g} GiB of memory on rank {world.rank}, and {limit / GIB:.3g} GiB "
+                f"is available. {_way_out(config, sizes, summary, world, limit)}."
+            )
+    log.info("Estimated peak memory: %.2f GiB a rank, beside the libraries.", max(world.gather(needed)) / GIB)
