@@ -1,7 +1,9 @@
 """Which part owns each node."""
 
 import contextlib
-import io
+import os
+import sys
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -38,6 +40,20 @@ def choose_method(request: str, train: csr_array, parts: int) -> str:
     return "metis" if request == "auto" else request
 
 
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """DGL's partitioner prints timings from Python to standard output, and logs from C++ to standard error."""
+    sys.stderr.flush()
+    stderr = os.dup(2)
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+
+
 def by_metis(train: csr_array, parts: int) -> dict[str, np.ndarray]:
     """Few cut edges, with the nodes and the edges of each type balanced."""
     pairs = train.tocoo()
@@ -46,7 +62,7 @@ def by_metis(train: csr_array, parts: int) -> dict[str, np.ndarray]:
     graph = dgl.heterograph({LIKES: likes, LIKED_BY: likes[::-1]}, {"user": users, "item": items})
     flat = dgl.to_homogeneous(graph)
     ntypes = flat.ndata[dgl.NTYPE]
-    with contextlib.redirect_stdout(io.StringIO()):
+    with _silenced():
         owner = dgl.metis_partition_assignment(flat, parts, balance_ntypes=ntypes, balance_edges=True)
     return {ntype: owner[ntypes == graph.get_ntype_id(ntype)].numpy() for ntype in ("user", "item")}
 

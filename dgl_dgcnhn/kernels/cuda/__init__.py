@@ -1,0 +1,18 @@
+"""The Triton kernels. `kernels.cpu` has the same functions. With TRITON_INTERPRET=1 they also take CPU tensors."""
+
+from dgl_dgcnhn.kernels.cuda.draws import draw_from, draw_items
+from dgl_dgcnhn.kernels.cuda.pairs import pair_gradients, pair_scores
+from dgl_dgcnhn.kernels.cuda.spmm import hybrid_backward, hybrid_forward, weighted_sum
+
+COLUMN_MULTIPLE = 1  # these kernels mask their last columns
+
+__all__ = [
+    "COLUMN_MULTIPLE",
+    "draw_from",
+    "draw_items",
+    "hybrid_backward",
+    "hybrid_forward",
+    "pair_gradients",
+    "pair_scores",
+    "weighted_sum",
+]

@@ -1,0 +1,38 @@
+"""A Triton program works on a tile of R rows by W columns, where W is the width D rounded up to a power of two."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+_TILE_VALUES = 512
+
+
+def launch(kernel: Any, rows: int, dim: int, first: torch.Tensor, *arguments: Any, **constants: Any) -> None:
+    """Runs `kernel(first, *arguments, rows, ...)` with enough programs for `rows` rows."""
+    width = triton.next_power_of_2(dim)
+    per_program = min(max(1, _TILE_VALUES // width), 32)
+    if rows:
+        with torch.cuda.device_of(first):
+            grid = (triton.cdiv(rows, per_program),)
+            kernel[grid](first, *arguments, rows, D=dim, W=width, R=per_program, **constants, num_warps=4)
+
+
+@triton.jit
+def my_rows(count: tl.tensor, R: tl.constexpr) -> Any:
+    """int64, so that row * width holds past 2^31."""
+    rows = tl.program_id(0).to(tl.int64) * R + tl.arange(0, R)
+    return rows, rows < count
+
+
+@triton.jit
+def load_rows(X: tl.tensor, rows: tl.tensor, live: tl.tensor, D: tl.constexpr, W: tl.constexpr) -> Any:
+    column = tl.arange(0, W)[None, :]
+    return tl.load(X + rows.to(tl.int64)[:, None] * D + column, live[:, None] & (column < D), 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_rows(X: tl.tensor, rows: tl.tensor, live: tl.tensor, tile: tl.tensor, D: tl.constexpr, W: tl.constexpr) -> None:
+    column = tl.arange(0, W)[None, :]
+    tl.store(X + rows.to(tl.int64)[:, None] * D + column, tile, live[:, None] & (column < D))

@@ -1,0 +1,120 @@
+"""The report's charts, as inline SVG. Runs are told apart by colour and number; the page holds their names."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from dgl_dgcnhn.config import Config
+
+# Okabe and Ito's palette, which stays distinct for colour-blind readers.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_GREY = "#666666"
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    number: int
+    name: str
+    config: Config
+    summary: dict[str, Any]
+    fingerprint: str
+    history: list[dict[str, Any]]
+    metrics: dict[str, Any]
+
+    @property
+    def colour(self) -> str:
+        return COLOURS[(self.number - 1) % len(COLOURS)]
+
+
+def _chart(x_label: str, y_label: str, draw: Callable[[Axes], None], counts: bool = False) -> str:
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(5.2, 3.2), layout="constrained")
+        axes = figure.subplots()
+        axes.set(xlabel=x_label, ylabel=y_label)
+        if counts:
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        draw(axes)
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(fontsize=9)
+        text = io.StringIO()
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def loss_curves(runs: Sequence[Run]) -> str:
+    def draw(axes: Axes) -> None:
+        for run in runs:
+            points = [(record["epoch"], record["loss"]) for record in run.history]
+            axes.plot(*zip(*points, strict=True), "." * (len(points) < 20) + "-", color=run.colour, label=f"run {run.number}")
+        axes.set_ylim(bottom=0)
+
+    return _chart("epoch", "training loss", draw, counts=True)
+
+
+def validation_curves(runs: Sequence[Run], metric: str) -> str | None:
+    curves = [(run, [(r["epoch"], r["validation"][metric]) for r in run.history if metric in r.get("validation", {})]) for run in runs]
+
+    def draw(axes: Axes) -> None:
+        for run, points in curves:
+            if points:
+                axes.plot(*zip(*points, strict=True), ".-", color=run.colour, label=f"run {run.number}")
+
+    return _chart("epoch", f"validation {metric}", draw, counts=True) if any(points for _, points in curves) else None
+
+
+def accuracy_against_coverage(runs: Sequence[Run], k: int) -> str:
+    def draw(axes: Axes) -> None:
+        for number, run in enumerate(runs):
+            test, popular = run.metrics["test"], run.metrics["popular"]
+            axes.plot(test[f"coverage@{k}"], test[f"recall@{k}"], "o", color=run.colour, label=f"run {run.number}")
+            label = "most popular" if number == len(runs) - 1 else None
+            axes.plot(popular[f"coverage@{k}"], popular[f"recall@{k}"], "x", color=_GREY, label=label)
+        axes.set(xlim=(-0.03, 1.03), ylim=(0, 1.15 * axes.get_ylim()[1]))
+
+    return _chart(f"coverage@{k}", f"recall@{k}", draw)
+
+
+def by_degree(runs: Sequence[Run], metric: str) -> str:
+    def draw(axes: Axes) -> None:
+        width, names = 0.8 / len(runs), list(runs[0].metrics["by_degree"])
+        for place, run in enumerate(runs):
+            heights = [run.metrics["by_degree"][name].get(metric, 0) for name in names]
+            positions = [group - 0.4 + (place + 0.5) * width for group in range(len(names))]
+            axes.bar(positions, heights, width * 0.92, color=run.colour, label=f"run {run.number}")
+        axes.set_xticks(range(len(names)), names)
+        axes.grid(axis="x", visible=False)
+        axes.set_ylim(top=1.35 * axes.get_ylim()[1])
+
+    return _chart("training interactions of the user", metric, draw)
+
+
+def attention(run: Run) -> str | None:
+    norms, groups = run.config.model.norms, run.metrics["attention"]
+    if len(norms) < 2 or not run.config.model.layers:
+        return None
+
+    def draw(axes: Axes) -> None:
+        for ntype, style in (("user", ".-"), ("item", ".--")):
+            for name, layers in groups[ntype].items():
+                shade = ("#9ecae1", "#4292c6", "#08306b")[("0-20", "21-70", "71+").index(name)]
+                weights = [layer[norms[0]] for layer in layers]
+                axes.plot(range(1, len(layers) + 1), weights, style, color=shade, label=f"{ntype}s of degree {name}")
+        axes.ticklabel_format(axis="y", useOffset=False)
+
+    return _chart("layer", f"mean weight of {norms[0]} normalization", draw, counts=True)

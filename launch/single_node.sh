@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# One machine, one rank for each part.
+#
+#   launch/single_node.sh DATA_OR_PARTS --out RUN [more arguments of `dgcnhn train`]
+#
+# RANKS     how many (default: one for each GPU, or 1 without any)
+# RESTARTS  how often torchrun resumes a failed job (default: 0)
+set -euo pipefail
+
+ranks=${RANKS:-$(python -c 'import torch; print(torch.cuda.device_count() or 1)')}
+exec torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node "$ranks" --max-restarts "${RESTARTS:-0}" \
+    -m dgl_dgcnhn train "$@"

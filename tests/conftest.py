@@ -1,0 +1,51 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import QUICK
+
+import dgl_dgcnhn
+from dgl_dgcnhn.cli import main
+from dgl_dgcnhn.data.demo import planted_pairs
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread():
+    """Tiny tensors gain nothing from threads, and spinning ones would starve the tests' child processes."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def events(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "events.csv"
+    pairs = zip(*planted_pairs(users=100, items=120, draws=1500, tastes=4), strict=True)
+    path.write_text("user,item\n" + "".join(f"u{user},i{item}\n" for user, item in pairs))
+    return path
+
+
+@pytest.fixture(scope="session")
+def run(events, tmp_path_factory):
+    """An unbroken run on one rank. Tests don't change it."""
+    path = tmp_path_factory.mktemp("runs") / "run"
+    dgl_dgcnhn.train(events, path, settings=QUICK)
+    return path
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. With `fails`, checks that it ends in a one-line error holding those words."""
+
+    def call(*arguments, fails=None):
+        capsys.readouterr()
+        status = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        if fails is None:
+            assert status == 0, err
+        else:
+            assert status == 1
+            assert err.splitlines()[-1].startswith("Error: ") and err.count("Error: ") == 1
+            for words in [fails] if isinstance(fails, str) else fails:
+                assert words in err.splitlines()[-1]
+        return SimpleNamespace(out=out, err=err)
+
+    return call

@@ -1,0 +1,41 @@
+"""The command line, with one fault at a chosen moment: `faulty.py FAULT RANK STEP train ...`."""
+
+import os
+import resource
+import signal
+import sys
+
+from dgl_dgcnhn import storage
+from dgl_dgcnhn.cli import main
+from dgl_dgcnhn.training.trainer import Trainer
+
+fault, rank, at_step, *arguments = sys.argv[1:]
+step, write_arrays = Trainer.step, storage.write_arrays
+
+
+def die_halfway(path, arrays):
+    write_arrays(path, arrays)
+    os.truncate(path, path.stat().st_size // 2)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def crash(loss):
+    raise ZeroDivisionError("the planted fault")
+
+
+def faulty_step(trainer, number):
+    if number == int(at_step):
+        if fault == "kill-in-save":
+            storage.write_arrays = die_halfway
+        elif fault == "full-disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+        elif fault == "crash":
+            trainer.on_loss = crash
+        else:
+            trainer.on_loss = lambda loss: os.kill(os.getpid(), getattr(signal, fault))
+    step(trainer, number)
+
+
+if os.environ.get("RANK", "0") == rank and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+    Trainer.step = faulty_step
+sys.exit(main(arguments))

@@ -1,0 +1,103 @@
+"""Small data, and ways to run the product."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import reference
+import torch
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.config import make_config
+from dgl_dgcnhn.data.dataset import Dataset
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.graph.partition import Partitioner
+from dgl_dgcnhn.runs import FinishedRun
+from dgl_dgcnhn.training.trainer import Trainer
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+INPUTS = TESTS / "inputs"
+LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
+LOOPBACK["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+# Four steps an epoch on the `events` fixture.
+QUICK = {"model.layers": 2, "model.dim": 16, "train.epochs": 4, "train.batch_size": 256, "train.eval_every": 2}
+QUICK |= {"train.lr": 0.02, "runtime.device": "cpu"}
+
+
+def awkward_matrix(users=90, items=150, seed=0):
+    """With a hub and an isolated node of each type."""
+    matrix = np.random.default_rng(seed).random((users, items)) < 0.06
+    matrix[0], matrix[:, 0] = True, True
+    matrix[-1], matrix[:, -1] = False, False
+    return matrix
+
+
+def dataset_of(matrix):
+    ids = {"user": pa.array(range(matrix.shape[0])), "item": pa.array(range(matrix.shape[1]))}
+    nothing = csr_array(matrix.shape, dtype=bool)
+    return Dataset(ids, csr_array(matrix), nothing, nothing, {})
+
+
+def trainer_of(matrix, settings=None, device="cpu"):
+    part = Partitioner(dataset_of(matrix), 1).part(0)
+    return Trainer(part, make_config(settings or {}), World(torch.empty(0, device=device).device), int(matrix.sum()))
+
+
+def by_id(trainer, rows):
+    """Users and then items, in the order of their ids."""
+    return torch.cat([rows[t][np.argsort(trainer.part.nodes[t].ids)] for t in ("user", "item")])
+
+
+def flags(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *arguments):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *address, *arguments]
+
+
+def execute(command, check=True, env=None, **options):
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=300, env=LOOPBACK | (env or {}), **options
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def error_lines(stderr):
+    return [line for line in stderr.splitlines() if line.startswith("Error: ")]
+
+
+def stored_rows(run, field="embedding"):
+    run = FinishedRun(run)
+    return [run.rows.take(t, field, np.arange(run.summary[f"{t}s"])) for t in ("user", "item")]
+
+
+def assert_same_run(actual, expected, tolerance=1e-5):
+    for field in ("embedding", "weight"):
+        for a, b in zip(stored_rows(actual, field), stored_rows(expected, field), strict=True):
+            assert reference.relative_error(a, b) <= tolerance
+    losses = [[record["loss"] for record in FinishedRun(run).history()] for run in (actual, expected)]
+    assert losses[0] == pytest.approx(losses[1], rel=max(tolerance, 1e-12))
+    a, b = (json.loads((Path(run) / "metrics.json").read_text()) for run in (actual, expected))
+    if tolerance <= 1e-4:
+        assert a["kept_epoch"] == b["kept_epoch"]
+        for section in ("test", "validation", "popular"):
+            assert a[section] == pytest.approx(b[section], abs=1e-9)
