@@ -45,10 +45,8 @@ def partition(options: Namespace) -> None:
     """Split the data, and cut its graph into one part for each rank."""
     config = make_config(_stated(options))
     from dgl_dgcnhn.graph.partition import partition
-    from dgl_dgcnhn.training.source import describe
 
     manifest = partition(options.data, options.parts, options.out, config.data, options.method)
-    describe(manifest.summary)
     print(manifest.describe())
 
 
@@ -101,7 +99,9 @@ def similar(options: Namespace) -> None:
     from dgl_dgcnhn.lists import write_lists
 
     filters = _list_filters(options)
-    write_lists([api.load(options.run, options.device).similar(options.item, **filters)], options.out, options.spreadsheet)
+    write_lists(
+        [api.load(options.run, options.device).similar(options.item, **filters)], options.out, options.spreadsheet
+    )
 
 
 def export(options: Namespace) -> None:

@@ -43,7 +43,9 @@ def _self_check(config: Config, device: torch.device) -> float:
     layer = HybridConv(kernel=config.runtime.kernel, precision=config.runtime.precision)
     out = layer(dgl.graph(links.nonzero().unbind(1)), h)
     gradients = torch.autograd.grad(out, h, upstream.to(device))[0], torch.autograd.grad(expected, exact, upstream)[0]
-    return float(torch.stack([(a.cpu() - b).detach().norm() / b.detach().norm() for a, b in ((out, expected), gradients)]).max())
+    return float(
+        torch.stack([(a.cpu() - b).detach().norm() / b.detach().norm() for a, b in ((out, expected), gradients)]).max()
+    )
 
 
 def examine(config: Config) -> Iterator[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,11 +11,14 @@ from tqdm import tqdm
 log = logging.getLogger("dgl_dgcnhn")
 
 
-def progress_bar(**options: Any) -> tqdm:
-    """Shown where the package's info messages are. In a log file, a bar appears only for slow work, and seldom."""
-    terminal = sys.stderr.isatty()
-    pace: dict[str, Any] = {} if terminal else {"delay": 5, "mininterval": 15, "maxinterval": 15}
-    return tqdm(disable=not log.isEnabledFor(logging.INFO), leave=not terminal, dynamic_ncols=True, **pace, **options)
+# In a log file, a bar appears only for slow work, seldom, and as whole lines.
+_IN_A_LOG: dict[str, Any] = {"delay": 10, "mininterval": 30, "maxinterval": 30, "bar_format": "{l_bar}{r_bar}\n"}
+
+
+def progress_bar(steps: Iterable[int] | None = None, **options: Any) -> tqdm:
+    """Shown where the package's info messages are."""
+    style = {"dynamic_ncols": True} if sys.stderr.isatty() else _IN_A_LOG
+    return tqdm(steps, disable=not log.isEnabledFor(logging.INFO), leave=False, **style, **options)
 
 
 class _AboveTheBar(logging.Handler):

@@ -31,7 +31,7 @@ def _as_text(ids: Ids) -> pa.Array:
     if isinstance(ids, pa.Array | pa.ChunkedArray):
         ids = ids.to_pylist()
     several = isinstance(ids, Iterable) and not isinstance(ids, str)
-    return pa.array([str(one) for one in (ids if several else [ids])], pa.string())  # type: ignore[union-attr,list-item]
+    return pa.array([str(one) for one in (ids if several else [ids])], pa.string())  # type: ignore[union-attr]
 
 
 class Recommender:
@@ -77,7 +77,9 @@ class Recommender:
         numbers = self._numbers("item", text)
         if unknown := int(np.sum(numbers < 0)):
             example = text[int(np.argmin(numbers))].as_py()
-            log.warning("Warning: %d of %d ids in the %s are not in the run, such as %r.", unknown, len(text), what, example)
+            log.warning(
+                "Warning: %d of %d ids in the %s are not in the run, such as %r.", unknown, len(text), what, example
+            )
         return np.unique(numbers[numbers >= 0])
 
     def _eligible(self, k: int, items: Ids | None, exclude_items: Ids | None) -> tuple[int, np.ndarray, torch.Tensor]:
@@ -90,14 +92,22 @@ class Recommender:
         if not len(numbers):
             raise UserError("The allow-list and block-list leave no item of this run. Check their ids, one a line.")
         vectors = self._item_vectors
-        return min(k, len(numbers)), numbers, vectors if len(numbers) == len(vectors) else vectors[torch.from_numpy(numbers)]
+        return (
+            min(k, len(numbers)),
+            numbers,
+            vectors if len(numbers) == len(vectors) else vectors[torch.from_numpy(numbers)],
+        )
 
     def _columns(self, top: TopK) -> tuple[np.ndarray, dict[str, Any]]:
         """The query row of each listed item, and the columns rank, item and score."""
         items = top.items.cpu().numpy()
         row, place = np.nonzero(items >= 0)
         scores = top.scores.cpu().numpy()[row, place]
-        return row, {"rank": (place + 1).astype(np.int32), "item": self._ids["item"].take(items[row, place]), "score": scores}
+        return row, {
+            "rank": (place + 1).astype(np.int32),
+            "item": self._ids["item"].take(items[row, place]),
+            "score": scores,
+        }
 
     def _only(self, rows: np.ndarray, items: np.ndarray, count: int) -> csr_array:
         return csr_array((np.ones(len(items), bool), (rows, items)), shape=(count, len(self._ids["item"])))
@@ -110,7 +120,9 @@ class Recommender:
         else:
             ids = _as_text(users)
             numbers = self._numbers("user", ids)
-            if pa.types.is_integer(known.type) and all(pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})$").to_numpy(False) | (numbers >= 0)):
+            if pa.types.is_integer(known.type) and all(
+                pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})$").to_numpy(False) | (numbers >= 0)
+            ):
                 ids = ids.cast(known.type)
         cold = numbers < 0
         cold[~cold] = self._run.rows.take("user", "degree", numbers[~cold]) == 0
@@ -124,7 +136,9 @@ class Recommender:
         step = max(1, min(_LISTED_AT_A_TIME // k, 2**14))
         for start in range(0, max(len(ids), 1), step):
             batch, is_cold = numbers[start : start + step], cold[start : start + step]
-            seen = self._run.rows.seen(batch.clip(min=0), len(self._ids["item"])).multiply((batch >= 0)[:, None]).tocsr()
+            seen = (
+                self._run.rows.seen(batch.clip(min=0), len(self._ids["item"])).multiply((batch >= 0)[:, None]).tocsr()
+            )
             seen.eliminate_zeros()
             top = TopK(self._vectors("user", batch.clip(min=0)), k, seen).offer(eligible, vectors)
             if is_cold.any():
@@ -152,14 +166,14 @@ class Recommender:
         """
         return pa.concat_tables(self.recommend_batches(users, k, items=items, exclude_items=exclude_items))
 
-    def similar(
-        self, to: Ids, k: int = 20, *, items: Ids | None = None, exclude_items: Ids | None = None
-    ) -> pa.Table:
+    def similar(self, to: Ids, k: int = 20, *, items: Ids | None = None, exclude_items: Ids | None = None) -> pa.Table:
         """query, rank, item, score: the other items nearest to each of `to`, by cosine."""
         text = _as_text(to)
         numbers = self._numbers("item", text)
         if np.any(numbers < 0):
-            raise UserError(f"The run has no item {text[int(np.argmin(numbers))].as_py()!r}. Give its id as in the data.")
+            raise UserError(
+                f"The run has no item {text[int(np.argmin(numbers))].as_py()!r}. Give its id as in the data."
+            )
         k, eligible, vectors = self._eligible(k, items, exclude_items)
         themselves = self._only(np.arange(len(numbers)), numbers, len(numbers))
         top = TopK(F.normalize(self._vectors("item", numbers)), k, themselves).offer(eligible, F.normalize(vectors))

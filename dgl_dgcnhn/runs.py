@@ -86,7 +86,9 @@ class RunFolder:
         ours = self.config_file, self.history_file, self.metrics_file, self.checkpoints, self.model
         for path in (*ours, self.path / "parts.json"):
             if path.exists():
-                raise UserError(f"{self.path} already holds {path.name}, which a run can't share. Choose another --out.")
+                raise UserError(
+                    f"{self.path} already holds {path.name}, which a run can't share. Choose another --out."
+                )
 
     def info(self) -> dict[str, Any]:
         if not self.exists():
@@ -96,7 +98,9 @@ class RunFolder:
             return {key: info[key] for key in ("fingerprint", "summary", "settings")}
 
     def describe(self, config: Config, fingerprint: str, summary: dict[str, Any]) -> None:
-        storage.write_json(self.info_file, {"fingerprint": fingerprint, "summary": summary, "settings": config.settings()})
+        storage.write_json(
+            self.info_file, {"fingerprint": fingerprint, "summary": summary, "settings": config.settings()}
+        )
         storage.write_text(self.config_file, config.to_yaml())
 
     def ids(self, ntype: str) -> pa.Array:

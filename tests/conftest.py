@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import QUICK
+from support import QUICK, error_lines
 
 import dgl_dgcnhn
 from dgl_dgcnhn.cli import main
@@ -43,7 +43,7 @@ def cli(capsys):
             assert status == 0, err
         else:
             assert status == 1
-            assert err.splitlines()[-1].startswith("Error: ") and err.count("Error: ") == 1
+            assert error_lines(err) == err.splitlines()[-1:] != []
             for words in [fails] if isinstance(fails, str) else fails:
                 assert words in err.splitlines()[-1]
         return SimpleNamespace(out=out, err=err)

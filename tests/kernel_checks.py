@@ -14,7 +14,9 @@ def network_errors(model, runtime=None, device="cpu", matrix=None):
     trainer = trainer_of(matrix, settings, device)
     generator = torch.Generator().manual_seed(0)
     # Large values, or the attention would stay at one half and its gradient would go unchecked.
-    base = {t: torch.randn(w.shape, generator=generator).to(device).requires_grad_() for t, w in trainer.tables().items()}
+    base = {
+        t: torch.randn(w.shape, generator=generator).to(device).requires_grad_() for t, w in trainer.tables().items()
+    }
     out = by_id(trainer, trainer.network(trainer.shard, base))
     upstream = torch.randn(out.shape, generator=generator)
     out.backward(upstream.to(device))
@@ -34,7 +36,13 @@ def network_errors(model, runtime=None, device="cpu", matrix=None):
 def training_errors(settings, device="cpu", steps=3, matrix=None):
     """The relative errors of the losses and of the weights' change, against dense Adam steps on the same batches."""
     matrix = awkward_matrix(30, 40) if matrix is None else matrix
-    settings = {"model.layers": 2, "model.dim": 6, "train.l2": 0.1, "train.batch_size": 64, "train.epochs": 5} | settings
+    settings = {
+        "model.layers": 2,
+        "model.dim": 6,
+        "train.l2": 0.1,
+        "train.batch_size": 64,
+        "train.epochs": 5,
+    } | settings
     trainer = trainer_of(matrix, settings, device)
     start = by_id(trainer, trainer.tables()).detach().cpu().double()
     table, links = start.clone().requires_grad_(), reference.square(matrix)

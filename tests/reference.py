@@ -1,4 +1,4 @@
-"""The model and its metrics as dense float64 algebra, written from the equations and sharing no code with the package."""
+"""The model and its metrics as dense float64 algebra, from the equations. It shares no code with the package."""
 
 import math
 

@@ -149,4 +149,6 @@ class TestTheLayerOnUsersGraphs:
             HybridConv()(block, self.h[block.srcdata[dgl.NID]])
         graph.ndata["degree"] = graph.in_degrees()
         block = dgl.to_block(dgl.in_subgraph(graph, seeds), seeds)
-        assert reference.relative_error(HybridConv()(block, self.h[block.srcdata[dgl.NID]]), self.expected[seeds]) < 1e-6
+        assert (
+            reference.relative_error(HybridConv()(block, self.h[block.srcdata[dgl.NID]]), self.expected[seeds]) < 1e-6
+        )

@@ -115,9 +115,19 @@ def test_a_sharded_run_answers_like_a_single_one(runs):
 
 def test_two_nodes_through_the_launch_script(cli, events, run, tmp_path):
     cli("partition", events, "--parts", 2, "--out", tmp_path / "parts")
-    command = list(map(str, [ROOT / "launch/multi_node.sh", tmp_path / "parts", "--out", tmp_path / "run", *flags(QUICK)]))
-    env = LOOPBACK | {"NODES": "2", "RANKS_PER_NODE": "1", "RENDEZVOUS": f"127.0.0.1:{free_port()}", "NODE_ADDRESS": "127.0.0.1"}
-    agents = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for _ in range(2)]
+    command = list(
+        map(str, [ROOT / "launch/multi_node.sh", tmp_path / "parts", "--out", tmp_path / "run", *flags(QUICK)])
+    )
+    env = LOOPBACK | {
+        "NODES": "2",
+        "RANKS_PER_NODE": "1",
+        "RENDEZVOUS": f"127.0.0.1:{free_port()}",
+        "NODE_ADDRESS": "127.0.0.1",
+    }
+    agents = [
+        subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        for _ in range(2)
+    ]
     outputs = [agent.communicate(timeout=200)[0] for agent in agents]
     assert [agent.returncode for agent in agents] == [0, 0], outputs
     assert sum("recall@20 " in output and "popular" in output for output in outputs) == 1
@@ -127,7 +137,9 @@ def test_two_nodes_through_the_launch_script(cli, events, run, tmp_path):
 def test_one_ranks_damaged_part_ends_all_with_one_line(cli, events, tmp_path):
     cli("partition", events, "--parts", 2, "--out", tmp_path / "parts")
     (tmp_path / "parts/part-1.arrow").write_bytes(b"cut short")
-    result = execute(torchrun(2, "-m", "dgl_dgcnhn", "train", tmp_path / "parts", "--out", tmp_path / "run"), check=False)
+    result = execute(
+        torchrun(2, "-m", "dgl_dgcnhn", "train", tmp_path / "parts", "--out", tmp_path / "run"), check=False
+    )
     (line,) = error_lines(result.stderr)
     assert result.returncode and "part-1.arrow is damaged" in line and not (tmp_path / "run").exists()
 

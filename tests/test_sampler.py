@@ -7,7 +7,9 @@ from support import DEVICES, trainer_of
 from dgl_dgcnhn import UserError
 from dgl_dgcnhn.hashing import keyed_uniform, mix
 
-MATRIX = np.array([[1, 0, 0, 1, 0, 1], [1, 1, 1, 1, 1, 0], [1, 1, 1, 1, 1, 1], [0, 0, 0, 0, 0, 0], [0, 1, 0, 0, 0, 0]], bool)
+MATRIX = np.array(
+    [[1, 0, 0, 1, 0, 1], [1, 1, 1, 1, 1, 0], [1, 1, 1, 1, 1, 1], [0, 0, 0, 0, 0, 0], [0, 1, 0, 0, 0, 0]], bool
+)
 
 
 def draw(step, device="cpu", seed=0):

@@ -8,7 +8,9 @@ from support import TESTS, awkward_matrix, execute, needs_gpu, trainer_of
 triton = pytest.importorskip("triton")
 
 
-@pytest.mark.skipif(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9), reason="needs Triton 3.9's interpreter")
+@pytest.mark.skipif(
+    tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9), reason="needs Triton 3.9's interpreter"
+)
 def test_the_kernels_under_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "triton_interpreted.py"]
     assert "9 passed" in execute(command, env={"TRITON_INTERPRET": "1"}).stdout

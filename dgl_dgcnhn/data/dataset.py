@@ -1,6 +1,7 @@
 """Interactions under dense numbers, split for training."""
 
 import hashlib
+import logging
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from dgl_dgcnhn.data.sources import check_size, concatenate, read_events
 from dgl_dgcnhn.data.splits import hold_out
 from dgl_dgcnhn.data.values import time_order
 from dgl_dgcnhn.errors import UserError
+
+log = logging.getLogger(__name__)
 
 NODE_TYPES = ("user", "item")
 SPLITS = ("train", "valid", "test")
@@ -79,6 +82,16 @@ def _number(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     return number[encoded.indices.to_numpy()], encoded.dictionary.take(order)
 
 
+def _warn_of_spaces(ids: pa.Array, ntype: str) -> None:
+    if ids.type == pa.string() and len(spaced := ids.filter(pc.not_equal(pc.utf8_trim_whitespace(ids), ids))):
+        log.warning(
+            "Warning: %d %s ids start or end with a space, such as %r. They stay as typed.",
+            len(spaced),
+            ntype,
+            spaced[0].as_py(),
+        )
+
+
 def _earliest_of_each_pair(users: np.ndarray, items: np.ndarray, order: np.ndarray | None) -> np.ndarray:
     """Row numbers, sorted by user and item. `order` lists the rows from first to last; None is file order."""
     pairs = users.astype(np.int64) << 32 | items
@@ -116,6 +129,8 @@ def read_dataset(data: Any, config: DataConfig) -> Dataset:
     check_size(len(events), "The data")
     (users, user_ids), (items, item_ids) = _number(events["user"]), _number(events["item"])
     times = time_order(events["time"], config.time_format) if "time" in events.column_names else None
+    _warn_of_spaces(user_ids, "user")
+    _warn_of_spaces(item_ids, "item")
     del tables, events
     pa.default_memory_pool().release_unused()
 
@@ -139,7 +154,9 @@ def read_dataset(data: Any, config: DataConfig) -> Dataset:
             held = hold_out(users[free], items[free], None if times is None else times[free], share, config, label)
             split[free] = np.where(held, np.int8(label), np.int8(_TRAIN))
             if share and config.split == "time" and not held.any():
-                raise UserError("Too few distinct times are left to cut at. Check data.time_column, or use data.split=random")
+                raise UserError(
+                    "Too few distinct times are left to cut at. Check data.time_column, or use data.split=random"
+                )
     if config.test == 0:
         split[split == _TEST] = _TRAIN
     if config.validation == 0:
@@ -148,3 +165,18 @@ def read_dataset(data: Any, config: DataConfig) -> Dataset:
     shape = (len(user_ids), len(item_ids))
     train, valid, test = (_matrix(users[split == label], items[split == label], shape) for label in range(3))
     return Dataset({"user": user_ids, "item": item_ids}, train, valid, test, dict(+dropped))
+
+
+def describe(summary: dict[str, Any]) -> None:
+    splits, unseen = summary["splits"], summary["unseen_in_training"]
+    log.info(
+        f"{summary['users']:,} users, {summary['items']:,} items; "
+        f"{splits['train']:,} train, {splits['valid']:,} validation and {splits['test']:,} test interactions."
+    )
+    if summary["dropped"]:
+        log.info("Dropped rows: %s.", ", ".join(f"{reason} {count:,}" for reason, count in summary["dropped"].items()))
+    if any(unseen.values()):
+        log.info(
+            f"{unseen['users']:,} users and {unseen['items']:,} items occur only in held-out data. "
+            "They stay in the metrics, and those users get popular items."
+        )

@@ -97,7 +97,9 @@ def _without_header(path: Path, lines: list[str], skip: int, delimiter: str, con
         return table
 
     numbered = [all(field.isdigit() for field in row[:2]) for row in rows]
-    unknown_header = not numbered[0] and (plain_suffix(path) in (".csv", ".tsv") or (len(rows) > 1 and all(numbered[1:])))
+    unknown_header = not numbered[0] and (
+        plain_suffix(path) in (".csv", ".tsv") or (len(rows) > 1 and all(numbered[1:]))
+    )
     if config.user_column or config.item_column or delimiter not in (SPACES, "\t") or unknown_header:
         raise UserError(
             f"{path} has no header that names a user and an item column; its first line is {lines[0][:80]!r}. "
@@ -125,7 +127,8 @@ def recognize(path: Path, config: DataConfig, split: bool = False) -> Layout | N
         return None
     if "\0" in filled[0]:
         raise UnicodeError
-    if config.format == "jsonl" or (config.format == "auto" and re.match(r'\s*(\[\s*$|\[?\s*\{\s*("|$))', filled[0])):
+    looks_like_json = any(re.match(r'\s*(\{\s*$|\[?\s*\{\s*"[^"]*"\s*:)', line) for line in filled[:2])
+    if config.format == "jsonl" or (config.format == "auto" and looks_like_json):
         return Layout("jsonl")
     if config.format == "adjacency":
         return Layout("adjacency", skip=skip)

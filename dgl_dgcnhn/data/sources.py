@@ -81,7 +81,9 @@ def _part_files(path: Path) -> list[Path]:
     ]
     files = [file for file in visible if plain_suffix(file) in _PART_SUFFIXES or file.name.startswith("part-")]
     if not files:
-        raise UserError(f"{path} holds neither train.* and test.* nor Parquet or CSV part files. Name the file to read.")
+        raise UserError(
+            f"{path} holds neither train.* and test.* nor Parquet or CSV part files. Name the file to read."
+        )
     return files
 
 

@@ -1,5 +1,6 @@
 """Reads the text layouts into Arrow tables with a text column for each role."""
 
+import csv
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -54,17 +55,36 @@ def _split_table(path: Path, layout: Layout, config: DataConfig, dropped: Counte
         yield pa.table({role: pc.list_element(whole, at) for role, at in columns.items()})
 
 
+def _check_quotes(path: Path, layout: Layout, config: DataConfig, rows: int) -> None:
+    """After a quote mark that is never closed, Arrow takes the following rows for one long value, without a word."""
+    with open_text(path, config) as text:
+        lines, quotes, last = 0, False, "\n"
+        while block := text.read(_BLOCK_BYTES):
+            lines, quotes, last = lines + block.count("\n"), quotes or '"' in block, block[-1]
+    if not quotes or lines + (last != "\n") == layout.skip + rows:
+        return
+    with open_text(path, config) as text:
+        reader = csv.reader(islice(text, layout.skip, None), delimiter=layout.delimiter, strict=True)
+        while True:
+            first = reader.line_num + 1
+            try:
+                next(reader)
+            except StopIteration:
+                return
+            except csv.Error:
+                if reader.line_num > first:
+                    raise UserError(
+                        f"Line {layout.skip + first} of {path} opens a quote that is never closed. "
+                        "Correct it, or if quote marks are plain text in this file, use --set data.quoted=false"
+                    ) from None
+
+
 def _csv(path: Path, layout: Layout, config: DataConfig, dropped: Counter[str]) -> Iterator[pa.Table]:
     columns = find_columns(layout.names, config, str(path))
-    bad_quote = UserError(
-        f"{path} has a quote mark that is never closed, so rows run together. "
-        "Correct it, or if quote marks are plain text in this file, use --set data.quoted=false"
-    )
-    ragged: list[bool] = []  # for each such row, whether it spans lines
+    ragged: list[bool] = []  # for each such row, whether it holds anything
 
     def skip(row: Any) -> str:
-        if row.text.strip(f" \t{layout.delimiter}"):
-            ragged.append("\n" in row.text)
+        ragged.append(bool(row.text.strip(f" \t{layout.delimiter}")))
         return "skip"
 
     table = pyarrow.csv.read_csv(
@@ -86,9 +106,9 @@ def _csv(path: Path, layout: Layout, config: DataConfig, dropped: Counter[str]) 
             column_types={str(at): pa.string() for at in columns.values()},
         ),
     ).rename_columns(list(columns))
-    if any(ragged) or any(pc.any(pc.match_substring(column, "\n")).as_py() for column in table.columns):
-        raise bad_quote
-    dropped["wrong number of fields"] += len(ragged)
+    if config.quoted:
+        _check_quotes(path, layout, config, len(table) + len(ragged))
+    dropped["wrong number of fields"] += sum(ragged)
     yield table
 
 

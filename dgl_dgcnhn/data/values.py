@@ -59,7 +59,9 @@ def as_ratings(column: pa.ChunkedArray, source: str) -> pa.ChunkedArray:
     try:
         return column.cast(pa.float64())
     except pa.ArrowInvalid as error:
-        raise UserError(f"A rating in {source} is no plain number ({error}). Correct it or data.rating_column.") from None
+        raise UserError(
+            f"A rating in {source} is no plain number ({error}). Correct it or data.rating_column."
+        ) from None
 
 
 def _parse_dates(texts: pa.Array, time_format: str | None) -> np.ndarray:

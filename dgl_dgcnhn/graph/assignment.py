@@ -67,11 +67,13 @@ def by_metis(train: csr_array, parts: int) -> dict[str, np.ndarray]:
     return {ntype: owner[ntypes == graph.get_ntype_id(ntype)].numpy() for ntype in ("user", "item")}
 
 
-def by_degree(edges: dict[str, csr_array], order: dict[str, np.ndarray], parts: int) -> dict[str, np.ndarray]:
-    """Cuts the locality order into runs of equal work, so that most clusters stay whole."""
+def by_degree(degree: dict[str, np.ndarray], clusters: dict[str, np.ndarray], parts: int) -> dict[str, np.ndarray]:
+    """Lines the nodes up by cluster and cuts the line into runs of equal work, so that most clusters stay whole."""
     owner = {}
-    for ntype, nodes in order.items():
-        work = np.diff(edges[ntype].indptr)[nodes].astype(np.int64) + _NODE_COST
+    for ntype, cluster in clusters.items():
+        # Shuffled within a cluster, so that one that is cut shares out its hubs and its nodes alike.
+        nodes = np.lexsort((np.random.default_rng(0).permutation(len(cluster)), cluster))
+        work = degree[ntype][nodes].astype(np.int64) + _NODE_COST
         owner[ntype] = np.empty(len(nodes), np.int64)
         owner[ntype][nodes] = (np.cumsum(work) - work // 2) * parts // work.sum()
     return owner

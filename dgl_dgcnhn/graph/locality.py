@@ -1,8 +1,10 @@
-"""An order of the nodes in which neighbours stand close together."""
+"""Clusters of neighbouring nodes. Stored together, their rows are often still in cache when an edge needs them."""
 
 import numpy as np
 from numba import njit
 from scipy.sparse import csr_array
+
+from dgl_dgcnhn.progress import progress_bar
 
 # About what a core's private cache holds at 64 columns.
 _CLUSTER_NODES = 1000
@@ -32,14 +34,14 @@ def _move_nodes(
         volume[own[node]] += len(neighbours)
 
 
-def locality_order(edges: dict[str, csr_array]) -> dict[str, np.ndarray]:
-    """By cluster, and within one by falling degree. Label propagation finds the clusters in linear time."""
+def find_clusters(edges: dict[str, csr_array]) -> dict[str, np.ndarray]:
+    """Each node's cluster, by label propagation in linear time."""
     degree = {ntype: np.diff(matrix.indptr) for ntype, matrix in edges.items()}
     clusters = max(1, sum(map(len, degree.values())) // _CLUSTER_NODES)
     rng = np.random.default_rng(0)
     label = {ntype: rng.integers(clusters, size=len(d), dtype=np.int32) for ntype, d in degree.items()}
     volume = np.sum([np.bincount(label[ntype], degree[ntype], clusters) for ntype in label], axis=0)
-    for _ in range(_PASSES if clusters > 1 else 0):
+    for _ in progress_bar(range(_PASSES if clusters > 1 else 0), desc="ordering nodes", unit="pass"):
         for ntype, other in (("user", "item"), ("item", "user")):
             _move_nodes(edges[ntype].indptr, edges[ntype].indices, label[ntype], label[other], volume)
-    return {ntype: np.lexsort((-degree[ntype], label[ntype])).astype(np.int32) for ntype in label}
+    return label

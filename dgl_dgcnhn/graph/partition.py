@@ -1,19 +1,21 @@
 """Cuts a data set into parts."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from dgl_dgcnhn import storage
 from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.data.dataset import NODE_TYPES, Dataset, read_dataset
+from dgl_dgcnhn.data.dataset import NODE_TYPES, Dataset, describe, read_dataset
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph import assignment
-from dgl_dgcnhn.graph.locality import locality_order
+from dgl_dgcnhn.graph.locality import find_clusters
 from dgl_dgcnhn.graph.parts import HeldOut, Lookup, Manifest, Nodes, Part, write_lookup, write_manifest, write_part
 from dgl_dgcnhn.progress import progress_bar
+
+log = logging.getLogger(__name__)
 
 _OTHER = {"user": "item", "item": "user"}
 
@@ -28,12 +30,13 @@ class Partitioner:
         self.method = assignment.choose_method(method, dataset.train, parts)
         self.edges = {"user": dataset.train, "item": dataset.train.T.tocsr()}
         self.degree = {ntype: np.diff(matrix.indptr).astype(np.int32) for ntype, matrix in self.edges.items()}
-        order = locality_order(self.edges)
+        clusters = find_clusters(self.edges)
         if owner is None and self.method == "metis":
+            log.info("Assigning nodes with METIS, which shows no progress of its own.")
             owner = assignment.by_metis(dataset.train, parts)
-        owner = owner or assignment.by_degree(self.edges, order, parts)
+        owner = owner or assignment.by_degree(self.degree, clusters, parts)
 
-        self.id_at = {t: order[t][np.argsort(owner[t][order[t]], kind="stable")] for t in NODE_TYPES}
+        self.id_at = {t: np.lexsort((-self.degree[t], clusters[t], owner[t])).astype(np.int32) for t in NODE_TYPES}
         self.position = {t: np.argsort(ids).astype(np.int32) for t, ids in self.id_at.items()}
         self.offsets = {t: np.searchsorted(owner[t][ids], np.arange(parts + 1)) for t, ids in self.id_at.items()}
         drawable = (self.degree["user"] > 0) & (self.degree["user"] < dataset.train.shape[1])
@@ -54,21 +57,21 @@ class Partitioner:
             local = np.empty(len(outside), np.int32)
             local[self.position[src][ids[src]]] = np.arange(len(ids[src]))
             indptr[dst], indices[dst] = rows.indptr.astype(np.int64), local[sources]
-        nodes = {t: Nodes(ids[t], self.degree[t][ids[t]], halo[t], self.offsets[t], indptr[t], indices[t]) for t in owned}
+        nodes = {
+            t: Nodes(ids[t], self.degree[t][ids[t]], halo[t], self.offsets[t], indptr[t], indices[t]) for t in owned
+        }
         held = {split: getattr(self.dataset, split)[owned["user"]] for split in ("valid", "test")}
         return Part(nodes, {split: HeldOut(m.indptr, m.indices) for split, m in held.items()}, self.lookup)
 
 
-def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path, bar: tqdm | None = None) -> Manifest:
+def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> Manifest:
     dataset, sizes, checksums = partitioner.dataset, [], []
     folder.mkdir()
-    for index in range(len(partitioner.offsets["user"]) - 1):
+    for index in progress_bar(range(len(partitioner.offsets["user"]) - 1), desc="writing", unit="part"):
         part = partitioner.part(index)
         write_part(folder, index, part)
         sizes.append(part.sizes())
         checksums.append(part.checksum())
-        if bar is not None:
-            bar.update()
     write_lookup(folder, partitioner.lookup)
     checksums.append(storage.checksum(vars(partitioner.lookup).values()))
     for ntype, ids in dataset.ids.items():
@@ -83,12 +86,8 @@ def partition(data: Any, parts: int, out: Path, config: DataConfig, method: str 
     assignment.check_request(parts, method)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
-    with progress_bar(total=2 + parts, desc="reading", unit="stage") as bar:
-        dataset = read_dataset(data, config)
-        bar.update()
-        bar.set_description("assigning nodes")
-        partitioner = Partitioner(dataset, parts, method)
-        bar.update()
-        bar.set_description("writing parts")
-        with storage.staged(out) as staging:
-            return write_parts(partitioner, config, staging, bar)
+    log.info("Reading %s.", data)
+    dataset = read_dataset(data, config)
+    describe(dataset.summary())
+    with storage.staged(out) as staging:
+        return write_parts(Partitioner(dataset, parts, method), config, staging)

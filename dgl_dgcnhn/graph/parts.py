@@ -96,7 +96,9 @@ class Manifest:
         lines = ["part" + "".join(f"{name.replace('_', ' '):>13}" for name in columns)]
         lines += [f"{n:>4}" + "".join(f"{part[name]:>13,}" for name in columns) for n, part in enumerate(self.parts)]
         cut, edges = sum(part["cut"] for part in self.parts), self.summary["splits"]["train"]
-        return "\n".join([*lines, f"cut: {cut:,} of {edges:,} training interactions ({cut / edges:.1%}), by {self.method}"])
+        return "\n".join(
+            [*lines, f"cut: {cut:,} of {edges:,} training interactions ({cut / edges:.1%}), by {self.method}"]
+        )
 
 
 def holds_parts(data: Any) -> bool:

@@ -36,7 +36,9 @@ class Adjacency:
         arrays = np.ones(len(self.indices), bool), self.indices.cpu().numpy(), self.indptr.int().cpu().numpy()
         flipped = csr_array(arrays, shape=(len(self), columns)).tocsc()
         device = self.indices.device
-        return Adjacency(torch.from_numpy(flipped.indptr).long().to(device), torch.from_numpy(flipped.indices).to(device))
+        return Adjacency(
+            torch.from_numpy(flipped.indptr).long().to(device), torch.from_numpy(flipped.indices).to(device)
+        )
 
 
 class Relation:

@@ -62,7 +62,9 @@ class Shard(DGLBlock):
         relations = {}
         for etype in (LIKED_BY, LIKES):
             src, dst = part.nodes[etype[0]], part.nodes[etype[2]]
-            incoming = Adjacency(*(torch.from_numpy(a).to(world.device) for a in (dst.indptr, dst.indices)))
+            incoming = Adjacency(
+                torch.from_numpy(dst.indptr).to(world.device), torch.from_numpy(dst.indices).to(world.device)
+            )
             relations[etype] = Relation(incoming, torch.from_numpy(src.degree), torch.from_numpy(dst.owned_degree))
         if world.size == 1:
             relations[LIKES].outgoing = relations[LIKED_BY].incoming

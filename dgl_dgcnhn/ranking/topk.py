@@ -40,9 +40,14 @@ class TopK:
     def _offer_block(self, ids: np.ndarray, vectors: torch.Tensor) -> None:
         device, k = vectors.device, self.items.shape[1]
         hidden = self.excluded[:, ids]
-        hidden_rows = torch.from_numpy(np.repeat(np.arange(hidden.shape[0], dtype=np.int32), np.diff(hidden.indptr))).to(device)
+        hidden_rows = torch.from_numpy(
+            np.repeat(np.arange(hidden.shape[0], dtype=np.int32), np.diff(hidden.indptr))
+        ).to(device)
         hidden_columns = torch.from_numpy(hidden.indices).to(device)
-        block_ids, step = torch.tensor(ids, dtype=torch.int32, device=device), SCORES_AT_A_TIME[device.type] // (len(ids) + k) or 1
+        block_ids, step = (
+            torch.tensor(ids, dtype=torch.int32, device=device),
+            SCORES_AT_A_TIME[device.type] // (len(ids) + k) or 1,
+        )
         buffer, columns_first = vectors.new_empty(min(step, len(self.queries)), len(ids)), vectors.T.contiguous()
         for start in range(0, len(self.queries), step):
             rows = slice(start, min(start + step, len(self.queries)))

@@ -61,14 +61,19 @@ def loss_curves(runs: Sequence[Run]) -> str:
     def draw(axes: Axes) -> None:
         for run in runs:
             points = [(record["epoch"], record["loss"]) for record in run.history]
-            axes.plot(*zip(*points, strict=True), "." * (len(points) < 20) + "-", color=run.colour, label=f"run {run.number}")
+            axes.plot(
+                *zip(*points, strict=True), "." * (len(points) < 20) + "-", color=run.colour, label=f"run {run.number}"
+            )
         axes.set_ylim(bottom=0)
 
     return _chart("epoch", "training loss", draw, counts=True)
 
 
 def validation_curves(runs: Sequence[Run], metric: str) -> str | None:
-    curves = [(run, [(r["epoch"], r["validation"][metric]) for r in run.history if metric in r.get("validation", {})]) for run in runs]
+    curves = [
+        (run, [(r["epoch"], r["validation"][metric]) for r in run.history if metric in r.get("validation", {})])
+        for run in runs
+    ]
 
     def draw(axes: Axes) -> None:
         for run, points in curves:

@@ -13,7 +13,9 @@ from dgl_dgcnhn.runs import FinishedRun
 
 def _read(number: int, path: Path) -> charts.Run:
     run = FinishedRun(path)
-    return charts.Run(number, str(path), run.config, run.summary, run.info()["fingerprint"], run.history(), run.metrics())
+    return charts.Run(
+        number, str(path), run.config, run.summary, run.info()["fingerprint"], run.history(), run.metrics()
+    )
 
 
 def write_report(paths: Sequence[Path], out: Path, force: bool) -> None:

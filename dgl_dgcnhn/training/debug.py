@@ -41,7 +41,9 @@ def _cross_check(trainer: Trainer) -> None:
 
     fused = output_and_gradient({"runtime.kernel": "fused"})
     stock = output_and_gradient({"runtime.kernel": "stock", "runtime.precision": "float32"})
-    errors = [float((a.double() - b).norm() / b.double().norm().clamp(min=1e-30)) for a, b in zip(fused, stock, strict=True)]
+    errors = [
+        float((a.double() - b).norm() / b.double().norm().clamp(min=1e-30)) for a, b in zip(fused, stock, strict=True)
+    ]
     print("fused against stock, relative error: output {:.1e}, gradient {:.1e}".format(*errors))
     tolerance = _TOLERANCE[trainer.config.runtime.precision]
     if not all(error <= tolerance for error in errors):
@@ -59,7 +61,10 @@ def _describe_layers(trainer: Trainer) -> None:
     print(f"{'layer':>5} {'norm':>10} {'over-smoothing':>15}" + "".join(f" {'attention ' + n:>20}" for n in norms))
 
     def show(layer: int, h: Embeddings, weights: list[float]) -> None:
-        norm, similarity = torch.cat(list(h.values())).double().norm(dim=1).mean(), sum(map(_similarity, h.values())) / 2
+        norm, similarity = (
+            torch.cat(list(h.values())).double().norm(dim=1).mean(),
+            sum(map(_similarity, h.values())) / 2,
+        )
         print(f"{layer:>5} {norm:>10.4g} {similarity:>15.4f}" + "".join(f" {weight:>20.4f}" for weight in weights))
 
     show(0, base, [])

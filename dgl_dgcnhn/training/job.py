@@ -7,6 +7,7 @@ from typing import Any
 
 from dgl_dgcnhn import storage
 from dgl_dgcnhn.config import Config, Settings, make_config
+from dgl_dgcnhn.data.dataset import describe
 from dgl_dgcnhn.distributed.world import World, join, restart_count
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.parts import holds_parts, read_manifest
@@ -15,7 +16,7 @@ from dgl_dgcnhn.training import checkpoints
 from dgl_dgcnhn.training.debug import Debug, debug_fit
 from dgl_dgcnhn.training.loop import Loop
 from dgl_dgcnhn.training.results import finish
-from dgl_dgcnhn.training.source import Source, describe, open_source
+from dgl_dgcnhn.training.source import Source, open_source
 from dgl_dgcnhn.training.trainer import Trainer
 from dgl_dgcnhn.training.warm_start import check_compatible, warm_start
 
@@ -48,7 +49,9 @@ def resolve_config(data: Any, stated: Settings, resumed: RunFolder | None = None
 
 def _record_start(run: RunFolder, source: Source, config: Config, resumed: bool) -> None:
     if resumed and run.info()["fingerprint"] != source.fingerprint:
-        raise UserError(f"{run.path} was trained on other data. Give the same data, or use --init-from with a new --out.")
+        raise UserError(
+            f"{run.path} was trained on other data. Give the same data, or use --init-from with a new --out."
+        )
     for ntype, ids in source.ids.items():
         with storage.staged(storage.ids_path(run.path, ntype)) as staging:
             storage.write_ids(staging, ids)
@@ -57,7 +60,9 @@ def _record_start(run: RunFolder, source: Source, config: Config, resumed: bool)
         run.describe(config, source.fingerprint, source.summary)
 
 
-def _prepare(data: Any, run: RunFolder, config: Config, world: World, resumed: bool, earlier: FinishedRun | None) -> Loop:
+def prepare(
+    data: Any, run: RunFolder, config: Config, world: World, resumed: bool, earlier: FinishedRun | None
+) -> Loop:
     source = open_source(data, config, world, run.path / ".parts")
     describe(source.summary)
     loop = Loop(Trainer(source.part, config, world, source.summary["splits"]["train"]), run)
@@ -111,10 +116,12 @@ def train(
     if resume and not resumed:
         log.warning("%s holds no run to resume, so one starts now.", run.path)
 
-    loop = _prepare(data, run, config, world, resumed, earlier)
+    loop = prepare(data, run, config, world, resumed, earlier)
     runtime = config.runtime
     kernel = "stock" if runtime.kernel == "stock" else "fused"
-    log.info(f"Training on {world.size} x {world.device.type}: {kernel} kernel, {runtime.precision}, {runtime.parallel}.")
+    log.info(
+        f"Training on {world.size} x {world.device.type}: {kernel} kernel, {runtime.precision}, {runtime.parallel}."
+    )
     if debug:
         debug_fit(loop, debug)
     else:

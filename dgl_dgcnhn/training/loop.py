@@ -58,7 +58,9 @@ class Loop:
             progress.best_epoch, progress.best_score, progress.evaluations_since_best = record["epoch"], score, 0
             self.best = None  # freed before its successor is made
             self.best = self.trainer.snapshot()
-        log.info("epoch %d: loss %.5f, validation %s %.4f", record["epoch"], record["loss"], self.config.eval.monitor, score)
+        log.info(
+            "epoch %d: loss %.5f, validation %s %.4f", record["epoch"], record["loss"], self.config.eval.monitor, score
+        )
 
     def _record(self, records: list[dict[str, Any]], mode: str) -> None:
         with self.world.together():
@@ -129,7 +131,9 @@ class Loop:
             with deferred_signals() as signals:
                 self._train(min(last_step, max_steps or last_step), signals)
             if self._out_of_patience():
-                log.info("Stopping early: %s has not risen since epoch %d.", self.config.eval.monitor, progress.best_epoch)
+                log.info(
+                    "Stopping early: %s has not risen since epoch %d.", self.config.eval.monitor, progress.best_epoch
+                )
             # After the last checkpoint, so that a run that is extended later validates when an unbroken one would.
             if self.validates and "validation" not in progress.history[-1]:
                 self._validate(progress.history[-1])

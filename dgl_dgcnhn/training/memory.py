@@ -51,7 +51,12 @@ def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, 
 
     weighted = config.runtime.kernel != "stock" and _tables_in_a_step(config) and len(config.model.norms) != 2
     per_edge = 6 + 4 * (ranks > 1) + 8 * bool(weighted)
-    graph = per_edge * sizes["edges"] + 40 * (owned + halo) + 4 * nodes + 8 * users_share * (splits["valid"] + splits["test"])
+    graph = (
+        per_edge * sizes["edges"]
+        + 40 * (owned + halo)
+        + 4 * nodes
+        + 8 * users_share * (splits["valid"] + splits["test"])
+    )
     # The weights and Adam's two moments; DDP adds its bucket, a dense gradient and the owned rows' copy.
     state = row * (5 * nodes + owned if ranks > 1 and config.runtime.parallel == "ddp" else 3 * owned)
     best = row * owned * (splits["valid"] > 0)
@@ -115,7 +120,7 @@ def check(config: Config, sizes: Sizes, summary: dict[str, Any], world: World) -
         needed, limit = estimate(config, sizes, summary, world.size, world.device), available(config, world)
         if needed > limit:
             raise UserError(
-                f"This job needs about {needed / GIB:.3g} GiB of memory on rank {world.rank}, and {limit / GIB:.3g} GiB "
-                f"is available. {_way_out(config, sizes, summary, world, limit)}."
+                f"This job needs about {needed / GIB:.3g} GiB of memory on rank {world.rank}, and "
+                f"{limit / GIB:.3g} GiB is available. {_way_out(config, sizes, summary, world, limit)}."
             )
     log.info("Estimated peak memory: %.2f GiB a rank, beside the libraries.", max(world.gather(needed)) / GIB)

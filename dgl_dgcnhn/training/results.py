@@ -33,7 +33,9 @@ def _attention(trainer: Trainer) -> dict[str, Any]:
         for (ntype, group), mask in masks.items():
             sums = world.sum(weights[ntype][mask].double().sum(0))
             if sums.sum() > 0:  # a node's weights add up to one, so this total counts the nodes
-                result[ntype].setdefault(group, []).append(dict(zip(model.norms, (sums / sums.sum()).tolist(), strict=True)))
+                result[ntype].setdefault(group, []).append(
+                    dict(zip(model.norms, (sums / sums.sum()).tolist(), strict=True))
+                )
     return result
 
 

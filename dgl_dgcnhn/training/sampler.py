@@ -35,7 +35,9 @@ class Sampler:
             slots = ((users >= 0) & (users < len(self.liked))).nonzero().flatten()
             users = users[slots]
         own = 0 if self.shares_negatives else self.negatives
-        items = self.kernels.draw_items(self.keys[Stream.ITEMS], step, slots, users, self.liked, self.item_position, own)
+        items = self.kernels.draw_items(
+            self.keys[Stream.ITEMS], step, slots, users, self.liked, self.item_position, own
+        )
         if not self.shares_negatives:
             return Batch(users, items)
         key = self.keys[Stream.SHARED_NEGATIVES]

@@ -64,18 +64,3 @@ def open_source(data: Any, config: Config, world: World, scratch: Path) -> Sourc
     finally:
         if world.leads:
             storage.remove(scratch)
-
-
-def describe(summary: dict[str, Any]) -> None:
-    splits, unseen = summary["splits"], summary["unseen_in_training"]
-    log.info(
-        f"{summary['users']:,} users, {summary['items']:,} items; "
-        f"{splits['train']:,} train, {splits['valid']:,} validation and {splits['test']:,} test interactions."
-    )
-    if summary["dropped"]:
-        log.info("Dropped rows: %s.", ", ".join(f"{reason} {count:,}" for reason, count in summary["dropped"].items()))
-    if any(unseen.values()):
-        log.info(
-            f"{unseen['users']:,} users and {unseen['items']:,} items occur only in held-out data. "
-            "They stay in the metrics, and those users get popular items."
-        )

@@ -8,13 +8,14 @@ from typing import Any
 
 from dgl_dgcnhn import storage
 from dgl_dgcnhn.config import Config, Settings, check_key, make_config
+from dgl_dgcnhn.data.dataset import describe
 from dgl_dgcnhn.distributed.world import join
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.parts import holds_parts
 from dgl_dgcnhn.runs import RunFolder
 from dgl_dgcnhn.training import job, memory
 from dgl_dgcnhn.training.loop import Diverged, Loop
-from dgl_dgcnhn.training.source import Source, describe, open_source
+from dgl_dgcnhn.training.source import Source, open_source
 from dgl_dgcnhn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,9 @@ def _distribution(optuna: Any, key: str, text: str | None, stated: Settings) -> 
         return optuna.distributions.CategoricalDistribution(choices)
     low, high, *scale = text.split(":")
     bounds = [make_config(stated | {key: bound}).settings()[key] for bound in (low, high)]
-    kind = {int: optuna.distributions.IntDistribution, float: optuna.distributions.FloatDistribution}.get(type(bounds[0]))
+    kind = {int: optuna.distributions.IntDistribution, float: optuna.distributions.FloatDistribution}.get(
+        type(bounds[0])
+    )
     if kind is None or scale not in ([], ["log"]) or bounds[0] > bounds[1] or (scale and bounds[0] <= 0):
         raise UserError(f"{key}={text} is no range. Write LOW:HIGH, or LOW:HIGH:log with LOW above 0, or A,B,C.")
     return kind(*bounds, log=bool(scale))
@@ -42,7 +45,9 @@ def _open_study(optuna: Any, out: Path, identity: dict[str, Any]) -> Any:
     marker = out / "tune.json"
     if marker.exists():
         if storage.read_json(marker) != identity:
-            raise UserError(f"{out} holds a search with other data, settings or ranges. Repeat those, or choose another --out.")
+            raise UserError(
+                f"{out} holds a search with other data, settings or ranges. Repeat those, or choose another --out."
+            )
     elif out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists and holds no search. Choose another --out.")
     else:
@@ -52,13 +57,18 @@ def _open_study(optuna: Any, out: Path, identity: dict[str, Any]) -> Any:
     return optuna.create_study(study_name="tune", storage=journal, direction="maximize", load_if_exists=True)
 
 
-def _search(optuna: Any, study: Any, space: dict[str, Any], trials: int, seed: int, fit: Callable[[Settings], Loop]) -> None:
+def _search(
+    optuna: Any, study: Any, space: dict[str, Any], trials: int, seed: int, fit: Callable[[Settings], Loop]
+) -> None:
     states = optuna.trial.TrialState
     while (done := len(study.get_trials(states=(states.COMPLETE, states.PRUNED)))) < trials:
         # Seeded by the trial, so that a resumed search doesn't draw its first settings again.
         study.sampler = optuna.samplers.TPESampler(seed=(seed + done) % 2**32, n_startup_trials=5)
         trial = study.ask(space)
-        shown = ", ".join(f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in trial.params.items())
+        shown = ", ".join(
+            f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}"
+            for key, value in trial.params.items()
+        )
         try:
             progress = fit(trial.params).progress
         except Diverged:
@@ -67,7 +77,14 @@ def _search(optuna: Any, study: Any, space: dict[str, Any], trials: int, seed: i
             continue
         trial.set_user_attr("epochs", progress.best_epoch)
         study.tell(trial, progress.best_score)
-        log.info("Trial %d of %d: %.4f at epoch %d with %s", done + 1, trials, progress.best_score, progress.best_epoch, shown)
+        log.info(
+            "Trial %d of %d: %.4f at epoch %d with %s",
+            done + 1,
+            trials,
+            progress.best_score,
+            progress.best_epoch,
+            shown,
+        )
     if not study.get_trials(states=(states.COMPLETE,)):
         raise UserError("Every trial diverged. Search lower values of train.lr, with another --out.")
 
@@ -104,7 +121,9 @@ def tune(data: Any, out: Path, stated: Settings, search: Settings, trials: int) 
     _search(optuna, study, space, trials, config.train.seed, lambda chosen: _fit(source, make_config(stated | chosen)))
 
     best = study.best_trial
-    winner = make_config(stated | best.params | {"data.validation": 0, "train.epochs": best.user_attrs["epochs"]}).resolved()
+    winner = make_config(
+        stated | best.params | {"data.validation": 0, "train.epochs": best.user_attrs["epochs"]}
+    ).resolved()
     storage.write_text(out / "best.yaml", winner.to_yaml())
     refit = RunFolder(out / f"refit-{best.number}")
     log.info("The best settings are in %s, and their run is %s.", out / "best.yaml", refit.path)

@@ -141,5 +141,10 @@ def _define(symbol: Callable[..., Any], instruction: str) -> None:
         return (lambda a, b: apply(a, b)) if _tile in (a, b) else None
 
 
-for _symbol, _instruction in ((operator.add, "fadd"), (operator.iadd, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul")):
+for _symbol, _instruction in (
+    (operator.add, "fadd"),
+    (operator.iadd, "fadd"),
+    (operator.sub, "fsub"),
+    (operator.mul, "fmul"),
+):
     _define(_symbol, _instruction)

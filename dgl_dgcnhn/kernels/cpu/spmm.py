@@ -106,7 +106,9 @@ def _collect(blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, mes
 
 
 @kernel
-def _weighted_sum(blocks: Array, indptr: Array, indices: Array, weights: Array, x: Array, start: Array, out: Array) -> None:
+def _weighted_sum(
+    blocks: Array, indptr: Array, indices: Array, weights: Array, x: Array, start: Array, out: Array
+) -> None:
     for block in prange(len(blocks) - 1):
         for u in range(blocks[block], blocks[block + 1]):
             for k in range(0, out.shape[1], TILE):

@@ -20,7 +20,9 @@ def _scores(
 
 
 @triton.jit
-def _add_rows(X: tl.tensor, rows: tl.tensor, live: tl.tensor, tile: tl.tensor, D: tl.constexpr, W: tl.constexpr) -> None:
+def _add_rows(
+    X: tl.tensor, rows: tl.tensor, live: tl.tensor, tile: tl.tensor, D: tl.constexpr, W: tl.constexpr
+) -> None:
     column = tl.arange(0, W)[None, :]
     tl.atomic_add(X + rows.to(tl.int64)[:, None] * D + column, tile, live[:, None] & (column < D), sem="relaxed")
 

@@ -33,6 +33,8 @@ def load_rows(X: tl.tensor, rows: tl.tensor, live: tl.tensor, D: tl.constexpr, W
 
 
 @triton.jit
-def store_rows(X: tl.tensor, rows: tl.tensor, live: tl.tensor, tile: tl.tensor, D: tl.constexpr, W: tl.constexpr) -> None:
+def store_rows(
+    X: tl.tensor, rows: tl.tensor, live: tl.tensor, tile: tl.tensor, D: tl.constexpr, W: tl.constexpr
+) -> None:
     column = tl.arange(0, W)[None, :]
     tl.store(X + rows.to(tl.int64)[:, None] * D + column, tile, live[:, None] & (column < D))

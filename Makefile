@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO := runs/demo
+
+.PHONY: install demo test lint
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[test,tune,tensorboard,bench]"
+	touch $@
+
+demo: install
+	rm -rf $(DEMO)
+	$(BIN)/dgcnhn partition demo --parts 2 --config configs/demo.yaml --out $(DEMO)/parts
+	PATH="$(abspath $(BIN)):$$PATH" RANKS=2 launch/single_node.sh $(DEMO)/parts --config configs/demo.yaml --out $(DEMO)/run
+	$(BIN)/dgcnhn recommend $(DEMO)/run --user 0 1 -k 5
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,62 @@
+"""Clocks, memory gauges and tables that the benchmarks share. Resident memory is read from Linux's /proc."""
+
+import ctypes
+import gc
+import multiprocessing
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dgl_dgcnhn.distributed.world import usable_cores
+
+MIB = 2**20
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{name[1] if name else 'CPU'}, {usable_cores()} cores, torch {torch.__version__}"
+
+
+def seconds(work: Callable[[], object]) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def _status(field: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+class Peak:
+    """The most memory in use since this was made, above what was in use then."""
+
+    def __init__(self, device: torch.device) -> None:
+        gc.collect()
+        self.on_gpu = device.type == "cuda"
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would hide as much new use
+        Path("/proc/self/clear_refs").write_text("5")
+        self.idle = torch.cuda.memory_allocated() if self.on_gpu else _status("VmRSS")
+
+    def bytes(self) -> int:
+        return (torch.cuda.max_memory_allocated() if self.on_gpu else _status("VmHWM")) - self.idle
+
+
+def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (header, ["---"] * len(header), *rows))

@@ -1,0 +1,78 @@
+"""Fold-in and warm start, measured on a tenth of the users that an earlier run never saw."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from scipy.sparse import csr_array
+
+import dgl_dgcnhn
+from benchmarks.measure import table
+from dgl_dgcnhn.config import DataConfig, Settings, parse_assignments
+from dgl_dgcnhn.data.dataset import Dataset, read_dataset
+from dgl_dgcnhn.model.fold_in import FoldIn
+from dgl_dgcnhn.ranking import metrics
+from dgl_dgcnhn.ranking.topk import TopK
+from dgl_dgcnhn.runs import FinishedRun
+
+
+def _train(data: Any, out: Path, settings: Settings, init_from: Path | None = None) -> FinishedRun:
+    if not (out / "metrics.json").exists():
+        dgl_dgcnhn.train(data, out, settings=settings, resume=out.exists(), init_from=init_from)
+    return FinishedRun(out)
+
+
+def _fold_in_table(run: FinishedRun, data: Dataset, new: np.ndarray) -> str:
+    ids = pa.compute.index_in(run.ids("item"), data.ids["item"]).to_numpy()
+    run_items, history = np.arange(len(ids)), data.train[new][:, ids]
+    vectors, degree = (
+        torch.from_numpy(run.rows.take("item", field, run_items)).float() for field in ("embedding", "degree")
+    )
+    liked, fold_in = np.split(history.indices, history.indptr[1:-1]), FoldIn(run)
+    nothing = torch.zeros(1, vectors.shape[1])
+    methods = {
+        "layers": (torch.cat([fold_in.embed(items) if len(items) else nothing for items in liked]), vectors),
+        "mean of item vectors": (torch.from_numpy(history @ vectors.numpy()), vectors),
+        "most popular": (torch.ones(len(liked), 1), degree[:, None]),
+    }
+
+    def score(queries: torch.Tensor, keys: torch.Tensor, hidden: csr_array, truth: csr_array) -> str:
+        users = np.flatnonzero(np.diff(truth.indptr))
+        lists = TopK(queries[users], 20, hidden[users]).offer(ids, keys).items
+        scores = metrics.accuracy(metrics.hits(lists, truth[users]), torch.from_numpy(np.diff(truth.indptr)[users]), 20)
+        return " / ".join(f"{values.mean():.4f}" for values in scores.values())
+
+    splits = (data.train[new], data.valid[new]), ((data.train + data.valid)[new], data.test[new])
+    rows = ([name, *(score(*method, *split) for split in splits)] for name, method in methods.items())
+    return table(["method", "validation Recall / NDCG@20", "test Recall / NDCG@20"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", metavar="DATA")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--epochs", type=int, default=64)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    options = parser.parse_args()
+    settings = {"train.epochs": options.epochs, "train.eval_every": options.epochs} | parse_assignments(options.set)
+    data = read_dataset(options.data, DataConfig())
+    is_new = np.random.default_rng(0).random(len(data.ids["user"])) < 0.1
+    users, items = data.train.nonzero()
+    old = ~is_new[users]
+    older_log = pa.table({"user": data.ids["user"].take(users[old]), "item": data.ids["item"].take(items[old])})
+    earlier = _train(older_log, options.out / "earlier", settings | {"data.validation": 0, "data.test": 0})
+    print(f"Fold-in of {is_new.sum():,} users\n\n{_fold_in_table(earlier, data, np.flatnonzero(is_new))}", flush=True)
+
+    rows = []
+    for start, share in (("cold", 1), ("cold", 4), ("warm", 4), ("warm", 16)):
+        epochs, init_from = max(1, options.epochs // share), earlier.path if start == "warm" else None
+        run = _train(options.data, options.out / f"{start}-{epochs}", settings | {"train.epochs": epochs}, init_from)
+        rows.append([start, run.history()[-1]["step"], f"{run.metrics()['validation']['recall@20']:.4f}"])
+    print(f"Training on all users\n\n{table(['start', 'steps', 'validation Recall@20'], rows)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Reading, partitioning, step time, memory and traffic on a generated graph of a million nodes."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import torch
+
+from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, table
+from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.demo import planted_pairs
+from dgl_dgcnhn.graph.partition import partition
+from dgl_dgcnhn.graph.parts import Manifest, read_manifest
+
+CPU = torch.device("cpu")
+# Both are ranked against all items, so a small share keeps evaluation short while it still runs every path.
+SPLITS = DataConfig(validation=1e-4, test=1e-4)
+SHARDED = "runtime.parallel=sharded"
+JOBS = [
+    (1, []),
+    (2, []),
+    (4, []),
+    (2, [SHARDED]),
+    (4, [SHARDED]),
+    (4, [SHARDED, "runtime.precision=bfloat16"]),
+    (1, ["runtime.recompute=true"]),
+]
+VARIANTS = [
+    ["runtime.precision=bfloat16"],
+    ["runtime.kernel=stock"],
+    ["model.mixing=learned"],
+    ["model.norms=symmetric", "model.layers=3", "model.residual=false"],
+    ["model.layers=32", "runtime.recompute=true", "train.l2=1"],
+    ["train.negatives=16"],
+]
+
+
+def _generate(folder: Path, nodes: int) -> None:
+    users, items = planted_pairs(nodes * 7 // 10, nodes * 3 // 10, draws=22 * nodes, tastes=max(4, nodes // 2000))
+    events = pa.table({"user_id": users, "item_id": items})
+    folder.mkdir(parents=True)
+    pq.write_table(events, folder / "events.parquet")
+    pyarrow.csv.write_csv(events, folder / "events.csv")
+
+
+def _partition(file: Path, parts: int, method: str, out: Path) -> tuple[float, int]:
+    peak, start = Peak(CPU), time.perf_counter()
+    partition(file, parts, out, SPLITS, method)
+    return time.perf_counter() - start, peak.idle + peak.bytes()
+
+
+class Bench:
+    """Each measurement is kept in `folder`, so a second call runs only what is missing."""
+
+    def __init__(self, folder: Path, nodes: int) -> None:
+        self.folder = folder / str(nodes)
+        if not self.folder.exists():
+            in_a_new_process(_generate, self.folder, nodes)
+
+    def partition(self, parts: int, method: str, source: str = "parquet") -> tuple[Path, Manifest, list[float]]:
+        out = self.folder / f"{method}-{parts}-{source}"
+        if not out.exists():
+            cost = in_a_new_process(_partition, self.folder / f"events.{source}", parts, method, out)
+            out.with_suffix(".json").write_text(json.dumps(cost))
+        return out, read_manifest(out), json.loads(out.with_suffix(".json").read_text())
+
+    def job(self, ranks: int, settings: list[str]) -> dict[str, Any]:
+        result = self.folder / f"job {ranks} {' '.join(settings)}.json"
+        if not result.exists():
+            parts = self.partition(ranks, "metis" if ranks > 1 else "balanced")[0]
+            command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+            command += ["--nproc-per-node", str(ranks), "-m", "benchmarks.scale_rank", str(parts)]
+            command += ["train.batch_size=262144", *settings]
+            result.write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        return json.loads(result.read_text())
+
+
+def _partition_table(bench: Bench) -> str:
+    rows = []
+    for parts, method, source in (
+        (1, "balanced", "parquet"),
+        (1, "balanced", "csv"),
+        (4, "balanced", "parquet"),
+        (2, "metis", "parquet"),
+        (4, "metis", "parquet"),
+    ):
+        _, manifest, (seconds, peak) = bench.partition(parts, method, source)
+        total = {name: sum(part[name] for part in manifest.parts) for name in manifest.parts[0]}
+        halo = (total["halo_users"] + total["halo_items"]) / (total["users"] + total["items"])
+        rows.append(
+            [
+                source,
+                parts,
+                method,
+                f"{seconds:.0f}",
+                f"{peak / 2**30:.2f}",
+                f"{2 * total['cut'] / total['edges']:.0%}",
+                f"{halo:.2f}",
+            ]
+        )
+    return table(["file", "parts", "method", "seconds", "peak, GiB", "cut", "halo rows per owned row"], rows)
+
+
+def _job_table(bench: Bench, jobs: list[tuple[int, list[str]]]) -> str:
+    rows, single = [], bench.job(1, [])
+    for ranks, settings in jobs:
+        job = bench.job(ranks, settings)
+        memory = job["peak"] // MIB, f"{job['peak'] / single['peak']:.0%}", f"{job['estimate'] / job['peak'] - 1:+.0%}"
+        sent = (f"{job[name] / MIB:.0f}" if ranks > 1 else "" for name in ("rows_sent", "sent"))
+        rows.append([ranks, " ".join(settings), f"{job['step']:.2f}", *memory, *sent])
+    header = (
+        "ranks",
+        "settings",
+        "step, s",
+        "peak, MiB",
+        "of one rank's",
+        "estimate's error",
+        "rows sent, MiB",
+        "all sent, MiB",
+    )
+    return table(header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True, help="a scratch folder with 5 GB free")
+    parser.add_argument("--nodes", type=int, default=1_000_000)
+    options = parser.parse_args()
+    large, small = Bench(options.out, options.nodes), Bench(options.out, options.nodes // 10)
+    summary = large.partition(1, "balanced")[1].summary
+    print(f"{options.nodes:,} nodes, {summary['interactions']:,} interactions; {hardware(CPU)}\n", flush=True)
+    print(_partition_table(large), flush=True)
+    print(_job_table(large, JOBS), flush=True)
+    print(f"A tenth of the nodes and edges:\n\n{_job_table(small, [(1, v) for v in [[], *VARIANTS]])}")
+    growth = {name: large.job(1, [])[name] / small.job(1, [])[name] for name in ("step", "peak")}
+    print(f"Ten times the graph takes {growth['step']:.1f} times the time and {growth['peak']:.1f} times the memory.")
+
+
+if __name__ == "__main__":
+    main()
