@@ -93,8 +93,9 @@ class ModelConfig(Section):
 class TrainConfig(Section):
     epochs: Count = 200
     batch_size: Count = 131_072
-    lr: Annotated[float, Field(ge=0)] = 0.007
+    lr: Annotated[float, Field(ge=0)] = 0.004
     schedule: Literal["constant", "cosine"] = "cosine"
+    beta2: Share = 0.95
     l2: Annotated[float, Field(ge=0)] | None = None
     loss: Literal["bpr", "softmax"] = "bpr"
     negatives: Count | None = None
@@ -136,11 +137,11 @@ class Config(Section):
 
     @property
     def l2(self) -> float:
-        """`train.l2`, or a value that follows the depth: residual layers amplify scores, and L2 must keep up."""
+        """`train.l2`, or a value that keeps up with the gradients, which residual layers and hard negatives amplify."""
         if self.train.l2 is not None:
             return self.train.l2
         bpr = 0.03 * 3 ** ((self.model.layers - 8) / 2) if self.model.residual else 1e-4
-        return bpr if self.train.loss == "bpr" else 100 * bpr
+        return bpr * (self.negatives**0.9 if self.train.loss == "bpr" else 100)
 
     @property
     def negatives(self) -> int:

@@ -46,7 +46,7 @@ def training_errors(settings, device="cpu", steps=3, matrix=None):
     trainer = trainer_of(matrix, settings, device)
     start = by_id(trainer, trainer.tables()).detach().cpu().double()
     table, links = start.clone().requires_grad_(), reference.square(matrix)
-    optimizer, expected_losses, losses = torch.optim.Adam([table]), [], []
+    optimizer, expected_losses, losses = torch.optim.Adam([table], betas=(0.9, 0.95)), [], []
     user_id, item_id = (torch.tensor(trainer.part.nodes[t].ids).long() for t in ("user", "item"))
     for step in range(steps):
         batch = trainer.sampler.draw(torch.tensor(step, device=device))

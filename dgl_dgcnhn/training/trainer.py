@@ -50,7 +50,9 @@ class Trainer:
         self._rate = torch.tensor(config.train.lr, device=world.device)
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=world.device)
         on_gpu = world.device.type == "cuda"
-        self.optimizer = torch.optim.Adam(self.parameters.values(), lr=self._rate, fused=True, capturable=on_gpu)
+        self.optimizer = torch.optim.Adam(
+            self.parameters.values(), lr=self._rate, betas=(0.9, config.train.beta2), fused=True, capturable=on_gpu
+        )
         replayed = on_gpu and world.size == 1 and config.runtime.cuda_graph
         self._update: Callable[[], None] = Replay(self._descend) if replayed else self._descend
 

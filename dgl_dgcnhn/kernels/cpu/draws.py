@@ -10,38 +10,51 @@ from dgl_dgcnhn.kernels.cpu.launch import kernel
 
 Array = np.ndarray
 
+_SLOTS_IN_A_BLOCK = 256
+
 _mix = njit(hashing.mix)
 
 
 @njit
-def _below(limit: int, key: int, step: int, slot: int, draw: int) -> np.int64:
-    state = _mix(_mix(_mix(np.uint64(key), np.uint64(step)), np.uint64(slot)), np.uint64(draw))
-    return np.int64(state % np.uint64(limit))
+def _state(key: int, step: int, slot: int) -> np.uint64:
+    return _mix(_mix(np.uint64(key), np.uint64(step)), np.uint64(slot))
+
+
+@njit(error_model="numpy")
+def _below(limit: int, state: np.uint64, draw: int) -> np.int64:
+    return np.int64(_mix(state, np.uint64(draw)) % np.uint64(limit))
 
 
 @kernel
 def _draw_from(key: int, step: int, choices: Array, out: Array) -> None:
     for slot in prange(len(out)):
-        out[slot] = choices[_below(len(choices), key, step, slot, 0)]
+        out[slot] = choices[_below(len(choices), _state(key, step, slot), 0)]
 
 
 @kernel
 def _draw_items(
     key: int, step: int, slots: Array, users: Array, indptr: Array, liked: Array, item_position: Array, out: Array
 ) -> None:
-    for at in prange(len(users)):
-        start = indptr[users[at]]
-        count = indptr[users[at] + 1] - start
-        out[at, 0] = item_position[liked[start + _below(count, key, step, slots[at], 0)]]
-        for draw in range(1, out.shape[1]):
+    negatives = out.shape[1] - 1
+    for block in prange(-(-len(users) // _SLOTS_IN_A_BLOCK)):
+        wanted, passed = np.empty(negatives, np.int64), np.empty(negatives, np.int64)
+        for at in range(block * _SLOTS_IN_A_BLOCK, min((block + 1) * _SLOTS_IN_A_BLOCK, len(users))):
+            start, state = indptr[users[at]], _state(key, step, slots[at])
+            count = indptr[users[at] + 1] - start
+            out[at, 0] = item_position[liked[start + _below(count, state, 0)]]
+            for n in range(negatives):
+                wanted[n], passed[n] = _below(len(item_position) - count, state, n + 1), 0
             # The r-th item that is not liked is r, plus the number of liked items with at most r unliked ones below.
-            r = _below(len(item_position) - count, key, step, slots[at], draw)
-            low, high = 0, count
-            while low < high:
-                middle = (low + high) >> 1
-                passed = liked[start + middle] - middle <= r
-                low, high = (middle + 1 if passed else low), (high if passed else middle)
-            out[at, draw] = item_position[r + low]
+            # A slot's binary searches go in step and without branches, so that their loads overlap.
+            answers = count + 1
+            while answers > 1:
+                half = answers >> 1
+                for n in range(negatives):
+                    probe = passed[n] + half - 1
+                    passed[n] += half * (liked[np.uint64(start + probe)] - probe <= wanted[n])
+                answers -= half
+            for n in range(negatives):
+                out[at, n + 1] = item_position[np.uint64(wanted[n] + passed[n])]
 
 
 def draw_from(key: int, step: torch.Tensor, choices: torch.Tensor, count: int) -> torch.Tensor:

@@ -15,7 +15,7 @@ _SLOTS_AHEAD = 6
 @kernel
 def _scores(user_rows: Array, item_rows: Array, users: Array, items: Array, out: Array) -> None:
     for slot in prange(len(users)):
-        soon = min(int(np.int64(slot)) + _SLOTS_AHEAD, len(users) - 1)
+        soon = np.minimum(np.int64(slot) + _SLOTS_AHEAD, len(users) - 1)
         for column in range(items.shape[1]):
             product = zeros()
             for k in range(0, user_rows.shape[1], TILE):

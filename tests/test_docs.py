@@ -1,0 +1,55 @@
+"""The guide and the launch scripts, run as a user would."""
+
+import csv
+import re
+
+import pyarrow.parquet as pq
+import pytest
+from support import LOOPBACK, QUICK, ROOT, assert_same_run, execute, flags, free_port
+
+import dgl_dgcnhn
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def test_the_guide(tmp_path):
+    pytest.importorskip("optuna")
+    output = execute(["bash", "-euo", "pipefail", "-c", "\n".join(blocks("guide.md", "bash"))], cwd=tmp_path).stdout
+    assert re.search(r"^a-stranger,1,sku-\d+,\d+,popular$", output, re.MULTILINE)
+    lists = pq.read_table(tmp_path / "lists.parquet").to_pylist()
+    assert len(lists) == 400 * 10 and not {"sku-0", "sku-1"} & {row["item"] for row in lists}
+    # The stand-in's customers buy only the SKUs that equal them modulo 5.
+    assert sum(int(row["user"][1:]) % 5 == int(row["item"][4:]) % 5 for row in lists) > 0.95 * len(lists)
+    with open(tmp_path / "events.csv") as file:
+        bought = {(row["Customer ID"], row["SKU"]) for row in csv.DictReader(file) if row["rating"] != "1"}
+    assert not bought & {(row["user"], row["item"]) for row in lists}
+    assert dgl_dgcnhn.load(tmp_path / "tuesday").recommend("c-new", 1)["source"].to_pylist() == ["model"]
+
+
+def test_the_layer_example():
+    names = {}
+    exec(blocks("reference.md", "python")[-1], names)
+    assert names["h"]["item"].shape == (2, 64)
+
+
+def test_the_debug_script(events, tmp_path):
+    output = execute([ROOT / "launch/debug.sh", events, "--out", tmp_path, "--steps", 2, *flags(QUICK)]).stdout
+    assert "after 2 steps" in output
+
+
+def test_the_slurm_script_with_stand_ins_for_slurm(events, run, tmp_path):
+    for name, body in {"scontrol": "echo 127.0.0.1; echo second-host", "srun": 'shift 2; exec "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {
+        "SLURM_JOB_NODELIST": "n[1-2]",
+        "SLURM_JOB_NUM_NODES": "1",
+        "SLURM_JOB_ID": "7",
+        "SLURM_SUBMIT_DIR": str(ROOT),
+    }
+    local = {"PORT": str(free_port()), "RANKS_PER_NODE": "1", "NODE_ADDRESS": "127.0.0.1"}
+    env = slurm | local | {"PATH": f"{tmp_path}:{LOOPBACK['PATH']}"}
+    execute([ROOT / "launch/slurm.sbatch", events, "--out", tmp_path / "run", *flags(QUICK)], env=env)
+    assert_same_run(tmp_path / "run", run)
