@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,20 @@ from dgl_dgcnhn.model.layer import HybridConv
 def recompute_span(layers: int) -> int:
     """Layers between kept activations. One table a span and two a layer within it are least at about this length."""
     return max(1, round(math.sqrt(layers / 2)))
+
+
+class _Scale(torch.autograd.Function):
+    """In place, and with the gradient in a reused buffer: a fresh table costs more in page faults than to fill."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, factor: float) -> torch.Tensor:
+        ctx.factor = factor
+        ctx.mark_dirty(x)
+        return x.mul_(factor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return torch.mul(grad, ctx.factor, out=buffers.empty(grad)), None
 
 
 class Network(nn.Module):
@@ -61,7 +76,7 @@ class Network(nn.Module):
             total = {ntype: x.add_(total[ntype]) for ntype, x in part.items()}
         if not self.holistic or not depth:
             return h
-        return {ntype: x.div_(depth + 1) for ntype, x in total.items()}
+        return {ntype: _Scale.apply(x, 1 / (depth + 1)) for ntype, x in total.items()}
 
     def attention(self, shard: Shard, h: Embeddings) -> Iterator[Embeddings]:
         """Each layer's weights for the normalizations."""

@@ -75,7 +75,7 @@ def _emit(
     dst_rsqrt: Array, grad: Array, h: Array, diff: Array, alpha: Array, keep: np.float32, dim: np.float32,
     grad_dst: Array, messages: Array,
 ) -> None:  # fmt: skip
-    """A message is a tile of g_left / d, then a tile of g_sym / sqrt(d), and so on along the row."""
+    """A message is a tile of g_left / d beside a tile of g_sym / sqrt(d). All nodes' first tiles come first."""
     width = h.shape[1]
     for u in prange(len(alpha)):
         s, a, product = dst_rsqrt[u], alpha[u], zeros()
@@ -85,24 +85,27 @@ def _emit(
         for k in range(0, width, TILE):
             g = load(grad, u, k)
             left = g * a + (load(h, u, k) * c + c)
-            store(messages, u, 2 * k, left * (s * s))
-            store(messages, u, 2 * k + TILE, (g - left) * s)
+            row = k // TILE * len(alpha) + np.int64(u)
+            store(messages, row, 0, left * (s * s))
+            store(messages, row, TILE, (g - left) * s)
             store(grad_dst, u, k, g * keep + load(diff, u, k) * c)
 
 
 @kernel
-def _collect(blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, messages: Array, out: Array) -> None:
+def _collect(
+    blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, messages: Array, out: Array, k: int
+) -> None:
+    """The tile of `out` that starts at column k, from that tile's messages."""
     for block in prange(len(blocks) - 1):
         for v in range(blocks[block], blocks[block + 1]):
-            for k in range(0, out.shape[1], TILE):
-                left, sym = zeros(), zeros()
-                for e in range(indptr[v], indptr[v + 1]):
-                    soon, u = _ahead(indices, e), _at(indices, e)
-                    prefetch(messages, soon, 2 * k)
-                    prefetch(messages, soon, 2 * k + TILE)
-                    left += load(messages, u, 2 * k)
-                    sym += load(messages, u, 2 * k + TILE)
-                store(out, v, k, left + sym * src_rsqrt[v])
+            left, sym = zeros(), zeros()
+            for e in range(indptr[v], indptr[v + 1]):
+                soon, u = _ahead(indices, e), _at(indices, e)
+                prefetch(messages, soon, 0)
+                prefetch(messages, soon, TILE)
+                left += load(messages, u, 0)
+                sym += load(messages, u, TILE)
+            store(out, v, k, left + sym * src_rsqrt[v])
 
 
 @kernel
@@ -136,10 +139,12 @@ def hybrid_backward(
     residual: bool, dim: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
     rows, width = relation.outgoing, h.shape[1]
-    grad_dst, messages = buffers.empty(h), buffers.empty(diff, len(h), 2 * width)
+    grad_dst, messages = buffers.empty(h), buffers.empty(diff, width // TILE * len(h), 2 * TILE)
     _emit(relation.dst_rsqrt, grad, h, diff, alpha, np.float32(residual), np.float32(dim), grad_dst, messages)
     grad_src = buffers.empty(h, len(rows), width)
-    _collect(_blocks(rows), rows.indptr, rows.indices, relation.src_rsqrt, messages, grad_src)
+    # One tile at a time over all rows, so that the messages in use are few enough to stay in cache.
+    for tile, its_messages in enumerate(messages.view(width // TILE, len(h), 2 * TILE)):
+        _collect(_blocks(rows), rows.indptr, rows.indices, relation.src_rsqrt, its_messages, grad_src, tile * TILE)
     return grad_src, grad_dst
 
 
