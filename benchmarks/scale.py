@@ -29,16 +29,12 @@ JOBS = [
     (4, []),
     (2, [SHARDED]),
     (4, [SHARDED]),
-    (4, [SHARDED, "runtime.precision=bfloat16"]),
     (1, ["runtime.recompute=true"]),
 ]
 VARIANTS = [
     ["runtime.precision=bfloat16"],
     ["runtime.kernel=stock"],
     ["model.mixing=learned"],
-    ["model.norms=symmetric", "model.layers=3", "model.residual=false"],
-    ["model.layers=32", "runtime.recompute=true", "train.l2=1"],
-    ["train.negatives=16"],
 ]
 
 

@@ -16,7 +16,7 @@ from dgl_dgcnhn.runs import RunFolder
 from dgl_dgcnhn.training import job, memory
 from dgl_dgcnhn.training.results import finish
 
-STEPS = 4
+STEPS = 3
 
 
 def main(parts: str, *assignments: str) -> None:

@@ -19,26 +19,39 @@ from dgl_dgcnhn.ranking.topk import SCORES_AT_A_TIME
 log = logging.getLogger(__name__)
 
 GIB = 2**30
+_LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
 Sizes = dict[str, int]  # as `Part.sizes`
 
 
-def _tables_in_a_step(config: Config) -> float:
+def _tables_in_a_step(config: Config, on_heap: bool) -> float:
     """Activations and their gradients at their peak, counted in tables of the owned nodes."""
     model, runtime = config.model, config.runtime
     wire = 0.5 if runtime.precision == "bfloat16" else 1.0
-    norms, fused = len(model.norms), runtime.kernel != "stock"
+    norms, stock = len(model.norms), runtime.kernel == "stock"
     if norms == 1 or model.mixing == "average":
-        saved, passing = 0.0, 6.0
-    elif fused and model.norms == ("left", "symmetric") and model.mixing == "attention":
-        saved, passing = 1 + wire, 3 + 3 * wire
+        per_layer, passing = 0.0, 6.0 + 2 * norms * stock
+    elif not stock and model.norms == ("left", "symmetric") and model.mixing == "attention":
+        per_layer, passing = 1 + wire, 3 + 3 * wire
     elif model.mixing == "learned":
-        saved, passing = 1.0 + 4 * norms, 6.0
+        per_layer, passing = 2.0 + 4 * norms, 8.0
     else:
-        saved, passing = 2.0 if norms == 2 else 1.0 + norms, 8.0
+        per_layer, passing = 2.0 if norms == 2 else 1.0 + norms, 10.0
+    if stock and on_heap and per_layer:
+        per_layer += 3  # the holes that temporaries leave between kept tables
     if runtime.recompute and model.layers:
         span = recompute_span(model.layers)
-        return math.ceil(model.layers / span) + saved * span + passing + 2
-    return saved * model.layers + passing
+        return math.ceil(model.layers / span) + per_layer * span + passing - 1
+    return per_layer * model.layers + passing
+
+
+def _bytes_per_edge(config: Config, ranks: int) -> int:
+    """The index, the sampler's copy of half of it, a transposed index, and edge weights for both directions."""
+    model = config.model
+    if config.runtime.kernel == "stock" or (model.norms, model.mixing) == (("left", "symmetric"), "attention"):
+        weights = 0
+    else:
+        weights = 1 if model.mixing == "average" else len(model.norms)
+    return 6 + 4 * (ranks > 1) + 8 * weights
 
 
 def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, device: torch.device) -> int:
@@ -49,8 +62,7 @@ def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, 
     row, padded_row = 4 * config.model.dim, 4 * math.ceil(config.model.dim / multiple) * multiple
     users_share = sizes["users"] / summary["users"]
 
-    weighted = config.runtime.kernel != "stock" and _tables_in_a_step(config) and len(config.model.norms) != 2
-    per_edge = 6 + 4 * (ranks > 1) + 8 * bool(weighted)
+    per_edge = _bytes_per_edge(config, ranks)
     graph = (
         per_edge * sizes["edges"]
         + 40 * (owned + halo)
@@ -66,7 +78,8 @@ def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, 
     batch = 12 * config.train.batch_size + slots * (56 + 20 * own_negatives)
     fetched = min(summary["items"], slots * (1 + own_negatives))
     exchange = padded_row * (owned + 2 * halo + 3 * fetched) * (ranks > 1)
-    step = padded_row * owned * _tables_in_a_step(config) + exchange + batch
+    on_heap = device.type == "cpu" and row * max(sizes["users"], sizes["items"]) < _LARGEST_HEAP_BLOCK
+    step = padded_row * owned * _tables_in_a_step(config, on_heap) + exchange + batch
 
     ranked = min(summary["users"], max(splits["valid"], splits["test"])) * users_share
     scores = 8 * min(SCORES_AT_A_TIME[device.type], ranked * summary["items"])
