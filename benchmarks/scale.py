@@ -29,9 +29,9 @@ JOBS = [
     (4, []),
     (2, [SHARDED]),
     (4, [SHARDED]),
-    (1, ["runtime.recompute=true"]),
 ]
 VARIANTS = [
+    ["runtime.recompute=true"],
     ["runtime.precision=bfloat16"],
     ["runtime.kernel=stock"],
     ["model.mixing=learned"],

@@ -157,6 +157,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has what it wanted
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        return _fail(f"{error}. Check the path, its permissions and the free space.")
     except RuntimeError as error:
         if not any(sign in str(error) for sign in _LOST_PEER):
             raise

@@ -64,7 +64,7 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
-    layers: Annotated[int, Field(ge=0)] = 8
+    layers: Annotated[int, Field(ge=0, le=1000)] = 8
     dim: Count = 64
     norms: Annotated[tuple[Norm, ...], Listed, Field(min_length=1)] = ("left", "symmetric")
     mixing: Mixing = "attention"

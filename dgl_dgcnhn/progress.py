@@ -17,8 +17,8 @@ _IN_A_LOG: dict[str, Any] = {"delay": 10, "mininterval": 30, "maxinterval": 30, 
 
 def progress_bar(steps: Iterable[int] | None = None, **options: Any) -> tqdm:
     """Shown where the package's info messages are."""
-    style = {"dynamic_ncols": True} if sys.stderr.isatty() else _IN_A_LOG
-    return tqdm(steps, disable=not log.isEnabledFor(logging.INFO), leave=False, **style, **options)
+    style = {"dynamic_ncols": True, "leave": False} if sys.stderr.isatty() else _IN_A_LOG
+    return tqdm(steps, disable=not log.isEnabledFor(logging.INFO), **style, **options)
 
 
 class _AboveTheBar(logging.Handler):

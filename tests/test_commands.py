@@ -62,6 +62,18 @@ def test_bad_settings(cli, events, tmp_path, setting, words):
     assert not (tmp_path / "metrics.json").exists()
 
 
+def test_a_last_step_that_overflows_leaves_no_model(cli, events, tmp_path):
+    cli(
+        "train",
+        events,
+        "--out",
+        tmp_path,
+        *flags({"train.epochs": 1, "train.lr": 1e30, "data.validation": 0}),
+        fails="not finite",
+    )
+    cli("recommend", tmp_path, "--all-users", fails="has not finished")
+
+
 def test_bad_paths_and_arguments(cli, events, run, tmp_path):
     before = (run / "metrics.json").stat().st_mtime_ns
     cli("train", events, "--out", run, fails=["already holds a run", "--resume"])
@@ -135,6 +147,11 @@ class TestDebug:
         assert any(
             "Hybrid" in event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
         )
+
+    def test_its_run_can_be_continued(self, cli, events, run, tmp_path):
+        cli("train", events, "--debug", "--out", tmp_path, *flags(QUICK))
+        cli("train", events, "--resume", "--out", tmp_path)
+        assert_same_run(tmp_path, run)
 
     def test_it_names_the_layer_that_overflows(self, cli, events, tmp_path):
         settings = flags(QUICK | {"model.layers": 140, "model.norms": "left", "train.l2": 0})

@@ -2,6 +2,7 @@ import bz2
 import gzip
 import io
 import json
+import os
 import tracemalloc
 from datetime import date
 
@@ -163,6 +164,16 @@ def test_a_hive_folder_with_mixed_id_types(tmp_path):
         pq.write_table(pa.table({"user": users, "item": [day, day]}), tmp_path / f"date={date(2024, 1, day)}/p.parquet")
     dataset = read_dataset(tmp_path, DataConfig(split="time", test=0.5, validation=0))
     assert pairs(dataset, "test") == {("2", 2), ("x", 2)} and pairs(dataset, "train") == {("1", 1), ("2", 1)}
+
+
+def test_folders_that_would_be_misread(cli, tmp_path):
+    (tmp_path / "ratings.csv").write_text("user,item,rating\n1,2,5\n")
+    (tmp_path / "tags.csv").write_text("user,item,tag\n1,3,dull\n")
+    cli("inspect", tmp_path, fails="different columns")
+    (tmp_path / "train.txt").write_text("a x 1\nb y 1\n")
+    cli("inspect", tmp_path, fails="data.format=table")
+    os.mkfifo(tmp_path / "pipe")
+    cli("inspect", tmp_path / "pipe", fails="read only once")
 
 
 def test_a_benchmark_folder(tmp_path):

@@ -115,6 +115,13 @@ def test_an_unknown_user_gets_popular_items_marked_as_such(cli, run, data):
     assert [row["source"] for row in rows] == ["popular"] * 5 + ["model"] * 5 and "'stranger'" in result.err
 
 
+def test_users_from_a_file(cli, run, tmp_path):
+    (tmp_path / "users").write_text("u2\nu1\n")
+    assert cli("recommend", run, "--users", tmp_path / "users").out == cli("recommend", run, "--user", "u2", "u1").out
+    (tmp_path / "users").write_text("")
+    assert cli("recommend", run, "--users", tmp_path / "users", "--source").out == "user,rank,item,score,source\n"
+
+
 def test_users_and_items_that_only_the_test_split_has(cli, tmp_path):
     (tmp_path / "train.txt").write_text("a x y\nb x\nc x z y\n")
     (tmp_path / "test.txt").write_text("new x unseen\n")

@@ -26,10 +26,11 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
 
     assembly = {}
 
-    def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
+    def compile_instead(kernel, *arguments, grid, warmup, **constants):
+        options = {name: constants.pop(name) for name in cuda.tiles.OPTIONS}
         signature = {name: mangle_type(value) for name, value in zip(kernel.arg_names, arguments, strict=False)}
         source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-        assembly[kernel.__name__] = triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
+        assembly[kernel.__name__] = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options).asm["ptx"]
 
     monkeypatch.setattr(JITFunction, "run", compile_instead)
     monkeypatch.setattr(fused, "kernels_for", lambda device: cuda)

@@ -109,7 +109,9 @@ def _without_header(path: Path, lines: list[str], skip: int, delimiter: str, con
     if max(map(len, rows)) <= 2:
         return Layout("adjacency", skip=skip)  # pairs read the same either way
     one_line_per_user = len({row[0] for row in rows}) == len(rows)
-    if one_line_per_user and (split or usual < len(rows) or width > len(_POSITIONAL)):
+    tabular = usual == len(rows) and width <= len(_POSITIONAL)
+    weighted = tabular and len({row[2] for row in rows}) <= min(len(rows) / 2, 10)
+    if one_line_per_user and (not tabular or (split and not weighted)):
         return Layout("adjacency", skip=skip)
     raise UserError(
         f"{path} reads both as a table of `user item weight` rows and as an adjacency list of a user and its items. "

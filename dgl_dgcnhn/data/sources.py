@@ -14,7 +14,7 @@ import scipy.sparse
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import values
-from dgl_dgcnhn.data.columns import find_columns, roles_needed
+from dgl_dgcnhn.data.columns import find_columns, normalize, roles_needed
 from dgl_dgcnhn.data.demo import demo_events
 from dgl_dgcnhn.data.layout import COMPRESSED, Layout, plain_suffix, recognize
 from dgl_dgcnhn.data.text import read_text
@@ -135,6 +135,7 @@ class _Reader:
     def __init__(self, config: DataConfig, dropped: Counter[str], split: bool) -> None:
         self.config, self.dropped, self.split = config, dropped, split
         self.adjacency_suffix: str | None = None
+        self.headers: dict[frozenset[str], Path] = {}
 
     def _tables(self, path: Path) -> Iterator[pa.Table]:
         if plain_suffix(path) in _UNREADABLE_SUFFIXES:
@@ -152,10 +153,17 @@ class _Reader:
         if layout is not None:
             if layout.kind == "adjacency":
                 self.adjacency_suffix = plain_suffix(path)
+            self.headers.setdefault(frozenset(map(normalize, layout.names)), path)
+            if len(self.headers) > 1:
+                first, second = self.headers.values()
+                raise UserError(
+                    f"{first} and {second} have different columns, so they are not parts of one table. Name the file to read."
+                )
             yield from read_text(path, layout, self.config, self.dropped)
 
     def read(self, path: Path) -> pa.Table:
         tables = []
+        self.headers.clear()
         for file in _part_files(path):
             with _explaining(file, self.config):
                 tables += [_clean(table, self.config, str(file), self.dropped) for table in self._tables(file)]
@@ -199,6 +207,8 @@ def read_events(data: Any, config: DataConfig, dropped: Counter[str]) -> dict[st
     path = Path(data)
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a file, a folder with train.* and test.*, or `demo`.")
+    if not (path.is_file() or path.is_dir()):
+        raise UserError(f"{path} is a pipe or a device, which can be read only once. Save the data to a file first.")
     splits = _split_paths(path) if path.is_dir() else {}
     reader = _Reader(config, dropped, bool(splits))
     return {split: reader.read(source) for split, source in (splits or {"train": path}).items()}

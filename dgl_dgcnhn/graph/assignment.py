@@ -15,7 +15,7 @@ from dgl_dgcnhn.graph.shard import LIKED_BY, LIKES
 
 METHODS = ("auto", "metis", "balanced")
 MAX_PARTS = 4096
-METIS_AUTO_EDGES = 5_000_000
+METIS_AUTO_EDGES = 25_000_000
 METIS_MAX_EDGES = 50_000_000
 # What a node's own rows cost a step, counted in edges.
 _NODE_COST = 16

@@ -115,7 +115,8 @@ def _deterministic() -> Iterator[None]:
 def debug_fit(loop: Loop, debug: Debug) -> None:
     with _deterministic():
         _watch(loop)
-        loop.trainer.embeddings()  # if the values overflow from the start, name the layer rather than blame a kernel
+        with torch.no_grad():  # if values overflow from the start, name the layer rather than blame a kernel
+            loop.trainer.network(loop.trainer.shard, loop.trainer.tables())
         _cross_check(loop.trainer)
         with torch.profiler.profile() if debug.trace else nullcontext() as profiler:
             loop.fit(debug.steps)

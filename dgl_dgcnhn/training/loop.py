@@ -8,20 +8,15 @@ from typing import Any
 
 import torch
 
-from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.progress import progress_bar
 from dgl_dgcnhn.runs import RunFolder
 from dgl_dgcnhn.training import checkpoints
 from dgl_dgcnhn.training.checkpoints import Progress
 from dgl_dgcnhn.training.evaluation import Evaluator
 from dgl_dgcnhn.training.signals import Stopped, deferred_signals
-from dgl_dgcnhn.training.trainer import Trainer, Weights
+from dgl_dgcnhn.training.trainer import Diverged, Trainer, Weights
 
 log = logging.getLogger(__name__)
-
-
-class Diverged(UserError):
-    pass
 
 
 class Loop:
@@ -44,9 +39,7 @@ class Loop:
         self.progress.epoch_seconds += time.perf_counter() - self._clock
         self.trainer.loss_sum.zero_()
         if not math.isfinite(self.progress.epoch_loss):
-            raise Diverged(
-                f"The loss is not finite by step {self.progress.step}. Lower train.lr, or find the layer with --debug."
-            )
+            raise Diverged(f"The loss is not finite by step {self.progress.step}")
 
     def _validate(self, record: dict[str, Any]) -> None:
         progress = self.progress
@@ -102,15 +95,15 @@ class Loop:
                 overdue = time.perf_counter() - saved_at > 60 * train.checkpoint_minutes
                 votes = torch.tensor([signal.SIGTERM in signals, signal.SIGINT in signals, overdue], dtype=torch.int32)
                 terminated, interrupted, due = map(bool, self.world.sum(votes).tolist())
-                ends_epoch = progress.step % trainer.steps_per_epoch == 0 or progress.step == last_step
+                due |= progress.step == last_step
+                ends_epoch = progress.step % trainer.steps_per_epoch == 0
                 if not (ends_epoch or terminated or interrupted or due):
                     continue
                 self._settle()
                 if ends_epoch:
                     self._close_epoch()
                     bar.set_postfix(epoch=len(progress.history), loss=progress.history[-1]["loss"], refresh=False)
-                    due |= len(progress.history) % train.checkpoint_every == 0
-                    due |= progress.step == last_step or self._out_of_patience()
+                    due |= len(progress.history) % train.checkpoint_every == 0 or self._out_of_patience()
                 if self.run is not None and (due or terminated or interrupted):
                     checkpoints.save(self.run.checkpoints, trainer, progress, self.best)
                     saved_at = time.perf_counter()
@@ -134,7 +127,9 @@ class Loop:
                 log.info(
                     "Stopping early: %s has not risen since epoch %d.", self.config.eval.monitor, progress.best_epoch
                 )
-            # After the last checkpoint, so that a run that is extended later validates when an unbroken one would.
+            # These follow the last checkpoint, so that a run that is extended later goes on as an unbroken one would.
+            if progress.step % self.trainer.steps_per_epoch:
+                self._close_epoch()
             if self.validates and "validation" not in progress.history[-1]:
                 self._validate(progress.history[-1])
                 self._record(progress.history, "w")

@@ -84,7 +84,9 @@ def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, 
     ranked = min(summary["users"], max(splits["valid"], splits["test"])) * users_share
     scores = 8 * min(SCORES_AT_A_TIME[device.type], ranked * summary["items"])
     ranking = 2 * row * owned + ranked * 24 * min(max(config.eval.k), summary["items"]) + scores + 8 * sizes["edges"]
-    return int(graph + state + best + max(step, ranking))
+    # A CUDA graph keeps the step's memory to itself.
+    replayed = device.type == "cuda" and ranks == 1 and config.runtime.cuda_graph
+    return int(graph + state + best + (step + ranking if replayed else max(step, ranking)))
 
 
 def projected_sizes(summary: dict[str, Any], ranks: int) -> Sizes:

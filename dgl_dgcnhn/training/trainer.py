@@ -11,6 +11,7 @@ from dgl_dgcnhn import buffers
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.exchange import Exchange
 from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.parts import Part
 from dgl_dgcnhn.graph.shard import Embeddings, Shard
 from dgl_dgcnhn.model.losses import Batch, batch_loss, squared_norms
@@ -20,6 +21,11 @@ from dgl_dgcnhn.training.replay import Replay
 from dgl_dgcnhn.training.sampler import Sampler
 
 Weights = dict[str, torch.Tensor]  # the owned rows of each table by node type, and the dense weights by name
+
+
+class Diverged(UserError):
+    def __str__(self) -> str:
+        return f"{self.args[0]}. Lower train.lr or model.layers, or find the layer with --debug."
 
 
 def _synchronized(module: nn.Module) -> nn.Module:
@@ -105,7 +111,10 @@ class Trainer:
     @torch.no_grad()
     def embeddings(self) -> Embeddings:
         """The final embeddings of the owned nodes."""
-        return {ntype: rows.detach() for ntype, rows in self.network(self.shard, self.tables()).items()}
+        final = {ntype: rows.detach() for ntype, rows in self.network(self.shard, self.tables()).items()}
+        if not all(self.world.gather(all(bool(squared_norms(rows).isfinite().all()) for rows in final.values()))):
+            raise Diverged("The scores are not finite")
+        return final
 
     def owned(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's share of a parameter, or of a tensor laid out like it."""

@@ -14,9 +14,9 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.parts import holds_parts
 from dgl_dgcnhn.runs import RunFolder
 from dgl_dgcnhn.training import job, memory
-from dgl_dgcnhn.training.loop import Diverged, Loop
+from dgl_dgcnhn.training.loop import Loop
 from dgl_dgcnhn.training.source import Source, open_source
-from dgl_dgcnhn.training.trainer import Trainer
+from dgl_dgcnhn.training.trainer import Diverged, Trainer
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from dgl_dgcnhn import hashing
 from dgl_dgcnhn.graph.relation import Adjacency
-from dgl_dgcnhn.kernels.cuda.tiles import my_rows
+from dgl_dgcnhn.kernels.cuda.tiles import OPTIONS, my_rows
 
 _SLOTS = 128  # in one program
 _GOLDEN, _FIRST, _SECOND = (tl.constexpr(int(c)) for c in (hashing.GOLDEN, hashing.FIRST, hashing.SECOND))
@@ -61,7 +61,7 @@ def _draw_items(
 
 def draw_from(key: int, step: torch.Tensor, choices: torch.Tensor, count: int) -> torch.Tensor:
     out = choices.new_empty(count)
-    _draw_from[(triton.cdiv(count, _SLOTS),)](choices, step, out, key, len(choices), count, R=_SLOTS)
+    _draw_from[(triton.cdiv(count, _SLOTS),)](choices, step, out, key, len(choices), count, R=_SLOTS, **OPTIONS)
     return out
 
 
@@ -72,5 +72,5 @@ def draw_items(
     out = item_position.new_empty(len(users), 1 + negatives)
     if len(users):
         arguments = slots, users, liked.indptr, liked.indices, item_position, step, out, key, len(item_position)
-        _draw_items[(triton.cdiv(len(users), _SLOTS),)](*arguments, len(users), N=1 + negatives, R=_SLOTS)
+        _draw_items[(triton.cdiv(len(users), _SLOTS),)](*arguments, len(users), N=1 + negatives, R=_SLOTS, **OPTIONS)
     return out

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}
 _TILE_VALUES = 512
 
 
@@ -16,7 +17,7 @@ def launch(kernel: Any, rows: int, dim: int, first: torch.Tensor, *arguments: An
     if rows:
         with torch.cuda.device_of(first):
             grid = (triton.cdiv(rows, per_program),)
-            kernel[grid](first, *arguments, rows, D=dim, W=width, R=per_program, **constants, num_warps=4)
+            kernel[grid](first, *arguments, rows, D=dim, W=width, R=per_program, **constants, **OPTIONS)
 
 
 @triton.jit

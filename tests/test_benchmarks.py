@@ -1,0 +1,38 @@
+"""The parts of the benchmarks whose results are not times."""
+
+import sys
+
+import numpy as np
+import pytest
+from support import QUICK, ROOT, execute, flags
+
+from benchmarks import paper
+from dgl_dgcnhn.config import gather_settings, make_config
+from dgl_dgcnhn.runs import FinishedRun
+
+
+def test_every_experiment_has_valid_settings_and_its_own_folder():
+    experiments = list(paper.experiments())
+    configs = [make_config(gather_settings(paper.CONFIGS / f"{e.config}.yaml", e.settings)) for e in experiments]
+    assert len({e.key for e in experiments}) == len(experiments) and {c.data.validation for c in configs} == {0}
+
+
+def test_the_bootstrap_agrees_with_the_standard_error():
+    rng = np.random.default_rng(0)
+    theirs = rng.random(4000)
+    gain = rng.normal(0.02, 0.1, 4000)
+    absolute, relative = paper.gain_intervals(theirs + gain, theirs).T
+    assert absolute.std() == pytest.approx(gain.std() / 4000**0.5, rel=0.1)
+    assert relative.mean() == pytest.approx(gain.mean() / theirs.mean(), rel=0.02)
+
+
+def test_the_experiments_continue_and_mark_what_is_not_run(events, tmp_path):
+    (tmp_path / "gowalla").mkdir()
+    (tmp_path / "gowalla/train.csv").write_text(events.read_text())
+    command = [sys.executable, "-m", "benchmarks.paper", tmp_path, "--out", tmp_path / "out", *flags(QUICK), "--only"]
+    execute([*command, "*/dgcn-hn"], cwd=ROOT)
+    result = execute([*command, "*/dgcn-hn", "*/lightgcn"], cwd=ROOT)
+    assert "== gowalla/lightgcn" in result.stderr and "== gowalla/dgcn-hn" not in result.stderr
+    recall = FinishedRun(tmp_path / "out/gowalla/dgcn-hn/seed-0").metrics()["test"]["recall@20"]
+    assert f"| gowalla/dgcn-hn | {recall:.4f}".replace("| 0.", "| .") in result.stdout
+    assert "Not run: gowalla/10-layers" in result.stdout and "first less last" in result.stdout

@@ -1,0 +1,34 @@
+"""Each folder in stored/ was written by the release that introduced that format version, and is never written again."""
+
+import json
+import shutil
+
+import pytest
+from support import INPUTS, TESTS, assert_same_run
+
+VERSIONS = sorted((TESTS / "stored").iterdir())
+
+
+@pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
+def test_a_stored_run_gives_its_stored_lists(cli, stored, tmp_path):
+    def without_scores(text):
+        return [line.rpartition(",")[0] for line in text.splitlines()]
+
+    for name, who in (("lists.csv", ["--all-users"]), ("fold-in.csv", ["--history", "a1", "d4"])):
+        assert without_scores(cli("recommend", stored / "run", *who).out) == without_scores(
+            (stored / name).read_text("utf-8")
+        )
+    cli("export", stored / "run", "--out", tmp_path)
+    cli("report", stored / "run", "--out", tmp_path / "report.html")
+
+
+@pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
+@pytest.mark.parametrize("data", ["parts", "raw"])
+def test_a_stored_checkpoint_resumes_to_the_stored_model(cli, stored, data, tmp_path):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    shutil.rmtree(max((run / "checkpoints").iterdir()))
+    shutil.rmtree(run / "model")
+    source = stored / "parts" if data == "parts" else INPUTS / "clean.csv"
+    assert "Resuming after step 2." in cli("train", source, "--out", run, "--resume").err
+    assert_same_run(run, stored / "run", 1e-4)
+    assert json.loads((run / "run.json").read_text())["format_version"] >= int(stored.name.removeprefix("v"))
