@@ -119,7 +119,7 @@ def test_the_ready_configs_train(path, events, tmp_path):
 
 
 def test_every_setting_is_documented():
-    documented = re.findall(r"^\| `([a-z]+\.\w+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    documented = re.findall(r"^\| `([a-z]+\.(?!yaml)\w+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert sorted(documented) == sorted(Config().settings())
 
 

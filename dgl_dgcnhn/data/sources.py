@@ -157,7 +157,7 @@ class _Reader:
             if len(self.headers) > 1:
                 first, second = self.headers.values()
                 raise UserError(
-                    f"{first} and {second} have different columns, so they are not parts of one table. Name the file to read."
+                    f"{first} and {second} have different columns, so they are not one table. Name the file to read."
                 )
             yield from read_text(path, layout, self.config, self.dropped)
 
