@@ -141,8 +141,8 @@ def _degree_groups(out: Path, key: str) -> str:
     ours, theirs = (np.mean([run.rows.take("user", "recall@20", users) for run in runs], 0) for runs in models)
     rows, samples = [], []
 
-    def cells(absolute: float, relative: float, sample: np.ndarray) -> list[str]:
-        low, high = np.quantile(sample, [0.025, 0.975], axis=0)
+    def cells(gain: np.ndarray, sample: np.ndarray) -> list[str]:
+        (absolute, relative), (low, high) = gain, np.quantile(sample, [0.025, 0.975], axis=0)
         return [f"{absolute:+.4f} [{low[0]:+.4f}, {high[0]:+.4f}]", f"{relative:+.1%} [{low[1]:+.1%}, {high[1]:+.1%}]"]
 
     gains = []
@@ -151,8 +151,8 @@ def _degree_groups(out: Path, key: str) -> str:
         if len(a):
             samples.append(gain_intervals(a, b))
             gains.append(np.array([a.mean() - b.mean(), a.mean() / b.mean() - 1]))
-            rows.append([group, f"{len(a):,}", f"{b.mean():.4f}", f"{a.mean():.4f}", *cells(*gains[-1], samples[-1])])
-    rows.append(["first less last", "", "", "", *cells(*(gains[0] - gains[-1]), samples[0] - samples[-1])])
+            rows.append([group, f"{len(a):,}", f"{b.mean():.4f}", f"{a.mean():.4f}", *cells(gains[-1], samples[-1])])
+    rows.append(["first less last", "", "", "", *cells(gains[0] - gains[-1], samples[0] - samples[-1])])
     header = "interactions", "users", "LightGCN", key, "absolute gain [95%]", "relative gain [95%]"
     return table(header, rows)
 

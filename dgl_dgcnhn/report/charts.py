@@ -44,14 +44,14 @@ class Run:
 
 def _chart(x_label: str, y_label: str, draw: Callable[[Axes], None], counts: bool = False) -> str:
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(5.2, 3.2), layout="constrained")
+        figure = Figure(figsize=(5.2, 3.5), layout="constrained")
         axes = figure.subplots()
         axes.set(xlabel=x_label, ylabel=y_label)
         if counts:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         draw(axes)
         if axes.get_legend_handles_labels()[0]:
-            axes.legend(fontsize=9)
+            figure.legend(loc="outside upper center", ncols=3, fontsize=8)
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return text.getvalue()[text.getvalue().index("<svg") :]
@@ -104,7 +104,6 @@ def by_degree(runs: Sequence[Run], metric: str) -> str:
             axes.bar(positions, heights, width * 0.92, color=run.colour, label=f"run {run.number}")
         axes.set_xticks(range(len(names)), names)
         axes.grid(axis="x", visible=False)
-        axes.set_ylim(top=1.35 * axes.get_ylim()[1])
 
     return _chart("training interactions of the user", metric, draw)
 
