@@ -8,6 +8,7 @@ import importlib.util
 import os
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import torch
@@ -25,8 +26,10 @@ os.environ["DGLBACKEND"] = "pytorch"
 if "dgl" not in sys.modules and not _graphbolt_fits():
     sys.modules["dgl.graphbolt"] = types.ModuleType("dgl.graphbolt")
 
-import dgl  # noqa: E402
-import dgl.function as fn  # noqa: E402
-from dgl.heterograph import DGLBlock  # noqa: E402
+# Python 3.12 complains of the backslashes in DGL's docstrings when it compiles them.
+with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+    import dgl
+    import dgl.function as fn
+    from dgl.heterograph import DGLBlock
 
 __all__ = ["DGLBlock", "dgl", "fn"]
