@@ -1,4 +1,5 @@
 # The paper's model with BPR on Yelp2018, at the depth of its main table.
+# Not yet scored on test data.
 data:
   validation: 0
 model:

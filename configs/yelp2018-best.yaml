@@ -1,4 +1,5 @@
 # The best found on Yelp2018's validation data: each negative is the hardest of 16.
+# Not yet scored on test data.
 data:
   validation: 0
 model:

@@ -1,4 +1,5 @@
 # The paper's model with BPR on Yelp2018.
+# Not yet scored on test data.
 data:
   validation: 0
 model:
