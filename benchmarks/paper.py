@@ -13,8 +13,8 @@ import dgl_dgcnhn
 from benchmarks.measure import table
 from dgl_dgcnhn.config import Settings, parse_assignments
 from dgl_dgcnhn.progress import log, logging_to_stderr
+from dgl_dgcnhn.ranking.metrics import in_groups
 from dgl_dgcnhn.runs import FinishedRun
-from dgl_dgcnhn.training.results import in_groups
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 METRICS = ("recall@20", "ndcg@20", "coverage@20")

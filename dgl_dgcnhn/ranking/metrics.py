@@ -1,7 +1,15 @@
 """Accuracy and diversity of top-k lists."""
 
+import numpy as np
 import torch
 from scipy.sparse import csr_array
+
+# The paper's groups, by training interactions.
+DEGREE_GROUPS = {"0-20": (0, 20), "21-70": (21, 70), "71+": (71, np.inf)}
+
+
+def in_groups(degree: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: (degree >= low) & (degree <= high) for name, (low, high) in DEGREE_GROUPS.items()}
 
 
 def hits(lists: torch.Tensor, truth: csr_array) -> torch.Tensor:

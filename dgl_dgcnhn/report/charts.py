@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dgl_dgcnhn.config import Config
+from dgl_dgcnhn.ranking.metrics import DEGREE_GROUPS
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -116,7 +117,7 @@ def attention(run: Run) -> str | None:
     def draw(axes: Axes) -> None:
         for ntype, style in (("user", ".-"), ("item", ".--")):
             for name, layers in groups[ntype].items():
-                shade = ("#9ecae1", "#4292c6", "#08306b")[("0-20", "21-70", "71+").index(name)]
+                shade = ("#9ecae1", "#4292c6", "#08306b")[list(DEGREE_GROUPS).index(name)]
                 weights = [layer[norms[0]] for layer in layers]
                 axes.plot(range(1, len(layers) + 1), weights, style, color=shade, label=f"{ntype}s of degree {name}")
         axes.ticklabel_format(axis="y", useOffset=False)

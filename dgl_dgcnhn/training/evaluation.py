@@ -37,6 +37,7 @@ class Evaluator:
         truth = held_out(part, split)
         self.users = np.flatnonzero(np.diff(truth.indptr))  # the owned rows that have something to find
         self.truth, self.degree = truth[self.users], part.nodes["user"].degree[self.users]
+        self.has_users = any(world.gather(len(self.users)))  # on any rank
         self._items_by_id = np.argsort(part.nodes["item"].owned_ids)
         self._any_cold = any(world.gather(bool(np.any(self.degree == 0))))
 

@@ -27,7 +27,6 @@ class Loop:
         self.trainer, self.run = trainer, run
         self.world, self.config = trainer.world, trainer.config
         self.validator = Evaluator(trainer.part, "valid", [self.config.eval.monitor_k], self.world)
-        self.validates = any(self.world.gather(len(self.validator.users)))
         self.progress = Progress()
         self.best: Weights | None = None
         self._board: Any = None
@@ -77,7 +76,7 @@ class Loop:
         }
         progress.epoch_loss = progress.epoch_seconds = 0.0
         progress.history.append(record)
-        if self.validates and record["epoch"] % self.config.train.eval_every == 0:
+        if self.validator.has_users and record["epoch"] % self.config.train.eval_every == 0:
             self._validate(record)
         self._record([record], "a")
 
@@ -130,7 +129,7 @@ class Loop:
             # These follow the last checkpoint, so that a run that is extended later goes on as an unbroken one would.
             if progress.step % self.trainer.steps_per_epoch:
                 self._close_epoch()
-            if self.validates and "validation" not in progress.history[-1]:
+            if self.validator.has_users and "validation" not in progress.history[-1]:
                 self._validate(progress.history[-1])
                 self._record(progress.history, "w")
         finally:

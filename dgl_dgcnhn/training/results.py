@@ -7,17 +7,11 @@ import torch
 
 from dgl_dgcnhn import storage
 from dgl_dgcnhn.graph.shard import Embeddings
+from dgl_dgcnhn.ranking.metrics import in_groups
 from dgl_dgcnhn.runs import RunFolder
 from dgl_dgcnhn.training.checkpoints import Progress, shared_folder
 from dgl_dgcnhn.training.evaluation import Evaluator, seen_before
 from dgl_dgcnhn.training.trainer import Trainer
-
-# The paper's groups, by training interactions.
-DEGREE_GROUPS = {"0-20": (0, 20), "21-70": (21, 70), "71+": (71, np.inf)}
-
-
-def in_groups(degree: np.ndarray) -> dict[str, np.ndarray]:
-    return {name: (degree >= low) & (degree <= high) for name, (low, high) in DEGREE_GROUPS.items()}
 
 
 def _attention(trainer: Trainer) -> dict[str, Any]:
@@ -43,7 +37,7 @@ def _test(trainer: Trainer, final: Embeddings) -> tuple[dict[str, Any], dict[str
     """The test metrics, and each owned user's own recall and NDCG, NaN where it has no test item."""
     world, settings = trainer.world, trainer.config.eval
     tester = Evaluator(trainer.part, "test", (*settings.k, settings.monitor_k), world)
-    if not any(world.gather(len(tester.users))):
+    if not tester.has_users:
         return {"test": {}, "popular": {}, "by_degree": {}}, {}
     lists = tester.lists(final)
     groups = {
