@@ -96,6 +96,7 @@ class TrainConfig(Section):
     lr: Annotated[float, Field(ge=0)] = 0.004
     schedule: Literal["constant", "cosine"] = "cosine"
     beta2: Share = 0.95
+    damping: Share = 0.0
     l2: Annotated[float, Field(ge=0)] | None = None
     loss: Literal["bpr", "softmax"] = "bpr"
     negatives: Count | None = None

@@ -45,14 +45,20 @@ def training_errors(settings, device="cpu", steps=3, matrix=None):
     } | settings
     trainer = trainer_of(matrix, settings, device)
     start = by_id(trainer, trainer.tables()).detach().cpu().double()
-    table, links = start.clone().requires_grad_(), reference.square(matrix)
-    optimizer, expected_losses, losses = torch.optim.Adam([table], betas=(0.9, 0.95)), [], []
+    undamped = trainer_of(matrix, settings | {"train.damping": 0})
+    free, links = by_id(undamped, undamped.tables()).detach().double().requires_grad_(), reference.square(matrix)
+    optimizer, expected_losses, losses = torch.optim.Adam([free], betas=(0.9, 0.95)), [], []
+
+    def dense_table():
+        return free - settings.get("train.damping", 0) * reference.layer(links, free, mixing="average", residual=False)
+
     user_id, item_id = (torch.tensor(trainer.part.nodes[t].ids).long() for t in ("user", "item"))
     for step in range(steps):
         batch = trainer.sampler.draw(torch.tensor(step, device=device))
         users, items = user_id[batch.users.cpu()], len(matrix) + item_id[batch.items.cpu()]
         if batch.shared is not None:
             items = torch.cat([items, len(matrix) + item_id[batch.shared.cpu()].expand(len(users), -1)], 1)
+        table = dense_table()
         final, norms = reference.network(links, table, 2), table.square().sum(1)
         scores = (final[users, None] * final[items]).sum(2)
         if batch.shared is not None:
@@ -71,4 +77,4 @@ def training_errors(settings, device="cpu", steps=3, matrix=None):
         trainer.step(step)
         losses.append(trainer.loss_sum.item())
     moved = by_id(trainer, trainer.tables()).cpu() - start
-    return reference.relative_error(losses, expected_losses), reference.relative_error(moved, table - start)
+    return reference.relative_error(losses, expected_losses), reference.relative_error(moved, dense_table() - start)

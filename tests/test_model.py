@@ -85,6 +85,7 @@ def test_the_csr_stand_in_equals_a_dense_product():
         {},
         {"runtime.kernel": "stock"},
         {"train.negatives": 4},
+        {"train.damping": 0.9},
         {"train.loss": "softmax", "train.negatives": 9},
         {"train.loss": "softmax", "train.negatives": 9, "train.batch_size": 20},
     ],

@@ -40,9 +40,12 @@ CASES = {
     "no-layers": {"model.layers": 0},
     "softmax": {"train.loss": "softmax", "train.negatives": 16} | SHARDED,
     "hard-negatives": {"train.negatives": 3},
+    "damped": {"train.damping": 0.9},
+    "damped-sharded": {"train.damping": 0.9} | SHARDED,
     "early-stop": {"train.epochs": 50, "train.eval_every": 1, "train.patience": 1, "train.lr": 0.1},
     "bfloat16": {"runtime.precision": "bfloat16", "train.epochs": 2},
 }
+LOPSIDED = ("ddp", "stock", "softmax", "damped", "learned-sharded-recomputed")
 CONSTANT = QUICK | {"train.schedule": "constant"}
 
 
@@ -73,8 +76,7 @@ def runs(events, run, tmp_path_factory):
         jobs.append(job(f"warm-{ranks}", QUICK | (SHARDED if ranks == 3 else {}), init_from=run))
         jobs.append(job(f"zero-{ranks}", QUICK | {"train.epochs": 1, "train.batch_size": 101}, scale=0))
         if ranks == 3:
-            names = ("ddp", "stock", "softmax", "learned-sharded-recomputed")
-            jobs += [job(f"{name}-lopsided", QUICK | CASES[name], folder / "lopsided") for name in names]
+            jobs += [job(f"{name}-lopsided", QUICK | CASES[name], folder / "lopsided") for name in LOPSIDED]
         launch(ranks, jobs, folder)
     return folder
 
@@ -86,7 +88,7 @@ def test_the_same_losses_embeddings_and_metrics(runs, name, ranks):
     assert_same_run(runs / f"{name}-{ranks}", runs / f"{name}-1", 1e-2 if name == "bfloat16" else 1e-5)
 
 
-@pytest.mark.parametrize("name", ["ddp", "stock", "softmax", "learned-sharded-recomputed"])
+@pytest.mark.parametrize("name", LOPSIDED)
 def test_ranks_without_users_or_without_anything(runs, name):
     assert_same_run(runs / f"{name}-lopsided", runs / f"{name}-1")
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.graph.parts import Part
 from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.hashing import Stream, keyed_uniform, stream_key
@@ -30,6 +31,12 @@ class Tables(nn.Module):
     def owned_rows(self, ntype: str, table: torch.Tensor) -> torch.Tensor:
         """Of any tensor that is laid out like the weight."""
         return table.index_select(0, self._owned[ntype]) if self._owned else table
+
+    def held_rows(self, ntype: str, owned: torch.Tensor, world: World) -> torch.Tensor:
+        """The inverse of `owned_rows`, and a collective."""
+        if not self._owned:
+            return owned
+        return world.sum(torch.zeros_like(self.weight[ntype]).index_copy_(0, self._owned[ntype], owned))
 
     def set_owned_rows(self, ntype: str, rows: torch.Tensor) -> None:
         self.weight[ntype].data[self._owned[ntype] if self._owned else slice(None)] = rows

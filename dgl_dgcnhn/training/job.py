@@ -33,7 +33,7 @@ def _first_difference(config: Config, stored: Settings) -> tuple[str, Any, Any] 
 def resolve_config(data: Any, stated: Settings, resumed: RunFolder | None = None) -> Config:
     """What the user stated, over what the parts and a resumed run fix, over the defaults."""
     of_parts = {f"data.{k}": v for k, v in read_manifest(Path(data)).data.items()} if holds_parts(data) else {}
-    of_run = resumed.info()["settings"] if resumed else {}
+    of_run = make_config(resumed.info()["settings"]).settings() if resumed else {}
     config = make_config(of_run | of_parts | stated)
     if difference := _first_difference(config, of_parts):
         key, before, now = difference

@@ -51,7 +51,7 @@ def _bytes_per_edge(config: Config, ranks: int) -> int:
         weights = 0
     else:
         weights = 1 if model.mixing == "average" else len(model.norms)
-    return 6 + 4 * (ranks > 1) + 8 * weights
+    return 6 + 4 * (ranks > 1) + 8 * (weights + bool(config.train.damping))
 
 
 def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, device: torch.device) -> int:
@@ -69,8 +69,10 @@ def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, 
         + 4 * nodes
         + 8 * users_share * (splits["valid"] + splits["test"])
     )
-    # The weights and Adam's two moments; DDP adds its bucket, a dense gradient and the owned rows' copy.
-    state = row * (5 * nodes + owned if ranks > 1 and config.runtime.parallel == "ddp" else 3 * owned)
+    # The weights and Adam's two moments; DDP adds its bucket, a dense gradient and the owned rows' copy. Damping's two
+    # tables reuse a step's memory, unless they are whole ones.
+    replicated = ranks > 1 and config.runtime.parallel == "ddp"
+    state = row * ((7 if config.train.damping else 5) * nodes + owned if replicated else 3 * owned)
     best = row * owned * (splits["valid"] > 0)
 
     slots = config.train.batch_size * users_share

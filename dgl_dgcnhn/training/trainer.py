@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import nn
@@ -17,6 +18,7 @@ from dgl_dgcnhn.graph.shard import Embeddings, Shard
 from dgl_dgcnhn.model.losses import Batch, batch_loss, squared_norms
 from dgl_dgcnhn.model.network import Network
 from dgl_dgcnhn.model.tables import Tables
+from dgl_dgcnhn.training.damping import Damping
 from dgl_dgcnhn.training.replay import Replay
 from dgl_dgcnhn.training.sampler import Sampler
 
@@ -59,6 +61,7 @@ class Trainer:
         self.optimizer = torch.optim.Adam(
             self.parameters.values(), lr=self._rate, betas=(0.9, config.train.beta2), fused=True, capturable=on_gpu
         )
+        self._damping = Damping(config, self.tables, self.shard, world) if config.train.damping else None
         replayed = on_gpu and world.size == 1 and config.runtime.cuda_graph
         self._update: Callable[[], None] = Replay(self._descend) if replayed else self._descend
 
@@ -104,7 +107,8 @@ class Trainer:
         if self.world.size > 1 and not self.replicated:
             for table in self.tables.parameters():
                 table.grad.div_(self.world.size)  # type: ignore[union-attr]
-        self.optimizer.step()
+        with self._damping.around_update() if self._damping else nullcontext():
+            self.optimizer.step()
         self.optimizer.zero_grad()
         self.loss_sum += loss.detach()
 

@@ -1,0 +1,54 @@
+"""A preconditioner that lets deep residual models converge in fewer steps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from dgl_dgcnhn import buffers
+from dgl_dgcnhn.config import Config, Norm
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.graph.shard import Embeddings, Shard
+from dgl_dgcnhn.kernels.norms import WIRE
+from dgl_dgcnhn.model.layer import HybridConv
+from dgl_dgcnhn.model.tables import Tables
+
+_TRANSPOSED: dict[Norm, Norm] = {"left": "right", "symmetric": "symmetric", "right": "left"}
+
+
+class Damping:
+    """Makes Adam work on W, where the tables are P W and P = I - damping * A.
+
+    A is the mean of the model's normalized adjacencies. Each residual layer about doubles the patterns that vary least
+    over the graph, so those bound the rate while the finer ones crawl. P shrinks just those. W is never held: the
+    gradient is multiplied by P's transpose and the update by P, so the tables remain the layer-0 embeddings.
+    """
+
+    def __init__(self, config: Config, tables: Tables, shard: Shard, world: World) -> None:
+        """A collective. It takes the tables' initial values as W's."""
+        runtime, norms = config.runtime, config.model.norms
+        self.strength, self.tables, self.shard, self.world = config.train.damping, tables, shard, world
+        self.wire = WIRE[runtime.precision]
+        mean = partial(HybridConv, mixing="average", residual=False, kernel=runtime.kernel, precision=runtime.precision)
+        self.adjacency, self.transposed = mean(norms=norms), mean(norms=[_TRANSPOSED[norm] for norm in norms])
+        self.weights = {ntype: weight.detach() for ntype, weight in tables.weight.items()}
+        self._subtract(self.weights, self.adjacency, self.weights)
+
+    @torch.no_grad()
+    def _subtract(self, targets: Embeddings, matrix: HybridConv, values: Embeddings) -> None:
+        """targets -= damping * matrix @ values. Both are laid out like the tables."""
+        owned = {ntype: self.tables.owned_rows(ntype, x) for ntype, x in values.items()}
+        for ntype, rows in matrix(self.shard, (self.shard.with_halo(owned, self.wire), owned)).items():
+            targets[ntype].sub_(self.tables.held_rows(ntype, rows, self.world), alpha=self.strength)
+
+    @contextmanager
+    def around_update(self) -> Iterator[None]:
+        """A collective, around the optimizer's step."""
+        gradients: Any = {ntype: weight.grad for ntype, weight in self.tables.weight.items()}
+        self._subtract(gradients, self.transposed, gradients)
+        before = {ntype: buffers.empty(x).copy_(x) for ntype, x in self.weights.items()}
+        yield
+        update = {ntype: torch.sub(self.weights[ntype], x, out=x) for ntype, x in before.items()}
+        self._subtract(self.weights, self.adjacency, update)
