@@ -13,6 +13,7 @@ from dgl_dgcnhn.errors import UserError, first_line
 Settings = dict[str, Any]  # by dotted key, such as "train.lr"
 Norm = Literal["left", "symmetric", "right"]
 Mixing = Literal["attention", "average", "learned"]
+Loss = Literal["bpr", "softmax"]
 Kernel = Literal["auto", "fused", "stock"]
 Precision = Literal["float32", "bfloat16"]
 
@@ -98,7 +99,7 @@ class TrainConfig(Section):
     beta2: Share = 0.95
     damping: Share = 0.0
     l2: Annotated[float, Field(ge=0)] | None = None
-    loss: Literal["bpr", "softmax"] = "bpr"
+    loss: Loss = "bpr"
     negatives: Count | None = None
     seed: Seed = 0
     eval_every: Count = 10
@@ -138,15 +139,15 @@ class Config(Section):
 
     @property
     def l2(self) -> float:
-        """`train.l2`, or a value that keeps up with the gradients, which residual layers and hard negatives amplify."""
+        """`train.l2`, or a value that keeps up with the gradients, which residual layers and more negatives amplify."""
         if self.train.l2 is not None:
             return self.train.l2
-        bpr = 0.03 * 3 ** ((self.model.layers - 8) / 2) if self.model.residual else 1e-4
-        return bpr * (self.negatives**0.9 if self.train.loss == "bpr" else 100)
+        with_one_negative = 0.03 * 3 ** ((self.model.layers - 8) / 2) if self.model.residual else 1e-4
+        return with_one_negative * self.negatives**0.9
 
     @property
     def negatives(self) -> int:
-        return self.train.negatives or (1 if self.train.loss == "bpr" else 1024)
+        return self.train.negatives or (1 if self.train.loss == "bpr" else 32)
 
     def settings(self) -> Settings:
         return _flatten(self.model_dump(mode="json"))

@@ -20,7 +20,6 @@ class Stream(IntEnum):
     DENSE_WEIGHTS = 4
     USERS = 5
     ITEMS = 6
-    SHARED_NEGATIVES = 7
 
 
 def mix(state: Any, value: Any) -> Any:

@@ -56,12 +56,10 @@ def training_errors(settings, device="cpu", steps=3, matrix=None):
     for step in range(steps):
         batch = trainer.sampler.draw(torch.tensor(step, device=device))
         users, items = user_id[batch.users.cpu()], len(matrix) + item_id[batch.items.cpu()]
-        if batch.shared is not None:
-            items = torch.cat([items, len(matrix) + item_id[batch.shared.cpu()].expand(len(users), -1)], 1)
         table = dense_table()
         final, norms = reference.network(links, table, 2), table.square().sum(1)
         scores = (final[users, None] * final[items]).sum(2)
-        if batch.shared is not None:
+        if settings.get("train.loss") == "softmax":
             fit, negative_norms = -scores.log_softmax(1)[:, 0], norms[items[:, 1:]].mean(1)
         else:
             rival, which = scores[:, 1:].max(1)

@@ -87,7 +87,7 @@ def test_the_csr_stand_in_equals_a_dense_product():
         {"train.negatives": 4},
         {"train.damping": 0.9},
         {"train.loss": "softmax", "train.negatives": 9},
-        {"train.loss": "softmax", "train.negatives": 9, "train.batch_size": 20},
+        {"train.loss": "softmax", "train.negatives": 1},
     ],
     ids=str,
 )

@@ -13,7 +13,7 @@ triton = pytest.importorskip("triton")
 )
 def test_the_kernels_under_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "triton_interpreted.py"]
-    assert "9 passed" in execute(command, env={"TRITON_INTERPRET": "1"}).stdout
+    assert "8 passed" in execute(command, env={"TRITON_INTERPRET": "1"}).stdout
 
 
 def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):

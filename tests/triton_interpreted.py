@@ -32,16 +32,16 @@ def test_bfloat16_messages():
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_training_step_equals_dense_adam(deterministic):
     torch.use_deterministic_algorithms(deterministic)
-    loss_error, weight_error = training_errors({"train.negatives": 2}, steps=2, matrix=awkward_matrix(8, 12))
+    settings = {"train.negatives": 2, "train.loss": "softmax"}
+    loss_error, weight_error = training_errors(settings, steps=2, matrix=awkward_matrix(8, 12))
     torch.use_deterministic_algorithms(False)
     assert loss_error < 1e-5 and weight_error < 1e-4
 
 
-@pytest.mark.parametrize("settings", [{"train.negatives": 3}, {"train.loss": "softmax", "train.negatives": 5}], ids=str)
-def test_the_draws_are_those_of_the_cpu(settings):
-    sampler, batches = trainer_of(WITH_HUBS, settings | {"train.batch_size": 300}).sampler, []
+def test_the_draws_are_those_of_the_cpu():
+    sampler, batches = trainer_of(WITH_HUBS, {"train.negatives": 3, "train.batch_size": 300}).sampler, []
     for sampler.kernels in (cpu, cuda):
-        batches.append([None if x is None else x.tolist() for x in vars(sampler.draw(torch.tensor(5))).values()])
+        batches.append([x.tolist() for x in vars(sampler.draw(torch.tensor(5))).values()])
     assert batches[0] == batches[1]
 
 

@@ -76,9 +76,9 @@ def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, 
     best = row * owned * (splits["valid"] > 0)
 
     slots = config.train.batch_size * users_share
-    own_negatives = config.negatives * (config.train.loss == "bpr")
-    batch = 12 * config.train.batch_size + slots * (56 + 20 * own_negatives)
-    fetched = min(summary["items"], slots * (1 + own_negatives))
+    per_negative = 20 if config.train.loss == "bpr" else 40  # softmax has a gradient for each
+    batch = 12 * config.train.batch_size + slots * (56 + per_negative * config.negatives)
+    fetched = min(summary["items"], slots * (1 + config.negatives))
     exchange = padded_row * (owned + 2 * halo + 3 * fetched) * (ranks > 1)
     on_heap = device.type == "cpu" and row * max(sizes["users"], sizes["items"]) < _LARGEST_HEAP_BLOCK
     step = padded_row * owned * _tables_in_a_step(config, on_heap) + exchange + batch

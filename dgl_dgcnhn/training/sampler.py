@@ -24,7 +24,7 @@ class Sampler:
         self.liked, self.first = Adjacency(indptr, liked), int(users.offsets[world.rank])
         self.slots = torch.arange(config.train.batch_size, device=world.device)
         self.keys = {stream: stream_key(config.train.seed, stream) for stream in Stream}
-        self.shares_negatives, self.negatives = config.train.loss == "softmax", config.negatives
+        self.negatives = config.negatives
         self.alone, self.kernels = world.size == 1, kernels_for(world.device)
 
     def draw(self, step: torch.Tensor) -> Batch:
@@ -34,11 +34,6 @@ class Sampler:
             users -= self.first
             slots = ((users >= 0) & (users < len(self.liked))).nonzero().flatten()
             users = users[slots]
-        own = 0 if self.shares_negatives else self.negatives
-        items = self.kernels.draw_items(
-            self.keys[Stream.ITEMS], step, slots, users, self.liked, self.item_position, own
-        )
-        if not self.shares_negatives:
-            return Batch(users, items)
-        key = self.keys[Stream.SHARED_NEGATIVES]
-        return Batch(users, items, self.kernels.draw_from(key, step, self.item_position, self.negatives))
+        key = self.keys[Stream.ITEMS]
+        items = self.kernels.draw_items(key, step, slots, users, self.liked, self.item_position, self.negatives)
+        return Batch(users, items)

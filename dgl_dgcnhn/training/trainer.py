@@ -83,10 +83,8 @@ class Trainer:
         nodes = self.part.nodes["item"]
         wanted = torch.zeros(nodes.total, dtype=torch.bool, device=self.world.device)
         wanted[batch.items] = True
-        if batch.shared is not None:
-            wanted[batch.shared] = True
         row = wanted.cumsum(0, dtype=torch.int32).sub_(1)
-        renumbered = Batch(batch.users, row[batch.items], None if batch.shared is None else row[batch.shared])
+        renumbered = Batch(batch.users, row[batch.items])
         return renumbered, Exchange(self.world, wanted.nonzero().flatten().int(), nodes.offsets.tolist())
 
     def _loss(self) -> torch.Tensor:
@@ -97,7 +95,8 @@ class Trainer:
         if self.world.size > 1:
             batch, items = self._request_items(batch)
             final["item"], norms["item"] = items.fetch(final["item"]), items.fetch(norms["item"])
-        return batch_loss(final, norms, batch, self.config.l2) / self.config.train.batch_size
+        train = self.config.train
+        return batch_loss(final, norms, batch, self.config.l2, train.loss) / train.batch_size
 
     def _descend(self) -> None:
         loss = self._loss()
