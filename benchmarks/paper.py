@@ -26,6 +26,7 @@ MAIN = {
         "10-layers": ".1905 / .1606 / .591",
         "lightgcn": ".1830 / .1554 / .432",
         "best": "",
+        "best-64": "",
         "bpr-mf": ".1291 / .1109 / -",
         "lr-gccf": "",
     },
@@ -34,6 +35,7 @@ MAIN = {
         "10-layers": ".0710 / .0584 / -",
         "lightgcn": ".0649 / .0530 / -",
         "best": "",
+        "best-64": "",
         "bpr-mf": ".0433 / .0354 / -",
         "lr-gccf": "",
     },
@@ -43,7 +45,7 @@ BASELINES = ("lightgcn", "bpr-mf", "lr-gccf")  # their configs serve every data 
 
 _SYMMETRIC = {"model.norms": "symmetric"}
 # Without the residual's amplification, a model needs LightGCN's rate and L2.
-_NO_RESIDUAL = _SYMMETRIC | {"model.residual": False, "train.lr": 0.05, "train.l2": None}
+_NO_RESIDUAL = _SYMMETRIC | {"model.residual": False, "train.lr": 0.05, "train.l2": None, "train.damping": 0}
 # The settings, and the published Recall and Coverage@20 on Gowalla and on Yelp2018.
 VARIANTS: dict[str, tuple[Settings, str, str]] = {
     "left": ({"model.norms": "left"}, ".1670 .7230", ".0662 .6311"),

@@ -1,5 +1,4 @@
 # The paper's model with BPR on Gowalla, at the depth of its main table.
-# Not yet scored on test data.
 data:
   validation: 0
 model:

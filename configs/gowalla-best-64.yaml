@@ -1,4 +1,4 @@
-# The best found on Gowalla's validation data: each negative is the hardest of 48.
+# Hard negatives on Gowalla at the paper's width: each negative is the hardest of 48.
 data:
   validation: 0
 model:

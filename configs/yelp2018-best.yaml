@@ -1,12 +1,12 @@
-# The best found on Yelp2018's validation data: each negative is the hardest of 16.
-# Not yet scored on test data.
+# The best found on Yelp2018's validation data: four times the paper's width, and each negative is the hardest of 24.
 data:
   validation: 0
 model:
-  layers: 8
+  layers: 6
+  dim: 256
 train:
   batch_size: 131072
-  epochs: 100
-  lr: 0.004
-  l2: 0.4
-  negatives: 16
+  epochs: 38
+  lr: 0.012
+  l2: 0.28
+  negatives: 24

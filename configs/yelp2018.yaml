@@ -1,11 +1,11 @@
 # The paper's model with BPR on Yelp2018.
-# Not yet scored on test data.
 data:
   validation: 0
 model:
   layers: 8
 train:
-  batch_size: 131072
-  epochs: 140
-  lr: 0.004
+  batch_size: 262144
+  epochs: 170
+  lr: 0.01
+  damping: 0.85
   l2: 0.03
