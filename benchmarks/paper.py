@@ -20,13 +20,14 @@ CONFIGS = Path(__file__).parents[1] / "configs"
 METRICS = ("recall@20", "ndcg@20", "coverage@20")
 
 # Recall / NDCG / Coverage@20 as published (DLP-KDD 2021, Tables 3 to 5, Figures 4 and 5). "-" is not published.
+# The best configs stand beside the best published recall: ChebyCF's on Gowalla, and BSL's on Yelp2018.
 MAIN = {
     "gowalla": {
         "": ".1892 / - / .4968",
         "10-layers": ".1905 / .1606 / .591",
         "lightgcn": ".1830 / .1554 / .432",
-        "best": "",
-        "best-64": "",
+        "best": ".1941 / .1616 / -",
+        "best-64": ".1941 / .1616 / -",
         "bpr-mf": ".1291 / .1109 / -",
         "lr-gccf": "",
     },
@@ -34,8 +35,8 @@ MAIN = {
         "": ".0695 / - / .3745",
         "10-layers": ".0710 / .0584 / -",
         "lightgcn": ".0649 / .0530 / -",
-        "best": "",
-        "best-64": "",
+        "best": ".0744 / .0617 / -",
+        "best-64": ".0744 / .0617 / -",
         "bpr-mf": ".0433 / .0354 / -",
         "lr-gccf": "",
     },
@@ -117,7 +118,7 @@ def _section(title: str, out: Path) -> str:
     header = (
         "experiment",
         "ours: Recall / NDCG / Coverage@20",
-        "paper",
+        "published",
         "recall against it",
         "steps",
         "messages",

@@ -5,7 +5,7 @@ model:
   layers: 8
 train:
   batch_size: 262144
-  epochs: 170
-  lr: 0.01
+  epochs: 380
+  lr: 0.007
   damping: 0.85
   l2: 0.03
