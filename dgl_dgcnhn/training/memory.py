@@ -15,6 +15,7 @@ from dgl_dgcnhn.graph.assignment import MAX_PARTS
 from dgl_dgcnhn.kernels.fused import kernels_for
 from dgl_dgcnhn.model.network import recompute_span
 from dgl_dgcnhn.ranking.topk import SCORES_AT_A_TIME
+from dgl_dgcnhn.training.trainer import replays_steps, replicates_tables
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, 
     )
     # The weights and Adam's two moments; DDP adds its bucket, a dense gradient and the owned rows' copy. Damping's two
     # tables reuse a step's memory, unless they are whole ones.
-    replicated = ranks > 1 and config.runtime.parallel == "ddp"
+    replicated = replicates_tables(config, ranks)
     state = row * ((7 if config.train.damping else 5) * nodes + owned if replicated else 3 * owned)
     best = row * owned * (splits["valid"] > 0)
 
@@ -87,7 +88,7 @@ def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, 
     scores = 8 * min(SCORES_AT_A_TIME[device.type], ranked * summary["items"])
     ranking = 2 * row * owned + ranked * 24 * min(max(config.eval.k), summary["items"]) + scores + 8 * sizes["edges"]
     # A CUDA graph keeps the step's memory to itself.
-    replayed = device.type == "cuda" and ranks == 1 and config.runtime.cuda_graph
+    replayed = replays_steps(config, ranks, device)
     return int(graph + state + best + (step + ranking if replayed else max(step, ranking)))
 
 

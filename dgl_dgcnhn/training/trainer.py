@@ -30,6 +30,14 @@ class Diverged(UserError):
         return f"{self.args[0]}. Lower train.lr or model.layers, or find the layer with --debug."
 
 
+def replicates_tables(config: Config, ranks: int) -> bool:
+    return ranks > 1 and config.runtime.parallel == "ddp"
+
+
+def replays_steps(config: Config, ranks: int, device: torch.device) -> bool:
+    return device.type == "cuda" and ranks == 1 and config.runtime.cuda_graph
+
+
 def _synchronized(module: nn.Module) -> nn.Module:
     # Initial values are keyed by id, so the ranks already agree.
     return DistributedDataParallel(module, gradient_as_bucket_view=True, init_sync=False)
@@ -40,7 +48,7 @@ class Trainer:
         self.part, self.config, self.world = part, config, world
         self.steps_per_epoch = math.ceil(training_pairs / config.train.batch_size)
         self.total_steps = config.train.epochs * self.steps_per_epoch
-        self.replicated = world.size > 1 and config.runtime.parallel == "ddp"
+        self.replicated = replicates_tables(config, world.size)
         self.sampler = Sampler(part, config, world)
         self.shard = Shard.from_part(part, world)
         self.tables = Tables(part, config.model.dim, config.train.seed, self.replicated, world.device)
@@ -62,7 +70,7 @@ class Trainer:
             self.parameters.values(), lr=self._rate, betas=(0.9, config.train.beta2), fused=True, capturable=on_gpu
         )
         self._damping = Damping(config, self.tables, self.shard, world) if config.train.damping else None
-        replayed = on_gpu and world.size == 1 and config.runtime.cuda_graph
+        replayed = replays_steps(config, world.size, world.device)
         self._update: Callable[[], None] = Replay(self._descend) if replayed else self._descend
 
     def rate(self, step: int) -> float:
