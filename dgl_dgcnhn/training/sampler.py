@@ -23,17 +23,18 @@ class Sampler:
         indptr, liked, self.drawable, self.item_position = (torch.from_numpy(a).to(world.device) for a in arrays)
         self.liked, self.first = Adjacency(indptr, liked), int(users.offsets[world.rank])
         self.slots = torch.arange(config.train.batch_size, device=world.device)
-        self.keys = {stream: stream_key(config.train.seed, stream) for stream in Stream}
+        self.user_key, self.item_key = (stream_key(config.train.seed, s) for s in (Stream.USERS, Stream.ITEMS))
         self.negatives = config.negatives
         self.alone, self.kernels = world.size == 1, kernels_for(world.device)
 
     def draw(self, step: torch.Tensor) -> Batch:
         """Users as this rank's rows, and items as positions. `step` is on the device, where a CUDA graph reads it."""
-        slots, users = self.slots, self.kernels.draw_from(self.keys[Stream.USERS], step, self.drawable, len(self.slots))
+        slots, users = self.slots, self.kernels.draw_from(self.user_key, step, self.drawable, len(self.slots))
         if not self.alone:
             users -= self.first
             slots = ((users >= 0) & (users < len(self.liked))).nonzero().flatten()
             users = users[slots]
-        key = self.keys[Stream.ITEMS]
-        items = self.kernels.draw_items(key, step, slots, users, self.liked, self.item_position, self.negatives)
+        items = self.kernels.draw_items(
+            self.item_key, step, slots, users, self.liked, self.item_position, self.negatives
+        )
         return Batch(users, items)
