@@ -11,12 +11,14 @@ from scipy.sparse import csr_array
 
 import dgl_dgcnhn
 from benchmarks.measure import table
-from dgl_dgcnhn.config import DataConfig, Settings, parse_assignments
+from dgl_dgcnhn.config import DataConfig, Settings
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
-from dgl_dgcnhn.model.fold_in import FoldIn
+from dgl_dgcnhn.jobs.settings import parse_assignments
 from dgl_dgcnhn.ranking import metrics
-from dgl_dgcnhn.ranking.topk import TopK
-from dgl_dgcnhn.runs import FinishedRun
+from dgl_dgcnhn.ranking.scorers import DotProduct, Users
+from dgl_dgcnhn.ranking.topk import top_k
+from dgl_dgcnhn.serving.fold_in import FoldIn
+from dgl_dgcnhn.store.runs import FinishedRun
 
 
 def _train(data: Any, out: Path, settings: Settings, init_from: Path | None = None) -> FinishedRun:
@@ -28,10 +30,9 @@ def _train(data: Any, out: Path, settings: Settings, init_from: Path | None = No
 def _fold_in_table(run: FinishedRun, data: Dataset, new: np.ndarray) -> str:
     ids = pa.compute.index_in(run.ids("item"), data.ids["item"]).to_numpy()
     run_items, history = np.arange(len(ids)), data.train[new][:, ids]
-    vectors, degree = (
-        torch.from_numpy(run.rows.take("item", field, run_items)).float() for field in ("embedding", "degree")
-    )
-    liked, fold_in = np.split(history.indices, history.indptr[1:-1]), FoldIn(run)
+    stored = run.model.items
+    vectors, degree = (torch.from_numpy(column.take(run_items)).float() for column in (stored.embedding, stored.degree))
+    liked, fold_in = np.split(history.indices, history.indptr[1:-1]), FoldIn(run.model)
     nothing = torch.zeros(1, vectors.shape[1])
     methods = {
         "layers": (torch.cat([fold_in.embed(items) if len(items) else nothing for items in liked]), vectors),
@@ -41,7 +42,8 @@ def _fold_in_table(run: FinishedRun, data: Dataset, new: np.ndarray) -> str:
 
     def score(queries: torch.Tensor, keys: torch.Tensor, hidden: csr_array, truth: csr_array) -> str:
         users = np.flatnonzero(np.diff(truth.indptr))
-        lists = TopK(queries[users], 20, hidden[users]).offer(ids, keys).items
+        scorer = DotProduct(lambda items: keys[np.searchsorted(ids, items)])
+        lists = top_k(scorer, Users(queries, hidden)[users], 20, ids).items
         scores = metrics.accuracy(metrics.hits(lists, truth[users]), torch.from_numpy(np.diff(truth.indptr)[users]), 20)
         return " / ".join(f"{values.mean():.4f}" for values in scores.values())
 

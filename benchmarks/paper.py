@@ -11,12 +11,12 @@ import numpy as np
 
 import dgl_dgcnhn
 from benchmarks.measure import table
-from dgl_dgcnhn.config import Settings, parse_assignments
-from dgl_dgcnhn.progress import log, logging_to_stderr
+from dgl_dgcnhn.common.progress import log, logging_to_stderr
+from dgl_dgcnhn.config import Settings
+from dgl_dgcnhn.jobs.settings import parse_assignments
 from dgl_dgcnhn.ranking.metrics import in_groups
-from dgl_dgcnhn.runs import FinishedRun
+from dgl_dgcnhn.store.runs import FinishedRun
 
-CONFIGS = Path(__file__).parents[1] / "configs"
 METRICS = ("recall@20", "ndcg@20", "coverage@20")
 
 # Recall / NDCG / Coverage@20 as published (DLP-KDD 2021, Tables 3 to 5, Figures 4 and 5). "-" is not published.
@@ -141,7 +141,7 @@ def _degree_groups(out: Path, key: str) -> str:
     if not all(models):
         return f"{key}: not run.\n"
     users = np.arange(models[0][0].summary["users"])
-    ours, theirs = (np.mean([run.rows.take("user", "recall@20", users) for run in runs], 0) for runs in models)
+    ours, theirs = (np.mean([run.model.user_metric("recall@20").take(users) for run in runs], 0) for runs in models)
     rows, samples = [], []
 
     def cells(gain: np.ndarray, sample: np.ndarray) -> list[str]:
@@ -149,7 +149,7 @@ def _degree_groups(out: Path, key: str) -> str:
         return [f"{absolute:+.4f} [{low[0]:+.4f}, {high[0]:+.4f}]", f"{relative:+.1%} [{low[1]:+.1%}, {high[1]:+.1%}]"]
 
     gains = []
-    for group, mask in in_groups(models[0][0].rows.take("user", "degree", users)).items():
+    for group, mask in in_groups(models[0][0].model.users.degree.take(users)).items():
         a, b = ours[mask & ~np.isnan(ours)], theirs[mask & ~np.isnan(ours)]
         if len(a):
             samples.append(gain_intervals(a, b))
@@ -181,8 +181,7 @@ def main() -> None:
             if data.exists() and not (run / "metrics.json").exists():
                 log.info("== %s, seed %d", experiment.key, seed)
                 settings = experiment.settings | {"train.seed": seed} | parse_assignments(options.set)
-                config = CONFIGS / f"{experiment.config}.yaml"
-                dgl_dgcnhn.train(data, run, config=config, settings=settings, resume=run.exists())
+                dgl_dgcnhn.train(data, run, config=experiment.config, settings=settings, resume=run.exists())
     sections = [_section(title, options.out) for title in dict.fromkeys(e.section for e in experiments())]
     groups = [_degree_groups(options.out, key) for key in ("gowalla/dgcn-hn", "gowalla/10-layers")]
     page = "\n".join([*sections, "## Recall@20 by user degree\n", *groups])

@@ -10,8 +10,8 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.world import World
-from dgl_dgcnhn.graph.parts import Part
 from dgl_dgcnhn.graph.shard import Embeddings
+from dgl_dgcnhn.store.parts import Part
 from dgl_dgcnhn.training.sampler import Sampler
 
 

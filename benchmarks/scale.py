@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ import torch
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, table
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.demo import planted_pairs
-from dgl_dgcnhn.graph.partition import partition
-from dgl_dgcnhn.graph.parts import Manifest, read_manifest
+from dgl_dgcnhn.jobs.partition import partition
+from dgl_dgcnhn.store.parts import Manifest, read_manifest
 
 CPU = torch.device("cpu")
 # Both are ranked against all items, so a small share keeps evaluation short while it still runs every path.
@@ -88,7 +89,7 @@ def _partition_table(bench: Bench) -> str:
         (4, "metis", "parquet"),
     ):
         _, manifest, (seconds, peak) = bench.partition(parts, method, source)
-        total = {name: sum(part[name] for part in manifest.parts) for name in manifest.parts[0]}
+        total = sum(map(Counter, manifest.parts), Counter[str]())
         halo = (total["halo_users"] + total["halo_items"]) / (total["users"] + total["items"])
         rows.append(
             [
@@ -109,7 +110,7 @@ def _job_table(bench: Bench, jobs: list[tuple[int, list[str]]]) -> str:
     for ranks, settings in jobs:
         job = bench.job(ranks, settings)
         memory = job["peak"] // MIB, f"{job['peak'] / single['peak']:.0%}", f"{job['estimate'] / job['peak'] - 1:+.0%}"
-        sent = (f"{job[name] / MIB:.0f}" if ranks > 1 else "" for name in ("rows_sent", "sent"))
+        sent = (f"{job[name] / MIB:.0f}" if ranks > 1 else "" for name in ("rows_sent", "sent", "sent_estimate"))
         rows.append([ranks, " ".join(settings), f"{job['step']:.2f}", *memory, *sent])
     header = (
         "ranks",
@@ -120,6 +121,7 @@ def _job_table(bench: Bench, jobs: list[tuple[int, list[str]]]) -> str:
         "estimate's error",
         "rows sent, MiB",
         "all sent, MiB",
+        "its estimate, MiB",
     )
     return table(header, rows)
 

@@ -9,12 +9,17 @@ import torch
 
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, seconds, table
 from benchmarks.peer import Peer
-from dgl_dgcnhn.config import Config, Settings, make_config, parse_assignments
+from dgl_dgcnhn.config import Config, Settings, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.distributed.world import choose_device, join
 from dgl_dgcnhn.graph.partition import Partitioner
-from dgl_dgcnhn.graph.parts import Part
-from dgl_dgcnhn.training.evaluation import Evaluator
+from dgl_dgcnhn.jobs.settings import parse_assignments
+from dgl_dgcnhn.ranking.evaluation import Evaluator
+from dgl_dgcnhn.ranking.owned import rows_from_owners
+from dgl_dgcnhn.ranking.scorers import DotProduct
+from dgl_dgcnhn.ranking.topk import Ranker
+from dgl_dgcnhn.store.parts import Part
+from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.trainer import Trainer
 
 OURS: dict[str, Settings] = {
@@ -34,7 +39,7 @@ def _contender(name: str, part: Part, settings: Settings) -> Any:
     config = make_config(settings | OURS.get(name, {}))
     world = join(config.runtime)
     pairs = len(part.nodes["user"].indices)
-    model = Peer(part, config, world, PEERS[name]) if name in PEERS else Trainer(part, config, world, pairs)
+    model = Peer(part, config, world, PEERS[name]) if name in PEERS else Trainer(LocalModel(part, config, world), pairs)
     for step in range(_WARM_UP_STEPS[world.device.type]):
         model.step(step)
     return model
@@ -75,7 +80,9 @@ def compare(data: str, settings: Settings, rounds: int) -> str:
             model.step(step)
 
     def evaluate(model: Any) -> None:
-        evaluator.score(evaluator.lists(model.embeddings()))
+        final = (model.model if isinstance(model, Trainer) else model).embeddings()
+        scorer = DotProduct(partial(rows_from_owners, part.nodes["item"], final["item"], world))
+        evaluator.score(evaluator.rank(Ranker(scorer, scorer), final["user"]))
 
     # Taking turns spreads the machine's changing load evenly over the contenders.
     turns = [
@@ -98,11 +105,11 @@ def compare(data: str, settings: Settings, rounds: int) -> str:
 
 
 def profile(data: str, settings: Settings, steps: int = 10) -> str:
-    model = _contender("fused", _load(data, make_config(settings)), settings | {"runtime.cuda_graph": False})
+    trainer = _contender("fused", _load(data, make_config(settings)), settings | {"runtime.cuda_graph": False})
     with torch.profiler.profile() as profiler:
         for step in range(steps):
-            model.step(step)
-    on_gpu = model.world.device.type == "cuda"
+            trainer.step(step)
+    on_gpu = trainer.model.world.device.type == "cuda"
     costs = {e.key: e.self_device_time_total if on_gpu else e.self_cpu_time_total for e in profiler.key_averages()}
     largest = sorted(costs, key=costs.__getitem__, reverse=True)[:8]
     return table(

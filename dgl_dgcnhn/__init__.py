@@ -9,11 +9,11 @@ from dgl_dgcnhn.errors import UserError
 if TYPE_CHECKING:
     from dgl_dgcnhn.graph.dgl_import import dgl
     from dgl_dgcnhn.model.layer import HybridConv
-    from dgl_dgcnhn.recommender import Recommender
+    from dgl_dgcnhn.serving.recommender import Recommender
 
 __all__ = ["HybridConv", "Recommender", "UserError", "dgl", "inspect", "load", "train"]
 
-_LOADED_ON_USE = {"HybridConv": "model.layer", "Recommender": "recommender", "dgl": "graph.dgl_import"}
+_LOADED_ON_USE = {"HybridConv": "model.layer", "Recommender": "serving.recommender", "dgl": "graph.dgl_import"}
 
 
 def __getattr__(name: str) -> Any:

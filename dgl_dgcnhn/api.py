@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dgl_dgcnhn.config import gather_settings, make_config
+from dgl_dgcnhn.config import make_config
+from dgl_dgcnhn.jobs.settings import gather_settings
 
 if TYPE_CHECKING:
-    from dgl_dgcnhn.recommender import Recommender
+    from dgl_dgcnhn.serving.recommender import Recommender
 
 PathLike = str | Path
 
@@ -15,10 +16,10 @@ PathLike = str | Path
 def inspect(data: Any, *, config: PathLike | None = None, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Sizes, dropped rows by reason, and degrees. The arguments are those of `train`."""
     from dgl_dgcnhn.data.dataset import read_dataset
-    from dgl_dgcnhn.graph.parts import holds_parts, read_manifest
+    from dgl_dgcnhn.store.parts import holds_parts, read_manifest
 
     checked = make_config(gather_settings(config, settings))
-    return read_manifest(Path(data)).summary if holds_parts(data) else read_dataset(data, checked.data).summary()
+    return dict(read_manifest(Path(data)).summary if holds_parts(data) else read_dataset(data, checked.data).summary())
 
 
 def train(
@@ -33,16 +34,16 @@ def train(
     """Trains into the folder `out`. Under torchrun, every rank makes the same call.
 
     `data` is a path, "demo", an Arrow table, a DataFrame, or a SciPy sparse matrix of users x items. `config` is a
-    YAML file, and `settings` override it, as in `{"train.epochs": 50}`.
+    YAML file or a ready config's name, and `settings` override it, as in `{"train.epochs": 50}`.
     """
     stated = gather_settings(config, settings)
-    from dgl_dgcnhn.training import job
+    from dgl_dgcnhn.jobs import train as job
 
     job.train(data, Path(out), stated, resume, None if init_from is None else Path(init_from))
     return load(out, stated.get("runtime.device", "auto"))
 
 
 def load(run: PathLike, device: str = "auto") -> "Recommender":
-    from dgl_dgcnhn.recommender import Recommender
+    from dgl_dgcnhn.serving.recommender import Recommender
 
     return Recommender(run, device)

@@ -1,14 +1,13 @@
-"""Typed, validated settings. docs/configuration.md describes each one."""
+"""Typed, validated settings. `make docs` copies the text below each into docs/configuration.md."""
 
 import difflib
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from dgl_dgcnhn.errors import UserError, first_line
+from dgl_dgcnhn.errors import UserError
 
 Settings = dict[str, Any]  # by dotted key, such as "train.lr"
 Norm = Literal["left", "symmetric", "right"]
@@ -38,21 +37,37 @@ class Section(BaseModel):
 
 class DataConfig(Section):
     validation: Share = 0.1
+    """share held out of train; with 0, the last epoch is kept"""
     test: Share = 0.1
+    """share held out for test"""
     split: Literal["random", "time", "leave_last"] = "random"
+    """`random`, `time` or `leave_last`"""
     seed: Seed = 0
+    """of the random split"""
     format: Literal["auto", "table", "adjacency", "parquet", "jsonl"] = "auto"
+    """`table`, `adjacency`, `parquet` or `jsonl`; `auto` recognizes it"""
     user_column: str | None = None
+    """the user column's name, if it is not a usual one"""
     item_column: str | None = None
+    """likewise for the item"""
     time_column: str | None = None
+    """likewise for the time"""
     rating_column: str | None = None
+    """likewise for the rating"""
     columns: Annotated[tuple[str, ...], Listed] | None = None
+    """names for the columns of a file without a header"""
     delimiter: str | None = None
+    """characters, `tab` or `space`; recognized by default"""
     quoted: bool = True
+    """whether `"` encloses CSV values"""
     encoding: str = "utf-8"
+    """a Python codec name"""
     time_format: str | None = None
+    """as for `strptime`; recognized by default"""
     min_rating: float | None = None
+    """drop rows with a lower rating"""
     k_core: Annotated[int, Field(ge=0)] = 0
+    """drop users and items until each has this many interactions"""
 
     @field_validator("encoding")
     @classmethod
@@ -66,12 +81,24 @@ class DataConfig(Section):
 
 class ModelConfig(Section):
     layers: Annotated[int, Field(ge=0, le=1000)] = 8
+    """0 is matrix factorization. Up to 1000, though with the residual, scores overflow float32 at about 70"""
     dim: Count = 64
+    """any width; CPUs compute in multiples of 32"""
     norms: Annotated[tuple[Norm, ...], Listed, Field(min_length=1)] = ("left", "symmetric")
+    """any subset of `left`, `symmetric` and `right`"""
     mixing: Mixing = "attention"
+    """`attention`, `average`, or `learned`: `W1 leaky_relu(W2 (agg * (1 + h)))` with weights for each layer"""
     residual: bool = True
+    """add a layer's input to its output"""
     holistic: bool = True
+    """score with the mean of all layers, not the last"""
     left_bias: float = 0.0
+    """added to left normalization's attention score; more gives more diverse lists"""
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether a layer is the paper's, for which there is a kernel of its own."""
+        return self.norms == ("left", "symmetric") and self.mixing == "attention"
 
     @field_validator("norms", mode="before")
     @classmethod
@@ -93,24 +120,42 @@ class ModelConfig(Section):
 
 class TrainConfig(Section):
     epochs: Count = 200
+    """an epoch draws as many slots as there are training pairs"""
     batch_size: Count = 131_072
+    """over all ranks. Every step propagates the whole graph, so large batches are nearly free"""
     lr: Annotated[float, Field(ge=0)] = 0.004
+    """Adam's rate"""
     schedule: Literal["constant", "cosine"] = "cosine"
+    """`cosine` decays it to zero; or `constant`"""
     beta2: Share = 0.95
+    """Adam's second decay rate. Early gradients are far larger than later ones, and the usual 0.999 remembers them
+    for a whole short run"""
     damping: Share = 0.0
+    """from 0 to below 1. Speeds up deep residual models: see [Training](training.md#fewer-steps-for-deep-models)"""
     l2: Annotated[float, Field(ge=0)] | None = None
+    """on the batch's layer-0 rows; by default it follows the depth and the negatives"""
     loss: Loss = "bpr"
+    """`bpr`, or `softmax`: cross entropy on dot products, over a slot's positive and negatives"""
     negatives: Count | None = None
+    """drawn for each slot. `bpr` takes the highest-scoring one, and draws 1 by default; `softmax` takes all, and
+    draws 32"""
     seed: Seed = 0
+    """of the initial values and the draws"""
     eval_every: Count = 10
+    """epochs between validations"""
     patience: Annotated[int, Field(ge=0)] = 5
+    """validations without a better score before stopping; 0 never stops"""
     checkpoint_every: Count = 50
+    """epochs between checkpoints"""
     checkpoint_minutes: Annotated[float, Field(gt=0)] = 10.0
+    """the longest time between checkpoints"""
 
 
 class EvalConfig(Section):
     k: Annotated[tuple[Count, ...], Listed, Field(min_length=1)] = (10, 20, 50)
+    """list lengths for the test metrics"""
     monitor: Annotated[str, Field(pattern=r"^(recall|ndcg)@[1-9][0-9]*$")] = "recall@20"
+    """`recall@K` or `ndcg@K`; picks the best epoch"""
 
     @property
     def monitor_k(self) -> int:
@@ -119,15 +164,26 @@ class EvalConfig(Section):
 
 class RuntimeConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`cpu` or `cuda`; `auto` takes a GPU if there is one"""
     kernel: Kernel = "auto"
+    """`fused`, which `auto` always picks, or `stock`"""
     parallel: Literal["ddp", "sharded"] = "ddp"
+    """or `sharded`; see [scaling](scaling.md)"""
     precision: Precision = "float32"
+    """`bfloat16` halves what crosses an edge and a halo. Parameters, sums and the batch's item rows stay float32.
+    Rank counts then agree up to bfloat16 rounding. `stock` only rounds its messages, and gains no speed"""
     backend: Literal["auto", "nccl", "gloo"] = "auto"
+    """`nccl` or `gloo`; `auto` takes NCCL when each rank has its own GPU"""
     recompute: bool = False
+    """recompute activations in backward; their memory then grows with the square root of the depth"""
     cuda_graph: bool = True
+    """on a single GPU, replay the step as a CUDA graph"""
     threads: Count | None = None
+    """for each rank; by default its share of the cores"""
     memory_limit_gib: Annotated[float, Field(gt=0)] | None = None
+    """for each rank; replaces the measured free memory in the check before training"""
     tensorboard: bool = False
+    """log to `RUN/tensorboard`; needs the `tensorboard` extra"""
 
 
 class Config(Section):
@@ -150,7 +206,7 @@ class Config(Section):
         return self.train.negatives or (1 if self.train.loss == "bpr" else 32)
 
     def settings(self) -> Settings:
-        return _flatten(self.model_dump(mode="json"))
+        return flatten(self.model_dump(mode="json"))
 
     def resolved(self) -> "Config":
         """With the automatic values written out, so that a stored run doesn't depend on a release's defaults."""
@@ -160,11 +216,11 @@ class Config(Section):
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
     flat: Settings = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
-            flat |= _flatten(value, f"{prefix}{key}.")
+            flat |= flatten(value, f"{prefix}{key}.")
         elif not (value is None and not prefix and key in Config.model_fields):
             flat[f"{prefix}{key}"] = value
     return flat
@@ -193,32 +249,3 @@ def make_config(settings: Settings) -> Config:
             raise UserError(f"{reason}.") from None
         key = ".".join(map(str, fault["loc"][:2]))
         raise UserError(f"{key} can't be {fault['input']!r}: {reason[0].lower()}{reason[1:]}.") from None
-
-
-def parse_assignments(assignments: Iterable[str]) -> Settings:
-    """Values stay text until validation, so that a column named `no` or `007` is not taken for something else."""
-    settings: Settings = {}
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not equals:
-            raise UserError(f"{assignment!r} has no value. Write KEY=VALUE, such as train.lr=0.01.")
-        settings[key.strip()] = None if value == "null" else value
-    return settings
-
-
-def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None = None) -> Settings:
-    """Only what the user stated: a YAML file's values, then `overrides`, nested or dotted."""
-    tree: Any = {}
-    if file is not None:
-        try:
-            tree = yaml.safe_load(Path(file).read_bytes()) or {}
-        except OSError as error:
-            raise UserError(f"Can't open the config {file}: {first_line(error)}. Check the path.") from None
-        except yaml.YAMLError as error:
-            raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())[:200]}. Correct it.") from None
-        if not isinstance(tree, dict):
-            raise UserError(f"{file} holds no settings. Write sections such as `train: {{lr: 0.01}}`.")
-    settings = _flatten(tree) | _flatten(overrides or {})
-    for key in settings:
-        check_key(key)
-    return settings

@@ -6,7 +6,10 @@ from support import QUICK, error_lines
 
 import dgl_dgcnhn
 from dgl_dgcnhn.cli import main
+from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.demo import planted_pairs
+from dgl_dgcnhn.kernels import cpu
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,3 +52,14 @@ def cli(capsys):
         return SimpleNamespace(out=out, err=err)
 
     return call
+
+
+@pytest.fixture
+def wrong_gradient(monkeypatch):
+    backward = cpu.hybrid_backward
+    monkeypatch.setattr(cpu, "hybrid_backward", lambda *arguments: [1.01 * grad for grad in backward(*arguments)])
+
+
+@pytest.fixture(scope="session")
+def data(events):
+    return read_dataset(events, DataConfig())

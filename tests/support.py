@@ -1,24 +1,30 @@
 """Small data, and ways to run the product."""
 
+import importlib.metadata
+import importlib.util
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import reference
 import torch
+from packaging.version import Version
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.graph.partition import Partitioner
-from dgl_dgcnhn.runs import FinishedRun
+from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.trainer import Trainer
 
 TESTS = Path(__file__).parent
@@ -27,6 +33,8 @@ INPUTS = TESTS / "inputs"
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 LOOPBACK["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+_triton = importlib.metadata.version("triton") if importlib.util.find_spec("triton") else "0"
+needs_interpreter = pytest.mark.skipif(Version(_triton) < Version("3.9"), reason="needs Triton 3.9's interpreter")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 # Four steps an epoch on the `events` fixture.
@@ -48,14 +56,18 @@ def dataset_of(matrix):
     return Dataset(ids, csr_array(matrix), nothing, nothing, {})
 
 
-def trainer_of(matrix, settings=None, device="cpu"):
+def model_of(matrix, settings=None, device="cpu"):
     part = Partitioner(dataset_of(matrix), 1).part(0)
-    return Trainer(part, make_config(settings or {}), World(torch.empty(0, device=device).device), int(matrix.sum()))
+    return LocalModel(part, make_config(settings or {}), World(torch.empty(0, device=device).device))
 
 
-def by_id(trainer, rows):
+def trainer_of(matrix, settings=None, device="cpu"):
+    return Trainer(model_of(matrix, settings, device), int(matrix.sum()))
+
+
+def by_id(model, rows):
     """Users and then items, in the order of their ids."""
-    return torch.cat([rows[t][np.argsort(trainer.part.nodes[t].ids)] for t in ("user", "item")])
+    return torch.cat([rows[t][np.argsort(model.part.nodes[t].ids)] for t in ("user", "item")])
 
 
 def flags(settings):
@@ -81,13 +93,23 @@ def execute(command, check=True, env=None, **options):
     return result
 
 
+def pass_interpreted(tests, scratch):
+    """Runs a file of tests under Triton's interpreter. Each function in it must run and pass; none may skip."""
+    options = "-q", "-p", "no:cacheprovider", "--basetemp", scratch / "tmp", "--junitxml", scratch / "results.xml"
+    execute([sys.executable, "-m", "pytest", *options, tests], env={"TRITON_INTERPRET": "1"})
+    cases = list(ElementTree.parse(scratch / "results.xml").iter("testcase"))
+    defined = set(re.findall(r"^def (test_\w+)", tests.read_text(), re.MULTILINE))
+    assert {case.get("name").partition("[")[0] for case in cases} == defined != set()
+    assert not [case.get("name") for case in cases if len(case)]
+
+
 def error_lines(stderr):
     return [line for line in stderr.splitlines() if line.startswith("Error: ")]
 
 
 def stored_rows(run, field="embedding"):
     run = FinishedRun(run)
-    return [run.rows.take(t, field, np.arange(run.summary[f"{t}s"])) for t in ("user", "item")]
+    return [getattr(run.model.nodes(t), field).take(np.arange(run.summary[f"{t}s"])) for t in ("user", "item")]
 
 
 def assert_same_run(actual, expected, tolerance=1e-5):

@@ -7,13 +7,14 @@ import pytest
 from support import QUICK, ROOT, execute, flags
 
 from benchmarks import paper
-from dgl_dgcnhn.config import gather_settings, make_config
-from dgl_dgcnhn.runs import FinishedRun
+from dgl_dgcnhn.config import make_config
+from dgl_dgcnhn.jobs.settings import gather_settings
+from dgl_dgcnhn.store.runs import FinishedRun
 
 
 def test_every_experiment_has_valid_settings_and_its_own_folder():
     experiments = list(paper.experiments())
-    configs = [make_config(gather_settings(paper.CONFIGS / f"{e.config}.yaml", e.settings)) for e in experiments]
+    configs = [make_config(gather_settings(e.config, e.settings)) for e in experiments]
     assert len({e.key for e in experiments}) == len(experiments) and {c.data.validation for c in configs} == {0}
 
 

@@ -8,6 +8,7 @@ import pytest
 from support import LOOPBACK, QUICK, ROOT, assert_same_run, execute, flags, free_port
 
 import dgl_dgcnhn
+from docs import settings_tables
 
 
 def blocks(page, language):
@@ -26,6 +27,12 @@ def test_the_guide(tmp_path):
         bought = {(row["Customer ID"], row["SKU"]) for row in csv.DictReader(file) if row["rating"] != "1"}
     assert not bought & {(row["user"], row["item"]) for row in lists}
     assert dgl_dgcnhn.load(tmp_path / "tuesday").recommend("c-new", 1)["source"].to_pylist() == ["model"]
+
+
+def test_the_settings_tables_are_those_of_the_definitions():
+    page = settings_tables.PAGE.read_text()
+    assert settings_tables.with_current_tables(page) == page, "run `make docs`"
+    assert settings_tables.with_current_tables(page.replace("| 0.004 |", "| 4 |")) == page
 
 
 def test_the_layer_example():

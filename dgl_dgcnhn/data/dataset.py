@@ -16,10 +16,10 @@ from dgl_dgcnhn.data.sources import check_size, concatenate, read_events
 from dgl_dgcnhn.data.splits import hold_out
 from dgl_dgcnhn.data.values import time_order
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.store.dataset import SplitSizes, Summary
 
 log = logging.getLogger(__name__)
 
-NODE_TYPES = ("user", "item")
 SPLITS = ("train", "valid", "test")
 _TRAIN, _VALID, _TEST = range(3)
 
@@ -54,13 +54,13 @@ class Dataset:
             digest.update(np.ascontiguousarray(matrix.indices, "<i4").data)
         return digest.hexdigest()
 
-    def summary(self) -> dict[str, Any]:
-        sizes = {split: int(getattr(self, split).nnz) for split in SPLITS}
+    def summary(self) -> Summary:
+        sizes = SplitSizes(train=int(self.train.nnz), valid=int(self.valid.nnz), test=int(self.test.nnz))
         quantiles = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "p90": 0.9, "p99": 0.99, "max": 1}
         return {
             "users": len(self.ids["user"]),
             "items": len(self.ids["item"]),
-            "interactions": sum(sizes.values()),
+            "interactions": sizes["train"] + sizes["valid"] + sizes["test"],
             "dropped": self.dropped,
             "splits": sizes,
             "unseen_in_training": {f"{t}s": int(np.sum(d == 0)) for t, d in self.degrees("train").items()},
@@ -167,7 +167,7 @@ def read_dataset(data: Any, config: DataConfig) -> Dataset:
     return Dataset({"user": user_ids, "item": item_ids}, train, valid, test, dict(+dropped))
 
 
-def describe(summary: dict[str, Any]) -> None:
+def describe(summary: Summary) -> None:
     splits, unseen = summary["splits"], summary["unseen_in_training"]
     log.info(
         f"{summary['users']:,} users, {summary['items']:,} items; "

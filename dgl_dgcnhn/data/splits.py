@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
 from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.hashing import Stream, mix, stream_key
 
 
 def _random(users: np.ndarray, items: np.ndarray, share: float, key: int) -> np.ndarray:

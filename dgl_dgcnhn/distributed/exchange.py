@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from dgl_dgcnhn import buffers
+from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.distributed.world import World
 
 

@@ -2,11 +2,12 @@
 
 import atexit
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -14,6 +15,8 @@ import torch.distributed as dist
 
 from dgl_dgcnhn.config import RuntimeConfig
 from dgl_dgcnhn.errors import UserError
+
+T = TypeVar("T")
 
 # Ranks wait this long while rank 0 partitions raw data. A dead rank is noticed at once, by its closed sockets.
 _PATIENCE = timedelta(hours=6)
@@ -56,14 +59,25 @@ class World:
     @contextmanager
     def together(self) -> Iterator[None]:
         """A `UserError` on any rank is raised on all of them, so none is left waiting. No collectives inside."""
-        failure = None
         try:
             yield
         except UserError as error:
-            failure = error
-        for error_of_rank in self.gather(failure):
-            if error_of_rank is not None:
-                raise error_of_rank
+            self._raise_first(error)
+        else:
+            self._raise_first(None)
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Only rank 0 does `work`. Every rank gets its small result, or its `UserError`."""
+        with self.together():
+            result = work() if self.leads else None
+        return self.gather(result)[0]
+
+    def _raise_first(self, own: UserError | None) -> None:
+        errors = [error for error in self.gather(own) if error is not None]
+        del own  # a frame that holds the error it raises is a reference cycle, and would keep the tables alive
+        del errors[1:]
+        if errors:
+            raise errors.pop()
 
 
 def restart_count() -> int:
@@ -98,6 +112,25 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
+_ours: list[Any] = []  # the process group, unless the caller made it
+
+
+def _leave() -> None:
+    if _ours and dist.is_initialized() and not hasattr(sys, "last_value"):  # which an uncaught exception sets
+        _ours.clear()
+        dist.destroy_process_group()
+
+
+@contextmanager
+def joined(runtime: RuntimeConfig) -> Iterator[World]:
+    """For a whole job. After a failure, other ranks may be stuck in a collective, and NCCL's farewell would wait for
+    them forever. So only a process whose last job succeeded says it."""
+    atexit.unregister(_leave)
+    yield join(runtime)
+    atexit.unregister(_leave)
+    atexit.register(_leave)
+
+
 def join(runtime: RuntimeConfig) -> World:
     """This process's place under torchrun, or a world of one. The process group lasts until the process ends."""
     size, local_size = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -117,5 +150,5 @@ def join(runtime: RuntimeConfig) -> World:
         store = dist.PrefixStore(f"attempt-{restart_count()}", store)
         backends = "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo"
         dist.init_process_group(backends, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        _ours.append(dist.group.WORLD)
     return World(device, dist.get_rank(), dist.get_world_size(), local_size)

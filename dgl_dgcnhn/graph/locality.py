@@ -1,10 +1,10 @@
 """Clusters of neighbouring nodes. Stored together, their rows are often still in cache when an edge needs them."""
 
 import numpy as np
-from numba import njit
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.progress import progress_bar
+from dgl_dgcnhn.common.jit import cached
+from dgl_dgcnhn.common.progress import progress_bar
 
 # About what a core's private cache holds at 64 columns.
 _CLUSTER_NODES = 1000
@@ -12,7 +12,7 @@ _PASSES = 8
 _RESOLUTION = 4.0
 
 
-@njit(cache=True)
+@cached
 def _move_nodes(
     indptr: np.ndarray, indices: np.ndarray, own: np.ndarray, other: np.ndarray, volume: np.ndarray
 ) -> None:

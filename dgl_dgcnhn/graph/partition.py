@@ -2,18 +2,16 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from dgl_dgcnhn import storage
+from dgl_dgcnhn.common.progress import progress_bar
 from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.data.dataset import NODE_TYPES, Dataset, describe, read_dataset
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.graph import assignment
 from dgl_dgcnhn.graph.locality import find_clusters
-from dgl_dgcnhn.graph.parts import HeldOut, Lookup, Manifest, Nodes, Part, write_lookup, write_manifest, write_part
-from dgl_dgcnhn.progress import progress_bar
+from dgl_dgcnhn.store.dataset import NODE_TYPES, write_ids
+from dgl_dgcnhn.store.parts import HeldOut, Lookup, Manifest, Nodes, Part, write_lookup, write_manifest, write_part
 
 log = logging.getLogger(__name__)
 
@@ -73,21 +71,9 @@ def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> M
         sizes.append(part.sizes())
         checksums.append(part.checksum())
     write_lookup(folder, partitioner.lookup)
-    checksums.append(storage.checksum(vars(partitioner.lookup).values()))
-    for ntype, ids in dataset.ids.items():
-        storage.write_ids(storage.ids_path(folder, ntype), ids)
+    checksums.append(partitioner.lookup.checksum())
+    write_ids(folder, dataset.ids)
     settings = config.model_dump(mode="json")
     manifest = Manifest(dataset.fingerprint(), settings, dataset.summary(), partitioner.method, sizes, checksums)
     write_manifest(folder, manifest)
     return manifest
-
-
-def partition(data: Any, parts: int, out: Path, config: DataConfig, method: str = "auto") -> Manifest:
-    assignment.check_request(parts, method)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
-    log.info("Reading %s.", data)
-    dataset = read_dataset(data, config)
-    describe(dataset.summary())
-    with storage.staged(out) as staging:
-        return write_parts(Partitioner(dataset, parts, method), config, staging)

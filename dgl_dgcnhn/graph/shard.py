@@ -7,8 +7,8 @@ import torch
 from dgl_dgcnhn.distributed.exchange import Exchange
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.graph.dgl_import import DGLBlock, dgl
-from dgl_dgcnhn.graph.parts import Part
 from dgl_dgcnhn.graph.relation import Adjacency, Relation
+from dgl_dgcnhn.store.parts import Part
 
 EdgeType = tuple[str, str, str]
 Embeddings = dict[str, torch.Tensor]  # by node type
@@ -27,15 +27,15 @@ class Shard(DGLBlock):
     relations: dict[EdgeType, Relation]
     halos: dict[str, Exchange]
     relation: Relation  # on the one-relation view that `update_all` hands to an operator
-    _feature_device = torch.device("cpu")
+    feature_device = torch.device("cpu")
 
     @property
     def device(self) -> torch.device:
-        return self._feature_device
+        return self.feature_device
 
     def __getitem__(self, etype: Any) -> "Shard":
         view = super().__getitem__(etype)
-        view._feature_device, view.relation = self.device, self.relations[view.canonical_etypes[0]]
+        view.feature_device, view.relation = self.device, self.relations[view.canonical_etypes[0]]
         return view
 
     def with_halo(self, h: Embeddings, wire: torch.dtype) -> Embeddings:
@@ -54,7 +54,7 @@ class Shard(DGLBlock):
         )
         block.__class__ = Shard
         block.relations, block.halos = relations, halos
-        block._feature_device = next(iter(relations.values())).dst_rsqrt.device
+        block.feature_device = next(iter(relations.values())).dst_rsqrt.device
         return block
 
     @staticmethod
@@ -75,22 +75,3 @@ class Shard(DGLBlock):
             for ntype, nodes in part.nodes.items()
         }
         return Shard.of(relations, halos)
-
-    @staticmethod
-    def from_graph(graph: Any, device: torch.device) -> "Shard":
-        """Of any DGL graph or block in which each node type receives messages over one relation."""
-        receivers = [dst for _, _, dst in graph.canonical_etypes]
-        if len(set(receivers)) < len(receivers):
-            raise ValueError("A node type receives several relations. Wrap the layer in dgl.nn.HeteroGraphConv.")
-        relations = {}
-        for etype in graph.canonical_etypes:
-            indptr, indices, _ = graph.adj_tensors("csc", etype=etype)
-            src, dst = graph.srcnodes[etype[0]].data, graph.dstnodes[etype[2]].data
-            if "degree" in src and "degree" in dst:
-                degrees = src["degree"], dst["degree"]
-            elif graph.is_block:
-                raise ValueError("A block hides its nodes' true degrees. Set ndata['degree'] on the whole graph first.")
-            else:
-                degrees = graph.out_degrees(etype=etype), graph.in_degrees(etype=etype)
-            relations[etype] = Relation(Adjacency(indptr.long().to(device), indices.int().to(device)), *degrees)
-        return Shard.of(relations, {})

@@ -1,24 +1,16 @@
 """The fused operators with their hand-written backward passes, over the kernels of a tensor's device."""
 
-import importlib
-import importlib.util
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
-from dgl_dgcnhn import buffers
+from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Norm
-from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.relation import Relation
+from dgl_dgcnhn.kernels.interface import kernels_for
 from dgl_dgcnhn.kernels.norms import POWERS
-
-
-def kernels_for(device: torch.device) -> Any:
-    if device.type == "cuda" and importlib.util.find_spec("triton") is None:
-        raise UserError("Training on a GPU needs Triton. Install it, or use runtime.device=cpu")
-    return importlib.import_module(f"dgl_dgcnhn.kernels.{device.type}")
 
 
 def _padded(x: torch.Tensor) -> torch.Tensor:
@@ -49,7 +41,8 @@ class _Hybrid(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         relation, residual, dim = ctx.state
-        grads = kernels_for(grad.device).hybrid_backward(relation, grad.contiguous(), *ctx.saved_tensors, residual, dim)
+        h, diff, alpha = ctx.saved_tensors
+        grads = kernels_for(grad.device).hybrid_backward(relation, grad.contiguous(), h, diff, alpha, residual, dim)
         return *grads, None, None, None, None, None
 
 
@@ -59,6 +52,15 @@ def hybrid_attention(
     """The paper's layer: left and symmetric normalization from one read of each neighbour, mixed by attention."""
     dim = h_dst.shape[1]
     return _trimmed(_Hybrid.apply(_padded(h_src), _padded(h_dst), relation, residual, bias, wire, dim), dim)
+
+
+def hybrid_with_weight(
+    relation: Relation, h_src: torch.Tensor, h_dst: torch.Tensor, residual: bool, bias: float, wire: torch.dtype
+) -> torch.Tensor:
+    """`hybrid_attention` without a gradient, and with the weight of left as one more column."""
+    dim, x = h_dst.shape[1], buffers.cast(_padded(h_src), wire)
+    out, _, alpha = kernels_for(x.device).hybrid_forward(relation, x, _padded(h_dst), residual, bias, dim)
+    return torch.cat([out[:, :dim], alpha[:, None]], 1)
 
 
 def _edge_weights(relation: Relation, norms: tuple[Norm, ...], backward: bool) -> torch.Tensor:
@@ -110,7 +112,9 @@ class _PairScores(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *kernels_for(grad.device).pair_gradients(*ctx.saved_tensors, grad.contiguous()), None, None
+        user_rows, item_rows, users, items = ctx.saved_tensors
+        grads = kernels_for(grad.device).pair_gradients(user_rows, item_rows, users, items, grad.contiguous())
+        return *grads, None, None
 
 
 def pair_scores(

@@ -1,29 +1,24 @@
 """The DGCN-HN layer."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from dgl_dgcnhn.config import Kernel, Mixing, Norm, Precision, make_config
+from dgl_dgcnhn.config import Config, Kernel, Mixing, Norm, Precision, make_config
+from dgl_dgcnhn.graph.foreign import as_shard
 from dgl_dgcnhn.graph.shard import EdgeType, Embeddings, Shard
 from dgl_dgcnhn.kernels.norms import POWERS, WIRE
-from dgl_dgcnhn.model.messages import average_reduce, copy_message, hybrid_message, hybrid_reduce, stock_reduce
+from dgl_dgcnhn.model.messages import (
+    average_reduce,
+    copy_message,
+    hybrid_message,
+    hybrid_reduce,
+    stock_reduce,
+    weighing_reduce,
+)
 from dgl_dgcnhn.model.mixing import Mixer
-
-_shards: "weakref.WeakKeyDictionary[Any, tuple[Any, Shard]]" = weakref.WeakKeyDictionary()
-
-
-def _as_shard(graph: Any, device: torch.device) -> Shard:
-    if isinstance(graph, Shard):
-        return graph
-    structure, shard = _shards.get(graph, (None, None))
-    if shard is None or structure is not graph._graph or shard.device != device:  # adding edges replaces `_graph`
-        shard = Shard.from_graph(graph, device)
-        _shards[graph] = graph._graph, shard
-    return shard
 
 
 def _update(shard: Shard, etype: EdgeType, message: Any, reduce: Any, src: torch.Tensor, dst: torch.Tensor) -> Any:
@@ -34,50 +29,20 @@ def _update(shard: Shard, etype: EdgeType, message: Any, reduce: Any, src: torch
         return shard.dstnodes[etype[2]].data["next"]
 
 
-class HybridConv(nn.Module):
-    """One layer of DGCN-HN. With N(u) a node's neighbours and d its degree in the whole graph:
+class Layer(nn.Module):
+    """`HybridConv` on a Shard, where each relation is one call of `update_all`."""
 
-        left_u = sum over v in N(u) of h_v / d_u
-        sym_u  = sum over v in N(u) of h_v / sqrt(d_u d_v)
-        a      = softmax(mean(left_u * (1 + h_u)) + left_bias, mean(sym_u * (1 + h_u)))
-        h_u'   = h_u + a[0] left_u + a[1] sym_u
-
-    It takes a DGL graph or block in which each node type receives one relation, and features of shape [nodes, dim]:
-    a dict by node type, a tensor if there is one type, or a (source, destination) pair. A block needs the whole
-    graph's degrees in `ndata["degree"]`. The result has a row for each destination node.
-
-    The arguments mean what the `model.*` and `runtime.*` settings of those names do. Only learned mixing has
-    parameters, and only it needs `dim`.
-    """
-
-    def __init__(
-        self,
-        dim: int | None = None,
-        *,
-        norms: Sequence[Norm] = ("left", "symmetric"),
-        mixing: Mixing = "attention",
-        residual: bool = True,
-        left_bias: float = 0.0,
-        kernel: Kernel = "auto",
-        precision: Precision = "float32",
-    ) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        if mixing == "learned" and dim is None:
-            raise ValueError("Learned mixing has weights of the embedding's width. Pass dim.")
-        model = {"dim": dim or 1, "norms": norms, "mixing": mixing, "residual": residual, "left_bias": left_bias}
-        config = make_config(
-            {f"model.{key}": value for key, value in model.items()}
-            | {"runtime.kernel": kernel, "runtime.precision": precision}
-        )
         self._config, self._mixer = config.model, Mixer(config.model)
-        self._fused, self._wire = kernel != "stock", WIRE[precision]
+        self._fused, self._wire = config.runtime.kernel != "stock", WIRE[config.runtime.precision]
 
     def _fused_reduce(self) -> Any:
         """The reduce function that does the whole layer in one pass, if this variant has one."""
         config = self._config
         if self._mixer.is_average:
             return average_reduce(config.norms, config.residual, self._wire)
-        if config.norms == ("left", "symmetric") and config.mixing == "attention":
+        if config.is_hybrid:
             return hybrid_reduce(config.residual, config.left_bias, self._wire)
         return None
 
@@ -109,12 +74,65 @@ class HybridConv(nn.Module):
             return _update(shard, etype, hybrid_message, reduce, src, dst)
         return self._mixer(self._aggregates(shard, etype, src, dst), dst)
 
-    def _attention(self, shard: Shard, sources: Embeddings, h: Embeddings) -> Embeddings:
-        """[nodes, normalizations] weights by node type, which the fused pass doesn't give out."""
-        return {
-            etype[2]: self._mixer.weights(self._aggregates(shard, etype, sources[etype[0]], h[etype[2]]), h[etype[2]])
-            for etype in shard.relations
-        }
+    def forward(self, shard: Shard, features: tuple[Embeddings, Embeddings]) -> Embeddings:
+        """From the rows of the sources and of the destinations, the destinations' next rows."""
+        src, dst = features
+        return {etype[2]: self._relation(shard, etype, src[etype[0]], dst[etype[2]]) for etype in shard.relations}
+
+    @torch.no_grad()
+    def output_and_weights(self, shard: Shard, sources: Embeddings, h: Embeddings) -> tuple[Embeddings, Embeddings]:
+        """From one pass: what `forward` gives, and the [nodes, normalizations] weights with which it mixed."""
+        config, out, weights = self._config, {}, {}
+        for etype in shard.relations:
+            ntype, src, dst = etype[2], sources[etype[0]], h[etype[2]]
+            if self._mixer.is_average:
+                out[ntype] = self._relation(shard, etype, src, dst)
+                weights[ntype] = dst.new_full((len(dst), len(config.norms)), 1 / len(config.norms))
+            elif self._fused and config.is_hybrid:
+                reduce = weighing_reduce(config.residual, config.left_bias, self._wire)
+                rows, left = _update(shard, etype, hybrid_message, reduce, src, dst).split(dst.shape[1], 1)
+                out[ntype], weights[ntype] = rows.contiguous(), torch.cat([left, 1 - left], 1)
+            else:
+                aggregates = self._aggregates(shard, etype, src, dst)
+                out[ntype], weights[ntype] = self._mixer(aggregates, dst), self._mixer.weights(aggregates, dst)
+        return out, weights
+
+
+class HybridConv(Layer):
+    """One layer of DGCN-HN. With N(u) a node's neighbours and d its degree in the whole graph:
+
+        left_u = sum over v in N(u) of h_v / d_u
+        sym_u  = sum over v in N(u) of h_v / sqrt(d_u d_v)
+        a      = softmax(mean(left_u * (1 + h_u)) + left_bias, mean(sym_u * (1 + h_u)))
+        h_u'   = h_u + a[0] left_u + a[1] sym_u
+
+    It takes a DGL graph or block in which each node type receives one relation, and features of shape [nodes, dim]:
+    a dict by node type, a tensor if there is one type, or a (source, destination) pair. A block needs the whole
+    graph's degrees in `ndata["degree"]`. The result has a row for each destination node.
+
+    The arguments mean what the `model.*` and `runtime.*` settings of those names do. Only learned mixing has
+    parameters, and only it needs `dim`.
+    """
+
+    def __init__(
+        self,
+        dim: int | None = None,
+        *,
+        norms: Sequence[Norm] = ("left", "symmetric"),
+        mixing: Mixing = "attention",
+        residual: bool = True,
+        left_bias: float = 0.0,
+        kernel: Kernel = "auto",
+        precision: Precision = "float32",
+    ) -> None:
+        if mixing == "learned" and dim is None:
+            raise ValueError("Learned mixing has weights of the embedding's width. Pass dim.")
+        model = {"dim": dim or 1, "norms": norms, "mixing": mixing, "residual": residual, "left_bias": left_bias}
+        config = make_config(
+            {f"model.{key}": value for key, value in model.items()}
+            | {"runtime.kernel": kernel, "runtime.precision": precision}
+        )
+        super().__init__(config)
 
     def forward(self, graph: Any, features: Any) -> Any:
         src, dst = features if isinstance(features, tuple) else (features, None)
@@ -124,7 +142,7 @@ class HybridConv(nn.Module):
                 raise ValueError("The graph has several relations. Pass a dict of features by node type.")
             src_type, _, dst_type = graph.canonical_etypes[0]
             src, dst = {src_type: src}, None if dst is None else {dst_type: dst}
-        shard = _as_shard(graph, next(iter(src.values())).device)
+        shard = as_shard(graph, next(iter(src.values())).device, self)
         dst = dst or {ntype: src[ntype][: shard.num_dst_nodes(ntype)] for ntype in shard.dsttypes}
-        out = {etype[2]: self._relation(shard, etype, src[etype[0]], dst[etype[2]]) for etype in shard.relations}
+        out = super().forward(shard, (src, dst))
         return out if typed else next(iter(out.values()))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from dgl_dgcnhn import buffers
+from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Loss
 from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.kernels.fused import pair_scores
@@ -39,23 +39,34 @@ def squared_norms(table: torch.Tensor) -> torch.Tensor:
     return _SquaredNorms.apply(table)
 
 
-def _with_hardest_negative(final: Embeddings, batch: Batch) -> torch.Tensor:
-    """[slots, 2] items: the positive, and the candidate that the model now scores highest."""
-    positives, candidates = batch.items[:, :1], batch.items[:, 1:]
-    with torch.no_grad():
-        hardest = pair_scores(final["user"], final["item"], batch.users, candidates).argmax(1, keepdim=True)
-    return torch.cat([positives, candidates.gather(1, hardest)], 1)
+def _bpr(final: Embeddings, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The rival is the score of the negative, or of the candidate that the model now scores highest."""
+    items = batch.items
+    if items.shape[1] > 2:
+        positives, candidates = items[:, :1], items[:, 1:]
+        with torch.no_grad():
+            hardest = pair_scores(final["user"], final["item"], batch.users, candidates).argmax(1, keepdim=True)
+        items = torch.cat([positives, candidates.gather(1, hardest)], 1)
+    scores = pair_scores(final["user"], final["item"], batch.users, items)
+    return items, scores, scores[:, 1]
+
+
+def _softmax(final: Embeddings, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The rival is the log-sum-exp of the negatives' scores, which makes the loss a cross entropy."""
+    scores = pair_scores(final["user"], final["item"], batch.users, batch.items)
+    return batch.items, scores, scores[:, 1:].logsumexp(1)
+
+
+# Each gives the items that count, with the positive first; their scores; and each slot's rival.
+_LOSSES = {"bpr": _bpr, "softmax": _softmax}
 
 
 def batch_loss(final: Embeddings, norms: Embeddings, batch: Batch, l2: float, loss: Loss = "bpr") -> torch.Tensor:
     """The sum over slots of softplus(rival - score(u, i)) + l2 / 2 * (|e_u|^2 + |e_i|^2 + |e_j|^2).
 
-    `norms` holds the squared norms of the layer-0 rows. For BPR the rival is score(u, j). For softmax it is the
-    log-sum-exp of the slot's negatives' scores, which makes the first term a cross entropy, and |e_j|^2 is their mean.
+    `norms` holds the squared norms of the layer-0 rows, and |e_j|^2 is the mean over the negatives that count.
     """
-    items = _with_hardest_negative(final, batch) if loss == "bpr" and batch.items.shape[1] > 2 else batch.items
-    scores = pair_scores(final["user"], final["item"], batch.users, items)
-    rival = scores[:, 1] if loss == "bpr" else scores[:, 1:].logsumexp(1)
+    items, scores, rival = _LOSSES[loss](final, batch)
     user_norms = norms["user"].flatten().index_select(0, batch.users)
     item_norms = norms["item"].flatten().index_select(0, items.flatten()).view(items.shape)
     penalty = user_norms.sum() + item_norms[:, 0].sum() + item_norms[:, 1:].mean(1).sum()

@@ -30,6 +30,10 @@ def hybrid_reduce(residual: bool, left_bias: float, wire: torch.dtype) -> Any:
     return _lower(hybrid_message, fused.hybrid_attention, residual, left_bias, wire)
 
 
+def weighing_reduce(residual: bool, left_bias: float, wire: torch.dtype) -> Any:
+    return _lower(hybrid_message, fused.hybrid_with_weight, residual, left_bias, wire)
+
+
 def average_reduce(norms: tuple[str, ...], residual: bool, wire: torch.dtype) -> Any:
     return _lower(hybrid_message, fused.average, norms, residual, wire)
 

@@ -24,9 +24,7 @@ class Mixer(nn.Module):
             self.scorer = nn.Sequential(hidden, nn.LeakyReLU(), out)
 
     def weights(self, aggregates: list[torch.Tensor], h: torch.Tensor) -> torch.Tensor:
-        """[nodes, normalizations]"""
-        if self.is_average:
-            return h.new_full((len(h), len(aggregates)), 1 / len(aggregates))
+        """[nodes, normalizations], where they are not a plain average's."""
         gate = 1 + h
         z = [(x * gate).mean(1, keepdim=True) if self.scorer is None else self.scorer(x * gate) for x in aggregates]
         z[0] = z[0] + self.config.left_bias

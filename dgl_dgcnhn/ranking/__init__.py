@@ -1,1 +1,1 @@
-"""Top-k lists and their metrics. Needs no DGL."""
+"""Scorers, their top-k lists, and the lists' metrics. Needs no DGL."""

@@ -12,6 +12,9 @@ from matplotlib.ticker import MaxNLocator
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.ranking.metrics import DEGREE_GROUPS
+from dgl_dgcnhn.store.checkpoints import Epoch
+from dgl_dgcnhn.store.dataset import Summary
+from dgl_dgcnhn.store.runs import Metrics
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -33,10 +36,10 @@ class Run:
     number: int
     name: str
     config: Config
-    summary: dict[str, Any]
+    summary: Summary
     fingerprint: str
-    history: list[dict[str, Any]]
-    metrics: dict[str, Any]
+    history: list[Epoch]
+    metrics: Metrics
 
     @property
     def colour(self) -> str:

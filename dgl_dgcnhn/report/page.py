@@ -1,32 +1,32 @@
 """Gathers runs into one page that needs no network and no script."""
 
 from collections.abc import Sequence
-from importlib.resources import files
+from importlib import resources
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from dgl_dgcnhn import storage
 from dgl_dgcnhn.report import charts
-from dgl_dgcnhn.runs import FinishedRun
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.runs import FinishedRun
 
 
 def _read(number: int, path: Path) -> charts.Run:
     run = FinishedRun(path)
-    return charts.Run(
-        number, str(path), run.config, run.summary, run.info()["fingerprint"], run.history(), run.metrics()
-    )
+    return charts.Run(number, str(path), run.config, run.summary, run.info().fingerprint, run.history(), run.metrics())
 
 
 def write_report(paths: Sequence[Path], out: Path, force: bool) -> None:
-    storage.refuse_to_overwrite(out, force)
+    files.refuse_to_overwrite(out, force)
     runs = [_read(number, path) for number, path in enumerate(paths, 1)]
     k = runs[0].config.eval.monitor_k
     tested = [run for run in runs if f"recall@{k}" in run.metrics["test"]]
     settings = [run.config.settings() for run in runs]
     differing = [key for key in settings[0] if any(other[key] != settings[0][key] for other in settings)]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(files("dgl_dgcnhn.report").joinpath("page.html").read_text(encoding="utf-8"))
+    template = environment.from_string(
+        resources.files("dgl_dgcnhn.report").joinpath("page.html").read_text(encoding="utf-8")
+    )
     page = template.render(
         runs=runs,
         tested=tested,
@@ -36,4 +36,4 @@ def write_report(paths: Sequence[Path], out: Path, force: bool) -> None:
         settings={key: [each[key] for each in settings] for key in settings[0]},
         differing=differing,
     )
-    storage.write_text(out, page)
+    files.write_text(out, page)

@@ -1,1 +1,1 @@
-"""From parts to a finished run."""
+"""One training: its sampler, step, loop, checkpoints and debug mode."""

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from dgl_dgcnhn import buffers
+from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Config, Norm
-from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.graph.shard import Embeddings, Shard
 from dgl_dgcnhn.kernels.norms import WIRE
 from dgl_dgcnhn.model.layer import HybridConv
-from dgl_dgcnhn.model.tables import Tables
+from dgl_dgcnhn.parallel.mode import Mode
 
 _TRANSPOSED: dict[Norm, Norm] = {"left": "right", "symmetric": "symmetric", "right": "left"}
 
@@ -26,27 +25,27 @@ class Damping:
     gradient is multiplied by P's transpose and the update by P, so the tables remain the layer-0 embeddings.
     """
 
-    def __init__(self, config: Config, tables: Tables, shard: Shard, world: World) -> None:
+    def __init__(self, config: Config, mode: Mode, shard: Shard) -> None:
         """A collective. It takes the tables' initial values as W's."""
         runtime, norms = config.runtime, config.model.norms
-        self.strength, self.tables, self.shard, self.world = config.train.damping, tables, shard, world
+        self.strength, self.mode, self.shard = config.train.damping, mode, shard
         self.wire = WIRE[runtime.precision]
         mean = partial(HybridConv, mixing="average", residual=False, kernel=runtime.kernel, precision=runtime.precision)
         self.adjacency, self.transposed = mean(norms=norms), mean(norms=[_TRANSPOSED[norm] for norm in norms])
-        self.weights = {ntype: weight.detach() for ntype, weight in tables.weight.items()}
+        self.weights = {ntype: weight.detach() for ntype, weight in mode.tables.weight.items()}
         self._subtract(self.weights, self.adjacency, self.weights)
 
     @torch.no_grad()
     def _subtract(self, targets: Embeddings, matrix: HybridConv, values: Embeddings) -> None:
         """targets -= damping * matrix @ values. Both are laid out like the tables."""
-        owned = {ntype: self.tables.owned_rows(ntype, x) for ntype, x in values.items()}
+        owned = {ntype: self.mode.owned_rows(ntype, x) for ntype, x in values.items()}
         for ntype, rows in matrix(self.shard, (self.shard.with_halo(owned, self.wire), owned)).items():
-            targets[ntype].sub_(self.tables.held_rows(ntype, rows, self.world), alpha=self.strength)
+            targets[ntype].sub_(self.mode.held_rows(ntype, rows), alpha=self.strength)
 
     @contextmanager
     def around_update(self) -> Iterator[None]:
         """A collective, around the optimizer's step."""
-        gradients: Any = {ntype: weight.grad for ntype, weight in self.tables.weight.items()}
+        gradients: Any = {ntype: weight.grad for ntype, weight in self.mode.tables.weight.items()}
         self._subtract(gradients, self.transposed, gradients)
         before = {ntype: buffers.empty(x).copy_(x) for ntype, x in self.weights.items()}
         yield

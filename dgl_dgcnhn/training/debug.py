@@ -10,13 +10,12 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from dgl_dgcnhn import storage
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.shard import Embeddings
-from dgl_dgcnhn.model.network import Network
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.loop import Loop
-from dgl_dgcnhn.training.trainer import Trainer
 
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
 
@@ -27,15 +26,15 @@ class Debug:
     trace: Path | None = None
 
 
-def _cross_check(trainer: Trainer) -> None:
-    base = trainer.tables()
+def _cross_check(model: LocalModel) -> None:
+    base = model.mode.tables()
     generator = torch.Generator().manual_seed(0)
     upstream = [torch.randn(rows.shape, generator=generator).to(rows.device) for rows in base.values()]
 
     def output_and_gradient(settings: dict[str, str]) -> tuple[torch.Tensor, torch.Tensor]:
-        network = Network(make_config(trainer.config.settings() | settings)).to(trainer.world.device)
-        network.load_state_dict(trainer.network.state_dict())
-        final = network(trainer.shard, base)
+        network = type(model.network)(make_config(model.config.settings() | settings)).to(model.world.device)
+        network.load_state_dict(model.network.state_dict())
+        final = network(model.shard, base)
         outputs = [final[ntype] for ntype in base]
         return torch.cat(outputs).detach(), torch.cat(torch.autograd.grad(outputs, list(base.values()), upstream))
 
@@ -45,7 +44,7 @@ def _cross_check(trainer: Trainer) -> None:
         float((a.double() - b).norm() / b.double().norm().clamp(min=1e-30)) for a, b in zip(fused, stock, strict=True)
     ]
     print("fused against stock, relative error: output {:.1e}, gradient {:.1e}".format(*errors))
-    tolerance = _TOLERANCE[trainer.config.runtime.precision]
+    tolerance = _TOLERANCE[model.config.runtime.precision]
     if not all(error <= tolerance for error in errors):
         raise UserError(f"The fused and stock kernels differ by more than {tolerance}. Use runtime.kernel=stock")
 
@@ -56,8 +55,8 @@ def _similarity(rows: torch.Tensor) -> float:
 
 
 @torch.no_grad()
-def _describe_layers(trainer: Trainer) -> None:
-    norms, base = trainer.config.model.norms, trainer.tables()
+def _describe_layers(model: LocalModel) -> None:
+    norms, base = model.config.model.norms, model.layer_zero()
     print(f"{'layer':>5} {'norm':>10} {'over-smoothing':>15}" + "".join(f" {'attention ' + n:>20}" for n in norms))
 
     def show(layer: int, h: Embeddings, weights: list[float]) -> None:
@@ -68,16 +67,17 @@ def _describe_layers(trainer: Trainer) -> None:
         print(f"{layer:>5} {norm:>10.4g} {similarity:>15.4f}" + "".join(f" {weight:>20.4f}" for weight in weights))
 
     show(0, base, [])
-    layers = zip(trainer.network.walk(trainer.shard, base), trainer.network.attention(trainer.shard, base), strict=True)
-    for layer, (h, weights) in enumerate(layers, 1):
+    for layer, (h, weights) in enumerate(model.network.trace(model.shard, base), 1):
         show(layer, h, torch.cat(list(weights.values())).mean(0).tolist())
 
 
 def _watch(loop: Loop) -> None:
+    progress, tables, layers = loop.progress, loop.model.mode.tables, loop.model.network.layers
+
     def check(what: str, values: torch.Tensor) -> None:
         if not values.isfinite().all():
             raise UserError(
-                f"The first non-finite value is in {what}, after {loop.progress.step} steps. "
+                f"The first non-finite value is in {what}, after {progress.step} steps. "
                 "Lower train.lr or model.layers, or raise train.l2."
             )
 
@@ -87,18 +87,16 @@ def _watch(loop: Loop) -> None:
             if rows.requires_grad and not rows.is_leaf:
                 rows.register_hook(partial(check, f"the {ntype} gradient of layer {layer}"))
 
-    for layer, module in enumerate([loop.trainer.tables, *loop.trainer.network.layers]):
+    for layer, module in enumerate([tables, *layers]):
         module.register_forward_hook(partial(on_output, layer))
-    for ntype, table in loop.trainer.tables.weight.items():
+    for ntype, table in tables.weight.items():
         table.register_hook(partial(check, f"the {ntype} gradient of layer 0"))
 
-    def after_update(*_: object) -> None:
-        for ntype, table in loop.trainer.tables.weight.items():
+    def after_update() -> None:
+        for ntype, table in tables.weight.items():
             check(f"the updated {ntype} rows of layer 0", table)
 
-    loop.trainer.optimizer.register_step_post_hook(after_update)
-    last = len(loop.trainer.network.layers)
-    loop.trainer.on_loss = partial(check, f"the loss, which scores the rows after layer {last}")
+    loop.trainer.watch(partial(check, f"the loss, which scores the rows after layer {len(layers)}"), after_update)
 
 
 @contextmanager
@@ -116,12 +114,12 @@ def debug_fit(loop: Loop, debug: Debug) -> None:
     with _deterministic():
         _watch(loop)
         with torch.no_grad():  # if values overflow from the start, name the layer rather than blame a kernel
-            loop.trainer.network(loop.trainer.shard, loop.trainer.tables())
-        _cross_check(loop.trainer)
+            loop.model.network(loop.model.shard, loop.model.layer_zero())
+        _cross_check(loop.model)
         with torch.profiler.profile() if debug.trace else nullcontext() as profiler:
             loop.fit(debug.steps)
         if debug.trace and profiler is not None:
-            with storage.staged(debug.trace) as staging:
+            with files.staged(debug.trace) as staging:
                 profiler.export_chrome_trace(str(staging))
         print(f"after {loop.progress.step} steps: loss {loop.progress.history[-1]['loss']:.6f}")
-        _describe_layers(loop.trainer)
+        _describe_layers(loop.model)

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from dgl_dgcnhn.progress import progress_bar
-from dgl_dgcnhn.runs import RunFolder
+from dgl_dgcnhn.common.progress import progress_bar
+from dgl_dgcnhn.ranking.evaluation import Evaluator
+from dgl_dgcnhn.store.checkpoints import Epoch, Progress
+from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.training import checkpoints
-from dgl_dgcnhn.training.checkpoints import Progress
-from dgl_dgcnhn.training.evaluation import Evaluator
+from dgl_dgcnhn.training.local_model import Diverged, Weights
 from dgl_dgcnhn.training.signals import Stopped, deferred_signals
-from dgl_dgcnhn.training.trainer import Diverged, Trainer, Weights
+from dgl_dgcnhn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -25,41 +26,44 @@ class Loop:
     def __init__(self, trainer: Trainer, run: RunFolder | None) -> None:
         """Without `run`, nothing is written."""
         self.trainer, self.run = trainer, run
-        self.world, self.config = trainer.world, trainer.config
-        self.validator = Evaluator(trainer.part, "valid", [self.config.eval.monitor_k], self.world)
+        self.model, self.world, self.config = trainer.model, trainer.model.world, trainer.model.config
+        self.validator = Evaluator(self.model.part, "valid", [self.config.eval.monitor_k], self.world)
         self.progress = Progress()
         self.best: Weights | None = None
         self._board: Any = None
         self._clock = 0.0
 
     def _settle(self) -> None:
-        """Book the loss and the time since the clock was set. On one GPU, only this waits for the device."""
-        self.progress.epoch_loss += self.world.sum(self.trainer.loss_sum).item()
+        """Book the loss and the time since the clock was set."""
+        self.progress.epoch_loss += self.trainer.take_loss()
         self.progress.epoch_seconds += time.perf_counter() - self._clock
-        self.trainer.loss_sum.zero_()
         if not math.isfinite(self.progress.epoch_loss):
             raise Diverged(f"The loss is not finite by step {self.progress.step}")
 
-    def _validate(self, record: dict[str, Any]) -> None:
+    def _validation_scores(self) -> dict[str, float]:
+        final = self.model.embeddings()
+        return self.validator.score(self.validator.rank(self.model.ranker(final), final["user"]))
+
+    def _validate(self, record: Epoch) -> None:
         progress = self.progress
-        self.trainer.pool.clear()
-        record["validation"] = self.validator.score(self.validator.lists(self.trainer.embeddings()))
+        self.trainer.free_buffers()
+        record["validation"] = self._validation_scores()
         score = record["validation"][self.config.eval.monitor]
         progress.evaluations_since_best += 1
         if progress.best_score is None or score > progress.best_score:
             progress.best_epoch, progress.best_score, progress.evaluations_since_best = record["epoch"], score, 0
             self.best = None  # freed before its successor is made
-            self.best = self.trainer.snapshot()
+            self.best = self.model.snapshot()
         log.info(
             "epoch %d: loss %.5f, validation %s %.4f", record["epoch"], record["loss"], self.config.eval.monitor, score
         )
 
-    def _record(self, records: list[dict[str, Any]], mode: str) -> None:
+    def _record(self, records: list[Epoch], mode: str) -> None:
         with self.world.together():
             if self.run is not None and self.world.leads:
                 self.run.write_history(records, mode)
         for record in records[-1:] if self._board else ():
-            scalars = {f"train/{key}": record[key] for key in ("loss", "lr", "seconds")}
+            scalars = {"train/loss": record["loss"], "train/lr": record["lr"], "train/seconds": record["seconds"]}
             scalars |= {f"validation/{key}": value for key, value in record.get("validation", {}).items()}
             for tag, value in scalars.items():
                 self._board.add_scalar(tag, value, record["epoch"])
@@ -67,7 +71,7 @@ class Loop:
     def _close_epoch(self) -> None:
         progress = self.progress
         steps = progress.step - len(progress.history) * self.trainer.steps_per_epoch
-        record = {
+        record: Epoch = {
             "epoch": len(progress.history) + 1,
             "loss": progress.epoch_loss / steps,
             "seconds": progress.epoch_seconds,
@@ -112,13 +116,13 @@ class Loop:
                 self._clock = time.perf_counter()
 
     def fit(self, max_steps: int | None = None) -> None:
-        """Train from `progress` on, and leave the trainer with the best weights, or without validation the last."""
+        """Train from `progress` on, and leave the model with the best weights, or without validation the last."""
         progress, last_step = self.progress, self.trainer.total_steps
         self._record(progress.history, "w")
         if self.run is not None and self.config.runtime.tensorboard and self.world.leads:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(self.run.path / "tensorboard", purge_step=len(progress.history) + 1)
+            self._board = SummaryWriter(self.run.tensorboard, purge_step=len(progress.history) + 1)
         try:
             with deferred_signals() as signals:
                 self._train(min(last_step, max_steps or last_step), signals)
@@ -135,6 +139,6 @@ class Loop:
         finally:
             if self._board:
                 self._board.close()
-        self.trainer.pool.clear()
+        self.trainer.free_buffers()
         if self.best is not None:
-            self.trainer.adopt(self.best)
+            self.model.adopt(self.best)

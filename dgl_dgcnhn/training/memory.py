@@ -2,26 +2,30 @@
 
 import logging
 import math
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
-from dgl_dgcnhn.config import Config, make_config
+from dgl_dgcnhn.config import Config, Settings, make_config
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.assignment import MAX_PARTS
-from dgl_dgcnhn.kernels.fused import kernels_for
-from dgl_dgcnhn.model.network import recompute_span
+from dgl_dgcnhn.kernels.interface import kernels_for
+from dgl_dgcnhn.model.recompute import recompute_span
+from dgl_dgcnhn.parallel import MODES, mode_for
+from dgl_dgcnhn.parallel.mode import Share
 from dgl_dgcnhn.ranking.topk import SCORES_AT_A_TIME
-from dgl_dgcnhn.training.trainer import replays_steps, replicates_tables
+from dgl_dgcnhn.store.dataset import Summary
+from dgl_dgcnhn.store.parts import Sizes
+from dgl_dgcnhn.training.replay import replays_steps
 
 log = logging.getLogger(__name__)
 
 GIB = 2**30
 _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
-Sizes = dict[str, int]  # as `Part.sizes`
 
 
 def _tables_in_a_step(config: Config, on_heap: bool) -> float:
@@ -31,7 +35,7 @@ def _tables_in_a_step(config: Config, on_heap: bool) -> float:
     norms, stock = len(model.norms), runtime.kernel == "stock"
     if norms == 1 or model.mixing == "average":
         per_layer, passing = 0.0, 6.0 + 2 * norms * stock
-    elif not stock and model.norms == ("left", "symmetric") and model.mixing == "attention":
+    elif not stock and model.is_hybrid:
         per_layer, passing = 1 + wire, 3 + 3 * wire
     elif model.mixing == "learned":
         per_layer, passing = 2.0 + 4 * norms, 8.0
@@ -48,57 +52,49 @@ def _tables_in_a_step(config: Config, on_heap: bool) -> float:
 def _bytes_per_edge(config: Config, ranks: int) -> int:
     """The index, the sampler's copy of half of it, a transposed index, and edge weights for both directions."""
     model = config.model
-    if config.runtime.kernel == "stock" or (model.norms, model.mixing) == (("left", "symmetric"), "attention"):
+    if config.runtime.kernel == "stock" or model.is_hybrid:
         weights = 0
     else:
         weights = 1 if model.mixing == "average" else len(model.norms)
     return 6 + 4 * (ranks > 1) + 8 * (weights + bool(config.train.damping))
 
 
-def estimate(config: Config, sizes: Sizes, summary: dict[str, Any], ranks: int, device: torch.device) -> int:
+def estimate(share: Share, device: torch.device) -> int:
     """Peak bytes of one rank, above those of a process that has only loaded the libraries and kernels."""
-    owned, halo = sizes["users"] + sizes["items"], sizes["halo_users"] + sizes["halo_items"]
-    nodes, splits = summary["users"] + summary["items"], summary["splits"]
+    config, sizes, summary, owned = share.config, share.sizes, share.summary, share.owned
+    mode, splits = mode_for(config, share.ranks), summary["splits"]
     multiple = kernels_for(device).COLUMN_MULTIPLE
     row, padded_row = 4 * config.model.dim, 4 * math.ceil(config.model.dim / multiple) * multiple
-    users_share = sizes["users"] / summary["users"]
 
-    per_edge = _bytes_per_edge(config, ranks)
-    graph = (
-        per_edge * sizes["edges"]
-        + 40 * (owned + halo)
-        + 4 * nodes
-        + 8 * users_share * (splits["valid"] + splits["test"])
-    )
-    # The weights and Adam's two moments; DDP adds its bucket, a dense gradient and the owned rows' copy. Damping's two
-    # tables reuse a step's memory, unless they are whole ones.
-    replicated = replicates_tables(config, ranks)
-    state = row * ((7 if config.train.damping else 5) * nodes + owned if replicated else 3 * owned)
-    best = row * owned * (splits["valid"] > 0)
+    graph = _bytes_per_edge(config, share.ranks) * sizes["edges"] + 40 * (owned + share.halo) + 4 * share.nodes
+    held_out = 8 * share.of_users * (splits["valid"] + splits["test"])
+    state = row * (mode.state_rows(share) + owned * (splits["valid"] > 0))  # with the best weights so far
 
-    slots = config.train.batch_size * users_share
     per_negative = 20 if config.train.loss == "bpr" else 40  # softmax has a gradient for each
-    batch = 12 * config.train.batch_size + slots * (56 + per_negative * config.negatives)
-    fetched = min(summary["items"], slots * (1 + config.negatives))
-    exchange = padded_row * (owned + 2 * halo + 3 * fetched) * (ranks > 1)
+    batch = 12 * config.train.batch_size + share.slots * (56 + per_negative * config.negatives)
     on_heap = device.type == "cpu" and row * max(sizes["users"], sizes["items"]) < _LARGEST_HEAP_BLOCK
-    step = padded_row * owned * _tables_in_a_step(config, on_heap) + exchange + batch
+    step = padded_row * (owned * _tables_in_a_step(config, on_heap) + mode.exchange_rows(share)) + batch
 
-    ranked = min(summary["users"], max(splits["valid"], splits["test"])) * users_share
+    ranked = min(summary["users"], max(splits["valid"], splits["test"])) * share.of_users
     scores = 8 * min(SCORES_AT_A_TIME[device.type], ranked * summary["items"])
     ranking = 2 * row * owned + ranked * 24 * min(max(config.eval.k), summary["items"]) + scores + 8 * sizes["edges"]
     # A CUDA graph keeps the step's memory to itself.
-    replayed = replays_steps(config, ranks, device)
-    return int(graph + state + best + (step + ranking if replayed else max(step, ranking)))
+    replayed = replays_steps(config, share.ranks, device)
+    return int(graph + held_out + state + (step + ranking if replayed else max(step, ranking)))
 
 
-def projected_sizes(summary: dict[str, Any], ranks: int) -> Sizes:
+def projected_sizes(summary: Summary, ranks: int) -> Sizes:
     """Before partitioning. The halo is a guess: half the owned rows again for each doubling of the ranks."""
-    sizes = {"edges": 2 * summary["splits"]["train"] // ranks}
-    for kind in ("users", "items"):
-        sizes[kind] = math.ceil(summary[kind] / ranks)
-        sizes[f"halo_{kind}"] = int(min(summary[kind] - sizes[kind], sizes[kind] * math.log2(ranks) / 2))
-    return sizes
+    users, items = math.ceil(summary["users"] / ranks), math.ceil(summary["items"] / ranks)
+    edges, growth = 2 * summary["splits"]["train"] // ranks, math.log2(ranks) / 2
+    return Sizes(
+        users=users,
+        items=items,
+        edges=edges,
+        halo_users=int(min(summary["users"] - users, users * growth)),
+        halo_items=int(min(summary["items"] - items, items * growth)),
+        cut=edges // 2 * (ranks - 1) // ranks,
+    )
 
 
 def available(config: Config, world: World) -> int:
@@ -114,31 +110,37 @@ def available(config: Config, world: World) -> int:
     return min(free, int(limit) if limit.isdigit() else free) // world.local_size
 
 
-def _way_out(config: Config, sizes: Sizes, summary: dict[str, Any], world: World, limit: int) -> str:
-    sharded, recompute = {"runtime.parallel": "sharded"}, {"runtime.recompute": "true"}
+def _way_out(share: Share, device: torch.device, limit: int) -> str:
+    def needs(change: Settings, share: Share = share) -> int:
+        return estimate(replace(share, config=make_config(share.config.settings() | change)), device)
 
-    def fits(change: dict[str, Any], sizes: Sizes, ranks: int) -> bool:
-        return estimate(make_config(config.settings() | change), sizes, summary, ranks, world.device) <= limit
-
-    def flags(change: dict[str, Any]) -> str:
+    def flags(change: Settings) -> str:
         return " ".join(f"--set {key}={value}" for key, value in change.items())
 
-    changes: list[dict[str, Any]] = [sharded, recompute, sharded | recompute]
+    modes: list[Settings] = [{"runtime.parallel": name} for name in MODES]
+    recompute: Settings = {"runtime.recompute": "true"}
+    changes = [*modes, recompute, *(mode | recompute for mode in modes)]
     changes += [{"train.batch_size": 65_536}, {"train.negatives": 1}]
-    changes += [{"model.dim": dim} for dim in (256, 128, 64, 32) if dim < config.model.dim]
-    options = [flags(change) for change in changes if fits(change, sizes, world.size)][:1]
-    counts = (2**n for n in range(MAX_PARTS.bit_length()) if 2**n > world.size)
-    if ranks := next((n for n in counts if fits(sharded, projected_sizes(summary, n), n)), None):
-        options.append(f"about {ranks} ranks of this much memory each, with {flags(sharded)}")
+    changes += [{"model.dim": dim} for dim in (256, 128, 64, 32) if dim < share.config.model.dim]
+    options = [flags(change) for change in changes if needs(change) <= limit][:1]
+    for ranks in (2**n for n in range(MAX_PARTS.bit_length()) if 2**n > share.ranks):
+        larger = replace(share, sizes=projected_sizes(share.summary, ranks), ranks=ranks)
+        leanest = min(modes, key=partial(needs, share=larger))
+        if needs(leanest, larger) <= limit:
+            options.append(f"about {ranks} ranks of this much memory each, with {flags(leanest)}")
+            break
     return f"It would fit with {', or with '.join(options)}" if options else "Lower model.dim and train.batch_size"
 
 
-def check(config: Config, sizes: Sizes, summary: dict[str, Any], world: World) -> None:
+def check(config: Config, sizes: Sizes, summary: Summary, world: World) -> None:
+    share = Share(config, sizes, summary, world.size)
     with world.together():
-        needed, limit = estimate(config, sizes, summary, world.size, world.device), available(config, world)
+        needed, limit = estimate(share, world.device), available(config, world)
         if needed > limit:
             raise UserError(
                 f"This job needs about {needed / GIB:.3g} GiB of memory on rank {world.rank}, and "
-                f"{limit / GIB:.3g} GiB is available. {_way_out(config, sizes, summary, world, limit)}."
+                f"{limit / GIB:.3g} GiB is available. {_way_out(share, world.device, limit)}."
             )
-    log.info("Estimated peak memory: %.2f GiB a rank, beside the libraries.", max(world.gather(needed)) / GIB)
+    needed, sent = map(max, zip(*world.gather((needed, mode_for(config, world.size).traffic(share))), strict=True))
+    traffic = f" Each sends about {sent / 2**20:,.1f} MiB a step." if world.size > 1 else ""
+    log.info("Estimated peak memory: %.2f GiB a rank, beside the libraries.%s", needed / GIB, traffic)

@@ -1,31 +1,45 @@
 """Replays a step as a CUDA graph, since an eager step on one GPU mostly waits on kernel launches."""
 
+import warnings
+from collections import deque
 from collections.abc import Callable
 
 import torch
 
+from dgl_dgcnhn.config import Config
+
 _EAGER_STEPS = 3  # they compile the kernels, and create the index plans and Adam's state
+# Enough queued steps to keep the device busy. A checkpoint on SIGTERM has to wait for all of them.
+MAX_LEAD = 2
+
+
+def replays_steps(config: Config, ranks: int, device: torch.device) -> bool:
+    return device.type == "cuda" and ranks == 1 and config.runtime.cuda_graph
 
 
 class Replay:
-    """Each call performs `step` exactly once. It must use fixed shapes and never read a device value on the host."""
-
-    def __init__(self, step: Callable[[], None]) -> None:
-        self._step, self._calls = step, 0
+    def __init__(self) -> None:
+        self._calls = 0
         self._stream = torch.cuda.Stream()
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._queued: deque[torch.cuda.Event] = deque()
 
-    def __call__(self) -> None:
+    def __call__(self, step: Callable[[], None]) -> None:
+        """Performs `step` once. It must always be the same, with fixed shapes, and never wait for the device."""
         self._calls += 1
         if self._calls <= _EAGER_STEPS:
             # Autograd ties a parameter to the stream that first uses it, and the default stream can't be captured.
             self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                self._step()
+            with torch.cuda.stream(self._stream), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*capturable=True")  # Adam can't know that the capture follows
+                step()
             torch.cuda.current_stream().wait_stream(self._stream)
             return
         if self._graph is None:
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph, stream=self._stream):  # records the work without doing it
-                self._step()
+                step()
+        if len(self._queued) == MAX_LEAD:
+            self._queued.popleft().synchronize()
         self._graph.replay()
+        self._queued.append(torch.cuda.current_stream().record_event())

@@ -2,14 +2,14 @@
 
 import torch
 
+from dgl_dgcnhn.common.hashing import Stream, stream_key
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.graph.parts import Part
 from dgl_dgcnhn.graph.relation import Adjacency
-from dgl_dgcnhn.hashing import Stream, stream_key
-from dgl_dgcnhn.kernels.fused import kernels_for
+from dgl_dgcnhn.kernels.interface import kernels_for
 from dgl_dgcnhn.model.losses import Batch
+from dgl_dgcnhn.store.parts import Part
 
 
 class Sampler:

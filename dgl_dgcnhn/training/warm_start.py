@@ -9,8 +9,8 @@ import torch
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.runs import FinishedRun, RunFolder
-from dgl_dgcnhn.training.trainer import Trainer
+from dgl_dgcnhn.store.runs import FinishedRun, RunFolder
+from dgl_dgcnhn.training.local_model import LocalModel
 
 log = logging.getLogger(__name__)
 
@@ -23,18 +23,16 @@ def check_compatible(earlier: FinishedRun, config: Config) -> None:
         )
 
 
-def warm_start(trainer: Trainer, run: RunFolder, earlier: FinishedRun) -> None:
+def warm_start(model: LocalModel, run: RunFolder, earlier: FinishedRun) -> None:
     """New users and items keep their random rows. Adam starts afresh."""
-    stored = earlier.rows.files[0]
-    for name, weight in trainer.parameters.items():
-        if name not in trainer.tables.held_ids:
-            if f"{name}.weight" in stored:
-                weight.data.copy_(torch.tensor(stored[f"{name}.weight"]))
-            continue
-        ids, known = (source.ids(name).cast(pa.string()) for source in (run, earlier))
+    for number, weight in enumerate(model.dense.values()):
+        if (stored := earlier.model.dense_weight(number)) is not None:
+            weight.data.copy_(torch.from_numpy(stored))
+    for ntype, weight in model.mode.tables.weight.items():
+        ids, known = (source.ids(ntype).cast(pa.string()) for source in (run, earlier))
         old_number = pc.index_in(ids, known).fill_null(-1).to_numpy()
-        log.info(f"{np.sum(old_number >= 0):,} of {len(ids):,} {name}s start from {earlier.path}.")
-        old_number = old_number[trainer.tables.held_ids[name]]
+        log.info(f"{np.sum(old_number >= 0):,} of {len(ids):,} {ntype}s start from {earlier.path}.")
+        old_number = old_number[model.mode.held_ids[ntype]]
         rows = np.flatnonzero(old_number >= 0)
-        values = torch.from_numpy(earlier.rows.take(name, "weight", old_number[rows]))
+        values = torch.from_numpy(earlier.model.nodes(ntype).weight.take(old_number[rows]))
         weight.data[torch.from_numpy(rows)] = values.to(weight.device)

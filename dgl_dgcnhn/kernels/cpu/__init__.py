@@ -1,4 +1,4 @@
-"""The Numba kernels. `kernels.cuda` has the same functions."""
+"""The Numba kernels. `interface.Kernels` says what each does."""
 
 from dgl_dgcnhn.kernels.cpu.draws import draw_from, draw_items
 from dgl_dgcnhn.kernels.cpu.pairs import pair_gradients, pair_scores

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numba import njit, prange
 
-from dgl_dgcnhn import hashing
+from dgl_dgcnhn.common import hashing
 from dgl_dgcnhn.graph.relation import Adjacency
 from dgl_dgcnhn.kernels.cpu.launch import kernel
 
@@ -58,7 +58,6 @@ def _draw_items(
 
 
 def draw_from(key: int, step: torch.Tensor, choices: torch.Tensor, count: int) -> torch.Tensor:
-    """One of `choices` for each slot."""
     out = choices.new_empty(count)
     _draw_from(key, int(step), choices, out)
     return out
@@ -68,7 +67,6 @@ def draw_items(
     key: int, step: torch.Tensor, slots: torch.Tensor, users: torch.Tensor, liked: Adjacency,
     item_position: torch.Tensor, negatives: int,
 ) -> torch.Tensor:  # fmt: skip
-    """[slots, 1 + negatives] positions: an item that the slot's user likes, then items that it doesn't."""
     out = item_position.new_empty(len(users), 1 + negatives)
     _draw_items(key, int(step), slots, users, liked.indptr, liked.indices, item_position, out)
     return out

@@ -7,6 +7,8 @@ from typing import Any
 import numba
 import torch
 
+from dgl_dgcnhn.common.jit import cached
+
 
 def _unwrap(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
@@ -15,7 +17,7 @@ def _unwrap(value: Any) -> Any:
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    compiled = numba.njit(parallel=True, cache=True, error_model="numpy")(function)
+    compiled = cached(function, parallel=True, error_model="numpy")
 
     @functools.wraps(function)
     def launch(*arguments: Any) -> None:

@@ -2,8 +2,9 @@
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 
+from dgl_dgcnhn.common.jit import cached
 from dgl_dgcnhn.graph.relation import Adjacency
 from dgl_dgcnhn.kernels.cpu.launch import kernel
 from dgl_dgcnhn.kernels.cpu.simd import TILE, load, prefetch, total, zeros
@@ -25,7 +26,7 @@ def _scores(user_rows: Array, item_rows: Array, users: Array, items: Array, out:
             out[slot, column] = total(product)
 
 
-@njit(cache=True)
+@cached
 def _group(rows: Array, columns: Array, weights: Array, count: int) -> tuple[Array, Array, Array]:
     """A counting sort of (row, column, weight) entries into compressed rows."""
     ends = np.zeros(count + 2, np.int64)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numba import njit, prange
 
-from dgl_dgcnhn import buffers
+from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.graph.relation import Adjacency, Relation
 from dgl_dgcnhn.kernels.cpu.launch import kernel
 from dgl_dgcnhn.kernels.cpu.simd import TILE, load, prefetch, store, store_past_cache, total, zeros
@@ -125,7 +125,6 @@ def _weighted_sum(
 def hybrid_forward(
     relation: Relation, x: torch.Tensor, h: torch.Tensor, residual: bool, bias: float, dim: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The output, and for backward left - sym and the weight of left. `dim` counts the columns before padding."""
     rows = relation.incoming
     out, diff, alpha = buffers.empty(h), buffers.empty(h, dtype=x.dtype), buffers.empty(h, len(h))
     scalars = np.float32(residual), np.float32(bias), np.float32(dim)
@@ -149,7 +148,6 @@ def hybrid_backward(
 
 
 def weighted_sum(rows: Adjacency, weights: torch.Tensor, x: torch.Tensor, start: torch.Tensor | None) -> torch.Tensor:
-    """`start`, plus for each row the sum of its neighbours' rows of `x` times their edges' weights."""
     out = buffers.empty(x, len(rows), x.shape[1], dtype=torch.float32)
     _weighted_sum(_blocks(rows), rows.indptr, rows.indices, weights, x, out[:0] if start is None else start, out)
     return out

@@ -1,4 +1,4 @@
-"""The Triton kernels. `kernels.cpu` has the same functions. With TRITON_INTERPRET=1 they also take CPU tensors."""
+"""The Triton kernels. `interface.Kernels` says what each does. With TRITON_INTERPRET=1 they take CPU tensors."""
 
 from dgl_dgcnhn.kernels.cuda.draws import draw_from, draw_items
 from dgl_dgcnhn.kernels.cuda.pairs import pair_gradients, pair_scores

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dgl_dgcnhn import hashing
+from dgl_dgcnhn.common import hashing
 from dgl_dgcnhn.graph.relation import Adjacency
 from dgl_dgcnhn.kernels.cuda.tiles import OPTIONS, my_rows
 

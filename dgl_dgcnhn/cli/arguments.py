@@ -1,0 +1,129 @@
+"""The commands' arguments."""
+
+import argparse
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dgl_dgcnhn.cli import commands
+from dgl_dgcnhn.data.download import SOURCES
+from dgl_dgcnhn.errors import UserError
+
+_DATA = "`demo`, a file, a folder of part files, or a folder with train.*, test.* and perhaps valid.*"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # A later flag could make an abbreviation ambiguous, and break the scripts that use it.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(version("dgl-dgcnhn"))
+        parser.exit()
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file, or a ready config's name")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="one setting; may be repeated")
+
+
+def _add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace existing output files")
+
+
+def _add_list_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-k", type=_positive, default=20, help="items in a list (default: 20)")
+    parser.add_argument("--items", type=Path, metavar="FILE", help="allow only these items: one id a line")
+    parser.add_argument("--exclude-items", type=Path, metavar="FILE", help="block these items: one id a line")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="a .csv or .parquet file, instead of standard output")
+    parser.add_argument("--spreadsheet", action="store_true", help="put ' before ids that would read as formulas")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    _add_force(parser)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    root = _Parser(prog="dgcnhn", description="Train DGCN-HN, a deep graph recommender, and recommend with it.")
+    root.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    subparsers = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, data: str | None = None, run: bool = False) -> argparse.ArgumentParser:
+        parser = subparsers.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
+        parser.set_defaults(function=function)
+        if data:
+            parser.add_argument("data", metavar="DATA", help=data)
+            _add_settings(parser)
+        if run:
+            parser.add_argument("run", type=Path, metavar="RUN", help="the --out folder of `train`")
+        return parser
+
+    command(commands.inspect, _DATA).add_argument("--json", action="store_true", help="print JSON")
+
+    parser = command(commands.partition, _DATA)
+    parser.add_argument("--parts", type=_positive, required=True, metavar="N", help="one for each rank")
+    parser.add_argument("--out", type=Path, required=True, metavar="PARTS")
+    parser.add_argument("--method", default="auto", help="metis, balanced (quick), or by size (default: auto)")
+
+    parser = command(commands.train, f"the --out folder of `partition`, or {_DATA}")
+    parser.add_argument("--out", type=Path, required=True, metavar="RUN")
+    parser.add_argument("--init-from", type=Path, metavar="RUN", help="start from that run's rows, matched by id")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--resume", action="store_true", help="continue from the newest checkpoint in --out")
+    mode.add_argument("--debug", action="store_true", help="a few checked, deterministic steps in one process")
+    parser.add_argument("--steps", type=_positive, metavar="N", help="with --debug: how many (default: 5)")
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="with --debug: write a torch profiler trace")
+
+    parser = command(commands.recommend, run=True)
+    who = parser.add_mutually_exclusive_group(required=True)
+    who.add_argument("--user", nargs="+", action="extend", metavar="ID")
+    who.add_argument("--users", type=Path, metavar="FILE", help="one id a line")
+    who.add_argument("--all-users", action="store_true")
+    who.add_argument("--history", nargs="+", action="extend", metavar="ITEM", help="the items of a new user")
+    _add_list_options(parser)
+    parser.add_argument(
+        "--source",
+        action=argparse.BooleanOptionalAction,
+        help="the column that marks popular lists (default: in Parquet, and in a CSV that has such a list)",
+    )
+
+    parser = command(commands.similar, run=True)
+    parser.add_argument("--item", nargs="+", action="extend", required=True, metavar="ID")
+    _add_list_options(parser)
+
+    parser = command(commands.export, run=True)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    _add_force(parser)
+
+    parser = command(commands.tune, _DATA)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="give the same one again to continue")
+    parser.add_argument("--trials", type=_positive, default=20, metavar="N", help="in all (default: 20)")
+    parser.add_argument(
+        "--search",
+        action="append",
+        default=[],
+        metavar="KEY=RANGE",
+        help="LOW:HIGH, LOW:HIGH:log or A,B,C; may be repeated (default: train.l2 and train.lr)",
+    )
+
+    parser = command(commands.report)
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    parser.add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html")
+    _add_force(parser)
+
+    parser = command(commands.download)
+    parser.add_argument("name", choices=SOURCES)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: your cache folder")
+    parser.add_argument("--mirror", metavar="URL", help="another address that holds the same files")
+
+    _add_settings(command(commands.doctor))
+    return root

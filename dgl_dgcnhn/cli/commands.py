@@ -1,0 +1,133 @@
+"""What each command calls and prints. Imports wait until they are needed, since torch and DGL take seconds to load."""
+
+import json
+import logging
+import os
+from argparse import Namespace
+from typing import Any
+
+from dgl_dgcnhn import api
+from dgl_dgcnhn.cli.printing import print_metrics, print_parts, print_summary
+from dgl_dgcnhn.config import Settings, make_config
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.jobs.settings import gather_settings, parse_assignments
+
+log = logging.getLogger(__name__)
+
+
+def leads() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _stated(options: Namespace) -> Settings:
+    return gather_settings(options.config, parse_assignments(options.set))
+
+
+def inspect(options: Namespace) -> None:
+    """Show the sizes, the dropped rows and the degrees of some data."""
+    summary = api.inspect(options.data, settings=_stated(options))
+    if options.json:
+        print(json.dumps(summary))
+    else:
+        print_summary(summary)
+
+
+def partition(options: Namespace) -> None:
+    """Split the data, and cut its graph into one part for each rank."""
+    config = make_config(_stated(options))
+    from dgl_dgcnhn.jobs.partition import partition
+
+    print_parts(partition(options.data, options.parts, options.out, config.data, options.method))
+
+
+def train(options: Namespace) -> None:
+    """Train and evaluate, alone or under torchrun."""
+    stated = _stated(options)
+    if (options.steps or options.trace) and not options.debug:
+        raise UserError("--steps and --trace belong to --debug. Add it, or set train.epochs.")
+    from dgl_dgcnhn.jobs import train as job
+    from dgl_dgcnhn.training.debug import Debug
+
+    debug = Debug(options.steps or 5, options.trace) if options.debug else None
+    metrics = job.train(options.data, options.out, stated, options.resume, options.init_from, debug)
+    if leads():
+        print_metrics(metrics)
+
+
+def _list_filters(options: Namespace) -> dict[str, Any]:
+    from dgl_dgcnhn.cli.lists import read_id_list
+    from dgl_dgcnhn.store.files import refuse_to_overwrite
+
+    if options.out:
+        if options.out.suffix.lower() not in (".csv", ".parquet"):
+            raise UserError(f"Can't tell the format of {options.out}. End its name in .csv or .parquet.")
+        refuse_to_overwrite(options.out, options.force)
+    return {"k": options.k, "items": read_id_list(options.items), "exclude_items": read_id_list(options.exclude_items)}
+
+
+def recommend(options: Namespace) -> None:
+    """List the best unseen items for known users, unknown ones, or a new user's history."""
+    from dgl_dgcnhn.cli.lists import read_id_list, write_lists
+
+    filters, recommender = _list_filters(options), api.load(options.run, options.device)
+    if options.history:
+        write_lists([recommender.fold_in(options.history, **filters)], options.out, options.spreadsheet)
+        return
+    users = options.user or read_id_list(options.users)
+    if cold := recommender.cold_users(users).to_pylist():
+        log.warning("Users unknown to training get popular items: %d, such as %r.", len(cold), cold[0])
+    marked = options.source
+    if marked is None:
+        marked = bool(cold) or (options.out is not None and options.out.suffix.lower() == ".parquet")
+    tables = recommender.recommend_batches(users, **filters)
+    write_lists((t if marked else t.drop_columns("source") for t in tables), options.out, options.spreadsheet)
+
+
+def similar(options: Namespace) -> None:
+    """List the items nearest to some items, by cosine."""
+    from dgl_dgcnhn.cli.lists import write_lists
+
+    filters = _list_filters(options)
+    write_lists(
+        [api.load(options.run, options.device).similar(options.item, **filters)], options.out, options.spreadsheet
+    )
+
+
+def export(options: Namespace) -> None:
+    """Write users.parquet and items.parquet: id, embedding and base_embedding."""
+    from dgl_dgcnhn.serving.export import export
+    from dgl_dgcnhn.store.runs import FinishedRun
+
+    export(FinishedRun(options.run), options.out, options.force)
+
+
+def tune(options: Namespace) -> None:
+    """Search settings on validation data, write the winner, and refit it on train plus validation."""
+    stated = _stated(options)
+    from dgl_dgcnhn.jobs.tune import tune
+
+    print_metrics(tune(options.data, options.out, stated, parse_assignments(options.search), options.trials))
+
+
+def report(options: Namespace) -> None:
+    """Write one self-contained HTML page about some runs."""
+    from dgl_dgcnhn.report.page import write_report
+
+    write_report(options.runs, options.out, options.force)
+    print(options.out)
+
+
+def download(options: Namespace) -> None:
+    """Fetch a public data set, and print the path to pass as DATA."""
+    from dgl_dgcnhn.data.download import download
+
+    print(download(options.name, options.out, options.mirror))
+
+
+def doctor(options: Namespace) -> None:
+    """Show versions, devices and what a run would use, and check the kernels' numbers."""
+    config = make_config(_stated(options))
+    from dgl_dgcnhn.jobs.doctor import examine
+
+    for name, finding in examine(config):
+        print(f"{name:<12}{finding}")

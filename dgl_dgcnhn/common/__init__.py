@@ -1,0 +1,1 @@
+"""Hashing, buffers, compilation and progress: nothing about recommenders."""

@@ -1,0 +1,82 @@
+"""Where a job's settings come from: the user, a ready config, parts, and a run that is resumed."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dgl_dgcnhn.config import Config, Settings, check_key, flatten, make_config
+from dgl_dgcnhn.errors import UserError, first_line
+from dgl_dgcnhn.store.parts import holds_parts, read_manifest
+from dgl_dgcnhn.store.runs import RunFolder
+
+_FREE_ON_RESUME = ("runtime.", "eval.k", "train.epochs", "train.patience", "train.eval_every", "train.checkpoint_")
+
+
+def ready_configs() -> dict[str, Path]:
+    """A wheel has them inside the package, and a checkout beside it."""
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _config_file(name: str | Path) -> Path:
+    """The user's own file comes first. A data folder of the same name, such as gowalla/, is no rival."""
+    path, ready = Path(name), ready_configs()
+    if not path.exists() or path.is_dir():
+        if str(path).removesuffix(".yaml") not in ready:
+            raise UserError(f"There is no config {name}. Give a YAML file, or one of {', '.join(ready)}.")
+        return ready[str(path).removesuffix(".yaml")]
+    return path
+
+
+def parse_assignments(assignments: Iterable[str]) -> Settings:
+    """Values stay text until validation, so that a column named `no` or `007` is not taken for something else."""
+    settings: Settings = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise UserError(f"{assignment!r} has no value. Write KEY=VALUE, such as train.lr=0.01.")
+        settings[key.strip()] = None if value == "null" else value
+    return settings
+
+
+def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None = None) -> Settings:
+    """Only what the user stated: a YAML file's values, then `overrides`, nested or dotted."""
+    tree: Any = {}
+    if file is not None:
+        try:
+            tree = yaml.safe_load(_config_file(file).read_bytes()) or {}
+        except OSError as error:
+            raise UserError(f"Can't open the config {file}: {first_line(error)}. Check the path.") from None
+        except yaml.YAMLError as error:
+            raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())[:200]}. Correct it.") from None
+        if not isinstance(tree, dict):
+            raise UserError(f"{file} holds no settings. Write sections such as `train: {{lr: 0.01}}`.")
+    settings = flatten(tree) | flatten(overrides or {})
+    for key in settings:
+        check_key(key)
+    return settings
+
+
+def _first_difference(config: Config, stored: Settings) -> tuple[str, Any, Any] | None:
+    now, before = config.settings(), make_config(stored).settings()
+    return next(((key, before[key], now[key]) for key in stored if now[key] != before[key]), None)
+
+
+def resolve_config(data: Any, stated: Settings, resumed: RunFolder | None = None) -> Config:
+    """What the user stated, over what the parts and a resumed run fix, over the defaults."""
+    of_parts = {f"data.{k}": v for k, v in read_manifest(Path(data)).data.items()} if holds_parts(data) else {}
+    of_run = make_config(resumed.info().settings).settings() if resumed else {}
+    config = make_config(of_run | of_parts | stated)
+    if difference := _first_difference(config, of_parts):
+        key, before, now = difference
+        raise UserError(
+            f"{data} was partitioned with {key}={before}, not {now}. Drop the setting, or partition again with it."
+        )
+    config = config.resolved()
+    if difference := _first_difference(config, {k: v for k, v in of_run.items() if not k.startswith(_FREE_ON_RESUME)}):
+        key, before, now = difference
+        raise UserError(f"The run to resume has {key}={before}, not {now}. Keep that value, or choose another --out.")
+    return config

@@ -1,0 +1,107 @@
+"""One `train` command, from settings to a finished run."""
+
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Any
+
+from dgl_dgcnhn.config import Config, Settings
+from dgl_dgcnhn.data.dataset import describe
+from dgl_dgcnhn.distributed.world import World, joined, restart_count
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.jobs.finish import finish
+from dgl_dgcnhn.jobs.settings import resolve_config
+from dgl_dgcnhn.jobs.source import Source, open_source
+from dgl_dgcnhn.store.dataset import write_ids
+from dgl_dgcnhn.store.runs import FinishedRun, Metrics, Origin, RunFolder, RunInfo
+from dgl_dgcnhn.training import checkpoints
+from dgl_dgcnhn.training.debug import Debug, debug_fit
+from dgl_dgcnhn.training.local_model import LocalModel
+from dgl_dgcnhn.training.loop import Loop
+from dgl_dgcnhn.training.trainer import Trainer
+from dgl_dgcnhn.training.warm_start import check_compatible, warm_start
+
+log = logging.getLogger(__name__)
+
+
+def _start(run: RunFolder, source: Source, config: Config, resumed: bool, earlier: FinishedRun | None) -> RunInfo:
+    """Stores what the run is of. A resumed run's new settings wait until its checkpoint has been accepted."""
+    before = run.info() if resumed else None
+    if before and before.fingerprint != source.fingerprint:
+        raise UserError(
+            f"{run.path} was trained on other data. Give the same data, or use --init-from with a new --out."
+        )
+    write_ids(run.path, source.ids)
+    source.ids.clear()
+    origin = Origin(str(earlier.path.resolve()), earlier.info().fingerprint) if earlier else None
+    info = RunInfo(source.fingerprint, source.summary, config.settings(), before.init_from if before else origin)
+    if not resumed:
+        run.describe(info)
+    return info
+
+
+def prepare(
+    data: Any, run: RunFolder, config: Config, world: World, resumed: bool, earlier: FinishedRun | None
+) -> Loop:
+    source = open_source(data, config, world, run.scratch_parts)
+    describe(source.summary)
+    loop = Loop(Trainer(LocalModel(source.part, config, world), source.summary["splits"]["train"]), run)
+    info = world.from_leader(lambda: _start(run, source, config, resumed, earlier))
+    if resumed and (restored := checkpoints.restore(run.checkpoints, loop.trainer)):
+        loop.progress, loop.best = restored
+        if loop.progress.step > loop.trainer.total_steps:
+            raise UserError(f"The run in {run.path} is already past epoch {config.train.epochs}. Raise train.epochs.")
+        log.info("Resuming after step %d.", loop.progress.step)
+    elif earlier is not None:
+        with world.together():
+            warm_start(loop.model, run, earlier)
+    with world.together():
+        if world.leads and resumed:
+            run.describe(info)
+            # The run is unfinished again. Its last model still serves, until the new one replaces it.
+            run.metrics_file.unlink(missing_ok=True)
+    return loop
+
+
+def train(
+    data: Any,
+    out: Path,
+    stated: Settings,
+    resume: bool = False,
+    init_from: Path | None = None,
+    debug: Debug | None = None,
+) -> Metrics:
+    """Every rank calls it, and every rank gets the metrics."""
+    run = RunFolder(out)
+    # A restart continues an unfinished run. A finished one in the folder is the very error that caused the restart.
+    resumed = run.exists() and (resume or (restart_count() > 0 and not run.finished()))
+    config = resolve_config(data, stated, run if resumed else None)
+    runtime = config.runtime
+    with joined(runtime) as world:
+        with world.together():
+            if debug and world.size > 1:
+                raise UserError("--debug runs in one process. Start it without torchrun.")
+            if runtime.tensorboard and importlib.util.find_spec("tensorboard") is None:
+                raise UserError("runtime.tensorboard needs TensorBoard. Install the tensorboard extra, or turn it off.")
+            if not resumed:
+                run.check_unused()
+            earlier = FinishedRun(init_from) if init_from else None
+            if earlier:
+                check_compatible(earlier, config)
+        if len(set(world.gather(resumed))) > 1:
+            raise UserError(f"Only some ranks see the run in {run.path}. Put it on storage that all nodes share.")
+        if resume and not resumed:
+            log.warning("%s holds no run to resume, so one starts now.", run.path)
+
+        loop = prepare(data, run, config, world, resumed, earlier)
+        kernel = "stock" if runtime.kernel == "stock" else "fused"
+        log.info(
+            f"Training on {world.size} x {world.device.type}: {kernel} kernel, {runtime.precision}, {runtime.parallel}."
+        )
+        if debug:
+            debug_fit(loop, debug)
+        else:
+            loop.fit()
+        model, progress = loop.model, loop.progress
+        del loop  # and with it Adam's state and the CUDA graph, to make room for ranking
+        return finish(model, progress, run)

@@ -1,0 +1,41 @@
+"""`ddp`: every rank holds every row, and DistributedDataParallel all-reduces their gradient."""
+
+import numpy as np
+import torch
+
+from dgl_dgcnhn.config import Config
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.graph.shard import Embeddings
+from dgl_dgcnhn.parallel.mode import Mode, Share
+from dgl_dgcnhn.store.parts import Nodes, Part
+
+
+class Replicated(Mode):
+    def __init__(self, part: Part, config: Config, world: World) -> None:
+        super().__init__(part, config, world)
+        self._owned = {t: torch.from_numpy(nodes.owned_ids).long().to(world.device) for t, nodes in part.nodes.items()}
+        self._tables = self.synchronized(self.tables)
+
+    def _held(self, nodes: Nodes) -> np.ndarray:
+        return np.arange(nodes.total)
+
+    def owned_rows(self, ntype: str, table: torch.Tensor) -> torch.Tensor:
+        return table.index_select(0, self._owned[ntype])
+
+    def held_rows(self, ntype: str, owned: torch.Tensor) -> torch.Tensor:
+        return self.world.sum(torch.zeros_like(self.tables.weight[ntype]).index_copy_(0, self._owned[ntype], owned))
+
+    def layer_zero(self) -> Embeddings:
+        return {ntype: self.owned_rows(ntype, table) for ntype, table in self._tables().items()}
+
+    @classmethod
+    def state_rows(cls, share: Share) -> int:
+        # DDP adds its bucket, a dense gradient and the owned rows' copy. Damping's two tables are whole ones, too
+        # large to reuse a step's memory.
+        return (7 if share.config.train.damping else 5) * share.nodes + share.owned
+
+    @classmethod
+    def traffic(cls, share: Share) -> float:
+        all_reduces = 3 if share.config.train.damping else 1
+        table = 4 * share.config.model.dim * share.nodes
+        return super().traffic(share) + all_reduces * 2 * table * (share.ranks - 1) / share.ranks

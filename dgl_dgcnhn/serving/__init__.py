@@ -1,0 +1,1 @@
+"""A finished run, ready to answer. Needs no DGL."""

@@ -1,0 +1,1 @@
+"""The name, keys and version of every stored file. docs/formats.md describes them."""

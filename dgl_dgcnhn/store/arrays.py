@@ -1,0 +1,57 @@
+"""Named arrays in one checksummed, memory-mapped file."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from dgl_dgcnhn.store.files import VERSION_TAG, check_version, reading
+
+
+def checksum(arrays: Iterable[np.ndarray]) -> int:
+    crc = 0
+    for array in arrays:
+        crc = zlib.crc32(array.data, crc)
+    return crc
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """An Arrow IPC file of one row, with a list column for each array."""
+    flat = {name: np.ascontiguousarray(array).reshape(-1) for name, array in arrays.items()}
+    columns = {name: pa.LargeListArray.from_arrays([0, len(values)], values) for name, values in flat.items()}
+    layout = {name: {"shape": arrays[name].shape, "crc32": checksum([values])} for name, values in flat.items()}
+    batch = pa.record_batch(columns, metadata={**VERSION_TAG, "arrays": json.dumps(layout)})
+    with pa.OSFile(str(path), "wb") as sink:
+        with pa.ipc.new_file(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        # A rank's file may sit in another machine's cache when rank 0 publishes the folder.
+        os.fsync(sink.fileno())
+
+
+class ArrayFile:
+    """Read-only, memory-mapped arrays, each checked against its checksum when it is first used."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._checked: dict[str, np.ndarray] = {}
+        with reading(path):
+            self._batch = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
+            self._batch.validate()
+            check_version(path, self._batch.schema.metadata[b"format_version"])
+            self._layout = json.loads(self._batch.schema.metadata[b"arrays"])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._layout
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._checked:
+            with reading(self.path):
+                values = self._batch[name].values.to_numpy()
+                if checksum([values]) != self._layout[name]["crc32"]:
+                    raise ValueError(f"the checksum of {name} is wrong")
+                self._checked[name] = values.reshape(self._layout[name]["shape"])
+        return self._checked[name]

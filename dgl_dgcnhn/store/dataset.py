@@ -1,0 +1,46 @@
+"""What both parts and runs record of their data: its summary and its raw ids."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from typing_extensions import TypedDict
+
+from dgl_dgcnhn.store import files
+
+NODE_TYPES = ("user", "item")
+
+
+class SplitSizes(TypedDict):
+    train: int
+    valid: int
+    test: int
+
+
+class Summary(TypedDict):
+    users: int
+    items: int
+    interactions: int
+    dropped: dict[str, int]  # rows, by reason
+    splits: SplitSizes
+    unseen_in_training: dict[str, int]
+    degrees: dict[str, dict[str, int]]
+
+
+def _ids_file(folder: Path, ntype: str) -> Path:
+    return folder / f"{ntype}-ids.parquet"
+
+
+def write_ids(folder: Path, ids: dict[str, pa.Array]) -> None:
+    for ntype, values in ids.items():
+        with files.staged(_ids_file(folder, ntype)) as staging:
+            pq.write_table(pa.table({"id": values}, metadata=files.VERSION_TAG), staging, write_page_checksum=True)
+
+
+def read_ids(folder: Path, ntype: str) -> pa.Array:
+    """The raw id of each node, by global id."""
+    path = _ids_file(folder, ntype)
+    with files.reading(path):
+        table = pq.ParquetFile(path, page_checksum_verification=True).read()
+        files.check_version(path, table.schema.metadata[b"format_version"])
+        return table["id"].combine_chunks()

@@ -1,0 +1,117 @@
+"""Versioned files that appear whole or not at all, and run no code when they are read."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from pydantic import TypeAdapter
+
+from dgl_dgcnhn.errors import UserError, first_line
+
+FORMAT_VERSION = 2
+VERSION_TAG = {"format_version": str(FORMAT_VERSION)}
+
+Record = TypeVar("Record")
+
+
+class DamagedFile(UserError):
+    pass
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, IndexError, pa.ArrowException) as error:
+        problem = f"damaged ({first_line(error)})" if path.exists() else "missing"
+        raise DamagedFile(f"{path} is {problem}. Restore it from a copy, or make it again.") from None
+
+
+def check_version(path: Path, version: Any) -> None:
+    if int(version) > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {int(version)}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade dgl-dgcnhn."
+        )
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def staging_path(path: Path) -> Path:
+    path = path.resolve()
+    return path.with_name(f".{path.name}.partial")
+
+
+def unfinished_in(folder: Path) -> list[Path]:
+    """What writers that were killed left behind."""
+    return list(folder.glob(".*.partial"))
+
+
+def publish(staging: Path, path: Path) -> None:
+    """Give a complete file or folder its name. Its bytes reach the disk first, so a crash leaves no torn file."""
+    for file in staging.iterdir() if staging.is_dir() else [staging]:
+        with open(file, "r+b") as handle:
+            os.fsync(handle.fileno())
+    if staging.is_dir():
+        remove(path.resolve())
+    os.replace(staging, path.resolve())
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Can't write {path}: {first_line(error)}. Free space, or check the permissions.") from None
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Where to write a file or folder that becomes `path` only if the block completes."""
+    staging = staging_path(path)
+    with writing(path):
+        staging.parent.mkdir(parents=True, exist_ok=True)
+        remove(staging)
+        try:
+            yield staging
+            publish(staging, path)
+        finally:
+            remove(staging)
+
+
+def refuse_to_overwrite(path: Path, force: bool) -> None:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file.")
+    if path.exists() and not force:
+        raise UserError(f"{path} already exists. Choose another --out, or pass --force to replace it.")
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as staging:
+        staging.write_text(text, encoding="utf-8")
+
+
+def write_record(path: Path, record: Any) -> None:
+    """A dataclass or a TypedDict, as a JSON document."""
+    content = record if isinstance(record, dict) else asdict(record)
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1) + "\n")
+
+
+def read_record(path: Path, kind: type[Record]) -> Record:
+    with reading(path):
+        content = json.loads(path.read_bytes())
+        check_version(path, content["format_version"])
+        return TypeAdapter(kind).validate_python(content)

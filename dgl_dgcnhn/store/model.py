@@ -1,0 +1,85 @@
+"""A finished model's files."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Generic
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.config import Settings, make_config
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.checkpoints import Rows
+from dgl_dgcnhn.store.rows import Column, RankFiles, dense_name
+
+INFO_FILE = "model.json"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    ranks: int
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Weight(Generic[Rows]):
+    weight: Rows
+
+
+@dataclass(frozen=True)
+class NodeRows(Weight[Rows]):
+    """`weight` is layer 0."""
+
+    embedding: Rows
+    degree: Rows
+
+
+@dataclass(frozen=True)
+class UserRows(NodeRows[Rows]):
+    seen: Rows | csr_array  # train and validation items
+
+
+@dataclass(frozen=True)
+class LayerRows(Generic[Rows]):
+    """The items' output of one inner layer, which fold-in runs a new user against."""
+
+    rows: Rows
+
+
+def layer_stem(layer: int) -> str:
+    return f"layer{layer}"
+
+
+class StoredModel:
+    def __init__(self, folder: Path) -> None:
+        info = files.read_record(folder / INFO_FILE, ModelInfo)
+        self._folder, self.ranks, self.config = folder, info.ranks, make_config(info.settings)
+
+    @cached_property
+    def _rows(self) -> RankFiles:
+        return RankFiles(self._folder, self.ranks)
+
+    @property
+    def users(self) -> UserRows[Column]:
+        return self._rows.record("user", UserRows)
+
+    @property
+    def items(self) -> NodeRows[Column]:
+        return self._rows.record("item", NodeRows)
+
+    def nodes(self, ntype: str) -> NodeRows[Column]:
+        return self.users if ntype == "user" else self.items
+
+    def dense_weight(self, number: int) -> np.ndarray | None:
+        column = self._rows.record(dense_name(number), Weight).weight
+        return column.whole() if column.exists() else None
+
+    def user_metric(self, name: str) -> Column:
+        """Each user's own test result, such as recall@20; NaN for a user without test items."""
+        return Column(self._rows, "user", name)
+
+    def item_layers(self) -> list[Column]:
+        """Layers 0 to L - 1."""
+        inner = (RankFiles(self._folder, self.ranks, layer_stem(n)) for n in range(1, self.config.model.layers))
+        return [self.items.weight, *(stored.record("item", LayerRows).rows for stored in inner)]

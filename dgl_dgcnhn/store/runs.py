@@ -1,0 +1,117 @@
+"""The files of a run folder."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+from typing_extensions import TypedDict
+
+from dgl_dgcnhn.config import Settings, make_config
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.checkpoints import Epoch
+from dgl_dgcnhn.store.dataset import Summary, read_ids
+from dgl_dgcnhn.store.model import StoredModel
+from dgl_dgcnhn.store.parts import MANIFEST_FILE
+
+Scores = dict[str, float]  # by metric, such as recall@20
+Attention = dict[str, dict[str, list[dict[str, float]]]]  # by node type, degree group, layer and normalization
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The run that `--init-from` named."""
+
+    path: str
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    fingerprint: str
+    summary: Summary
+    settings: Settings
+    init_from: Origin | None = None
+
+
+class Metrics(TypedDict):
+    test: Scores
+    popular: Scores
+    by_degree: dict[str, dict[str, int | float]]
+    validation: Scores
+    kept_epoch: int
+    epochs: int
+    training_seconds: float
+    ranks: int
+    device: str
+    attention: Attention
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.info_file = self.path / "run.json"
+        self.config_file = self.path / "config.yaml"
+        self.history_file = self.path / "history.jsonl"
+        self.metrics_file = self.path / "metrics.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.model_folder = self.path / "model"
+        self.tensorboard = self.path / "tensorboard"
+        self.scratch_parts = self.path / ".parts"
+
+    def exists(self) -> bool:
+        return self.info_file.exists()
+
+    def finished(self) -> bool:
+        return self.metrics_file.exists()
+
+    def check_unused(self) -> None:
+        if self.exists():
+            raise UserError(f"{self.path} already holds a run. Choose another --out, or continue it with --resume.")
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. Give --out a folder.")
+        ours = self.config_file, self.history_file, self.metrics_file, self.checkpoints, self.model_folder
+        for path in (*ours, self.path / MANIFEST_FILE):
+            if path.exists():
+                raise UserError(
+                    f"{self.path} already holds {path.name}, which a run can't share. Choose another --out."
+                )
+
+    def info(self) -> RunInfo:
+        if not self.exists():
+            raise UserError(f"{self.path} holds no run. Give the --out folder of `dgcnhn train`.")
+        return files.read_record(self.info_file, RunInfo)
+
+    def describe(self, info: RunInfo) -> None:
+        files.write_record(self.info_file, info)
+        files.write_text(self.config_file, make_config(info.settings).to_yaml())
+
+    def ids(self, ntype: str) -> pa.Array:
+        return read_ids(self.path, ntype)
+
+    def write_history(self, records: Iterable[Epoch], mode: str = "w") -> None:
+        with files.writing(self.history_file), open(self.history_file, mode) as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+
+    def history(self) -> list[Epoch]:
+        with files.reading(self.history_file):
+            return [json.loads(line) for line in self.history_file.read_text().splitlines()]
+
+
+class FinishedRun(RunFolder):
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(path)
+        self.summary = self.info().summary
+        self._require(self.model_folder)
+        self.model = StoredModel(self.model_folder)
+        self.config = self.model.config
+
+    def _require(self, path: Path) -> None:
+        if not path.exists():
+            raise UserError(f"The run in {self.path} has not finished. Continue it with `dgcnhn train --resume`.")
+
+    def metrics(self) -> Metrics:
+        self._require(self.metrics_file)
+        return files.read_record(self.metrics_file, Metrics)

@@ -1,0 +1,58 @@
+import pytest
+import torch
+from kernel_checks import training_errors
+from support import TESTS, awkward_matrix, needs_gpu, needs_interpreter, pass_interpreted, trainer_of
+
+triton = pytest.importorskip("triton")
+
+
+@needs_interpreter
+def test_the_kernels_under_the_interpreter(tmp_path):
+    pass_interpreted(TESTS / "kernels/triton_interpreted.py", tmp_path)
+
+
+def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
+    """The interpreter takes code that the compiler refuses. Compiling for an H100 needs no GPU."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import JITFunction, mangle_type
+
+    from dgl_dgcnhn.kernels import cuda, fused
+
+    assembly = {}
+
+    def compile_instead(kernel, *arguments, grid, warmup, **constants):
+        options = {name: constants.pop(name) for name in cuda.tiles.OPTIONS}
+        signature = {name: mangle_type(value) for name, value in zip(kernel.arg_names, arguments, strict=False)}
+        source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
+        assembly[kernel.__name__] = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options).asm["ptx"]
+
+    monkeypatch.setattr(JITFunction, "run", compile_instead)
+    monkeypatch.setattr(fused, "kernels_for", lambda device: cuda)
+    for settings in ({"runtime.precision": "bfloat16"}, {"model.mixing": "average", "model.dim": 7}):
+        trainer = trainer_of(awkward_matrix(), {"model.layers": 1, "train.batch_size": 8} | settings)
+        trainer.step(0)
+    trainer._sampler.kernels = cuda
+    trainer._sampler.draw(torch.tensor(0))
+    assert len(assembly) == 9
+    assert [name for name, ptx in assembly.items() if "atom." in ptx or "red.global" in ptx] == ["_gradients"]
+
+
+@needs_gpu
+def test_an_eager_step_equals_dense_adam():
+    loss_error, weight_error = training_errors({"runtime.cuda_graph": False}, "cuda")
+    assert loss_error < 1e-5 and weight_error < 1e-4
+
+
+@needs_gpu
+def test_a_replayed_step_never_waits_for_the_device():
+    trainer = trainer_of(awkward_matrix(), {"train.batch_size": 512}, "cuda")
+    for step in range(5):
+        trainer.step(step)
+    trainer.take_loss()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trainer.step(5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trainer.take_loss() > 0

@@ -1,0 +1,155 @@
+"""Any number of real processes trains the same model."""
+
+import json
+import math
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from support import (
+    LOOPBACK,
+    QUICK,
+    ROOT,
+    TESTS,
+    assert_same_run,
+    error_lines,
+    execute,
+    flags,
+    free_port,
+    needs_gpu,
+    torchrun,
+)
+
+import dgl_dgcnhn
+from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.graph.partition import Partitioner, write_parts
+from dgl_dgcnhn.store.runs import FinishedRun
+
+SHARDED = {"runtime.parallel": "sharded"}
+CASES = {
+    "ddp": {},
+    "sharded": SHARDED,
+    "stock": {"runtime.kernel": "stock"},
+    "learned": {"model.mixing": "learned"},
+    "learned-sharded-recomputed": {"model.mixing": "learned", "runtime.recompute": True} | SHARDED,
+    "recomputed": {"model.layers": 5, "runtime.recompute": True, "train.epochs": 1},
+    "lightgcn": {"model.norms": "symmetric", "model.residual": False} | SHARDED,
+    "three-norms-last-layer": {"model.norms": "left,symmetric,right", "model.holistic": False},
+    "no-layers": {"model.layers": 0},
+    "softmax": {"train.loss": "softmax", "train.negatives": 16} | SHARDED,
+    "hard-negatives": {"train.negatives": 3},
+    "damped": {"train.damping": 0.9},
+    "damped-sharded": {"train.damping": 0.9} | SHARDED,
+    "early-stop": {"train.epochs": 50, "train.eval_every": 1, "train.patience": 1, "train.lr": 0.1},
+    "bfloat16": {"runtime.precision": "bfloat16", "train.epochs": 2},
+}
+LOPSIDED = ("ddp", "stock", "softmax", "damped", "learned-sharded-recomputed")
+CONSTANT = QUICK | {"train.schedule": "constant"}
+
+
+def launch(ranks, jobs, folder):
+    (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
+    execute(torchrun(ranks, TESTS / "parallel/many_runs.py", folder / "jobs.json"))
+
+
+@pytest.fixture(scope="module")
+def runs(events, run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+
+    def job(name, settings, data=events, **more):
+        return {"data": data, "out": folder / name, "settings": settings, **more}
+
+    # Part 0 owns nearly everything, part 1 a few items and no user, and part 2 nothing at all.
+    owner = {"user": np.zeros(100, int), "item": (np.arange(120) < 9).astype(int)}
+    write_parts(Partitioner(read_dataset(events, DataConfig()), 3, owner=owner), DataConfig(), folder / "lopsided")
+
+    for name, settings in CASES.items():
+        dgl_dgcnhn.train(**job(f"{name}-1", QUICK | settings))
+    dgl_dgcnhn.train(**job("unbroken", CONSTANT | {"train.epochs": 7}))
+    dgl_dgcnhn.train(**job("relay", CONSTANT | {"train.epochs": 1}))
+    dgl_dgcnhn.train(**job("warm-1", QUICK, init_from=run))
+    for ranks in (2, 3):
+        jobs = [job(f"{name}-{ranks}", QUICK | settings) for name, settings in CASES.items()]
+        jobs.append(job("relay", {"train.epochs": 2 * ranks - 1} | (SHARDED if ranks == 3 else {}), resume=True))
+        jobs.append(job(f"warm-{ranks}", QUICK | (SHARDED if ranks == 3 else {}), init_from=run))
+        jobs.append(job(f"zero-{ranks}", QUICK | {"train.epochs": 1, "train.batch_size": 101}, scale=0))
+        if ranks == 3:
+            jobs += [job(f"{name}-lopsided", QUICK | CASES[name], folder / "lopsided") for name in LOPSIDED]
+        launch(ranks, jobs, folder)
+    return folder
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("name", [*CASES, "warm"])
+def test_the_same_losses_embeddings_and_metrics(runs, name, ranks):
+    assert FinishedRun(runs / f"{name}-{ranks}").model.ranks == ranks
+    assert_same_run(runs / f"{name}-{ranks}", runs / f"{name}-1", 1e-2 if name == "bfloat16" else 1e-5)
+
+
+@pytest.mark.parametrize("name", LOPSIDED)
+def test_ranks_without_users_or_without_anything(runs, name):
+    assert_same_run(runs / f"{name}-lopsided", runs / f"{name}-1")
+
+
+def test_early_stopping_fired(runs):
+    metrics = FinishedRun(runs / "early-stop-3").metrics()
+    assert metrics["kept_epoch"] + 1 == metrics["epochs"] < 50
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_zero_embeddings_give_ln_2(runs, ranks):
+    assert FinishedRun(runs / f"zero-{ranks}").history()[0]["loss"] == pytest.approx(math.log(2), rel=1e-6)
+
+
+def test_a_run_resumes_on_1_2_3_and_1_ranks_in_both_modes(runs, events, tmp_path):
+    shutil.copytree(runs / "relay", tmp_path / "relay")
+    dgl_dgcnhn.train(events, tmp_path / "relay", settings={"train.epochs": 7}, resume=True)
+    assert_same_run(tmp_path / "relay", runs / "unbroken")
+
+
+def test_a_sharded_run_answers_like_a_single_one(runs):
+    single, sharded = (dgl_dgcnhn.load(runs / name) for name in ("ddp-1", "sharded-3"))
+    assert sharded.recommend().drop_columns("score") == single.recommend().drop_columns("score")
+    assert sharded.fold_in(["i1", "i2"])["item"] == single.fold_in(["i1", "i2"])["item"]
+
+
+def test_two_nodes_through_the_launch_script(cli, events, run, tmp_path):
+    cli("partition", events, "--parts", 2, "--out", tmp_path / "parts")
+    command = list(
+        map(str, [ROOT / "launch/multi_node.sh", tmp_path / "parts", "--out", tmp_path / "run", *flags(QUICK)])
+    )
+    env = LOOPBACK | {
+        "NODES": "2",
+        "RANKS_PER_NODE": "1",
+        "RENDEZVOUS": f"127.0.0.1:{free_port()}",
+        "NODE_ADDRESS": "127.0.0.1",
+    }
+    agents = [
+        subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        for _ in range(2)
+    ]
+    outputs = [agent.communicate(timeout=200)[0] for agent in agents]
+    assert [agent.returncode for agent in agents] == [0, 0], outputs
+    assert sum("recall@20 " in output and "popular" in output for output in outputs) == 1
+    assert_same_run(tmp_path / "run", run)
+
+
+def test_one_ranks_damaged_part_ends_all_with_one_line(cli, events, tmp_path):
+    cli("partition", events, "--parts", 2, "--out", tmp_path / "parts")
+    (tmp_path / "parts/part-1.arrow").write_bytes(b"cut short")
+    result = execute(
+        torchrun(2, "-m", "dgl_dgcnhn", "train", tmp_path / "parts", "--out", tmp_path / "run"), check=False
+    )
+    (line,) = error_lines(result.stderr)
+    assert result.returncode and "part-1.arrow is damaged" in line and not (tmp_path / "run").exists()
+
+
+@needs_gpu
+def test_two_ranks_on_gpus(events, run, tmp_path):
+    """Over NCCL with two cards, and over Gloo with one."""
+    modes = {mode: QUICK | {"runtime.device": "cuda", "runtime.parallel": mode} for mode in ("ddp", "sharded")}
+    launch(2, [{"data": events, "out": tmp_path / mode, "settings": s} for mode, s in modes.items()], tmp_path)
+    for mode in modes:
+        assert_same_run(tmp_path / mode, run, 1e-4)

@@ -1,0 +1,123 @@
+"""Run by test_pretend_gpu.py in a process of its own, since the pretence can't be undone."""
+
+import shutil
+
+import pretend_cuda
+import pytest
+import torch
+from support import assert_same_run, flags
+from tiny import CPU, GPU, TINY, write_events
+
+import dgl_dgcnhn
+from dgl_dgcnhn.kernels import interface
+from dgl_dgcnhn.training import replay, sampler, trainer
+
+pytestmark = pytest.mark.filterwarnings("error:.*capturable")
+SMALLEST = TINY | GPU | {"model.layers": 0}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _installed():
+    pretend_cuda.install()
+
+
+@pytest.fixture(autouse=True)
+def device():
+    pretend_cuda.device = pretend_cuda.Device()
+    return pretend_cuda.device
+
+
+@pytest.fixture(scope="module")
+def events(tmp_path_factory):
+    return write_events(tmp_path_factory.mktemp("tiny"))
+
+
+def test_a_resumed_job_gives_the_cpus_model_and_lists(cli, events, device, tmp_path):
+    cpu, gpu = tmp_path / "cpu", tmp_path / "gpu"
+    cli("train", events, "--out", cpu, *flags(TINY | CPU))
+    assert not device.kernels
+    cli("train", events, "--out", gpu, *flags(TINY | GPU | {"train.epochs": 1}))
+    assert "Resuming after step 1." in cli("train", events, "--out", gpu, "--resume", "--set", "train.epochs=6").err
+    assert device.replays == 2 and {"_draw_items", "_forward", "_collect", "_gradients"} <= device.kernels
+    assert dgl_dgcnhn.load(gpu).metrics["device"] == "pretend"
+    assert_same_run(gpu, cpu)
+
+    (tmp_path / "blocked").write_text("i3\n")
+    for command, *who in (
+        ("recommend", "--all-users"),
+        ("recommend", "--history", "i1", "i2"),
+        ("similar", "--item", "i1"),
+    ):
+        lists = [
+            cli(command, run, *who, "--device", name, "--exclude-items", tmp_path / "blocked").out.splitlines()
+            for run, name in ((gpu, "cuda"), (cpu, "cpu"))
+        ]
+        width = lists[0][0].split(",").index("score")
+        assert [row.split(",")[:width] for row in lists[0]] == [row.split(",")[:width] for row in lists[1]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        ({"runtime.precision": "bfloat16", "train.damping": 0.8, "train.negatives": 3}, 1e-2),
+        ({"train.damping": 0.8, "train.negatives": 3, "train.loss": "softmax", "runtime.recompute": True}, 1e-5),
+        ({"train.negatives": 3, "model.mixing": "learned"}, 1e-5),
+    ],
+    ids=str,
+)
+def test_replayed_variants_give_the_cpus_model(events, device, tmp_path, settings, tolerance):
+    for name, where in (("cpu", CPU), ("gpu", GPU)):
+        dgl_dgcnhn.train(events, tmp_path / name, settings=TINY | {"model.layers": 1} | settings | where)
+    assert device.replays == 3
+    assert_same_run(tmp_path / "gpu", tmp_path / "cpu", tolerance)
+
+
+def test_a_warm_start_and_eager_steps_that_dont_warn_of_capture(events, device, tmp_path):
+    settings = SMALLEST | {"runtime.cuda_graph": False, "train.epochs": 4}
+    dgl_dgcnhn.train(events, tmp_path / "earlier", settings=settings | CPU)
+    for name, where in (("cpu", CPU), ("gpu", GPU)):
+        dgl_dgcnhn.train(events, tmp_path / name, settings=settings | where, init_from=tmp_path / "earlier")
+    assert device.kernels and not device.replays
+    assert_same_run(tmp_path / "gpu", tmp_path / "cpu")
+
+
+def test_debug_mode_replays_nothing(cli, events, device, tmp_path):
+    assert "after 5 steps" in cli("train", events, "--out", tmp_path, "--debug", *flags(SMALLEST)).out
+    assert device.kernels and not device.replays
+
+
+def test_the_host_stays_close_behind_the_device(events, device, tmp_path):
+    dgl_dgcnhn.train(events, tmp_path, settings=SMALLEST | {"train.epochs": 1, "train.batch_size": 8})
+    assert device.replays > 3 * replay.MAX_LEAD and device.longest_lead == replay.MAX_LEAD
+
+
+def test_without_a_c_compiler_one_line_says_so(cli, events, tmp_path, monkeypatch):
+    assert shutil.which(interface.triton_compiler())
+    interface.triton_compiler.cache_clear()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    cli("train", events, "--out", tmp_path / "run", *flags(SMALLEST), fails="needs a C compiler")
+    cli("doctor", fails="needs a C compiler")
+    assert not (tmp_path / "run").exists()
+
+
+def test_it_catches_a_table_left_on_the_host(events, tmp_path, monkeypatch):
+    norms = trainer.squared_norms
+    monkeypatch.setattr(trainer, "squared_norms", lambda rows: norms(rows) * torch.ones(len(rows), 1))
+    with pytest.raises(RuntimeError, match="same device"):
+        dgl_dgcnhn.train(events, tmp_path, settings=SMALLEST)
+
+
+def test_it_catches_a_kernels_argument_left_on_the_host(events, tmp_path, monkeypatch):
+    draw = sampler.Sampler.draw
+    monkeypatch.setattr(sampler.Sampler, "draw", lambda self, step: draw(self, step.cpu()))
+    with pytest.raises(ValueError, match="_draw_from is a CPU tensor"):
+        dgl_dgcnhn.train(events, tmp_path, settings=SMALLEST)
+
+
+def test_it_catches_a_wait_inside_the_captured_step(events, tmp_path, monkeypatch):
+    loss, losses = trainer.batch_loss, []
+    monkeypatch.setattr(trainer, "batch_loss", lambda *a: losses.append((x := loss(*a)).item()) or x)
+    with pytest.raises(RuntimeError, match="waits for the device during CUDA graph capture"):
+        dgl_dgcnhn.train(events, tmp_path, settings=SMALLEST)
+    assert len(losses) == 3  # the eager steps may wait

@@ -1,0 +1,44 @@
+"""The contract that every scorer passes: its lists are those of a full sort of its scores, worked out densely."""
+
+import numpy as np
+import pytest
+import reference
+import torch
+from scipy.sparse import csr_array
+from support import DEVICES
+
+from dgl_dgcnhn.ranking import topk
+from dgl_dgcnhn.ranking.scorers import DotProduct, Popularity, Users
+
+USERS, ITEMS = 23, 60
+
+
+def dot_product(rng, vectors, seen, device):
+    items = rng.integers(-2, 3, (ITEMS, 3)).astype(np.float32)
+    return DotProduct.of(torch.tensor(items, device=device)), vectors @ items.T
+
+
+def popularity(rng, vectors, seen, device):
+    counts = rng.integers(9, size=ITEMS)
+    return Popularity(counts), np.tile(counts, (USERS, 1))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("make", [dot_product, popularity])
+@pytest.mark.parametrize("seed", range(12))
+def test_lists_equal_a_full_sort_in_any_blocks_and_with_ties(seed, make, device, monkeypatch):
+    """Small whole numbers make every sum exact, and ties common."""
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(topk, "ITEM_BLOCK", int(rng.integers(3, 40)))
+    monkeypatch.setitem(topk.SCORES_AT_A_TIME, device, 200)
+    vectors = rng.integers(-2, 3, (USERS, 3)).astype(np.float32)
+    seen = rng.random((USERS, ITEMS)) < rng.random((USERS, 1)) * rng.choice([0.2, 1])
+    allowed, k = rng.random(ITEMS) < rng.choice([0.5, 1]), int(rng.choice([1, 7, 29, 99]))
+    scorer, scores = make(rng, vectors, seen, device)
+    lists = topk.top_k(scorer, Users(torch.tensor(vectors, device=device), csr_array(seen)), k, np.flatnonzero(allowed))
+    expected = reference.top_k(scores, seen | ~allowed, k)
+    assert [[item for item in row if item >= 0] for row in lists.items.tolist()] == expected
+    assert all(
+        got[: len(items)] == row[items].tolist()
+        for got, row, items in zip(lists.scores.tolist(), scores, expected, strict=True)
+    )

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+from support import DEVICES, trainer_of
+
+from dgl_dgcnhn import UserError
+
+MATRIX = np.array(
+    [[1, 0, 0, 1, 0, 1], [1, 1, 1, 1, 1, 0], [1, 1, 1, 1, 1, 1], [0, 0, 0, 0, 0, 0], [0, 1, 0, 0, 0, 0]], bool
+)
+
+
+def draw(step, device="cpu", seed=0):
+    trainer = trainer_of(MATRIX, {"train.batch_size": 30_000, "train.seed": seed}, device)
+    batch = trainer._sampler.draw(torch.tensor(step, device=device))
+    return trainer.model.part.nodes["user"].ids[batch.users.cpu()], *trainer.model.part.nodes["item"].ids[
+        batch.items.cpu()
+    ].T
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_draws_are_uniform_over_what_is_allowed(device):
+    users, positives, negatives = draw(3, device)
+    assert set(users) == {0, 1, 4}  # user 2 has every item, and user 3 has none
+    assert chisquare(np.bincount(users)[[0, 1, 4]]).pvalue > 0.001
+    assert MATRIX[users, positives].all() and not MATRIX[users, negatives].any()
+    pairs = np.bincount((6 * positives + negatives)[users == 0])
+    assert np.count_nonzero(pairs) == 9 and chisquare(pairs[pairs > 0]).pvalue > 0.001
+
+
+def test_a_batch_follows_from_the_seed_and_the_step():
+    assert np.array_equal(draw(3), draw(3))
+    assert not np.array_equal(draw(3), draw(4)) and not np.array_equal(draw(3), draw(3, seed=1))
+
+
+def test_data_with_no_negative_at_all_is_refused():
+    with pytest.raises(UserError, match="every item"):
+        trainer_of(np.ones((2, 2), bool))
