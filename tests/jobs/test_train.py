@@ -106,12 +106,12 @@ def test_the_way_out_of_a_memory_refusal_works(cli, tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
-def test_a_ready_config_is_found_by_name_and_learns(path, events, tmp_path, monkeypatch):
+def test_a_ready_config_is_found_by_name_and_learns(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / path.stem).mkdir()  # as a downloaded data set would be
-    settings = {"train.epochs": 40, "train.batch_size": 2048, "train.eval_every": 40, "data.test": 0.3}
-    metrics = dgl_dgcnhn.train(events, "run", config=path.stem, settings=settings).metrics
-    assert metrics["test"]["recall@20"] > 1.25 * metrics["popular"]["recall@20"]
+    settings = {"train.epochs": 30 if path.stem == "bpr-mf" else 5, "train.batch_size": 4096}  # no layers speed it up
+    metrics = dgl_dgcnhn.train("demo", "run", config=path.stem, settings=settings).metrics
+    assert metrics["test"]["recall@20"] > 2 * metrics["popular"]["recall@20"]
     written, stored = yaml.safe_load(path.read_text()), yaml.safe_load((tmp_path / "run/config.yaml").read_text())
     assert (
         stored["train"]["l2"] == written["train"]["l2"] and written.get("model", {}).items() <= stored["model"].items()
