@@ -1,10 +1,13 @@
 """Each folder in stored/ was written by the release that introduced that format version, and is never written again."""
 
 import json
+import re
 import shutil
 
 import pytest
-from support import INPUTS, TESTS, assert_same_run
+from support import INPUTS, TESTS, assert_same_run, flags
+
+from dgl_dgcnhn.jobs.settings import gather_settings
 
 VERSIONS = sorted((TESTS / "stored").iterdir())
 
@@ -32,3 +35,16 @@ def test_a_stored_checkpoint_resumes_to_the_stored_model(cli, stored, data, tmp_
     assert "Resuming after step 2." in cli("train", source, "--out", run, "--resume").err
     assert_same_run(run, stored / "run", 1e-4)
     assert json.loads((run / "run.json").read_text())["format_version"] >= int(stored.name.removeprefix("v"))
+
+
+def test_a_stored_search_continues(cli, tmp_path):
+    search = shutil.copytree(TESTS / "stored_searches/v1", tmp_path / "search")
+    settings = {"model.layers": 1, "model.dim": 4, "train.epochs": 3, "train.batch_size": 16, "train.eval_every": 1}
+    settings |= {"eval.monitor": "ndcg@20", "data.validation": 0.3}
+    ranges = "--search", "train.l2=0.001:1:log", "--search", "model.layers=1,2", "--search", "train.negatives=1:4"
+    tune = "tune", INPUTS / "clean.csv", "--out", search, *flags(settings), *ranges, "--trials"
+    same = cli(*tune, 3).err
+    assert "Trial" not in same and "refit-2." in same
+    assert gather_settings(search / "best.yaml").items() >= gather_settings(search / "refit-2/config.yaml").items()
+    assert re.findall(r"Trial (\d) of 5", cli(*tune, 5).err) == ["4", "5"]
+    cli(*tune, 6, "--set", "train.lr=0.1", fails="other data, settings or ranges")
