@@ -15,6 +15,7 @@ from dgl_dgcnhn.common.progress import log, logging_to_stderr
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.jobs.settings import parse_assignments
 from dgl_dgcnhn.ranking.metrics import in_groups
+from dgl_dgcnhn.ranking.verdict import resampled_means
 from dgl_dgcnhn.store.runs import FinishedRun
 
 METRICS = ("recall@20", "ndcg@20", "coverage@20")
@@ -127,11 +128,9 @@ def _section(title: str, out: Path) -> str:
     return f"## {title}\n\n{table(header, rows) if rows else ''}\nNot run: {', '.join(not_run) or 'none'}.\n"
 
 
-def gain_intervals(ours: np.ndarray, theirs: np.ndarray, resamples: int = 2000) -> np.ndarray:
+def gain_intervals(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """[resamples, 2]: the absolute and the relative gain in mean recall, over paired bootstrap samples of users."""
-    rng = np.random.default_rng(len(ours))
-    picks = (rng.integers(len(ours), size=len(ours)) for _ in range(resamples))
-    means = np.array([(ours[users].mean(), theirs[users].mean()) for users in picks])
+    means = resampled_means(np.stack([ours, theirs], 1))
     return np.stack([means[:, 0] - means[:, 1], means[:, 0] / means[:, 1] - 1], 1)
 
 

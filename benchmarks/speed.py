@@ -14,8 +14,7 @@ from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.distributed.world import choose_device, join
 from dgl_dgcnhn.graph.partition import Partitioner
 from dgl_dgcnhn.jobs.settings import parse_assignments
-from dgl_dgcnhn.ranking.evaluation import Evaluator
-from dgl_dgcnhn.ranking.owned import rows_from_owners
+from dgl_dgcnhn.ranking.owned import evaluator_of, rows_from_owners
 from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.ranking.topk import Ranker
 from dgl_dgcnhn.store.parts import Part
@@ -72,7 +71,10 @@ def compare(data: str, settings: Settings, rounds: int) -> str:
     config = make_config(settings)
     world, part = join(config.runtime), _load(data, config)
     peaks = {name: in_a_new_process(_peak, name, part, settings) for name in (*OURS, *PEERS)}
-    models, evaluator = {name: _contender(name, part, settings) for name in peaks}, Evaluator(part, "test", [20], world)
+    models, evaluator = (
+        {name: _contender(name, part, settings) for name in peaks},
+        evaluator_of(part, "test", [20], world),
+    )
     steps = 30 if world.device.type == "cuda" else 1
 
     def train(model: Any, first: int) -> None:
@@ -82,7 +84,7 @@ def compare(data: str, settings: Settings, rounds: int) -> str:
     def evaluate(model: Any) -> None:
         final = (model.model if isinstance(model, Trainer) else model).embeddings()
         scorer = DotProduct(partial(rows_from_owners, part.nodes["item"], final["item"], world))
-        evaluator.score(evaluator.rank(Ranker(scorer, scorer), final["user"]))
+        evaluator.score(evaluator.rank(Ranker(scorer, scorer), final["user"][evaluator.users]))
 
     # Taking turns spreads the machine's changing load evenly over the contenders.
     turns = [

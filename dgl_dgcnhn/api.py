@@ -1,6 +1,7 @@
 """The commands as functions. Each imports only what it needs, since torch and DGL take seconds to load."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,42 @@ def train(
 
     job.train(data, Path(out), stated, resume, None if init_from is None else Path(init_from))
     return load(out, stated.get("runtime.device", "auto"))
+
+
+def fit(
+    data: Any,
+    out: PathLike,
+    *,
+    minutes: float | None = None,
+    trials: int | None = None,
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+) -> "Recommender":
+    """Searches the settings that are not given, tests the winner beside the baselines, and refits it on all of `data`.
+
+    It takes about `minutes`, by default a time that suits the data. With `trials` alone it makes that many, whatever
+    they take, and so gives the same model each time. The other arguments are those of `train`.
+    """
+    started, stated = time.perf_counter(), gather_settings(config, settings)
+    from dgl_dgcnhn.jobs.fit import job
+
+    job.fit(data, Path(out), stated, minutes, trials, resume, started)
+    return load(out, stated.get("runtime.device", "auto"))
+
+
+def evaluate(
+    runs: PathLike | Iterable[PathLike],
+    on: Any,
+    *,
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Scores finished runs and the baselines on a later log, which may be anything that `train` takes as raw data."""
+    stated = gather_settings(config, settings)
+    from dgl_dgcnhn.jobs import evaluate as job
+
+    return job.evaluate([Path(runs)] if isinstance(runs, str | Path) else list(map(Path, runs)), on, stated)
 
 
 def load(run: PathLike, device: str = "auto") -> "Recommender":

@@ -28,6 +28,8 @@ def _as_list(value: Any) -> Any:
 Listed = BeforeValidator(_as_list)
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+Weight = Annotated[float, Field(ge=0, le=1e9)]
+Power = Annotated[float, Field(ge=-2, le=2)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -127,6 +129,8 @@ class TrainConfig(Section):
     """Adam's rate"""
     schedule: Literal["constant", "cosine"] = "cosine"
     """`cosine` decays it to zero; or `constant`"""
+    schedule_epochs: Count | None = None
+    """the length of the cosine, if training is to end before it does"""
     beta2: Share = 0.95
     """Adam's second decay rate. Early gradients are far larger than later ones, and the usual 0.999 remembers them
     for a whole short run"""
@@ -139,6 +143,8 @@ class TrainConfig(Section):
     negatives: Count | None = None
     """drawn for each slot. `bpr` takes the highest-scoring one, and draws 1 by default; `softmax` takes all, and
     draws 32"""
+    user_power: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """a user is drawn in proportion to this power of its degree, rounded to a whole number; 1 draws pairs alike"""
     seed: Seed = 0
     """of the initial values and the draws"""
     eval_every: Count = 10
@@ -151,6 +157,46 @@ class TrainConfig(Section):
     """the longest time between checkpoints"""
 
 
+class BlendConfig(Section):
+    embeddings: Weight = 1.0
+    """the weight of the embeddings' dot product"""
+    neighbours: Weight = 0.0
+    """the weight of the item-neighbour score: the sum, over the user's items, of their weights toward the item"""
+    popularity: Annotated[float, Field(ge=-1e9, le=1e9)] = 0.0
+    """the weight of log(1 + the item's training interactions); below 0, it favours rare items"""
+    trend: Weight = 0.0
+    """the weight of log(1 + the item's recent count); needs times, so `data.split` must not be `random`"""
+    half_life: Annotated[float, Field(gt=0)] = 0.04
+    """in the recent count, an interaction counts half once this share of the training pairs has come after it"""
+    cold: Literal["popular", "recent"] = "popular"
+    """what a user without training interactions gets: the items with the most of them, or by the recent count"""
+    method: Literal["regression", "cosine", "ease"] = "regression"
+    """how the neighbours' weights are found: see [the blend](fit.md#the-blend)"""
+    count: Count = 200
+    """the most neighbours that an item has"""
+    ridge: Annotated[float, Field(gt=0, le=1e9)] = 16.0
+    """the L2 penalty of `regression` and `ease`, and the shrinkage of `cosine`"""
+    source_power: Power = 0.0
+    """scales a neighbour's weight by this power of the degree of the item that the user has"""
+    target_power: Power = 0.0
+    """likewise, of the item that is scored"""
+
+    @model_validator(mode="after")
+    def _scores_something(self) -> Self:
+        if not (self.embeddings or self.neighbours or self.popularity or self.trend):
+            raise ValueError("Every weight of the blend is 0. Set blend.embeddings or blend.neighbours")
+        return self
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the embeddings alone rank, as in the paper."""
+        return (self.embeddings, self.neighbours, self.popularity, self.trend, self.cold) == (1, 0, 0, 0, "popular")
+
+    @property
+    def needs_times(self) -> bool:
+        return bool(self.trend) or self.cold == "recent"
+
+
 class EvalConfig(Section):
     k: Annotated[tuple[Count, ...], Listed, Field(min_length=1)] = (10, 20, 50)
     """list lengths for the test metrics"""
@@ -160,6 +206,10 @@ class EvalConfig(Section):
     @property
     def monitor_k(self) -> int:
         return int(self.monitor.partition("@")[2])
+
+    @property
+    def all_k(self) -> tuple[int, ...]:
+        return *self.k, self.monitor_k
 
 
 class RuntimeConfig(Section):
@@ -190,6 +240,7 @@ class Config(Section):
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
+    blend: BlendConfig = BlendConfig()
     eval: EvalConfig = EvalConfig()
     runtime: RuntimeConfig = RuntimeConfig()
 

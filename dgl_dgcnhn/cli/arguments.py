@@ -42,12 +42,16 @@ def _add_force(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace existing output files")
 
 
+def _add_spreadsheet(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--spreadsheet", action="store_true", help="put ' before ids that would read as formulas")
+
+
 def _add_list_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-k", type=_positive, default=20, help="items in a list (default: 20)")
     parser.add_argument("--items", type=Path, metavar="FILE", help="allow only these items: one id a line")
     parser.add_argument("--exclude-items", type=Path, metavar="FILE", help="block these items: one id a line")
     parser.add_argument("--out", type=Path, metavar="FILE", help="a .csv or .parquet file, instead of standard output")
-    parser.add_argument("--spreadsheet", action="store_true", help="put ' before ids that would read as formulas")
+    _add_spreadsheet(parser)
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     _add_force(parser)
 
@@ -64,7 +68,7 @@ def make_parser() -> argparse.ArgumentParser:
             parser.add_argument("data", metavar="DATA", help=data)
             _add_settings(parser)
         if run:
-            parser.add_argument("run", type=Path, metavar="RUN", help="the --out folder of `train`")
+            parser.add_argument("run", type=Path, metavar="RUN", help="the --out folder of `fit` or `train`")
         return parser
 
     command(commands.inspect, _DATA).add_argument("--json", action="store_true", help="print JSON")
@@ -73,6 +77,25 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--parts", type=_positive, required=True, metavar="N", help="one for each rank")
     parser.add_argument("--out", type=Path, required=True, metavar="PARTS")
     parser.add_argument("--method", default="auto", help="metis, balanced (quick), or by size (default: auto)")
+
+    parser = command(commands.fit, _DATA)
+    parser.add_argument("--out", type=Path, required=True, metavar="RUN")
+    parser.add_argument("--minutes", type=float, metavar="M", help="for the whole job (default: by the data's size)")
+    parser.add_argument(
+        "--trials", type=_positive, metavar="N", help="at most; without --minutes, however long they take"
+    )
+    parser.add_argument("--resume", action="store_true", help="continue the fit in --out")
+
+    parser = command(commands.evaluate)
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    parser.add_argument("--on", required=True, metavar="LOG", help="what the users did after the runs' data ends")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    _add_settings(parser)
+
+    parser = command(commands.split, _DATA)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--format", choices=("parquet", "csv"), default="parquet", help="default: parquet")
+    _add_spreadsheet(parser)
 
     parser = command(commands.train, f"the --out folder of `partition`, or {_DATA}")
     parser.add_argument("--out", type=Path, required=True, metavar="RUN")
@@ -118,6 +141,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = command(commands.report)
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN")
     parser.add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html")
+    parser.add_argument("--titles", type=Path, metavar="FILE", help="a table of the items' ids and titles")
+    parser.add_argument("--title-column", metavar="NAME", help="if it has no usual name, such as title")
     _add_force(parser)
 
     parser = command(commands.download)

@@ -3,11 +3,12 @@
 import json
 import logging
 import os
+import time
 from argparse import Namespace
 from typing import Any
 
 from dgl_dgcnhn import api
-from dgl_dgcnhn.cli.printing import print_metrics, print_parts, print_summary
+from dgl_dgcnhn.cli.printing import print_evaluation, print_parts, print_summary, print_test, print_training
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.settings import gather_settings, parse_assignments
@@ -51,7 +52,36 @@ def train(options: Namespace) -> None:
     debug = Debug(options.steps or 5, options.trace) if options.debug else None
     metrics = job.train(options.data, options.out, stated, options.resume, options.init_from, debug)
     if leads():
-        print_metrics(metrics)
+        print_training(metrics)
+
+
+def fit(options: Namespace) -> None:
+    """Find the best model for a log within a time budget, and compare it with the baselines."""
+    started, stated = time.perf_counter(), _stated(options)
+    from dgl_dgcnhn.jobs.fit import job
+
+    metrics = job.fit(options.data, options.out, stated, options.minutes, options.trials, options.resume, started)
+    if leads():
+        print_test(metrics)
+
+
+def evaluate(options: Namespace) -> None:
+    """Score finished runs on a later log, beside the baselines."""
+    results = api.evaluate(options.runs, options.on, settings=_stated(options))
+    print(json.dumps(results)) if options.json else print_evaluation(results)
+
+
+def split(options: Namespace) -> None:
+    """Write the train, validation and test pairs, for other tools."""
+    from dgl_dgcnhn.cli.lists import write_lists
+    from dgl_dgcnhn.jobs.split import split_tables
+    from dgl_dgcnhn.store import files
+
+    config = make_config(_stated(options))
+    files.check_empty(options.out)
+    with files.staged(options.out) as staging:
+        for name, table in split_tables(options.data, config.data):
+            write_lists([table], staging / f"{name}.{options.format}", options.spreadsheet)
 
 
 def _list_filters(options: Namespace) -> dict[str, Any]:
@@ -94,11 +124,8 @@ def similar(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    """Write users.parquet and items.parquet: id, embedding and base_embedding."""
-    from dgl_dgcnhn.serving.export import export
-    from dgl_dgcnhn.store.runs import FinishedRun
-
-    export(FinishedRun(options.run), options.out, options.force)
+    """Write users.parquet and items.parquet: the vectors, and all else that repeats the ranking."""
+    api.load(options.run, "cpu").export(options.out, force=options.force)
 
 
 def tune(options: Namespace) -> None:
@@ -106,14 +133,14 @@ def tune(options: Namespace) -> None:
     stated = _stated(options)
     from dgl_dgcnhn.jobs.tune import tune
 
-    print_metrics(tune(options.data, options.out, stated, parse_assignments(options.search), options.trials))
+    print_training(tune(options.data, options.out, stated, parse_assignments(options.search), options.trials))
 
 
 def report(options: Namespace) -> None:
     """Write one self-contained HTML page about some runs."""
     from dgl_dgcnhn.report.page import write_report
 
-    write_report(options.runs, options.out, options.force)
+    write_report(options.runs, options.out, options.force, options.titles, options.title_column)
     print(options.out)
 
 

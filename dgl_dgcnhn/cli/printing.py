@@ -23,9 +23,48 @@ def print_parts(manifest: "Manifest") -> None:
     print(f"cut: {cut:,} of {edges:,} training interactions ({cut / edges:.1%}), by {manifest.method}")
 
 
-def print_metrics(metrics: "Metrics") -> None:
-    print(f"kept epoch {metrics['kept_epoch']} of {metrics['epochs']}, {metrics['training_seconds']:.1f} s of training")
+def print_test(metrics: "Metrics") -> None:
+    comparison, columns = metrics.get("comparison"), {"model": metrics["test"], "popular": metrics["popular"]}
+    if comparison:
+        columns |= {name: each["test"] for name, each in list(comparison["baselines"].items())[1:]}  # past the popular
+    widths = {title: max(9, len(title) + 2) for title in columns}
     if metrics["test"]:
-        print(f"{'test':<14}{'model':>9}{'popular':>9}")
+        print(f"{'test':<14}" + "".join(f"{title:>{width}}" for title, width in widths.items()))
         for name in sorted(metrics["test"], key=lambda name: int(name.partition("@")[2])):
-            print(f"{name:<14}{metrics['test'][name]:>9.4f}{metrics['popular'][name]:>9.4f}")
+            print(f"{name:<14}" + "".join(f"{columns[title][name]:>{width}.4f}" for title, width in widths.items()))
+    if comparison:
+        print(f"Verdict, on {comparison['users']:,} users' test items: {comparison['verdict']}")
+
+
+def print_training(metrics: "Metrics") -> None:
+    print(f"kept epoch {metrics['kept_epoch']} of {metrics['epochs']}, {metrics['training_seconds']:.1f} s of training")
+    print_test(metrics)
+    comparison, ours = metrics.get("comparison"), metrics["test"]
+    rivals = [each["test"] for each in comparison["baselines"].values()] if comparison else [metrics["popular"]]
+    names = comparison["interval"] if comparison else [name for name in ours if name.startswith(("recall", "ndcg"))]
+    if any(theirs[name] > ours[name] for theirs in rivals for name in names):
+        print("A baseline does better than these settings. `dgcnhn fit DATA --out RUN` searches for better ones.")
+
+
+def print_evaluation(results: dict[str, Any]) -> None:
+    print(f"{results['users']:,} users, {results['items']:,} items, {results['pairs']:,} pairs; [95% interval]")
+    rows = [(row["run"], row) for row in results["runs"]] + [(row["name"], row) for row in results["baselines"]]
+    width, names = max(len(label) for label, _ in rows), list(rows[0][1]["interval"])
+    print(" " * width + "".join(f"  {name:<23}" for name in names).rstrip())
+    for label, row in rows:
+        print(
+            f"{label:<{width}}"
+            + "".join("  {:.4f} [{:.4f}, {:.4f}]".format(row[n], *row["interval"][n]) for n in names)
+        )
+    first = results["runs"][0]
+    for row in results["runs"]:
+        print(f"{row['run']}: {row['verdict']}")
+        if row is not first:
+            gains = (
+                "{} {:+.4f} [{:+.4f}, {:+.4f}]".format(n, row[n] - first[n], *row["gain_over_first"][n]) for n in names
+            )
+            print(f"  Against {first['run']}: {', '.join(gains)}.")
+        print(
+            f"  It doesn't know {row['unknown_users']:,} of the users and {row['unknown_items']:,} of the items, and "
+            f"can't list {row['seen_pairs']:,} pairs that it has seen. All of them count."
+        )

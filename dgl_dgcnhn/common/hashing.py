@@ -20,6 +20,8 @@ class Stream(IntEnum):
     DENSE_WEIGHTS = 4
     USERS = 5
     ITEMS = 6
+    LONG_HISTORIES = 7
+    JUDGED_USERS = 8
 
 
 def mix(state: Any, value: Any) -> Any:

@@ -15,7 +15,7 @@ log = logging.getLogger("dgl_dgcnhn")
 _IN_A_LOG: dict[str, Any] = {"delay": 10, "mininterval": 30, "maxinterval": 30, "bar_format": "{l_bar}{r_bar}\n"}
 
 
-def progress_bar(steps: Iterable[int] | None = None, **options: Any) -> tqdm:
+def progress_bar(steps: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """Shown where the package's info messages are."""
     style = {"dynamic_ncols": True, "leave": False} if sys.stderr.isatty() else _IN_A_LOG
     return tqdm(steps, disable=not log.isEnabledFor(logging.INFO), **style, **options)

@@ -33,6 +33,23 @@ class Dataset:
     valid: csr_array
     test: csr_array
     dropped: dict[str, int]
+    times: dict[str, np.ndarray] | None = None  # by split, if they were read: numbers that order its entries
+
+    def ages(self) -> np.ndarray | None:
+        """For each training pair, the share of them that came later. It needs no unit, and no outlier can skew it."""
+        if self.times is None:
+            return None
+        times = self.times["train"]
+        return (1 - np.searchsorted(np.sort(times), times, "right") / len(times)).astype(np.float32)
+
+    def training_on(self, *splits: str) -> "Dataset":
+        """With those splits as its training data, and nothing held out."""
+        pairs = [getattr(self, split).tocoo() for split in splits]
+        users, items = np.concatenate([m.row for m in pairs]), np.concatenate([m.col for m in pairs])
+        order, nothing = np.argsort(users.astype(np.int64) << 32 | items), csr_array(self.train.shape, dtype=bool)
+        times = self.times and {"train": np.concatenate([self.times[split] for split in splits])[order]}
+        train = _matrix(users[order], items[order], self.train.shape)
+        return Dataset(self.ids, train, nothing, nothing, self.dropped, times)
 
     def degrees(self, *splits: str) -> dict[str, np.ndarray]:
         matrices = [getattr(self, split) for split in splits]
@@ -121,6 +138,8 @@ def _matrix(users: np.ndarray, items: np.ndarray, shape: tuple[int, int]) -> csr
 
 
 def read_dataset(data: Any, config: DataConfig) -> Dataset:
+    if isinstance(data, Dataset):
+        return data
     dropped: Counter[str] = Counter()
     tables = read_events(data, config, dropped)
     given = set(tables)
@@ -164,7 +183,8 @@ def read_dataset(data: Any, config: DataConfig) -> Dataset:
 
     shape = (len(user_ids), len(item_ids))
     train, valid, test = (_matrix(users[split == label], items[split == label], shape) for label in range(3))
-    return Dataset({"user": user_ids, "item": item_ids}, train, valid, test, dict(+dropped))
+    by_split = None if times is None else {name: times[split == label] for label, name in enumerate(SPLITS)}
+    return Dataset({"user": user_ids, "item": item_ids}, train, valid, test, dict(+dropped), by_split)
 
 
 def describe(summary: Summary) -> None:

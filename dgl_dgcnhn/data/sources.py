@@ -71,6 +71,17 @@ def _parquet(path: Path, config: DataConfig) -> pa.Table:
     return pa.table({role: table[names[at]] for role, at in columns.items()})
 
 
+def column_names(path: Path, config: DataConfig) -> list[str]:
+    """Of a Parquet file, or of a text file with a header."""
+    with _explaining(path, config):
+        if _is_parquet(path, config):
+            return pq.read_schema(path).names
+        layout = recognize(path, config)
+    if layout is None or not layout.has_header:
+        raise UserError(f"{path} has no header that names its columns. Add one, or give CSV or Parquet.")
+    return list(layout.names)
+
+
 def _part_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -40,17 +41,24 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def broadcast(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
-        if self.size > 1:
-            dist.broadcast(tensor, source)
-        return tensor
-
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small Python value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def concatenate(self, rows: np.ndarray) -> np.ndarray:
+        """Every rank's rows, in the order of the ranks, on every rank."""
+        if self.size == 1:
+            return rows
+        counts = self.gather(len(rows))
+        whole = np.empty((sum(counts), *rows.shape[1:]), rows.dtype)
+        for source, piece in enumerate(np.split(whole, np.cumsum(counts)[:-1])):
+            if source == self.rank:
+                piece[:] = rows
+            dist.broadcast(torch.from_numpy(piece), source)
+        return whole
 
     def all_to_all(self, out: torch.Tensor, rows: torch.Tensor, out_counts: list[int], counts: list[int]) -> None:
         dist.all_to_all_single(out, rows, out_counts, counts)

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.progress import progress_bar
 from dgl_dgcnhn.config import DataConfig
@@ -39,6 +40,8 @@ class Partitioner:
         self.offsets = {t: np.searchsorted(owner[t][ids], np.arange(parts + 1)) for t, ids in self.id_at.items()}
         drawable = (self.degree["user"] > 0) & (self.degree["user"] < dataset.train.shape[1])
         self.lookup = Lookup(self.position["user"][drawable], self.position["item"])
+        ages, train = dataset.ages(), dataset.train
+        self.ages = None if ages is None else csr_array((ages, train.indices, train.indptr), shape=train.shape)
 
     def part(self, index: int) -> Part:
         span = {t: slice(*self.offsets[t][index : index + 2]) for t in NODE_TYPES}
@@ -59,7 +62,8 @@ class Partitioner:
             t: Nodes(ids[t], self.degree[t][ids[t]], halo[t], self.offsets[t], indptr[t], indices[t]) for t in owned
         }
         held = {split: getattr(self.dataset, split)[owned["user"]] for split in ("valid", "test")}
-        return Part(nodes, {split: HeldOut(m.indptr, m.indices) for split, m in held.items()}, self.lookup)
+        ages = None if self.ages is None else self.ages[owned["user"]].data
+        return Part(nodes, {split: HeldOut(m.indptr, m.indices) for split, m in held.items()}, self.lookup, ages)
 
 
 def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> Manifest:

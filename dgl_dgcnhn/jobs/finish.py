@@ -5,16 +5,16 @@ import torch
 
 from dgl_dgcnhn.distributed.folder import SharedFolder, shared_folder
 from dgl_dgcnhn.graph.shard import Embeddings
+from dgl_dgcnhn.jobs.testing import MAX_PAIRS_FOR_BASELINES, against_cheap_baselines, tested_by, untested
 from dgl_dgcnhn.model.readout import Readout
-from dgl_dgcnhn.ranking.evaluation import Evaluator
 from dgl_dgcnhn.ranking.metrics import in_groups
-from dgl_dgcnhn.ranking.owned import seen_before
-from dgl_dgcnhn.ranking.topk import Ranker
+from dgl_dgcnhn.ranking.owned import evaluator_of, seen_before
+from dgl_dgcnhn.ranking.verdict import Result, compared_metrics
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import Progress
-from dgl_dgcnhn.store.model import INFO_FILE, LayerRows, ModelInfo, NodeRows, UserRows, Weight, layer_stem
+from dgl_dgcnhn.store.model import INFO_FILE, ItemRows, LayerRows, ModelInfo, UserRows, Weight, layer_stem
 from dgl_dgcnhn.store.rows import Arrays, as_arrays
-from dgl_dgcnhn.store.runs import Attention, Metrics, RunFolder
+from dgl_dgcnhn.store.runs import Attention, Metrics, RunFolder, Scores, Tested
 from dgl_dgcnhn.training.local_model import LocalModel
 
 
@@ -39,55 +39,62 @@ def _propagate(model: LocalModel, out: SharedFolder, attention: Attention) -> Em
     return model.checked(readout.embeddings())
 
 
-def _test(model: LocalModel, final: Embeddings, metrics: Metrics) -> Arrays:
-    """Fills in the test metrics, and returns each owned user's own: NaN where it has no test item."""
-    world, settings = model.world, model.config.eval
-    tester = Evaluator(model.part, "test", (*settings.k, settings.monitor_k), world)
+def _test(model: LocalModel, final: Embeddings) -> tuple[Tested, Arrays]:
+    """The test metrics, and each owned user's own: NaN where it has no test item."""
+    part, world, settings = model.part, model.world, model.config.eval
+    tester = evaluator_of(part, "test", settings.all_k, world)
     if not tester.has_users:
-        return {}
-    ranker = model.ranker(final)
-    outcome = tester.rank(ranker, final["user"])
-    metrics["test"] = tester.score(outcome)
-    metrics["popular"] = tester.score(tester.rank(Ranker(ranker.fallback, ranker.fallback), final["user"]))
-    for name, mask in in_groups(tester.degree).items():
-        metrics["by_degree"][name] = {"users": sum(world.gather(int(mask.sum())))} | tester.score(outcome, mask)
+        return untested(), {}
+    outcome = model.rank(tester, final)
+    tested = tested_by(tester, outcome, model.facts.degree, world)
+    if model.facts.degree.sum() <= MAX_PAIRS_FOR_BASELINES:
+        ours = Result(tested["test"], outcome.values(compared_metrics(settings.monitor_k)))
+        tested["comparison"] = against_cheap_baselines(part, tester.users, ours, settings, world)
     per_user = {name: np.full(len(final["user"]), np.nan, np.float32) for name in outcome.per_user}
     for name, values in outcome.per_user.items():
         per_user[name][tester.users] = values.cpu().numpy()
-    return per_user
+    return tested, per_user
 
 
 def _rows(model: LocalModel, final: Embeddings) -> Arrays:
     users, items = model.part.nodes["user"], model.part.nodes["item"]
     weight = {name: model.owned(name, x).cpu().numpy() for name, x in model.parameters.items()}
     embedding = {ntype: rows.cpu().numpy() for ntype, rows in final.items()}
-    seen = seen_before(model.part, "test")
-    arrays = as_arrays("user", UserRows(weight["user"], embedding["user"], users.owned_degree, seen), users.owned_ids)
-    arrays |= as_arrays("item", NodeRows(weight["item"], embedding["item"], items.owned_degree), items.owned_ids)
+    seen, learned = seen_before(model.part, "test"), seen_before(model.part, "valid")
+    recent, neighbours = (x if x is None else x[items.owned_ids] for x in (model.facts.recent, model.facts.neighbours))
+    of_users = UserRows(weight["user"], embedding["user"], users.owned_degree, seen, learned)
+    of_items = ItemRows(weight["item"], embedding["item"], items.owned_degree, recent, neighbours)
+    arrays = as_arrays("user", of_users, users.owned_ids) | as_arrays("item", of_items, items.owned_ids)
     for name in model.dense:
         arrays |= as_arrays(name, Weight(weight[name]))
     return arrays
 
 
 @torch.no_grad()
-def finish(model: LocalModel, progress: Progress, run: RunFolder) -> Metrics:
+def finish(
+    model: LocalModel,
+    progress: Progress,
+    run: RunFolder,
+    tested: Tested | None = None,
+    validation: Scores | None = None,
+) -> Metrics:
     world, kept = model.world, progress.history[(progress.best_epoch or len(progress.history)) - 1]
-    metrics = Metrics(
-        test={},
-        popular={},
-        by_degree={},
-        validation=kept.get("validation", {}),
-        kept_epoch=kept["epoch"],
-        epochs=len(progress.history),
-        training_seconds=sum(record["seconds"] for record in progress.history),
-        ranks=world.size,
-        device=torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu",
-        attention={ntype: {} for ntype in model.part.nodes},
-    )
+    attention: Attention = {ntype: {} for ntype in model.part.nodes}
     with shared_folder(run.model_folder, world) as out:
-        final = _propagate(model, out, metrics["attention"])
-        out.write_rows(as_arrays("user", _test(model, final, metrics)) | _rows(model, final))
+        final = _propagate(model, out, attention)
+        tested, per_user = (tested, {}) if tested else _test(model, final)
+        out.write_rows(as_arrays("user", per_user) | _rows(model, final))
         out.write_record(INFO_FILE, ModelInfo(world.size, model.config.settings()))
+    metrics: Metrics = {
+        **tested,
+        "validation": validation or kept.get("validation", {}),
+        "kept_epoch": kept["epoch"],
+        "epochs": len(progress.history),
+        "training_seconds": sum(record["seconds"] for record in progress.history),
+        "ranks": world.size,
+        "device": torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu",
+        "attention": attention,
+    }
     with world.together():
         if world.leads:
             files.write_record(run.metrics_file, metrics)

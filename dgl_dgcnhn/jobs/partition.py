@@ -6,7 +6,6 @@ from typing import Any
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import describe, read_dataset
-from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph import assignment
 from dgl_dgcnhn.graph.partition import Partitioner, write_parts
 from dgl_dgcnhn.store import files
@@ -17,8 +16,7 @@ log = logging.getLogger(__name__)
 
 def partition(data: Any, parts: int, out: Path, config: DataConfig, method: str = "auto") -> Manifest:
     assignment.check_request(parts, method)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
+    files.check_empty(out)
     log.info("Reading %s.", data)
     dataset = read_dataset(data, config)
     describe(dataset.summary())

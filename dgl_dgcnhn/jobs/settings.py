@@ -60,6 +60,11 @@ def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None
     return settings
 
 
+def without_runtime(settings: Settings) -> Settings:
+    """Those that decide the result."""
+    return {key: value for key, value in settings.items() if not key.startswith("runtime.")}
+
+
 def _first_difference(config: Config, stored: Settings) -> tuple[str, Any, Any] | None:
     now, before = config.settings(), make_config(stored).settings()
     return next(((key, before[key], now[key]) for key in stored if now[key] != before[key]), None)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,25 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.finish import finish
 from dgl_dgcnhn.jobs.settings import resolve_config
 from dgl_dgcnhn.jobs.source import Source, open_source
+from dgl_dgcnhn.ranking.blend import check_blend
 from dgl_dgcnhn.store.dataset import write_ids
-from dgl_dgcnhn.store.runs import FinishedRun, Metrics, Origin, RunFolder, RunInfo
-from dgl_dgcnhn.training import checkpoints
+from dgl_dgcnhn.store.parts import Part
+from dgl_dgcnhn.store.runs import FinishedRun, Metrics, Origin, RunFolder, RunInfo, Scores, Tested
+from dgl_dgcnhn.training import checkpoints, memory
 from dgl_dgcnhn.training.debug import Debug, debug_fit
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.loop import Loop
+from dgl_dgcnhn.training.sampler import check_drawable
 from dgl_dgcnhn.training.trainer import Trainer
-from dgl_dgcnhn.training.warm_start import check_compatible, warm_start
+from dgl_dgcnhn.training.warm_start import WarmStart, check_compatible, without_leaks
 
 log = logging.getLogger(__name__)
+
+
+def check_tensorboard(config: Config, world: World) -> None:
+    with world.together():
+        if config.runtime.tensorboard and importlib.util.find_spec("tensorboard") is None:
+            raise UserError("runtime.tensorboard needs TensorBoard. Install the tensorboard extra, or turn it off.")
 
 
 def _start(run: RunFolder, source: Source, config: Config, resumed: bool, earlier: FinishedRun | None) -> RunInfo:
@@ -40,27 +50,70 @@ def _start(run: RunFolder, source: Source, config: Config, resumed: bool, earlie
     return info
 
 
+def _warm_start(
+    source: Source, run: RunFolder, world: World, earlier: FinishedRun | None
+) -> tuple[Part, WarmStart | None]:
+    """The part without the pairs that this run, now or when it began, inherited from another."""
+    with world.together():
+        warm, inherited = WarmStart(run, earlier) if earlier else None, run.inherited()
+        own = warm.inherited(source.part, source.fingerprint) if warm and inherited is None else None
+    if own is not None:
+        inherited = pairs = world.concatenate(own)
+        world.from_leader(lambda: run.write_inherited(pairs))
+    return source.part if inherited is None else without_leaks(source.part, inherited, world), warm
+
+
 def prepare(
     data: Any, run: RunFolder, config: Config, world: World, resumed: bool, earlier: FinishedRun | None
 ) -> Loop:
-    source = open_source(data, config, world, run.scratch_parts)
+    source = open_source(data, config, world, run.scratch_parts, partial(memory.announce, config, world))
     describe(source.summary)
-    loop = Loop(Trainer(LocalModel(source.part, config, world), source.summary["splits"]["train"]), run)
+    check_blend(config.blend, source.part.shape, source.part.ages is not None)
+    check_drawable(source.part)
     info = world.from_leader(lambda: _start(run, source, config, resumed, earlier))
+    part, warm = _warm_start(source, run, world, earlier)
+    loop = Loop(Trainer(LocalModel(part, config, world), source.summary["splits"]["train"]), run)
     if resumed and (restored := checkpoints.restore(run.checkpoints, loop.trainer)):
         loop.progress, loop.best = restored
         if loop.progress.step > loop.trainer.total_steps:
             raise UserError(f"The run in {run.path} is already past epoch {config.train.epochs}. Raise train.epochs.")
         log.info("Resuming after step %d.", loop.progress.step)
-    elif earlier is not None:
+    elif warm is not None:
         with world.together():
-            warm_start(loop.model, run, earlier)
+            warm.copy_weights(loop.model)
     with world.together():
         if world.leads and resumed:
             run.describe(info)
             # The run is unfinished again. Its last model still serves, until the new one replaces it.
             run.metrics_file.unlink(missing_ok=True)
     return loop
+
+
+def train_and_store(
+    data: Any,
+    run: RunFolder,
+    config: Config,
+    world: World,
+    resumed: bool,
+    earlier: FinishedRun | None = None,
+    debug: Debug | None = None,
+    tested: Tested | None = None,
+    validation: Scores | None = None,
+) -> Metrics:
+    """A refit on everything is given the results that its settings had while some data was still held out."""
+    loop = prepare(data, run, config, world, resumed, earlier)
+    runtime = config.runtime
+    kernel = "stock" if runtime.kernel == "stock" else "fused"
+    log.info(
+        f"Training on {world.size} x {world.device.type}: {kernel} kernel, {runtime.precision}, {runtime.parallel}."
+    )
+    if debug:
+        debug_fit(loop, debug)
+    else:
+        loop.fit()
+    model, progress = loop.model, loop.progress
+    del loop  # and with it Adam's state and the CUDA graph, to make room for ranking
+    return finish(model, progress, run, tested, validation)
 
 
 def train(
@@ -76,13 +129,11 @@ def train(
     # A restart continues an unfinished run. A finished one in the folder is the very error that caused the restart.
     resumed = run.exists() and (resume or (restart_count() > 0 and not run.finished()))
     config = resolve_config(data, stated, run if resumed else None)
-    runtime = config.runtime
-    with joined(runtime) as world:
+    with joined(config.runtime) as world:
+        check_tensorboard(config, world)
         with world.together():
             if debug and world.size > 1:
                 raise UserError("--debug runs in one process. Start it without torchrun.")
-            if runtime.tensorboard and importlib.util.find_spec("tensorboard") is None:
-                raise UserError("runtime.tensorboard needs TensorBoard. Install the tensorboard extra, or turn it off.")
             if not resumed:
                 run.check_unused()
             earlier = FinishedRun(init_from) if init_from else None
@@ -93,15 +144,4 @@ def train(
         if resume and not resumed:
             log.warning("%s holds no run to resume, so one starts now.", run.path)
 
-        loop = prepare(data, run, config, world, resumed, earlier)
-        kernel = "stock" if runtime.kernel == "stock" else "fused"
-        log.info(
-            f"Training on {world.size} x {world.device.type}: {kernel} kernel, {runtime.precision}, {runtime.parallel}."
-        )
-        if debug:
-            debug_fit(loop, debug)
-        else:
-            loop.fit()
-        model, progress = loop.model, loop.progress
-        del loop  # and with it Adam's state and the CUDA graph, to make room for ranking
-        return finish(model, progress, run)
+        return train_and_store(data, run, config, world, resumed, earlier, debug)

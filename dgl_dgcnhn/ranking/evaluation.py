@@ -9,10 +9,8 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.ranking import metrics
-from dgl_dgcnhn.ranking.owned import held_out, seen_before
 from dgl_dgcnhn.ranking.scorers import Users
 from dgl_dgcnhn.ranking.topk import Ranker
-from dgl_dgcnhn.store.parts import Part
 
 
 @dataclass(frozen=True)
@@ -22,23 +20,26 @@ class Outcome:
     lists: torch.Tensor
     per_user: dict[str, torch.Tensor]  # recall and NDCG at each k
 
+    def values(self, names: Iterable[str]) -> np.ndarray:
+        """[users, names]"""
+        return torch.stack([self.per_user[name] for name in names], 1).cpu().numpy()
+
 
 class Evaluator:
     """Scores one split. Making one and every method are collectives."""
 
-    def __init__(self, part: Part, split: str, ks: Iterable[int], world: World) -> None:
-        self._part, self._split, self._world, self._ks = part, split, world, sorted(set(ks))
-        truth = held_out(part, split)
-        self.users = np.flatnonzero(np.diff(truth.indptr))  # the owned rows that have something to find
-        self._truth: csr_array = truth[self.users]
-        self.degree = part.nodes["user"].degree[self.users]
+    def __init__(self, seen: csr_array, truth: csr_array, degree: np.ndarray, ks: Iterable[int], world: World) -> None:
+        """Of this rank's users. `truth` may have more columns than `seen`, for items that no list can hold."""
+        self._world, self._ks = world, sorted(set(ks))
+        self.users = np.flatnonzero(np.diff(truth.indptr))  # the rows that have something to find
+        self.seen, self.truth, self.degree = seen[self.users], truth[self.users], degree[self.users]
         self.has_users = any(world.gather(len(self.users)))  # on any rank
 
-    def rank(self, ranker: Ranker, owned_vectors: torch.Tensor) -> Outcome:
-        """The lists are those that `recommend` would give."""
-        users = Users(owned_vectors, seen_before(self._part, self._split))[self.users]
-        lists = ranker.lists(users, self.degree == 0, self._ks[-1]).items
-        hit, relevant = metrics.hits(lists, self._truth), torch.from_numpy(np.diff(self._truth.indptr)).to(lists.device)
+    def rank(self, ranker: Ranker, vectors: torch.Tensor | None = None) -> Outcome:
+        """The lists are those that `recommend` would give. `vectors` has a row for each of `users`."""
+        vectors = torch.empty(len(self.users), 0, device=self._world.device) if vectors is None else vectors
+        lists = ranker.lists(Users(vectors, self.seen), self.degree == 0, self._ks[-1]).items
+        hit, relevant = metrics.hits(lists, self.truth), torch.from_numpy(np.diff(self.truth.indptr)).to(lists.device)
         return Outcome(lists, {f"{n}@{k}": x for k in self._ks for n, x in metrics.accuracy(hit, relevant, k).items()})
 
     def score(self, outcome: Outcome, among: np.ndarray | None = None) -> dict[str, float]:
@@ -51,6 +52,6 @@ class Evaluator:
             return {}
         result = {name: total / users for name, total in zip(outcome.per_user, totals, strict=True)}
         for k in self._ks:
-            counts = self._world.sum(metrics.exposure(lists[chosen, :k], self._truth.shape[1]))
+            counts = self._world.sum(metrics.exposure(lists[chosen, :k], self.seen.shape[1]))
             result |= {f"{name}@{k}": value for name, value in metrics.diversity(counts).items()}
         return result

@@ -1,6 +1,6 @@
 """The Scorer protocol, and the scorers. Evaluation and serving rank through it alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -70,3 +70,33 @@ class Popularity(Scorer):
 
     def shortlist(self, items: np.ndarray, length: int) -> np.ndarray:
         return items[np.sort(np.argsort(-self.scores[items], kind="stable")[:length])]
+
+
+@dataclass(frozen=True)
+class ItemItem(Scorer):
+    """The sum, over the items that the user has, of their weights toward the scored item."""
+
+    weights: csr_array  # source item x target item
+
+    def against(self, items: np.ndarray) -> AddScores:
+        def add(users: Users, out: torch.Tensor, weight: float) -> None:
+            touched = (users.seen.astype(np.float32) @ self.weights).tocoo()
+            kept = np.flatnonzero(column[touched.col] >= 0)
+            places = touched.row[kept] * np.int64(len(items)) + column[touched.col[kept]]
+            at, scores = (torch.from_numpy(x).to(out.device) for x in (places, touched.data[kept]))
+            out.view(-1).index_add_(0, at, scores, alpha=weight)
+
+        column = np.full(self.weights.shape[1], -1, np.int32)
+        column[items] = np.arange(len(items))
+        return add
+
+
+@dataclass(frozen=True)
+class Blend(Scorer):
+    """A weighted sum of scorers."""
+
+    terms: Sequence[tuple[float, Scorer]]
+
+    def against(self, items: np.ndarray) -> AddScores:
+        ready = [(share, scorer.against(items)) for share, scorer in self.terms]
+        return lambda users, out, weight: [add(users, out, weight * share) for share, add in ready]

@@ -12,9 +12,11 @@ from matplotlib.ticker import MaxNLocator
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.ranking.metrics import DEGREE_GROUPS
+from dgl_dgcnhn.report.examples import Example
 from dgl_dgcnhn.store.checkpoints import Epoch
 from dgl_dgcnhn.store.dataset import Summary
 from dgl_dgcnhn.store.runs import Metrics
+from dgl_dgcnhn.store.search import Plan
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -40,6 +42,8 @@ class Run:
     fingerprint: str
     history: list[Epoch]
     metrics: Metrics
+    plan: Plan | None  # if `fit` made it
+    examples: list[Example]
 
     @property
     def colour(self) -> str:
@@ -85,6 +89,33 @@ def validation_curves(runs: Sequence[Run], metric: str) -> str | None:
                 axes.plot(*zip(*points, strict=True), ".-", color=run.colour, label=f"run {run.number}")
 
     return _chart("epoch", f"validation {metric}", draw, counts=True) if any(points for _, points in curves) else None
+
+
+def gains(run: Run, metric: str) -> str:
+    def draw(axes: Axes) -> None:
+        baselines = run.metrics["comparison"]["baselines"]
+        for place, each in enumerate(baselines.values()):
+            axes.plot(each["gain"][metric], [place] * 2, color=run.colour, linewidth=2)
+            axes.plot(run.metrics["test"][metric] - each["test"][metric], place, "o", color=run.colour)
+        axes.axvline(0, color=_GREY, linewidth=1)
+        axes.set_yticks(range(len(baselines)), list(baselines))
+        axes.set_ylim(len(baselines) - 0.5, -0.5)
+
+    return _chart(f"the model's {metric} less the baseline's", "", draw)
+
+
+def search(run: Run, plan: Plan) -> str:
+    def draw(axes: Axes) -> None:
+        points = {trial.number + 1: trial.score for trial in plan.trials if trial.score is not None}
+        axes.plot(list(points), list(points.values()), "o", color=run.colour, label="trials")
+        for trial in (trial for trial in plan.trials if trial.number == plan.winner):
+            axes.plot(
+                trial.number + 1, trial.score or 0, "o", markersize=13, fillstyle="none", color="black", label="taken"
+            )
+        best = max(plan.baseline_scores, key=plan.baseline_scores.__getitem__)
+        axes.axhline(plan.baseline_scores[best], color=_GREY, linestyle="--", label=best)
+
+    return _chart("trial", "validation score", draw, counts=True)
 
 
 def accuracy_against_coverage(runs: Sequence[Run], k: int) -> str:

@@ -15,10 +15,11 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.distributed.world import choose_device
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.ranking.scorers import DotProduct, Popularity, Users
-from dgl_dgcnhn.ranking.topk import Lists, Ranker, top_k
+from dgl_dgcnhn.ranking.scorers import DotProduct, Users
+from dgl_dgcnhn.ranking.topk import Lists, top_k
 from dgl_dgcnhn.serving.export import export
 from dgl_dgcnhn.serving.fold_in import FoldIn
+from dgl_dgcnhn.serving.served import Served
 from dgl_dgcnhn.store.runs import FinishedRun
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,8 @@ class Recommender:
     """
 
     def __init__(self, run: str | Path, device: str = "auto") -> None:
-        self._run, self._device = FinishedRun(run), choose_device(device)
+        self._run = FinishedRun(run)
+        self._served = Served(self._run, choose_device(device))
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -51,36 +53,12 @@ class Recommender:
         return dict(self._run.metrics())
 
     @cached_property
-    def _ids(self) -> dict[str, pa.Array]:
-        return {ntype: self._run.ids(ntype) for ntype in ("user", "item")}
-
-    @cached_property
-    def _item_vectors(self) -> torch.Tensor:
-        return self._vectors("item", np.arange(len(self._ids["item"])))
-
-    @cached_property
-    def _ranker(self) -> Ranker:
-        degree = self._run.model.items.degree.take(np.arange(len(self._ids["item"])))
-        return Ranker(DotProduct.of(self._item_vectors), Popularity(degree))
-
-    @cached_property
     def _folder_in(self) -> FoldIn:
         return FoldIn(self._run.model)
 
-    def _vectors(self, ntype: str, numbers: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(self._run.model.nodes(ntype).embedding.take(numbers)).to(self._device)
-
-    def _numbers(self, ntype: str, ids: pa.Array) -> np.ndarray:
-        """-1 for an unknown id. The hash table is built from the few asked for, not from the many known."""
-        asked = ids.dictionary_encode()
-        which = pc.index_in(self._ids[ntype].cast(pa.string()), asked.dictionary).fill_null(-1).to_numpy()
-        numbers = np.full(len(asked.dictionary), -1)
-        numbers[which[which >= 0]] = np.flatnonzero(which >= 0)
-        return numbers[asked.indices.to_numpy()]
-
     def _known_items(self, ids: Ids, what: str) -> np.ndarray:
         text = _as_text(ids)
-        numbers = self._numbers("item", text)
+        numbers = self._served.numbers("item", text)
         if unknown := int(np.sum(numbers < 0)):
             example = text[int(np.argmin(numbers))].as_py()
             log.warning(
@@ -92,7 +70,7 @@ class Recommender:
         """The numbers of the items that may be in a list."""
         if k < 1:
             raise UserError(f"k can't be {k}. Ask for at least 1 item.")
-        numbers = np.arange(len(self._ids["item"])) if items is None else self._known_items(items, "allow-list")
+        numbers = np.arange(len(self._served.ids["item"])) if items is None else self._known_items(items, "allow-list")
         if exclude_items is not None:
             numbers = np.setdiff1d(numbers, self._known_items(exclude_items, "block-list"), assume_unique=True)
         if not len(numbers):
@@ -106,28 +84,26 @@ class Recommender:
         scores = top.scores.cpu().numpy()[row, place]
         return row, {
             "rank": (place + 1).astype(np.int32),
-            "item": self._ids["item"].take(items[row, place]),
+            "item": self._served.ids["item"].take(items[row, place]),
             "score": scores,
         }
 
     def _only(self, rows: np.ndarray, items: np.ndarray, count: int) -> csr_array:
-        return csr_array((np.ones(len(items), bool), (rows, items)), shape=(count, len(self._ids["item"])))
+        return csr_array((np.ones(len(items), bool), (rows, items)), shape=(count, len(self._served.ids["item"])))
 
     def _users(self, users: Ids | None) -> tuple[pa.Array, np.ndarray, np.ndarray]:
         """Their ids and numbers, and which of them training learned nothing about."""
-        known = self._ids["user"]
+        known = self._served.ids["user"]
         if users is None:
             ids, numbers = known, np.arange(len(known))
         else:
             ids = _as_text(users)
-            numbers = self._numbers("user", ids)
+            numbers = self._served.numbers("user", ids)
             if pa.types.is_integer(known.type) and all(
                 pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})$").to_numpy(False) | (numbers >= 0)
             ):
                 ids = ids.cast(known.type)
-        cold = numbers < 0
-        cold[~cold] = self._run.model.users.degree.take(numbers[~cold]) == 0
-        return ids, numbers, cold
+        return ids, numbers, self._served.degree(numbers) == 0
 
     def _batches(
         self, ids: pa.Array, numbers: np.ndarray, cold: np.ndarray, k: int, items: Ids | None, exclude_items: Ids | None
@@ -136,11 +112,8 @@ class Recommender:
         step = max(1, min(_LISTED_AT_A_TIME // min(k, len(eligible)), 2**14))
         for start in range(0, max(len(ids), 1), step):
             batch, is_cold = numbers[start : start + step], cold[start : start + step]
-            seen = self._run.model.users.seen.take_sparse(batch.clip(min=0), len(self._ids["item"]))
-            seen = seen.multiply((batch >= 0)[:, None]).tocsr()
-            seen.eliminate_zeros()
-            users = Users(self._vectors("user", batch.clip(min=0)), seen)
-            row, columns = self._columns(self._ranker.lists(users, is_cold, k, eligible))
+            users = self._served.users(batch)
+            row, columns = self._columns(self._served.ranker.lists(users, is_cold, k, eligible))
             source = pc.if_else(pa.array(is_cold[row]), "popular", "model")
             yield pa.table({"user": ids.take(start + row), **columns, "source": source})
 
@@ -167,16 +140,16 @@ class Recommender:
     def similar(self, to: Ids, k: int = 20, *, items: Ids | None = None, exclude_items: Ids | None = None) -> pa.Table:
         """query, rank, item, score: the other items nearest to each of `to`, by cosine."""
         text = _as_text(to)
-        numbers = self._numbers("item", text)
+        numbers = self._served.numbers("item", text)
         if np.any(numbers < 0):
             raise UserError(
                 f"The run has no item {text[int(np.argmin(numbers))].as_py()!r}. Give its id as in the data."
             )
-        eligible, directions = self._eligible(k, items, exclude_items), F.normalize(self._item_vectors)
+        eligible, directions = self._eligible(k, items, exclude_items), F.normalize(self._served.item_vectors)
         themselves = self._only(np.arange(len(numbers)), numbers, len(numbers))
         queries = Users(directions[torch.from_numpy(numbers)], themselves)
         row, columns = self._columns(top_k(DotProduct.of(directions), queries, k, eligible))
-        return pa.table({"query": self._ids["item"].take(numbers[row]), **columns})
+        return pa.table({"query": self._served.ids["item"].take(numbers[row]), **columns})
 
     def fold_in(
         self, history: Ids, k: int = 20, *, items: Ids | None = None, exclude_items: Ids | None = None
@@ -186,9 +159,9 @@ class Recommender:
         if not len(liked):
             raise UserError("The run knows no item of that history. Check the ids, or ask for any unknown user's list.")
         eligible = self._eligible(k, items, exclude_items)
-        user = Users(self._folder_in.embed(liked).to(self._device), self._only(np.zeros_like(liked), liked, 1))
-        return pa.table(self._columns(top_k(self._ranker.scorer, user, k, eligible))[1])
+        user = Users(self._folder_in.embed(liked).to(self._served.device), self._only(np.zeros_like(liked), liked, 1))
+        return pa.table(self._columns(top_k(self._served.ranker.scorer, user, k, eligible))[1])
 
     def export(self, out: str | Path, *, force: bool = False) -> None:
-        """Writes users.parquet and items.parquet: id, embedding and base_embedding. A score is a dot product."""
-        export(self._run, Path(out), force)
+        """Writes users.parquet and items.parquet, and for a blend all else that is needed to repeat its ranking."""
+        export(self._served, Path(out), force)

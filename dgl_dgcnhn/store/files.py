@@ -99,6 +99,11 @@ def refuse_to_overwrite(path: Path, force: bool) -> None:
         raise UserError(f"{path} already exists. Choose another --out, or pass --force to replace it.")
 
 
+def check_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists and is not an empty folder. Choose another --out, or remove it.")
+
+
 def write_text(path: Path, text: str) -> None:
     with staged(path) as staging:
         staging.write_text(text, encoding="utf-8")

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Generic
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.store import files
@@ -37,7 +36,14 @@ class NodeRows(Weight[Rows]):
 
 @dataclass(frozen=True)
 class UserRows(NodeRows[Rows]):
-    seen: Rows | csr_array  # train and validation items
+    seen: Rows  # what its lists leave out
+    learned: Rows  # what this model trained on, or one that it started from. Not in version 1
+
+
+@dataclass(frozen=True)
+class ItemRows(NodeRows[Rows]):
+    recent: Rows  # its recent count, if the data had times
+    neighbours: Rows  # its weights toward other items, if the blend has them
 
 
 @dataclass(frozen=True)
@@ -65,8 +71,8 @@ class StoredModel:
         return self._rows.record("user", UserRows)
 
     @property
-    def items(self) -> NodeRows[Column]:
-        return self._rows.record("item", NodeRows)
+    def items(self) -> ItemRows[Column]:
+        return self._rows.record("item", ItemRows)
 
     def nodes(self, ntype: str) -> NodeRows[Column]:
         return self.users if ntype == "user" else self.items

@@ -14,6 +14,7 @@ from dgl_dgcnhn.store.dataset import NODE_TYPES, Summary
 
 MANIFEST_FILE = "parts.json"
 _LOOKUP_FILE = "lookup.arrow"
+_AGES = "train.ages"
 
 
 class Sizes(TypedDict):
@@ -79,6 +80,12 @@ class Part:
     nodes: dict[str, Nodes]
     held_out: dict[str, HeldOut]
     lookup: Lookup
+    ages: np.ndarray | None = None  # of the users' in-edges, if the times were read: see `Dataset.ages`
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the whole graph's users x items."""
+        return self.nodes["user"].total, self.nodes["item"].total
 
     def train_items(self) -> np.ndarray:
         """Global item ids, sorted within each user, under `nodes["user"].indptr`."""
@@ -134,7 +141,7 @@ def _part_file(folder: Path, index: int) -> Path:
 def write_part(folder: Path, index: int, part: Part) -> None:
     groups: dict[str, Any] = {**part.nodes, **part.held_out}
     arrays = {f"{group}.{name}": array for group, record in groups.items() for name, array in vars(record).items()}
-    write_arrays(_part_file(folder, index), arrays)
+    write_arrays(_part_file(folder, index), arrays | ({} if part.ages is None else {_AGES: part.ages}))
 
 
 def read_part(folder: Path, index: int, manifest: Manifest) -> Part:
@@ -146,6 +153,7 @@ def read_part(folder: Path, index: int, manifest: Manifest) -> Part:
         {ntype: load(Nodes, file, f"{ntype}.") for ntype in NODE_TYPES},
         {split: load(HeldOut, file, f"{split}.") for split in ("valid", "test")},
         load(Lookup, ArrayFile(folder / _LOOKUP_FILE), ""),
+        file[_AGES].copy() if _AGES in file else None,
     )
     found = [part.sizes(), part.checksum(), part.lookup.checksum()]
     if found != [manifest.parts[index], manifest.checksums[index], manifest.checksums[-1]]:

@@ -81,7 +81,7 @@ class Column:
         return f"{self.group}.{self.field}"
 
     def exists(self) -> bool:
-        return self._name in self.source.files[0]
+        return self._name in self.source.files[0] or f"{self._name}_indptr" in self.source.files[0]
 
     def whole(self) -> np.ndarray:
         """Of a dense weight."""

@@ -4,19 +4,23 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NotRequired
 
+import numpy as np
 import pyarrow as pa
 from typing_extensions import TypedDict
 
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
 from dgl_dgcnhn.store.checkpoints import Epoch
 from dgl_dgcnhn.store.dataset import Summary, read_ids
 from dgl_dgcnhn.store.model import StoredModel
 from dgl_dgcnhn.store.parts import MANIFEST_FILE
 
 Scores = dict[str, float]  # by metric, such as recall@20
+Intervals = dict[str, list[float]]  # by metric, the ends of a 95% interval
 Attention = dict[str, dict[str, list[dict[str, float]]]]  # by node type, degree group, layer and normalization
 
 
@@ -36,10 +40,31 @@ class RunInfo:
     init_from: Origin | None = None
 
 
-class Metrics(TypedDict):
+class Baseline(TypedDict):
+    settings: Settings  # of the blend that it is, without the prefix
+    test: Scores
+    interval: Intervals
+    gain: Intervals  # of the model's result less this one's
+
+
+class Comparison(TypedDict):
+    users: int
+    interval: Intervals  # of the model's results
+    baselines: dict[str, Baseline]
+    best: str
+    verdict: str
+
+
+class Tested(TypedDict):
+    """Empty without test data."""
+
     test: Scores
     popular: Scores
     by_degree: dict[str, dict[str, int | float]]
+    comparison: NotRequired[Comparison]
+
+
+class Metrics(Tested):
     validation: Scores
     kept_epoch: int
     epochs: int
@@ -58,6 +83,8 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.json"
         self.checkpoints = self.path / "checkpoints"
         self.model_folder = self.path / "model"
+        self.search = self.path / "search"
+        self._inherited_file = self.path / "inherited.arrow"
         self.tensorboard = self.path / "tensorboard"
         self.scratch_parts = self.path / ".parts"
 
@@ -68,7 +95,7 @@ class RunFolder:
         return self.metrics_file.exists()
 
     def check_unused(self) -> None:
-        if self.exists():
+        if self.exists() or self.search.exists():
             raise UserError(f"{self.path} already holds a run. Choose another --out, or continue it with --resume.")
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a folder.")
@@ -90,6 +117,14 @@ class RunFolder:
 
     def ids(self, ntype: str) -> pa.Array:
         return read_ids(self.path, ntype)
+
+    def write_inherited(self, pairs: np.ndarray) -> None:
+        """[pairs, 2] global ids of user and item: the held-out pairs that the `init_from` run had learned."""
+        with files.staged(self._inherited_file) as staging:
+            write_arrays(staging, {"pairs": pairs})
+
+    def inherited(self) -> np.ndarray | None:
+        return ArrayFile(self._inherited_file)["pairs"] if self._inherited_file.exists() else None
 
     def write_history(self, records: Iterable[Epoch], mode: str = "w") -> None:
         with files.writing(self.history_file), open(self.history_file, mode) as file:

@@ -1,26 +1,131 @@
-"""The files of a search."""
+"""The files of a search: `tune`'s folder, and `fit`'s within its run."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from dgl_dgcnhn.config import Settings
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
+from dgl_dgcnhn.store.runs import RunFolder, Scores, Tested
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    point: Settings  # its coordinates in the search
+    settings: Settings  # those that it ran with or chose, beside the stated ones
+    score: float | None  # on validation data; None if it failed
+    seconds: float
+    validation: Scores = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trials:
+    trials: list[Trial]
 
 
 @dataclass(frozen=True)
 class Identity:
-    """What a continued search must repeat."""
+    """What a continued `tune` must repeat."""
 
     fingerprint: str
     settings: Settings
     search: Settings
 
 
-class SearchFolder:
+def _optuna_trials(journal: Path) -> list[Trial]:
+    """Format version 1 kept its trials in Optuna's journal, a line for each operation."""
+    set_parameter, set_state, set_attribute, complete, pruned = 5, 6, 8, 1, 2
+    points: dict[int, Settings] = {}
+    epochs, trials = {}, []
+    with files.reading(journal):
+        for line in journal.read_text().split("\n")[:-1]:  # a line without its end was cut short
+            entry = json.loads(line)
+            operation, number = entry["op_code"], entry.get("trial_id")
+            if operation == set_parameter:
+                distribution, value = json.loads(entry["distribution"]), entry["param_value_internal"]
+                if choices := distribution["attributes"].get("choices"):
+                    value = choices[int(value)]
+                points.setdefault(number, {})[entry["param_name"]] = value
+            elif operation == set_attribute:
+                epochs[number] = {"train.epochs": entry["user_attr"]["epochs"]}
+            elif operation == set_state and entry["state"] in (complete, pruned):
+                score = entry["values"][0] if entry["state"] == complete else None
+                trials.append(Trial(number, points[number], points[number] | epochs.get(number, {}), score, 0.0))
+    return trials
+
+
+class TuneFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.identity_file = path / "tune.json"
-        self.journal_file = path / "trials.log"
         self.best_file = path / "best.yaml"
+        self._trials_file = path / "trials.json"
 
-    def refit(self, trial: int) -> Path:
-        return self.path / f"refit-{trial}"
+    def trials(self) -> list[Trial]:
+        if self._trials_file.exists():
+            return files.read_record(self._trials_file, Trials).trials
+        return _optuna_trials(self.path / "trials.log") if (self.path / "trials.log").exists() else []
+
+    def write_trials(self, trials: list[Trial]) -> None:
+        files.write_record(self._trials_file, Trials(trials))
+
+    def refit(self, trial: Trial) -> RunFolder:
+        return RunFolder(self.path / f"refit-{trial.number}")
+
+
+@dataclass
+class Costs:
+    """Measured seconds, from which `fit` foresees what a trial and its ending will take."""
+
+    unit_of_work: float = 0.0
+    partition: float = 0.0
+    neighbours: float = 0.0
+    ranking_a_user: float = 0.0
+    baselines: float = 0.0  # to fit each of them once
+    around_a_trial: float = 0.0
+
+
+@dataclass
+class Plan:
+    """What a `fit` is of, and how far it has come. Each field from `baselines` on is filled by one stage."""
+
+    fingerprint: str
+    stated: Settings
+    split: str  # the data.split that was stated or chosen
+    minutes: float | None
+    most_trials: int | None
+    spent: float = 0.0  # seconds
+    costs: Costs = field(default_factory=Costs)
+    baselines: dict[str, Settings] | None = None
+    baseline_scores: dict[str, float] = field(default_factory=dict)
+    neighbours: Settings | None = None
+    start: Settings | None = None
+    trials: list[Trial] = field(default_factory=list)
+    winner: int | None = None  # the trial whose embeddings are stored
+    served_baseline: str | None = None
+    chosen: Settings | None = None
+    tested: Tested | None = None
+
+
+class FitFolder:
+    def __init__(self, run: RunFolder) -> None:
+        self._path = run.search
+        self._plan_file = run.search / "plan.json"
+
+    def plan(self) -> Plan | None:
+        return files.read_record(self._plan_file, Plan) if self._plan_file.exists() else None
+
+    def write_plan(self, plan: Plan) -> None:
+        files.write_record(self._plan_file, plan)
+
+    def write_results(self, trial: int, per_user: np.ndarray) -> None:
+        with files.staged(self._path / f"trial-{trial}.arrow") as staging:
+            write_arrays(staging, {"results": per_user})
+
+    def results(self, trial: int) -> np.ndarray:
+        """Of each validation user."""
+        return ArrayFile(self._path / f"trial-{trial}.arrow")["results"]

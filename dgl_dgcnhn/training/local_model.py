@@ -1,6 +1,6 @@
 """One rank's share of a model: its block of the graph, its rows, and the layers."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
@@ -12,9 +12,10 @@ from dgl_dgcnhn.model.losses import squared_norms
 from dgl_dgcnhn.model.network import Network
 from dgl_dgcnhn.model.recompute import RecomputingNetwork
 from dgl_dgcnhn.parallel import mode_for
-from dgl_dgcnhn.ranking.owned import all_degrees, rows_from_owners
-from dgl_dgcnhn.ranking.scorers import DotProduct, Popularity
-from dgl_dgcnhn.ranking.topk import Ranker
+from dgl_dgcnhn.ranking.blend import ItemFacts
+from dgl_dgcnhn.ranking.evaluation import Evaluator, Outcome
+from dgl_dgcnhn.ranking.owned import item_facts, rows_from_owners
+from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.store.parts import Part
 from dgl_dgcnhn.store.rows import dense_name
 
@@ -63,8 +64,13 @@ class LocalModel:
         """A collective: the final embeddings of the owned nodes."""
         return self.checked(self.network(self.shard, self.layer_zero()))
 
-    def ranker(self, final: Embeddings) -> Ranker:
-        """A collective, and so is ranking with it."""
-        items = self.part.nodes["item"]
-        scorer = DotProduct(partial(rows_from_owners, items, final["item"], self.world))
-        return Ranker(scorer, Popularity(all_degrees(items, self.world)))
+    @cached_property
+    def facts(self) -> ItemFacts:
+        """A collective, the first time."""
+        return item_facts(self.part, self.config.blend, self.world)
+
+    def rank(self, evaluator: Evaluator, final: Embeddings) -> Outcome:
+        """A collective."""
+        embeddings = DotProduct(partial(rows_from_owners, self.part.nodes["item"], final["item"], self.world))
+        ranker = self.facts.ranker(self.config.blend, embeddings)
+        return evaluator.rank(ranker, final["user"][torch.from_numpy(evaluator.users)])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dgl_dgcnhn.common.progress import progress_bar
-from dgl_dgcnhn.ranking.evaluation import Evaluator
+from dgl_dgcnhn.ranking.owned import evaluator_of
 from dgl_dgcnhn.store.checkpoints import Epoch, Progress
 from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.training import checkpoints
@@ -27,7 +27,7 @@ class Loop:
         """Without `run`, nothing is written."""
         self.trainer, self.run = trainer, run
         self.model, self.world, self.config = trainer.model, trainer.model.world, trainer.model.config
-        self.validator = Evaluator(self.model.part, "valid", [self.config.eval.monitor_k], self.world)
+        self.validator = evaluator_of(self.model.part, "valid", [self.config.eval.monitor_k], self.world)
         self.progress = Progress()
         self.best: Weights | None = None
         self._board: Any = None
@@ -40,14 +40,10 @@ class Loop:
         if not math.isfinite(self.progress.epoch_loss):
             raise Diverged(f"The loss is not finite by step {self.progress.step}")
 
-    def _validation_scores(self) -> dict[str, float]:
-        final = self.model.embeddings()
-        return self.validator.score(self.validator.rank(self.model.ranker(final), final["user"]))
-
     def _validate(self, record: Epoch) -> None:
         progress = self.progress
         self.trainer.free_buffers()
-        record["validation"] = self._validation_scores()
+        record["validation"] = self.validator.score(self.model.rank(self.validator, self.model.embeddings()))
         score = record["validation"][self.config.eval.monitor]
         progress.evaluations_since_best += 1
         if progress.best_score is None or score > progress.best_score:

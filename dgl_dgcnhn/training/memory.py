@@ -66,8 +66,12 @@ def estimate(share: Share, device: torch.device) -> int:
     multiple = kernels_for(device).COLUMN_MULTIPLE
     row, padded_row = 4 * config.model.dim, 4 * math.ceil(config.model.dim / multiple) * multiple
 
-    graph = _bytes_per_edge(config, share.ranks) * sizes["edges"] + 40 * (owned + share.halo) + 4 * share.nodes
+    graph: float = _bytes_per_edge(config, share.ranks) * sizes["edges"] + 40 * (owned + share.halo) + 4 * share.nodes
     held_out = 8 * share.of_users * (splits["valid"] + splits["test"])
+    if config.train.user_power:
+        graph += 4 * summary["users"] * (splits["train"] / summary["users"]) ** config.train.user_power
+    if config.blend.neighbours and device.type == "cpu":  # every rank holds all the weights, and once all the pairs
+        graph += 16 * (splits["train"] + summary["items"] * min(config.blend.count, summary["items"]))
     state = row * (mode.state_rows(share) + owned * (splits["valid"] > 0))  # with the best weights so far
 
     per_negative = 20 if config.train.loss == "bpr" else 40  # softmax has a gradient for each
@@ -132,7 +136,8 @@ def _way_out(share: Share, device: torch.device, limit: int) -> str:
     return f"It would fit with {', or with '.join(options)}" if options else "Lower model.dim and train.batch_size"
 
 
-def check(config: Config, sizes: Sizes, summary: Summary, world: World) -> None:
+def check(config: Config, world: World, sizes: Sizes, summary: Summary) -> int:
+    """A collective: this rank's estimate, unless any rank's is refused."""
     share = Share(config, sizes, summary, world.size)
     with world.together():
         needed, limit = estimate(share, world.device), available(config, world)
@@ -141,6 +146,15 @@ def check(config: Config, sizes: Sizes, summary: Summary, world: World) -> None:
                 f"This job needs about {needed / GIB:.3g} GiB of memory on rank {world.rank}, and "
                 f"{limit / GIB:.3g} GiB is available. {_way_out(share, world.device, limit)}."
             )
-    needed, sent = map(max, zip(*world.gather((needed, mode_for(config, world.size).traffic(share))), strict=True))
+    return needed
+
+
+def announce(config: Config, world: World, sizes: Sizes, summary: Summary) -> None:
+    """`check`, and a line about the estimates."""
+    own = (
+        check(config, world, sizes, summary),
+        mode_for(config, world.size).traffic(Share(config, sizes, summary, world.size)),
+    )
+    needed, sent = map(max, zip(*world.gather(own), strict=True))
     traffic = f" Each sends about {sent / 2**20:,.1f} MiB a step." if world.size > 1 else ""
     log.info("Estimated peak memory: %.2f GiB a rank, beside the libraries.%s", needed / GIB, traffic)

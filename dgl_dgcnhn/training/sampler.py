@@ -1,5 +1,6 @@
 """The batch of a step: a pure function of the seed and the step, of which each rank gets its own users' slots."""
 
+import numpy as np
 import torch
 
 from dgl_dgcnhn.common.hashing import Stream, stream_key
@@ -12,14 +13,22 @@ from dgl_dgcnhn.model.losses import Batch
 from dgl_dgcnhn.store.parts import Part
 
 
+def check_drawable(part: Part) -> None:
+    if not len(part.lookup.drawable_users):
+        raise UserError("Every user has interacted with every item, so there is nothing to rank. Add more data.")
+
+
 class Sampler:
-    """A slot draws a user uniformly, then one of its items, then negatives uniformly from the other items."""
+    """A slot draws a user, then one of its items, then negatives uniformly from the other items."""
 
     def __init__(self, part: Part, config: Config, world: World) -> None:
-        if not len(part.lookup.drawable_users):
-            raise UserError("Every user has interacted with every item, so there is nothing to rank. Add more data.")
+        check_drawable(part)
         users = part.nodes["user"]
-        arrays = users.indptr, part.train_items(), part.lookup.drawable_users, part.lookup.item_position
+        drawable = part.lookup.drawable_users
+        if config.train.user_power:  # a uniform draw from a list in which a user stands that many times
+            degree = world.concatenate(users.owned_degree)[drawable]
+            drawable = np.repeat(drawable, np.rint(degree**config.train.user_power).astype(np.int32))
+        arrays = users.indptr, part.train_items(), drawable, part.lookup.item_position
         indptr, liked, self.drawable, self.item_position = (torch.from_numpy(a).to(world.device) for a in arrays)
         self.liked, self.first = Adjacency(indptr, liked), int(users.offsets[world.rank])
         self.slots = torch.arange(config.train.batch_size, device=world.device)

@@ -39,7 +39,8 @@ class Trainer:
         train = self.model.config.train
         if train.schedule == "constant":
             return train.lr
-        return train.lr * (1 + math.cos(math.pi * step / self.total_steps)) / 2
+        epochs = max(train.epochs, train.schedule_epochs or 0)
+        return train.lr * (1 + math.cos(math.pi * step / (epochs * self.steps_per_epoch))) / 2
 
     def step(self, step: int) -> None:
         """Train on batch number `step`."""

@@ -1,18 +1,26 @@
-"""Starts from another run's weights, matched by raw id."""
+"""Starts from another run's weights, matched by raw id, and keeps what that run learned out of the metrics."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import Config
+from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.ranking.owned import LEAKED, held_out
+from dgl_dgcnhn.store.dataset import NODE_TYPES
+from dgl_dgcnhn.store.parts import HeldOut, Part
 from dgl_dgcnhn.store.runs import FinishedRun, RunFolder
 from dgl_dgcnhn.training.local_model import LocalModel
 
 log = logging.getLogger(__name__)
+
+_FEW_MATCHES = 0.2  # of the smaller run's ids
 
 
 def check_compatible(earlier: FinishedRun, config: Config) -> None:
@@ -23,16 +31,55 @@ def check_compatible(earlier: FinishedRun, config: Config) -> None:
         )
 
 
-def warm_start(model: LocalModel, run: RunFolder, earlier: FinishedRun) -> None:
-    """New users and items keep their random rows. Adam starts afresh."""
-    for number, weight in enumerate(model.dense.values()):
-        if (stored := earlier.model.dense_weight(number)) is not None:
-            weight.data.copy_(torch.from_numpy(stored))
-    for ntype, weight in model.mode.tables.weight.items():
-        ids, known = (source.ids(ntype).cast(pa.string()) for source in (run, earlier))
-        old_number = pc.index_in(ids, known).fill_null(-1).to_numpy()
-        log.info(f"{np.sum(old_number >= 0):,} of {len(ids):,} {ntype}s start from {earlier.path}.")
-        old_number = old_number[model.mode.held_ids[ntype]]
-        rows = np.flatnonzero(old_number >= 0)
-        values = torch.from_numpy(earlier.model.nodes(ntype).weight.take(old_number[rows]))
-        weight.data[torch.from_numpy(rows)] = values.to(weight.device)
+class WarmStart:
+    def __init__(self, run: RunFolder, earlier: FinishedRun) -> None:
+        self._earlier, self._old_number = earlier, {}
+        for ntype in NODE_TYPES:
+            ids, known = (source.ids(ntype).cast(pa.string()) for source in (run, earlier))
+            self._old_number[ntype] = old = pc.index_in(ids, known).fill_null(-1).to_numpy()
+            log.info(f"{np.sum(old >= 0):,} of {len(ids):,} {ntype}s start from {earlier.path}.")
+            if np.sum(old >= 0) < _FEW_MATCHES * min(len(ids), len(known)):
+                here, there = ids.filter(old < 0)[0].as_py(), known.filter(pc.invert(pc.is_in(known, ids)))[0].as_py()
+                log.warning(f"Warning: few {ntype} ids match. They look like {here!r} here, and {there!r} in that run.")
+
+    def copy_weights(self, model: LocalModel) -> None:
+        """New users and items keep their random rows. Adam starts afresh."""
+        for number, weight in enumerate(model.dense.values()):
+            if (stored := self._earlier.model.dense_weight(number)) is not None:
+                weight.data.copy_(torch.from_numpy(stored))
+        for ntype, weight in model.mode.tables.weight.items():
+            old_number = self._old_number[ntype][model.mode.held_ids[ntype]]
+            rows = np.flatnonzero(old_number >= 0)
+            values = torch.from_numpy(self._earlier.model.nodes(ntype).weight.take(old_number[rows]))
+            weight.data[torch.from_numpy(rows)] = values.to(weight.device)
+
+    def inherited(self, part: Part, fingerprint: str) -> np.ndarray:
+        """[pairs, 2] global ids: the owned users' held-out pairs that the earlier run has learned."""
+        rows, items = (held_out(part, "valid") + held_out(part, "test")).nonzero()
+        pairs = np.stack([part.nodes["user"].ids[rows], items], 1).astype(np.int32)
+        old_users, old_items = self._old_number["user"][pairs[:, 0]], self._old_number["item"][pairs[:, 1]]
+        both, stored = np.flatnonzero((old_users >= 0) & (old_items >= 0)), self._earlier.model.users
+        # Version 1 doesn't tell its training pairs from its validation pairs, unless the splits are these very ones.
+        if not len(both) or (not stored.learned.exists() and self._earlier.info().fingerprint == fingerprint):
+            return pairs[:0]
+        users, row = np.unique(old_users[both], return_inverse=True)
+        column = stored.learned if stored.learned.exists() else stored.seen
+        return pairs[both[column.take_sparse(users, self._earlier.summary["items"])[row, old_items[both]]]]
+
+
+def without_leaks(part: Part, inherited: np.ndarray, world: World) -> Part:
+    """A collective. The pairs leave validation and test, and count as seen, so they neither score nor crowd a list."""
+    users, items = part.nodes["user"], part.nodes["item"].total
+    leaked = csr_array((np.ones(len(inherited), bool), inherited.T), shape=(users.total, items))[users.owned_ids]
+    matrices = {LEAKED: leaked}
+    for split, name in (("valid", "validation"), ("test", "test")):
+        before = held_out(part, split)
+        matrices[split] = before > leaked
+        total, left = np.sum(world.gather((before.nnz, matrices[split].nnz)), 0)
+        if left < total:
+            rest = "" if left else f" None is left, so there are no {name} metrics."
+            log.warning(
+                f"Warning: the run of --init-from trained on {total - left:,} of the {total:,} {name} pairs. "
+                f"They are left out of the metrics and the lists.{rest}"
+            )
+    return replace(part, held_out={name: HeldOut(m.indptr, m.indices) for name, m in matrices.items()})

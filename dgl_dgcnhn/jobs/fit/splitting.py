@@ -1,0 +1,51 @@
+"""Chooses the validation that most resembles use."""
+
+from typing import Any
+
+import numpy as np
+
+from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.dataset import Dataset, read_dataset
+from dgl_dgcnhn.errors import UserError
+
+# The latest events can judge a model only through the users that it has trained on.
+_RETURNING_USERS = 100
+_RETURNING_SHARE = 0.25  # of the validation pairs
+
+_HELD_OUT = {
+    "random": "a share of each user's items",
+    "time": "the latest events",
+    "leave_last": "each user's last items",
+}
+
+
+def _obstacle(dataset: Dataset) -> str | None:
+    """Why a split by time won't do."""
+    assert dataset.times is not None
+    if missing := dataset.dropped.get("missing time"):
+        return f"{missing:,} rows have no time, and data.split=time would drop them"
+    if any(np.any(dataset.times[split] < dataset.times["train"].max()) for split in ("valid", "test")):
+        return "the given splits are not in the order of time"
+    pairs = np.diff(dataset.valid.indptr)[np.diff(dataset.train.indptr) > 0]
+    users, share = np.count_nonzero(pairs), pairs.sum() / max(dataset.valid.nnz, 1)
+    if dataset.valid.nnz and (users < _RETURNING_USERS or share < _RETURNING_SHARE):
+        return f"the latest events have too few returning users: {users:,}, with {share:.0%} of the pairs"
+    return None
+
+
+def read_for_fit(data: Any, config: DataConfig, stated: bool) -> tuple[Dataset, str, str]:
+    """The data, its `data.split`, and a line that says why."""
+
+    def read(split: str) -> Dataset:
+        return read_dataset(data, config.model_copy(update={"split": split}))
+
+    if stated:
+        return read(config.split), config.split, f"Holding out {_HELD_OUT[config.split]}, as data.split says."
+    try:
+        dataset = read("time")
+        obstacle = _obstacle(dataset)
+    except UserError:  # the other reading repeats it, unless it is about the times
+        obstacle = "the log has no usable times (data.split=time would say why)"
+    if obstacle:
+        return read("random"), "random", f"Holding out {_HELD_OUT['random']}, because {obstacle}."
+    return dataset, "time", f"Holding out {_HELD_OUT['time']}, because the log has times and returning users."

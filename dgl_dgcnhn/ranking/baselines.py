@@ -1,0 +1,100 @@
+"""The baselines. Each is a blend without embeddings, so it can be tuned, scored and served like one."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.common.search import Axis, GoOn, Ladder, Point, climb
+from dgl_dgcnhn.config import BlendConfig
+from dgl_dgcnhn.ranking.blend import ItemFacts
+from dgl_dgcnhn.ranking.ease import Ease, ease_allowed
+from dgl_dgcnhn.ranking.holdout import Judge
+from dgl_dgcnhn.ranking.topk import Ranker
+
+
+@dataclass(frozen=True)
+class Family:
+    """`blend.*` settings to start from, and the ones to tune."""
+
+    start: Point
+    axes: Mapping[str, Axis]
+
+
+POPULAR, RECENT, KNN, EASE = "most popular", "recently popular", "item kNN", "EASE"
+POWERS = Ladder([-0.75, -0.5, -0.375, -0.25, -0.125, 0.0, 0.125, 0.25, 0.5])
+_NEIGHBOURS_ALONE = {"embeddings": 0.0, "neighbours": 1.0}
+
+FAMILIES = {
+    POPULAR: Family({"embeddings": 0.0, "popularity": 1.0}, {}),
+    RECENT: Family(
+        {"embeddings": 0.0, "trend": 1.0, "cold": "recent", "half_life": 0.04},
+        {"half_life": Ladder([0.0025 * 2**n for n in range(9)])},
+    ),
+    KNN: Family(
+        _NEIGHBOURS_ALONE | {"method": "cosine", "count": 100, "ridge": 4.0, "target_power": 0.0},
+        {
+            "count": Ladder([5, 12, 40, 100, 300, 1000]),
+            "ridge": Ladder([0.01, 4.0, 20.0, 100.0, 500.0]),
+            "target_power": POWERS,
+        },
+    ),
+    EASE: Family(
+        _NEIGHBOURS_ALONE | {"method": "ease", "count": 1000, "ridge": 128.0},
+        {"ridge": Ladder([2.0**n for n in range(1, 15)])},
+    ),
+}
+
+
+def available(shape: tuple[int, int], has_times: bool) -> list[str]:
+    return [name for name in FAMILIES if (name != RECENT or has_times) and (name != EASE or ease_allowed(shape))]
+
+
+def baseline_ranker(train: csr_array, blend: BlendConfig, facts_of: Callable[[BlendConfig], ItemFacts]) -> Ranker:
+    """EASE keeps all of its weights here. Only a stored one is cut to `blend.count` for each item."""
+    if blend.method != "ease":
+        return facts_of(blend).ranker(blend, None)
+    counts_alone = blend.model_copy(update={"neighbours": 0})
+    return replace(facts_of(counts_alone).ranker(counts_alone, None), scorer=Ease(train, blend.ridge))
+
+
+@dataclass(frozen=True)
+class Tuned:
+    settings: Point
+    score: float  # 0 if no trial was allowed
+    seconds: float  # of the longest trial
+
+
+def tuned(family: Family, judge: Judge, go_on: GoOn) -> Tuned:
+    holdout, scores, seconds = judge.holdout, [0.0], [0.0]
+    unscaled = lru_cache(2)(holdout.unscaled_weights)  # a change of the degrees' powers needs no new solution
+
+    def facts_of(blend: BlendConfig) -> ItemFacts:
+        plain = blend.model_copy(update={"source_power": 0, "target_power": 0})
+        return holdout.facts(blend, unscaled(plain) if blend.neighbours else None)
+
+    def score(point: Point) -> float:
+        start = time.perf_counter()
+        scores.append(float(judge(baseline_ranker(holdout.train, BlendConfig(**point), facts_of)).mean()))
+        seconds.append(time.perf_counter() - start)
+        return scores[-1]
+
+    return Tuned(climb(family.axes, family.start, score, go_on), max(scores), max(seconds))
+
+
+def tuned_baselines(names: Iterable[str], judge: Judge, allowance: Callable[[], GoOn]) -> dict[str, Tuned]:
+    """The personal ones give cold users the better of the two popular lists, as a model of ours does."""
+    found = {name: tuned(FAMILIES[name], judge, allowance()) for name in names}
+    cold = cold_settings({n: each.settings for n, each in found.items()}, {n: each.score for n, each in found.items()})
+    return {n: replace(each, settings=each.settings | cold) if n in (KNN, EASE) else each for n, each in found.items()}
+
+
+def cold_settings(settings: Mapping[str, Point], scores: Mapping[str, float]) -> Point:
+    if RECENT not in settings:
+        return {}
+    return {
+        "half_life": settings[RECENT]["half_life"],
+        "cold": "recent" if scores[RECENT] > scores[POPULAR] else "popular",
+    }
