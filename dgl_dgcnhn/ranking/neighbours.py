@@ -13,6 +13,7 @@ from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
 from dgl_dgcnhn.common.jit import cached
 from dgl_dgcnhn.common.progress import progress_bar
 from dgl_dgcnhn.config import BlendConfig
+from dgl_dgcnhn.graph.locality import find_clusters
 from dgl_dgcnhn.ranking.ease import Ease
 
 Array = np.ndarray
@@ -101,8 +102,8 @@ def _with_long_histories_sampled(train: csr_array) -> csr_array:
     return csr_array((train.data[kept], train.indices[kept].astype(np.int32), indptr), shape=train.shape)
 
 
-def _sparse_solver(train: csr_array, blend: BlendConfig, count: int) -> Solver:
-    by_user, regress = _with_long_histories_sampled(train), blend.method == "regression"
+def _sparse_solver(by_user: csr_array, blend: BlendConfig, count: int) -> Solver:
+    regress = blend.method == "regression"
     by_item = by_user.T.tocsr()
     degree = np.diff(by_item.indptr).astype(np.float64)
     user_weight = (np.maximum(np.diff(by_user.indptr), 1) ** (-0.5 * regress)).astype(np.float32)
@@ -133,11 +134,16 @@ def _pruned_ease_solver(train: csr_array, blend: BlendConfig, count: int) -> Sol
 
 def weights_toward(train: csr_array, blend: BlendConfig, targets: Array) -> csr_array:
     """targets x source items, before any scaling by degree. `train` is users x items."""
-    items = train.shape[1]
-    solve = (_pruned_ease_solver if blend.method == "ease" else _sparse_solver)(train, blend, min(blend.count, items))
+    items, order = train.shape[1], np.arange(len(targets))
+    if blend.method == "ease":
+        solve = _pruned_ease_solver(train, blend, min(blend.count, items))
+    else:  # Cluster by cluster, what a target needs is still in cache from the last, however large the log is.
+        clusters = find_clusters({"user": train, "item": train.T.tocsr()})
+        by_user = _with_long_histories_sampled(train)[np.argsort(clusters["user"], kind="stable")]
+        solve, order = _sparse_solver(by_user, blend, min(blend.count, items)), np.argsort(clusters["item"][targets])
 
     def rows(start: int) -> csr_array:
-        near, weights = solve(targets[start : start + _TARGETS_AT_A_TIME].astype(np.int64))
+        near, weights = solve(targets[order[start : start + _TARGETS_AT_A_TIME]].astype(np.int64))
         kept = weights != 0
         indptr = np.concatenate([[0], np.cumsum(kept.sum(1))]).astype(np.int32)
         return csr_array((weights[kept].astype(np.float32), near[kept].astype(np.int32), indptr), (len(near), items))
@@ -145,7 +151,7 @@ def weights_toward(train: csr_array, blend: BlendConfig, targets: Array) -> csr_
     starts = range(0, max(len(targets), 1), _TARGETS_AT_A_TIME)
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         blocks = progress_bar(threads.map(rows, starts), total=len(starts), desc="item neighbours", unit="block")
-        return vstack(list(blocks), format="csr")
+        return vstack(list(blocks), format="csr")[np.argsort(order)]
 
 
 def by_source(toward: csr_array, degree: Array, blend: BlendConfig) -> csr_array:

@@ -1,0 +1,170 @@
+"""`fit`, as a new user runs it, against tuned peers; and how the neighbours' cost grows.
+
+    python -m benchmarks.own_logs DATASETS --out runs/own-logs
+
+DATASETS holds the paths in SPLITS. A split that is missing is passed over, and one that is done is not run again.
+"""
+
+import argparse
+import fnmatch
+import json
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, csr_matrix
+from threadpoolctl import threadpool_limits
+
+from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, seconds, table
+from dgl_dgcnhn.common.search import Ladder, Point, climb
+from dgl_dgcnhn.config import BlendConfig, Settings, make_config
+from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.data.demo import planted_pairs
+from dgl_dgcnhn.ranking import baselines
+from dgl_dgcnhn.ranking.holdout import Holdout, Judge
+from dgl_dgcnhn.ranking.neighbours import weights_toward
+from dgl_dgcnhn.ranking.scorers import DotProduct
+from dgl_dgcnhn.ranking.topk import Ranker
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.runs import FinishedRun, Scores
+from dgl_dgcnhn.store.search import FitFolder
+
+_PURCHASES = {"data.rating_column": "Quantity", "data.min_rating": 1}  # a return has a quantity below zero
+SPLITS: dict[str, tuple[str, Settings]] = {
+    "movielens-small": ("logs/movielens-small/ratings.csv", {"data.min_rating": 4, "data.split": "random"}),
+    "lastfm": ("logs/lastfm/user_artists.dat", {}),
+    "retail": ("logs/retail.parquet", _PURCHASES | {"data.split": "random"}),
+    "retail-by-time": ("logs/retail.parquet", _PURCHASES | {"data.split": "time"}),
+    "gowalla": ("gowalla", {}),
+    "yelp2018": ("yelp2018", {}),
+}
+METRICS = ("recall@20", "ndcg@20")
+CPU = torch.device("cpu")
+
+_VALIDATION_USERS = 8192
+_ALS_START = {"factors": 128, "regularization": 32.0, "alpha": 8.0}
+_ALS_AXES = {
+    "regularization": Ladder([2.0**n for n in range(-4, 11)]),
+    "alpha": Ladder([2.0**n for n in range(8)]),
+    "factors": Ladder([16, 32, 64, 128, 256, 512]),
+}
+
+
+def _als(holdout: Holdout, point: Point, cold: BlendConfig, users: np.ndarray) -> tuple[Ranker, torch.Tensor]:
+    from implicit.cpu.als import AlternatingLeastSquares
+
+    with threadpool_limits(1, "blas"):  # as implicit asks, since it has threads of its own
+        model = AlternatingLeastSquares(**point, random_state=0)
+        model.fit(csr_matrix(holdout.train, dtype=np.float32), show_progress=False)
+    ranker = holdout.facts(cold).ranker(cold, DotProduct.of(torch.from_numpy(model.item_factors)))
+    return ranker, torch.from_numpy(model.user_factors[users])
+
+
+def tuned_peers(path: Path, settings: Settings, trials: int) -> dict[str, Scores]:
+    """As `fit` does it, but with no clock: tuned on validation data, refitted with it, and scored once on test data."""
+    data = read_dataset(path, make_config(settings).data)
+    known = data.training_on("train", "valid")
+    judge = Judge(Holdout(data.train, data.ages(), data.train, data.valid).sampled(_VALIDATION_USERS), METRICS, CPU)
+    test = Holdout(known.train, known.ages(), known.train, data.test)
+    tester, names = test.evaluator([20], CPU), baselines.available(data.train.shape, data.times is not None)
+    found = baselines.tuned_baselines(names, judge, lambda: lambda done: done < trials)
+    outcomes = {
+        name: tester.rank(baselines.baseline_ranker(test.train, BlendConfig(**each.settings), test.facts))
+        for name, each in found.items()
+    }
+    cold = BlendConfig(
+        **{key: value for key, value in found[baselines.KNN].settings.items() if key in ("cold", "half_life")}
+    )
+
+    def score(point: Point) -> float:
+        result = float(judge(*_als(judge.holdout, point, cold, judge.evaluator.users)).mean())
+        print(f"ALS {point}: {result:.4f}", file=sys.stderr)
+        return result
+
+    best = climb(_ALS_AXES, _ALS_START, score, lambda done: done < trials)
+    outcomes["ALS"] = tester.rank(*_als(test, best, cold, tester.users))
+    return {name: tester.score(outcome) for name, outcome in outcomes.items()}
+
+
+def fitted(path: Path, settings: Settings, out: Path, options: list[str]) -> dict[str, Any]:
+    files.remove(out)
+    command = [sys.executable, "-m", "dgl_dgcnhn", "fit", str(path), "--out", str(out), *options]
+    command += [f"--set={key}={value}" for key, value in settings.items()]
+    took = seconds(partial(subprocess.run, command, stdout=sys.stderr, check=True))
+    run = FinishedRun(out)
+    plan = FitFolder(run).plan()
+    assert plan is not None
+    return {"test": run.metrics()["test"], "minutes": took / 60, "budget": plan.minutes, "trials": len(plan.trials)}
+
+
+def _kept(path: Path, work: Any) -> Any:
+    if not path.exists():
+        files.write_text(path, json.dumps(work()))
+    return json.loads(path.read_text())
+
+
+def accuracy_table(results: dict[str, tuple[dict[str, Any], dict[str, Scores]]]) -> str:
+    def both(scores: Scores | None) -> str:
+        return " / ".join(f"{scores[name]:.4f}".lstrip("0") for name in METRICS) if scores else ""
+
+    peers, rows, gains = [*baselines.FAMILIES, "ALS"], [], []
+    for split, (ours, theirs) in results.items():
+        gains.append([ours["test"][name] / max(each[name] for each in theirs.values()) - 1 for name in METRICS])
+        clock = f"{ours['minutes']:.1f} of {ours['budget']:g}"
+        gain = "{:+.1%} / {:+.1%}".format(*gains[-1])
+        rows.append(
+            [split, *(both(theirs.get(name)) for name in peers), both(ours["test"]), gain, clock, ours["trials"]]
+        )
+    header = ["Recall / NDCG@20", *peers, "fit", "over the best peer", "minutes", "trials"]
+    return table(header, rows) + "\nMean gain: {:+.1%} / {:+.1%}\n".format(*np.mean(gains, 0))
+
+
+def _neighbours_cost(users: int) -> tuple[int, float, int]:
+    def matrix(users: int) -> csr_array:
+        pairs = planted_pairs(users, users, 30 * users, tastes=max(users // 500, 2))
+        return csr_array((np.ones(len(pairs[0]), bool), pairs))
+
+    train, blend = matrix(users), BlendConfig(neighbours=1)
+    weights_toward(matrix(100), blend, np.arange(100))  # compiles
+    peak = Peak(CPU)
+    return train.nnz, seconds(lambda: weights_toward(train, blend, np.arange(users))), peak.bytes()
+
+
+def growth_table(users: int) -> str:
+    small, large = (in_a_new_process(_neighbours_cost, count) for count in (users, 10 * users))
+    rows = [[f"{pairs:,}", f"{took:.1f}", f"{peak / MIB:.0f}"] for pairs, took, peak in (small, large)]
+    ratios = [f"{b / a:.1f}x" for a, b in zip(small, large, strict=True)]
+    return table(["neighbour weights: pairs", "seconds", "peak MiB"], [*rows, ratios])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("datasets", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="of the splits' names")
+    parser.add_argument("--minutes", help="for each fit, in place of its default")
+    parser.add_argument("--peer-trials", type=int, default=20)
+    parser.add_argument("--users", type=int, default=30_000, help="of the smaller generated log; 0 for none")
+    options, results = parser.parse_args(), {}
+    for name, (path, settings) in SPLITS.items():
+        data, out = options.datasets / path, options.out / name
+        if data.exists() and any(fnmatch.fnmatch(name, pattern) for pattern in options.only):
+            print(f"== {name}", file=sys.stderr)
+            budget = ["--minutes", options.minutes] if options.minutes else []
+            results[name] = (
+                _kept(out / "fit.json", partial(fitted, data, settings, out / "run", budget)),
+                _kept(out / "peers.json", partial(tuned_peers, data, settings, options.peer_trials)),
+            )
+    print(f"{hardware(CPU)}\n\n{accuracy_table(results) if results else ''}")
+    if missing := [name for name in SPLITS if name not in results]:
+        print(f"Not run: {', '.join(missing)}\n")
+    if options.users:
+        print(growth_table(options.users))
+
+
+if __name__ == "__main__":
+    main()
