@@ -1,8 +1,9 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from support import QUICK, error_lines
+from support import QUICK, QUICK_FIT, error_lines
 
 import dgl_dgcnhn
 from dgl_dgcnhn.cli import main
@@ -31,6 +32,26 @@ def run(events, tmp_path_factory):
     """An unbroken run on one rank. Tests don't change it."""
     path = tmp_path_factory.mktemp("runs") / "run"
     dgl_dgcnhn.train(events, path, settings=QUICK)
+    return path
+
+
+@pytest.fixture(scope="session")
+def timed_events(tmp_path_factory):
+    """Users keep their tastes, while a few items come into fashion near the end."""
+    path, rng = tmp_path_factory.mktemp("data") / "timed.csv", np.random.default_rng(0)
+    users, items = planted_pairs(users=300, items=200, draws=6000, tastes=4)
+    times = np.where(items < 20, rng.integers(7000, 10_000, len(users)), rng.integers(10_000, size=len(users)))
+    path.write_text(
+        "user,item,time\n" + "".join(f"u{u},i{i},{t}\n" for u, i, t in zip(users, items, times, strict=True))
+    )
+    return path
+
+
+@pytest.fixture(scope="session")
+def fitted(timed_events, tmp_path_factory):
+    """An unbroken fit of three trials. Tests don't change it."""
+    path = tmp_path_factory.mktemp("runs") / "fitted"
+    dgl_dgcnhn.fit(timed_events, path, trials=3, settings=QUICK_FIT)
     return path
 
 

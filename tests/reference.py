@@ -65,3 +65,10 @@ def metrics(lists, truth, k):
     shares = counts[counts > 0] / counts.sum()
     values = np.mean(recall), np.mean(ndcg), len(shares) / len(counts), -(shares * np.log2(shares)).sum()
     return {f"{name}@{k}": value for name, value in zip(("recall", "ndcg", "coverage", "entropy"), values, strict=True)}
+
+
+def ease(train, ridge):
+    """Steck's closed form: source item x target item."""
+    rows = np.asarray(train, np.float64)
+    inverse = np.linalg.inv(rows.T @ rows + ridge * np.eye(rows.shape[1]))
+    return np.eye(len(inverse)) - inverse / inverse.diagonal()

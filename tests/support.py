@@ -40,6 +40,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 # Four steps an epoch on the `events` fixture.
 QUICK = {"model.layers": 2, "model.dim": 16, "train.epochs": 4, "train.batch_size": 256, "train.eval_every": 2}
 QUICK |= {"train.lr": 0.02, "runtime.device": "cpu"}
+QUICK_FIT = {"model.dim": 16, "train.epochs": 4, "runtime.device": "cpu"}
+BLENDED = {"blend.neighbours": 3.0, "blend.popularity": -0.05, "blend.ridge": 2.0, "blend.source_power": -0.25}
 
 
 def awkward_matrix(users=90, items=150, seed=0):
@@ -101,6 +103,18 @@ def pass_interpreted(tests, scratch):
     defined = set(re.findall(r"^def (test_\w+)", tests.read_text(), re.MULTILINE))
     assert {case.get("name").partition("[")[0] for case in cases} == defined != set()
     assert not [case.get("name") for case in cases if len(case)]
+
+
+def pairs_of(dataset, *splits):
+    users, items = sum(getattr(dataset, split) for split in splits or ("train", "valid", "test")).nonzero()
+    return set(
+        zip(dataset.ids["user"].take(users).to_pylist(), dataset.ids["item"].take(items).to_pylist(), strict=True)
+    )
+
+
+def listed_pairs(recommender, users=None, k=20):
+    lists = recommender.recommend(users, k)
+    return set(zip(lists["user"].to_pylist(), lists["item"].to_pylist(), strict=True))
 
 
 def error_lines(stderr):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import QUICK, ROOT, execute, flags
 
-from benchmarks import paper
+from benchmarks import own_logs, paper
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.jobs.settings import gather_settings
 from dgl_dgcnhn.store.runs import FinishedRun
@@ -37,3 +37,14 @@ def test_the_experiments_continue_and_mark_what_is_not_run(events, tmp_path):
     recall = FinishedRun(tmp_path / "out/gowalla/dgcn-hn/seed-0").metrics()["test"]["recall@20"]
     assert f"| gowalla/dgcn-hn | {recall:.4f}".replace("| 0.", "| .") in result.stdout
     assert "Not run: gowalla/10-layers" in result.stdout and "first less last" in result.stdout
+
+
+def test_the_peers_are_tuned_and_the_table_sets_fit_against_the_best_of_each_metric(events):
+    pytest.importorskip("implicit")
+    peers = own_logs.tuned_peers(events, {}, 3)
+    assert all(
+        peers[name]["recall@20"] > 1.3 * peers["most popular"]["recall@20"] for name in ("ALS", "EASE", "item kNN")
+    )
+    ours = {"test": {"recall@20": 0.33, "ndcg@20": 0.19}, "minutes": 1, "budget": 1, "trials": 1}
+    theirs = {"ALS": {"recall@20": 0.3, "ndcg@20": 0.1}, "EASE": {"recall@20": 0.1, "ndcg@20": 0.2}}
+    assert "Mean gain: +10.0% / -5.0%" in own_logs.accuracy_table({"a log": (ours, theirs)})

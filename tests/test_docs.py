@@ -4,7 +4,6 @@ import csv
 import re
 
 import pyarrow.parquet as pq
-import pytest
 from support import LOOPBACK, QUICK, ROOT, assert_same_run, execute, flags, free_port
 
 import dgl_dgcnhn
@@ -16,7 +15,6 @@ def blocks(page, language):
 
 
 def test_the_guide(tmp_path):
-    pytest.importorskip("optuna")
     output = execute(["bash", "-euo", "pipefail", "-c", "\n".join(blocks("guide.md", "bash"))], cwd=tmp_path).stdout
     assert re.search(r"^a-stranger,1,sku-\d+,\d+,popular$", output, re.MULTILINE)
     lists = pq.read_table(tmp_path / "lists.parquet").to_pylist()
@@ -25,7 +23,9 @@ def test_the_guide(tmp_path):
     assert sum(int(row["user"][1:]) % 5 == int(row["item"][4:]) % 5 for row in lists) > 0.95 * len(lists)
     with open(tmp_path / "events.csv") as file:
         bought = {(row["Customer ID"], row["SKU"]) for row in csv.DictReader(file) if row["rating"] != "1"}
-    assert not bought & {(row["user"], row["item"]) for row in lists}
+    since = {("c7", "sku-12"), ("c-new", "sku-5"), ("c-new", "sku-10")}
+    assert not (bought - since) & {(row["user"], row["item"]) for row in lists}
+    assert output.count("the best baseline") >= 2  # of `fit` and of `evaluate`
     assert dgl_dgcnhn.load(tmp_path / "tuesday").recommend("c-new", 1)["source"].to_pylist() == ["model"]
 
 

@@ -25,7 +25,7 @@ LONGEST_HISTORY = 1000
 DEGREE_RATIO = 25
 SMALL_DEGREE = 100  # a source of this many users is never passed over
 
-_SWEEPS = 20
+_SWEEPS = 100
 _TOLERANCE = 1e-3  # of a sweep's largest change, against the largest weight
 _TARGETS_AT_A_TIME = 512
 _ZERO = np.float32(0)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse
-from support import INPUTS
+from support import INPUTS, pairs_of
 
 from dgl_dgcnhn import UserError
 from dgl_dgcnhn.config import DataConfig
@@ -21,17 +21,6 @@ from dgl_dgcnhn.data.dataset import read_dataset
 LIKES = {"007": "a1 b2 c3", "7": "a1 c3", "NA": "b2 d4 e5", "zoë": "a1 d4", "9007199254740993": "e5 c3"}
 PAIRS = [(user, item) for user, items in LIKES.items() for item in items.split()]
 CLEAN = (INPUTS / "clean.csv").read_text(encoding="utf-8")
-
-
-def pairs(dataset, *splits):
-    matrix = sum(getattr(dataset, split) for split in splits or ("train", "valid", "test")).tocoo()
-    return set(
-        zip(
-            dataset.ids["user"].take(matrix.row).to_pylist(),
-            dataset.ids["item"].take(matrix.col).to_pylist(),
-            strict=True,
-        )
-    )
 
 
 def rows(template):
@@ -50,7 +39,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("path", sorted(INPUTS.iterdir()), ids=lambda path: path.name)
 def test_every_layout_gives_the_same_data(path):
     dataset = read_dataset(path, DataConfig(format="table" if path.name == "triples.txt" else "auto"))
-    assert pairs(dataset) == set(PAIRS) and dataset.train.shape == (5, 5)
+    assert pairs_of(dataset) == set(PAIRS) and dataset.train.shape == (5, 5)
     assert dataset.fingerprint() == read_dataset(INPUTS / "clean.csv", DataConfig()).fingerprint()
 
 
@@ -97,7 +86,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_ordinary_forms(read, form):
     name, content, settings = FORMS[form]
-    assert pairs(read(content, name, **settings)) == set(PAIRS)
+    assert pairs_of(read(content, name, **settings)) == set(PAIRS)
 
 
 def parquet_bytes(table):
@@ -139,20 +128,20 @@ def test_faults_end_in_one_line(cli, tmp_path, fault):
 
 def test_ragged_and_empty_rows_are_counted(read):
     dataset = read(CLEAN + "a,b,c,d\n,,\n ,x,1\n")
-    assert pairs(dataset) == set(PAIRS)
+    assert pairs_of(dataset) == set(PAIRS)
     assert dataset.dropped == {"wrong number of fields": 1, "empty row": 1, "missing user": 1}
 
 
 def test_ids_keep_their_spaces_case_and_signs(read, caplog):
     ids = {" a", "a", "A", "a ", "1.0", "1", "+1", "1e3", "null", "NaN", "x,y"}
-    assert pairs(read("user,item\n" + "".join(f'"{user}",i\n' for user in ids))) == {(user, "i") for user in ids}
+    assert pairs_of(read("user,item\n" + "".join(f'"{user}",i\n' for user in ids))) == {(user, "i") for user in ids}
     assert "2 user ids start or end with a space" in caplog.text
 
 
 def test_a_rating_threshold_then_a_k_core(read):
     text = "user;item;Rating\na;x;5\na;y;4,5\nb;x;4\nb;y;5\nb;z;5\nc;z;5\nc;x;1\nd;x;\n"
     dataset = read(text, min_rating=4, k_core=2)
-    assert pairs(dataset) == {("a", "x"), ("a", "y"), ("b", "x"), ("b", "y")} and dataset.train.shape == (2, 2)
+    assert pairs_of(dataset) == {("a", "x"), ("a", "y"), ("b", "x"), ("b", "y")} and dataset.train.shape == (2, 2)
     assert dataset.dropped == {"missing rating": 1, "rating under data.min_rating": 1, "outside data.k_core": 2}
 
 
@@ -161,7 +150,7 @@ def test_a_hive_folder_with_mixed_id_types(tmp_path):
         (tmp_path / f"date={date(2024, 1, day)}").mkdir()
         pq.write_table(pa.table({"user": users, "item": [day, day]}), tmp_path / f"date={date(2024, 1, day)}/p.parquet")
     dataset = read_dataset(tmp_path, DataConfig(split="time", test=0.5, validation=0))
-    assert pairs(dataset, "test") == {("2", 2), ("x", 2)} and pairs(dataset, "train") == {("1", 1), ("2", 1)}
+    assert pairs_of(dataset, "test") == {("2", 2), ("x", 2)} and pairs_of(dataset, "train") == {("1", 1), ("2", 1)}
 
 
 def test_folders_that_would_be_misread(cli, tmp_path):
@@ -178,7 +167,11 @@ def test_a_benchmark_folder(tmp_path):
     for name, text in {"train": "0 1 2\n1 2 3\n", "valid": "0 3\n1 \n", "test": "0 1 4\n9 2 5\n"}.items():
         (tmp_path / f"{name}.txt").write_text(text)
     dataset = read_dataset(tmp_path, DataConfig())
-    assert pairs(dataset, "valid") == {("0", "3")} and pairs(dataset, "test") == {("0", "4"), ("9", "2"), ("9", "5")}
+    assert pairs_of(dataset, "valid") == {("0", "3")} and pairs_of(dataset, "test") == {
+        ("0", "4"),
+        ("9", "2"),
+        ("9", "5"),
+    }
     assert dataset.dropped == {"missing item": 1, "repeated pair": 1}
     assert dataset.summary()["unseen_in_training"] == {"users": 1, "items": 2}
     assert read_dataset(tmp_path, DataConfig(validation=0)).summary()["splits"] == {"train": 5, "valid": 0, "test": 3}
@@ -190,7 +183,7 @@ def test_tables_frames_and_matrices():
     frame = pd.DataFrame({"itemId": pd.Categorical([2, 1, 1]), "userId": [0, 3, None], "extra": [object()] * 3})
     matrix = scipy.sparse.csr_matrix(([1, 0, 4], ([0, 1, 3], [2, 2, 1])))
     for data in (pa.table({"user": [0, 3], "item": [2, 1]}), frame, matrix):
-        assert pairs(read_dataset(data, config)) == expected
+        assert pairs_of(read_dataset(data, config)) == expected
     with pytest.raises(UserError, match="Pass a path"):
         read_dataset(3.5, config)
 
@@ -212,7 +205,7 @@ class TestSplits:
     def test_a_time_split_leaks_nothing(self, seed):
         log = self.log(seed)
         dataset, first = read_dataset(log, DataConfig(split="time", test=0.2)), log.groupby(["user", "item"]).ts.min()
-        train, valid, test = (first[list(pairs(dataset, split))] for split in ("train", "valid", "test"))
+        train, valid, test = (first[list(pairs_of(dataset, split))] for split in ("train", "valid", "test"))
         assert train.max() < valid.min() and valid.max() < test.min()
         assert len(train) + len(valid) + len(test) == len(first)
         assert len(test) / len(first) == pytest.approx(0.2, abs=0.01)
@@ -222,7 +215,9 @@ class TestSplits:
         dataset = read_dataset(log, DataConfig(split="leave_last"))
         ordered = log.sort_values("ts", kind="stable").drop_duplicates(["user", "item"]).groupby("user")
         for split, place in (("test", -1), ("valid", -2)):
-            assert pairs(dataset, split) == set(ordered.nth(place)[["user", "item"]].itertuples(index=False, name=None))
+            assert pairs_of(dataset, split) == set(
+                ordered.nth(place)[["user", "item"]].itertuples(index=False, name=None)
+            )
 
     def test_a_random_split_takes_a_share_of_each_user_whatever_the_row_order(self):
         log, config = self.log(0), DataConfig(test=0.25)
@@ -231,7 +226,7 @@ class TestSplits:
         assert np.abs(np.diff(dataset.test.indptr) - total / 4).max() < 1
         assert total.sum() == dataset.summary()["interactions"]
         assert read_dataset(log[::-1], config).fingerprint() == dataset.fingerprint()
-        assert pairs(read_dataset(log, DataConfig(test=0.25, seed=1)), "test") != pairs(dataset, "test")
+        assert pairs_of(read_dataset(log, DataConfig(test=0.25, seed=1)), "test") != pairs_of(dataset, "test")
         assert np.diff(read_dataset(log, DataConfig(test=0.99, validation=0.99)).train.indptr).min() == 1
 
     @pytest.mark.parametrize(
@@ -247,10 +242,10 @@ class TestSplits:
     )
     def test_forms_of_time(self, read, early, late):
         dataset = read(f"user,item,time\na,late,{late}\na,early,{early}\n", split="time", validation=0)
-        assert pairs(dataset, "test") == {("a", "late")}
+        assert pairs_of(dataset, "test") == {("a", "late")}
 
     def test_ambiguous_dates_name_the_setting(self, read):
         text = "user,item,date\na,x,01/02/2024\na,y,02/01/2024\n"
         with pytest.raises(UserError, match=r"data\.time_format=%d/%m/%Y"):
             read(text, split="leave_last")
-        assert pairs(read(text, split="leave_last", time_format="%d/%m/%Y"), "test") == {("a", "x")}
+        assert pairs_of(read(text, split="leave_last", time_format="%d/%m/%Y"), "test") == {("a", "x")}

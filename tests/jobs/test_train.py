@@ -32,6 +32,17 @@ def test_the_best_epoch_is_the_one_that_is_kept(events, tmp_path):
     assert long.recommend() == short.recommend()
 
 
+def test_a_run_that_ends_early_on_a_longer_schedule_has_its_rates(events, run, tmp_path):
+    dgl_dgcnhn.train(events, tmp_path, settings=QUICK | {"train.epochs": 2, "train.schedule_epochs": 4})
+    short, long = ([(r["lr"], r["loss"]) for r in FinishedRun(path).history()] for path in (tmp_path, run))
+    assert short == long[:2]
+
+
+def test_a_model_that_loses_to_a_baseline_points_to_fit(cli, events, tmp_path):
+    out = cli("train", events, "--out", tmp_path, *flags(QUICK | {"train.lr": 0, "model.layers": 0})).out
+    assert "item kNN" in out and "worse than the best baseline" in out and "`dgcnhn fit" in out
+
+
 def test_the_stored_config_repeats_the_run(cli, events, run, tmp_path):
     cli("train", events, "--config", run / "config.yaml", "--out", tmp_path)
     assert_same_run(tmp_path, run, 0)

@@ -8,8 +8,7 @@ import dgl_dgcnhn
 from dgl_dgcnhn.store.runs import FinishedRun
 
 
-def test_tune_resumes_picks_on_validation_and_refits(cli, events, tmp_path):
-    pytest.importorskip("optuna")
+def test_tune_resumes_picks_on_validation_and_refits(cli, events, run, tmp_path):
     tune = (
         "tune",
         events,
@@ -23,11 +22,17 @@ def test_tune_resumes_picks_on_validation_and_refits(cli, events, tmp_path):
     )
     first, second = cli(*tune, "--trials", 2).err, cli(*tune, "--trials", 4).err
     assert "Trial 2 of" not in second
-    trials = re.findall(r"Trial \d of \d: ([\d.]+) at epoch (\d+) with train.l2=([\d.e-]+)", first + second)
-    assert len({l2 for _, _, l2 in trials}) == 4
-    _, epoch, l2 = max(trials)
-    best = yaml.safe_load((tmp_path / "best.yaml").read_text())
-    assert best["train"]["l2"] == pytest.approx(float(l2), rel=1e-3) and best["train"]["epochs"] == int(epoch)
+    found = re.findall(
+        r"Trial \d of \d: ([\d.]+) .*train.l2=([\d.e-]+), model.layers=(\d), train.epochs=(\d)", first + second
+    )
+    assert len({trial[1:3] for trial in found}) == 4
+    given = FinishedRun(run)
+    assert list(map(float, found[0][:3])) == pytest.approx(
+        [given.metrics()["validation"]["recall@20"], given.config.l2, 2], abs=1e-4
+    )
+    _, l2, _, epoch = max(found, key=lambda trial: trial[0])
+    best = yaml.safe_load((tmp_path / "best.yaml").read_text())["train"]
+    assert (best["l2"], best["epochs"], best["schedule_epochs"]) == (pytest.approx(float(l2), rel=1e-3), int(epoch), 4)
     refit, splits = FinishedRun(re.search(r"their run is (\S+)\.", second)[1]), dgl_dgcnhn.inspect(events)["splits"]
     assert refit.summary["splits"] == {"train": splits["train"] + splits["valid"], "valid": 0, "test": splits["test"]}
     cli(*tune, "--set", "model.dim=4", fails="other data, settings or ranges")

@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 from support import (
+    BLENDED,
     LOOPBACK,
     QUICK,
     ROOT,
@@ -42,10 +43,12 @@ CASES = {
     "hard-negatives": {"train.negatives": 3},
     "damped": {"train.damping": 0.9},
     "damped-sharded": {"train.damping": 0.9} | SHARDED,
+    "blended": BLENDED | {"train.user_power": 0.5} | SHARDED,
     "early-stop": {"train.epochs": 50, "train.eval_every": 1, "train.patience": 1, "train.lr": 0.1},
     "bfloat16": {"runtime.precision": "bfloat16", "train.epochs": 2},
 }
-LOPSIDED = ("ddp", "stock", "softmax", "damped", "learned-sharded-recomputed")
+LOPSIDED = ("ddp", "stock", "softmax", "damped", "blended", "learned-sharded-recomputed")
+RESPLIT = QUICK | {"data.seed": 1}
 CONSTANT = QUICK | {"train.schedule": "constant"}
 
 
@@ -69,11 +72,11 @@ def runs(events, run, tmp_path_factory):
         dgl_dgcnhn.train(**job(f"{name}-1", QUICK | settings))
     dgl_dgcnhn.train(**job("unbroken", CONSTANT | {"train.epochs": 7}))
     dgl_dgcnhn.train(**job("relay", CONSTANT | {"train.epochs": 1}))
-    dgl_dgcnhn.train(**job("warm-1", QUICK, init_from=run))
+    dgl_dgcnhn.train(**job("warm-1", RESPLIT, init_from=run))
     for ranks in (2, 3):
         jobs = [job(f"{name}-{ranks}", QUICK | settings) for name, settings in CASES.items()]
         jobs.append(job("relay", {"train.epochs": 2 * ranks - 1} | (SHARDED if ranks == 3 else {}), resume=True))
-        jobs.append(job(f"warm-{ranks}", QUICK | (SHARDED if ranks == 3 else {}), init_from=run))
+        jobs.append(job(f"warm-{ranks}", RESPLIT | (SHARDED if ranks == 3 else {}), init_from=run))
         jobs.append(job(f"zero-{ranks}", QUICK | {"train.epochs": 1, "train.batch_size": 101}, scale=0))
         if ranks == 3:
             jobs += [job(f"{name}-lopsided", QUICK | CASES[name], folder / "lopsided") for name in LOPSIDED]
@@ -91,6 +94,14 @@ def test_the_same_losses_embeddings_and_metrics(runs, name, ranks):
 @pytest.mark.parametrize("name", LOPSIDED)
 def test_ranks_without_users_or_without_anything(runs, name):
     assert_same_run(runs / f"{name}-lopsided", runs / f"{name}-1")
+
+
+@pytest.mark.parametrize("name", ["2", "3", "lopsided"])
+def test_the_same_neighbour_weights_and_baselines(runs, name):
+    single, several = (FinishedRun(runs / f"blended-{n}") for n in (1, name))
+    a, b = (run.model.items.neighbours.take_sparse(np.arange(120), 120) for run in (single, several))
+    assert a.nnz and not (a != b).nnz
+    assert single.metrics()["comparison"]["verdict"] == several.metrics()["comparison"]["verdict"]
 
 
 def test_early_stopping_fired(runs):

@@ -5,10 +5,11 @@ import shutil
 import pretend_cuda
 import pytest
 import torch
-from support import assert_same_run, flags
+from support import BLENDED, assert_same_run, flags
 from tiny import CPU, GPU, TINY, write_events
 
 import dgl_dgcnhn
+from dgl_dgcnhn.jobs.fit import job
 from dgl_dgcnhn.kernels import interface
 from dgl_dgcnhn.training import replay, sampler, trainer
 
@@ -34,9 +35,9 @@ def events(tmp_path_factory):
 
 def test_a_resumed_job_gives_the_cpus_model_and_lists(cli, events, device, tmp_path):
     cpu, gpu = tmp_path / "cpu", tmp_path / "gpu"
-    cli("train", events, "--out", cpu, *flags(TINY | CPU))
+    cli("train", events, "--out", cpu, *flags(TINY | BLENDED | CPU))
     assert not device.kernels
-    cli("train", events, "--out", gpu, *flags(TINY | GPU | {"train.epochs": 1}))
+    cli("train", events, "--out", gpu, *flags(TINY | BLENDED | GPU | {"train.epochs": 1}))
     assert "Resuming after step 1." in cli("train", events, "--out", gpu, "--resume", "--set", "train.epochs=6").err
     assert device.replays == 2 and {"_draw_items", "_forward", "_collect", "_gradients"} <= device.kernels
     assert dgl_dgcnhn.load(gpu).metrics["device"] == "pretend"
@@ -78,6 +79,19 @@ def test_a_warm_start_and_eager_steps_that_dont_warn_of_capture(events, device, 
     for name, where in (("cpu", CPU), ("gpu", GPU)):
         dgl_dgcnhn.train(events, tmp_path / name, settings=settings | where, init_from=tmp_path / "earlier")
     assert device.kernels and not device.replays
+    assert_same_run(tmp_path / "gpu", tmp_path / "cpu")
+
+
+def test_fit_and_evaluate_give_the_cpus_results(events, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "FEWEST_USERS", 5)
+    settings, results = (
+        {"model.layers": 0, "model.dim": 8, "train.epochs": 1, "train.negatives": 2, "train.batch_size": 128},
+        [],
+    )
+    for name, where in (("cpu", CPU), ("gpu", GPU)):
+        dgl_dgcnhn.fit(events, tmp_path / name, trials=1, settings=settings | where | {"eval.monitor": "ndcg@5"})
+        results.append(dgl_dgcnhn.evaluate(tmp_path / name, events / "test.csv", settings=where)["baselines"])
+    assert device.kernels and results[0] == results[1]
     assert_same_run(tmp_path / "gpu", tmp_path / "cpu")
 
 

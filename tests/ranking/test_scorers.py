@@ -8,7 +8,8 @@ from scipy.sparse import csr_array
 from support import DEVICES
 
 from dgl_dgcnhn.ranking import topk
-from dgl_dgcnhn.ranking.scorers import DotProduct, Popularity, Users
+from dgl_dgcnhn.ranking.ease import Ease
+from dgl_dgcnhn.ranking.scorers import Blend, DotProduct, ItemItem, Popularity, Users
 
 USERS, ITEMS = 23, 60
 
@@ -23,8 +24,18 @@ def popularity(rng, vectors, seen, device):
     return Popularity(counts), np.tile(counts, (USERS, 1))
 
 
+def item_item(rng, vectors, seen, device):
+    weights = (rng.integers(-1, 4, (ITEMS, ITEMS)) * (rng.random((ITEMS, ITEMS)) < 0.1)).astype(np.float32)
+    return ItemItem(csr_array(weights)), seen @ weights
+
+
+def blend(*arguments):
+    terms = [(weight, *make(*arguments)) for weight, make in ((0.5, dot_product), (2, item_item), (-1, popularity))]
+    return Blend([(w, scorer) for w, scorer, _ in terms]), sum(w * scores for w, _, scores in terms)
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("make", [dot_product, popularity])
+@pytest.mark.parametrize("make", [dot_product, popularity, item_item, blend])
 @pytest.mark.parametrize("seed", range(12))
 def test_lists_equal_a_full_sort_in_any_blocks_and_with_ties(seed, make, device, monkeypatch):
     """Small whole numbers make every sum exact, and ties common."""
@@ -41,4 +52,18 @@ def test_lists_equal_a_full_sort_in_any_blocks_and_with_ties(seed, make, device,
     assert all(
         got[: len(items)] == row[items].tolist()
         for got, row, items in zip(lists.scores.tolist(), scores, expected, strict=True)
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("users", [ITEMS // 2, ITEMS * 2], ids=["inverting users", "inverting items"])
+def test_ease_lists_equal_its_closed_form(users, device, monkeypatch):
+    """Its scores can't be whole numbers, so the lists are compared by their scores."""
+    monkeypatch.setattr(topk, "ITEM_BLOCK", 17)
+    seen = np.random.default_rng(0).random((users, ITEMS)) < 0.2
+    lists = topk.top_k(Ease(csr_array(seen), 5), Users(torch.empty(users, 0, device=device), csr_array(seen)), 9)
+    scores = np.where(seen, -np.inf, seen @ reference.ease(seen, 5))
+    assert lists.scores.cpu().numpy() == pytest.approx(-np.sort(-scores)[:, :9], abs=1e-5)
+    assert lists.scores.cpu().numpy() == pytest.approx(
+        np.take_along_axis(scores, lists.items.cpu().numpy(), 1), abs=1e-5
     )

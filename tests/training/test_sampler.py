@@ -11,8 +11,8 @@ MATRIX = np.array(
 )
 
 
-def draw(step, device="cpu", seed=0):
-    trainer = trainer_of(MATRIX, {"train.batch_size": 30_000, "train.seed": seed}, device)
+def draw(step, device="cpu", seed=0, settings=None):
+    trainer = trainer_of(MATRIX, {"train.batch_size": 30_000, "train.seed": seed} | (settings or {}), device)
     batch = trainer._sampler.draw(torch.tensor(step, device=device))
     return trainer.model.part.nodes["user"].ids[batch.users.cpu()], *trainer.model.part.nodes["item"].ids[
         batch.items.cpu()
@@ -37,3 +37,8 @@ def test_a_batch_follows_from_the_seed_and_the_step():
 def test_data_with_no_negative_at_all_is_refused():
     with pytest.raises(UserError, match="every item"):
         trainer_of(np.ones((2, 2), bool))
+
+
+def test_users_can_be_drawn_by_a_power_of_their_degree():
+    users = draw(3, settings={"train.user_power": 1})[0]
+    assert chisquare(np.bincount(users)[[0, 1, 4]], np.array([3, 5, 1]) / 9 * len(users)).pvalue > 0.001

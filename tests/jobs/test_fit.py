@@ -1,0 +1,173 @@
+import re
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import reference
+from support import INPUTS, QUICK_FIT, assert_same_run, execute, flags, listed_pairs, pairs_of, stored_rows, torchrun
+
+import dgl_dgcnhn
+from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.jobs.fit import budget, choosing, crew, job
+from dgl_dgcnhn.jobs.fit.guesses import Space
+from dgl_dgcnhn.jobs.fit.splitting import read_for_fit
+from dgl_dgcnhn.store.runs import FinishedRun, RunFolder
+from dgl_dgcnhn.store.search import FitFolder
+from dgl_dgcnhn.training.trainer import Trainer
+
+
+def plan_of(run):
+    return FitFolder(RunFolder(run)).plan()
+
+
+def test_with_no_settings_it_searches_gives_a_verdict_and_lists_only_new_items(cli, events, data, tmp_path):
+    result = cli("fit", events, "--out", tmp_path, "--trials", 2)
+    assert "Holding out a share of each user's items" in result.err and "Trial 2 of 2" in result.err
+    assert re.search(r"^Verdict.* the best baseline, .* \(95% interval", result.out.splitlines()[-1])
+    recommender = dgl_dgcnhn.load(tmp_path)
+    assert recommender.metrics["test"]["recall@20"] > 1.5 * recommender.metrics["popular"]["recall@20"]
+    everything = listed_pairs(recommender, k=999)
+    assert not everything & pairs_of(data) and len(everything) + len(pairs_of(data)) == 100 * 120
+
+
+def test_a_log_with_times_is_judged_on_its_latest_events_and_gets_a_trend(fitted):
+    run = FinishedRun(fitted)
+    assert run.config.data.split == "time" and run.config.blend.trend > 0
+    assert list(run.metrics()["comparison"]["baselines"]) == ["most popular", "recently popular", "item kNN", "EASE"]
+
+
+def test_the_test_figures_are_those_of_models_that_never_saw_the_test_data(timed_events, fitted, tmp_path):
+    metrics, data = FinishedRun(fitted).metrics(), read_dataset(timed_events, DataConfig(split="time"))
+    again = dgl_dgcnhn.train(timed_events, tmp_path, config=fitted / "config.yaml", settings={"data.test": 0.1})
+    assert again.metrics["test"] == pytest.approx(metrics["test"])
+    seen, ease = (data.train + data.valid).toarray(), metrics["comparison"]["baselines"]["EASE"]
+    lists = reference.top_k(seen @ reference.ease(seen, ease["settings"]["ridge"]), seen, 20)
+    assert ease["test"]["ndcg@20"] == pytest.approx(
+        reference.metrics(lists, data.test.toarray(), 20)["ndcg@20"], rel=0.01
+    )
+
+
+def test_no_choice_depends_on_the_test_data(cli, events, tmp_path):
+    cli("split", events, "--out", tmp_path / "data", "--format", "csv")
+    dgl_dgcnhn.fit(tmp_path / "data", tmp_path / "first", trials=2, settings=QUICK_FIT)
+    (tmp_path / "data/test.csv").write_text("user,item\n" + "".join(f"u{n % 100},i{n}\n" for n in range(120)))
+    dgl_dgcnhn.fit(tmp_path / "data", tmp_path / "second", trials=2, settings=QUICK_FIT)
+    first, second = plan_of(tmp_path / "first"), plan_of(tmp_path / "second")
+    assert (first.chosen, first.baselines) == (second.chosen, second.baselines) and first.tested != second.tested
+
+
+@pytest.mark.parametrize("command", ["train", "fit"])
+def test_the_stored_settings_repeat_the_model_without_a_search(cli, timed_events, fitted, tmp_path, command):
+    assert "Trial" not in cli(command, timed_events, "--config", fitted / "config.yaml", "--out", tmp_path).err
+    assert dgl_dgcnhn.load(tmp_path).recommend() == dgl_dgcnhn.load(fitted).recommend()
+
+
+def test_stated_settings_are_kept(timed_events, tmp_path):
+    stated = QUICK_FIT | {"train.l2": 0.123, "blend.neighbours": 0.0, "data.split": "random", "model.layers": 1}
+    dgl_dgcnhn.fit(timed_events, tmp_path, trials=3, settings=stated)
+    assert FinishedRun(tmp_path).config.settings().items() >= stated.items()
+    assert not any(key in trial.settings for trial in plan_of(tmp_path).trials for key in stated)
+
+
+def test_a_baseline_that_clearly_wins_is_served_beside_the_embeddings(cli, events, tmp_path, monkeypatch):
+    monkeypatch.setattr(choosing, "choose_weights", lambda *_: {"embeddings": 1.0, "neighbours": 0.0})
+    result = cli(
+        "fit", events, "--out", tmp_path, "--trials", 1, *flags(QUICK_FIT | {"train.lr": 0, "model.layers": 0})
+    )
+    name, run = re.search("Serving (.*), which clearly", result.err)[1], FinishedRun(tmp_path)
+    assert run.config.blend.embeddings == 0 and all(rows.any() for rows in stored_rows(tmp_path))
+    assert run.metrics()["test"] == pytest.approx(run.metrics()["comparison"]["baselines"][name]["test"], rel=0.01)
+    cli("similar", tmp_path, "--item", "i1")
+    cli("recommend", tmp_path, "--history", "i1")
+    cli("export", tmp_path, "--out", tmp_path / "export")
+
+
+def test_of_two_equal_trials_the_simpler_is_taken(events, tmp_path):
+    """With the embeddings' weight at 0, no setting of theirs can change a score."""
+    free = ("train.epochs", "model.dim")
+    stated = {"blend.embeddings": 0, "blend.neighbours": 1, "train.l2": 0.1, "train.user_power": 0, "model.layers": 1}
+    dgl_dgcnhn.fit(
+        events, tmp_path, trials=5, settings=stated | {"train.loss": "bpr", "train.negatives": 1, "train.lr": 0.01}
+    )
+    plan = plan_of(tmp_path)
+    sizes = [np.prod([trial.point[key] for key in free]) for trial in plan.trials]
+    assert len({trial.score for trial in plan.trials}) == 1 and sizes[plan.winner] == min(sizes) < sizes[0]
+
+
+def test_an_interrupted_fit_resumes_to_the_same_model(cli, timed_events, fitted, tmp_path, monkeypatch):
+    fit, step, steps = ("fit", timed_events, "--out", tmp_path, "--trials", 3, *flags(QUICK_FIT)), Trainer.step, []
+
+    def interrupt_the_second_trial(trainer, number):
+        steps.append(number)
+        if steps.count(3) == 2:
+            raise OSError("unplugged")
+        step(trainer, number)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", interrupt_the_second_trial)
+        cli(*fit, fails="unplugged")
+    cli(*fit, fails="--resume")
+    cli(*fit, "--resume", "--set", "model.dim=8", fails="model.dim=16")
+    cli("fit", "demo", "--out", tmp_path, "--resume", fails="other data")
+    assert re.findall(r"Trial (\d) of", cli("fit", timed_events, "--out", tmp_path, "--resume").err) == ["2", "3"]
+    assert_same_run(tmp_path, fitted, 0)
+    assert "Refitting" not in cli(*fit, "--resume").err
+
+
+def test_two_ranks_choose_and_store_the_same_model(timed_events, fitted, tmp_path):
+    result = execute(
+        torchrun(2, "-m", "dgl_dgcnhn", "fit", timed_events, "--out", tmp_path, "--trials", 3, *flags(QUICK_FIT))
+    )
+    assert result.stdout.count("Verdict") == 1 and FinishedRun(tmp_path).model.ranks == 2
+    assert plan_of(tmp_path).chosen == pytest.approx(plan_of(fitted).chosen)
+    assert_same_run(tmp_path, fitted, 1e-4)
+
+
+@pytest.mark.parametrize("minutes", [1, 10])
+def test_the_budget_is_kept_on_a_clock_that_only_steps_move(events, tmp_path, monkeypatch, minutes):
+    clock, step = SimpleNamespace(now=0.0), Trainer.step
+    clock.perf_counter = lambda: clock.now
+
+    def slow_step(trainer, number):
+        clock.now += 0.1 + 0.1 * trainer.model.config.model.layers
+        step(trainer, number)
+
+    monkeypatch.setattr(Trainer, "step", slow_step)
+    for module in (budget, choosing, crew, job):
+        monkeypatch.setattr(module, "time", clock)
+    job.fit(events, tmp_path, {"model.dim": 16, "runtime.device": "cpu"}, minutes, None, False, 0.0)
+    assert 0.5 * minutes < clock.now / 60 < 1.2 * minutes
+
+
+def test_a_log_too_small_to_validate_on_gets_the_starting_guesses(cli, tmp_path):
+    result = cli("fit", INPUTS / "clean.csv", "--out", tmp_path)
+    assert "too small to validate on" in result.err and "The time budget is 3 minutes" in result.err
+    assert len(listed_pairs(dgl_dgcnhn.load(tmp_path))) == 5 * 5 - 12
+    cli("report", tmp_path, "--out", tmp_path / "page.html")
+
+
+def test_users_that_never_return_are_not_split_by_time():
+    users = np.repeat(np.arange(500), 8)
+    log = pa.table({"user": users, "item": np.random.default_rng(0).integers(90, size=4000), "time": np.arange(4000)})
+    _, split, why = read_for_fit(log, DataConfig(), False)
+    assert split == "random" and "too few returning users" in why
+
+
+def test_the_guesses_follow_density_and_get_ever_cheaper():
+    dense, sparse = (Space(users, 5000, 10**6, {}) for users in (5000, 500_000))
+    assert next(dense.guesses())["model.layers"] < next(sparse.guesses())["model.layers"]
+    work = [sparse.work(point) for point in sparse.guesses()]
+    assert work == sorted(set(work), reverse=True) and work[0] > 100 * work[-1]
+
+
+def test_what_fit_refuses(cli, events, run, tmp_path):
+    cli("fit", events, "--out", tmp_path / "run", "--minutes", 0, fails="above 0")
+    cli("fit", tmp_path / "nothing.csv", "--out", tmp_path / "run", fails="does not exist")
+    cli("fit", events, "--out", tmp_path / "run", "--set", "blend.trend=1", fails="need times")
+    cli("partition", events, "--parts", 1, "--out", tmp_path / "parts")
+    cli("fit", tmp_path / "parts", "--out", tmp_path / "run", fails="original DATA")
+    assert not (tmp_path / "run").exists()
+    cli("fit", events, "--out", shutil.copytree(run, tmp_path / "run"), "--resume", fails="that `train` began")
