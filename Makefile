@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: install demo test lint docs
+.PHONY: install demo test crash-test lint docs
 
 install: $(VENV)/.installed
 
@@ -20,6 +20,10 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+crash-test: install
+	rm -rf build/crashes
+	OMP_NUM_THREADS=1 NUMBA_THREADING_LAYER=workqueue $(BIN)/python tests/store/crashes.py build/crashes
 
 lint: install
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ from dgl_dgcnhn.ranking import metrics
 from dgl_dgcnhn.ranking.scorers import DotProduct, Users
 from dgl_dgcnhn.ranking.topk import top_k
 from dgl_dgcnhn.serving.fold_in import FoldIn
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 
 def _train(data: Any, out: Path, settings: Settings, init_from: Path | None = None) -> FinishedRun:

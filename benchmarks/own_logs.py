@@ -30,7 +30,8 @@ from dgl_dgcnhn.ranking.neighbours import weights_toward
 from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.ranking.topk import Ranker
 from dgl_dgcnhn.store import files
-from dgl_dgcnhn.store.runs import FinishedRun, Scores
+from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.store.runs import Scores
 from dgl_dgcnhn.store.search import FitFolder
 
 _PURCHASES = {"data.rating_column": "Quantity", "data.min_rating": 1}  # a return has a quantity below zero

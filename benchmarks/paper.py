@@ -16,7 +16,7 @@ from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.jobs.settings import parse_assignments
 from dgl_dgcnhn.ranking.metrics import in_groups
 from dgl_dgcnhn.ranking.verdict import resampled_means
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 METRICS = ("recall@20", "ndcg@20", "coverage@20")
 

@@ -15,12 +15,17 @@ PathLike = str | Path
 
 
 def inspect(data: Any, *, config: PathLike | None = None, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Sizes, dropped rows by reason, and degrees. The arguments are those of `train`."""
+    """Sizes, dropped rows by reason, degrees, and how raw data was read. The arguments are those of `train`."""
     from dgl_dgcnhn.data.dataset import read_dataset
+    from dgl_dgcnhn.data.reading import Reading
     from dgl_dgcnhn.store.parts import holds_parts, read_manifest
 
-    checked = make_config(gather_settings(config, settings))
-    return dict(read_manifest(Path(data)).summary if holds_parts(data) else read_dataset(data, checked.data).summary())
+    checked, reading = make_config(gather_settings(config, settings)), Reading()
+    if holds_parts(data):
+        return dict(read_manifest(Path(data)).summary)
+    summary = read_dataset(data, checked.data, reading).summary()
+    reading.warn()
+    return {**summary, "reading": reading.decisions()}
 
 
 def train(

@@ -25,10 +25,12 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
+_LARGEST = 1e38  # float32 ends a little above it
 Listed = BeforeValidator(_as_list)
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0, le=1e9)]
+Size = Annotated[float, Field(ge=0, le=_LARGEST)]
 Power = Annotated[float, Field(ge=-2, le=2)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -62,6 +64,11 @@ class DataConfig(Section):
     """characters, `tab` or `space`; recognized by default"""
     quoted: bool = True
     """whether `"` encloses CSV values"""
+    escape: Literal["auto", "double", "backslash"] = "auto"
+    """how a quote mark is written inside a quoted value: `double` or `backslash`. Stating it turns off the check for
+    stray quote marks"""
+    join_float_ids: bool = False
+    """read an id such as `17850.0` as `17850`"""
     encoding: str = "utf-8"
     """a Python codec name"""
     time_format: str | None = None
@@ -94,7 +101,7 @@ class ModelConfig(Section):
     """add a layer's input to its output"""
     holistic: bool = True
     """score with the mean of all layers, not the last"""
-    left_bias: float = 0.0
+    left_bias: Annotated[float, Field(ge=-_LARGEST, le=_LARGEST)] = 0.0
     """added to left normalization's attention score; more gives more diverse lists"""
 
     @property
@@ -125,7 +132,7 @@ class TrainConfig(Section):
     """an epoch draws as many slots as there are training pairs"""
     batch_size: Count = 131_072
     """over all ranks. Every step propagates the whole graph, so large batches are nearly free"""
-    lr: Annotated[float, Field(ge=0)] = 0.004
+    lr: Size = 0.004
     """Adam's rate"""
     schedule: Literal["constant", "cosine"] = "cosine"
     """`cosine` decays it to zero; or `constant`"""
@@ -136,7 +143,7 @@ class TrainConfig(Section):
     for a whole short run"""
     damping: Share = 0.0
     """from 0 to below 1. Speeds up deep residual models: see [Training](training.md#fewer-steps-for-deep-models)"""
-    l2: Annotated[float, Field(ge=0)] | None = None
+    l2: Size | None = None
     """on the batch's layer-0 rows; by default it follows the depth and the negatives"""
     loss: Loss = "bpr"
     """`bpr`, or `softmax`: cross entropy on dot products, over a slot's positive and negatives"""
@@ -200,7 +207,7 @@ class BlendConfig(Section):
 class EvalConfig(Section):
     k: Annotated[tuple[Count, ...], Listed, Field(min_length=1)] = (10, 20, 50)
     """list lengths for the test metrics"""
-    monitor: Annotated[str, Field(pattern=r"^(recall|ndcg)@[1-9][0-9]*$")] = "recall@20"
+    monitor: Annotated[str, Field(pattern=r"^(recall|ndcg)@[1-9][0-9]{0,8}$")] = "recall@20"
     """`recall@K` or `ndcg@K`; picks the best epoch"""
 
     @property
@@ -228,10 +235,13 @@ class RuntimeConfig(Section):
     """recompute activations in backward; their memory then grows with the square root of the depth"""
     cuda_graph: bool = True
     """on a single GPU, replay the step as a CUDA graph"""
-    threads: Count | None = None
+    threads: Annotated[int, Field(ge=1, le=4096)] | None = None
     """for each rank; by default its share of the cores"""
-    memory_limit_gib: Annotated[float, Field(gt=0)] | None = None
+    memory_limit_gib: Annotated[float, Field(gt=0, le=_LARGEST)] | None = None
     """for each rank; replaces the measured free memory in the check before training"""
+    timeout_minutes: Annotated[float, Field(ge=0.01, le=1e5)] = 5.0
+    """how long a rank waits for one that is gone or stuck. Rank 0 may take longer over work that it does alone, such
+    as partitioning, as long as its process answers"""
     tensorboard: bool = False
     """log to `RUN/tensorboard`; needs the `tensorboard` extra"""
 
@@ -250,7 +260,7 @@ class Config(Section):
         if self.train.l2 is not None:
             return self.train.l2
         with_one_negative = 0.03 * 3 ** ((self.model.layers - 8) / 2) if self.model.residual else 1e-4
-        return with_one_negative * self.negatives**0.9
+        return min(with_one_negative * self.negatives**0.9, _LARGEST)
 
     @property
     def negatives(self) -> int:
@@ -295,7 +305,7 @@ def make_config(settings: Settings) -> Config:
         return Config.model_validate(tree)
     except ValidationError as error:
         fault = error.errors()[0]
-        reason = fault["msg"].removeprefix("Value error, ")
+        reason = fault["msg"].removeprefix("Value error, ").replace(f"1{'0' * 38}", "1e38")
         if len(fault["loc"]) < 2:
             raise UserError(f"{reason}.") from None
         key = ".".join(map(str, fault["loc"][:2]))

@@ -5,6 +5,10 @@ class UserError(ValueError):
     """Bad input or settings. The message is one line that names the cause and the way out."""
 
 
+class LostRank(UserError, RuntimeError):
+    """Another rank has ended, or didn't answer in time."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's message, cut to fit inside one of ours."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__

@@ -9,6 +9,8 @@
 # NODE_ADDRESS    this machine's address, if the others can't reach it by its host name
 # JOB_ID          tells apart jobs that share a rendezvous (default: dgcnhn)
 # RESTARTS        how often torchrun resumes a failed job (default: 0)
+#
+# Set GLOO_SOCKET_IFNAME, and with GPUs NCCL_SOCKET_IFNAME, if the host name doesn't resolve to the shared network.
 set -euo pipefail
 
 exec torchrun --nnodes "${NODES:?set it to the number of machines}" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \

@@ -23,7 +23,7 @@ from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.graph.partition import Partitioner
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.trainer import Trainer
 

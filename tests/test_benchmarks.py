@@ -9,7 +9,7 @@ from support import QUICK, ROOT, execute, flags
 from benchmarks import own_logs, paper
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.jobs.settings import gather_settings
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 
 def test_every_experiment_has_valid_settings_and_its_own_folder():

@@ -46,17 +46,28 @@ def test_the_debug_script(events, tmp_path):
     assert "after 2 steps" in output
 
 
+def slurm_with(stand_ins, folder):
+    for name, body in stand_ins.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    job = {"JOB_NODELIST": "n[1-2]", "JOB_NUM_NODES": "1", "JOB_ID": "7", "SUBMIT_DIR": str(ROOT)}
+    return {f"SLURM_{key}": value for key, value in job.items()} | {"PATH": f"{folder}:{LOOPBACK['PATH']}"}
+
+
 def test_the_slurm_script_with_stand_ins_for_slurm(events, run, tmp_path):
-    for name, body in {"scontrol": "echo 127.0.0.1; echo second-host", "srun": 'shift 2; exec "$@"'}.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    slurm = {
-        "SLURM_JOB_NODELIST": "n[1-2]",
-        "SLURM_JOB_NUM_NODES": "1",
-        "SLURM_JOB_ID": "7",
-        "SLURM_SUBMIT_DIR": str(ROOT),
-    }
-    local = {"PORT": str(free_port()), "RANKS_PER_NODE": "1", "NODE_ADDRESS": "127.0.0.1"}
-    env = slurm | local | {"PATH": f"{tmp_path}:{LOOPBACK['PATH']}"}
+    env = slurm_with({"scontrol": "echo 127.0.0.1; echo second-host", "srun": 'shift 2; exec "$@"'}, tmp_path)
+    env |= {"PORT": str(free_port()), "RANKS_PER_NODE": "1", "NODE_ADDRESS": "127.0.0.1"}
     execute([ROOT / "launch/slurm.sbatch", events, "--out", tmp_path / "run", *flags(QUICK)], env=env)
     assert_same_run(tmp_path / "run", run)
+
+
+def test_the_slurm_script_has_the_ranks_save_and_then_requeues_itself(tmp_path):
+    stand_ins = {
+        "srun": "trap 'sleep .3; echo saved; exit 1' TERM; echo $$ >step; kill -USR1 $PPID; while sleep .1; do :; done",
+        "scancel": '[ "$*" = "--signal=TERM 7" ] && kill $(cat step)',
+        "scontrol": 'echo "$@"',
+    }
+    env = slurm_with(stand_ins, tmp_path)
+    assert execute([ROOT / "launch/slurm.sbatch"], env=env, cwd=tmp_path).stdout == "saved\nrequeue 7\n"
+    failed = execute([ROOT / "launch/slurm.sbatch"], env=slurm_with({"srun": "exit 3"}, tmp_path), check=False)
+    assert (failed.returncode, failed.stdout) == (3, "")

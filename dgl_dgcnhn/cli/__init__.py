@@ -1,35 +1,51 @@
 """The `dgcnhn` command line, and how it ends."""
 
+import io
+import json
 import logging
 import os
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from dgl_dgcnhn.cli import commands
-from dgl_dgcnhn.cli.arguments import make_parser
+from dgl_dgcnhn.cli.arguments import parse
 from dgl_dgcnhn.common.progress import logging_to_stderr
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.errors import LostRank, UserError, first_line
+from dgl_dgcnhn.store import files
 
-_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+_NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "can't start new thread")
 
 
-def _fail(message: str, status: int = 1) -> int:
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        # Ranks usually fail alike. The first says why and exits, and torchrun then ends this one before it repeats it.
+def _tell_torchrun(line: str) -> None:
+    """Its summary repeats what this file holds, after a long traceback of its own."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        report = {"message": {"message": line, "extraInfo": {"timestamp": str(int(time.time()))}}}
+        with suppress(UserError):
+            files.write_text(Path(path), json.dumps(report))
+
+
+def _fail(message: str, status: int = 1, shared: bool = True) -> int:
+    """Where ranks fail alike, the first says why and exits, and torchrun ends the others before they repeat it."""
+    _tell_torchrun(line := f"Error: {' '.join(message.splitlines())}")
+    if shared and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(10)
-    print(f"Error: {' '.join(message.splitlines())}", file=sys.stderr)
+    print(line, file=sys.stderr)
     return status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # ids are UTF-8 in any locale
     try:
         with logging_to_stderr(logging.INFO if commands.leads() else logging.ERROR):
-            options = make_parser().parse_args(arguments)
+            options = parse(arguments)
             options.function(options)
             sys.stdout.flush()
     except UserError as error:
-        return _fail(str(error))
+        return _fail(str(error), shared=not isinstance(error, LostRank))
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
     except BrokenPipeError:  # the reader, such as `head`, has what it wanted
@@ -37,10 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except OSError as error:
         return _fail(f"{error}. Check the path, its permissions and the free space.")
-    except RuntimeError as error:
-        if not any(sign in str(error) for sign in _LOST_PEER):
-            raise
-        rank = os.environ.get("RANK")
-        print(f"Error: Rank {rank} lost another rank. See why that one ended, then use --resume.", file=sys.stderr)
-        return 1
+    except Exception as error:
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in _NO_MEMORY):
+            way_out = "Allow more, or lower model.dim or train.batch_size"
+            return _fail(f"The memory ran out: {first_line(error)}. {way_out}.", shared=False)
+        _tell_torchrun(f"{type(error).__name__}: {first_line(error)}")
+        raise
     return 0

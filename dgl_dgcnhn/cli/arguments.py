@@ -1,7 +1,10 @@
 """The commands' arguments."""
 
 import argparse
+import re
+from collections.abc import Sequence
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,7 +12,7 @@ from dgl_dgcnhn.cli import commands
 from dgl_dgcnhn.data.download import SOURCES
 from dgl_dgcnhn.errors import UserError
 
-_DATA = "`demo`, a file, a folder of part files, or a folder with train.*, test.* and perhaps valid.*"
+_DATA = "`demo`, a file, a folder of part files, or a folder with train, test and perhaps validation files"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,9 +36,20 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _text(argument: str) -> str:
+    """Bytes that the locale can't decode are taken for UTF-8."""
+    raw = argument.encode(errors="surrogateescape")
+    try:
+        return raw.decode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError(f"{raw!r} is not UTF-8 text") from None
+
+
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file, or a ready config's name")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="one setting; may be repeated")
+    parser.add_argument(
+        "--set", action="append", type=_text, default=[], metavar="KEY=VALUE", help="one setting; may be repeated"
+    )
 
 
 def _add_force(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +70,7 @@ def _add_list_options(parser: argparse.ArgumentParser) -> None:
     _add_force(parser)
 
 
-def make_parser() -> argparse.ArgumentParser:
+def _make_parser() -> argparse.ArgumentParser:
     root = _Parser(prog="dgcnhn", description="Train DGCN-HN, a deep graph recommender, and recommend with it.")
     root.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = root.add_subparsers(required=True, metavar="COMMAND")
@@ -108,10 +122,12 @@ def make_parser() -> argparse.ArgumentParser:
 
     parser = command(commands.recommend, run=True)
     who = parser.add_mutually_exclusive_group(required=True)
-    who.add_argument("--user", nargs="+", action="extend", metavar="ID")
+    who.add_argument("--user", type=_text, nargs="+", action="extend", metavar="ID")
     who.add_argument("--users", type=Path, metavar="FILE", help="one id a line")
     who.add_argument("--all-users", action="store_true")
-    who.add_argument("--history", nargs="+", action="extend", metavar="ITEM", help="the items of a new user")
+    who.add_argument(
+        "--history", type=_text, nargs="+", action="extend", metavar="ITEM", help="the items of a new user"
+    )
     _add_list_options(parser)
     parser.add_argument(
         "--source",
@@ -120,7 +136,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
 
     parser = command(commands.similar, run=True)
-    parser.add_argument("--item", nargs="+", action="extend", required=True, metavar="ID")
+    parser.add_argument("--item", type=_text, nargs="+", action="extend", required=True, metavar="ID")
     _add_list_options(parser)
 
     parser = command(commands.export, run=True)
@@ -142,7 +158,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN")
     parser.add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html")
     parser.add_argument("--titles", type=Path, metavar="FILE", help="a table of the items' ids and titles")
-    parser.add_argument("--title-column", metavar="NAME", help="if it has no usual name, such as title")
+    parser.add_argument("--title-column", type=_text, metavar="NAME", help="if it has no usual name, such as title")
     _add_force(parser)
 
     parser = command(commands.download)
@@ -152,3 +168,11 @@ def make_parser() -> argparse.ArgumentParser:
 
     _add_settings(command(commands.doctor))
     return root
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    options = _make_parser().parse_args(arguments)
+    for value in chain.from_iterable(x if isinstance(x, list) else [x] for x in vars(options).values()):
+        if isinstance(value, str | Path) and re.search("[\udc80-\udcff]", str(value)):  # which Arrow can't open
+            raise UserError(f"{str(value)!a} is not text in this locale. Rename it, or set PYTHONUTF8=1.")
+    return options

@@ -74,14 +74,17 @@ def evaluate(options: Namespace) -> None:
 def split(options: Namespace) -> None:
     """Write the train, validation and test pairs, for other tools."""
     from dgl_dgcnhn.cli.lists import write_lists
+    from dgl_dgcnhn.data.dataset import SPLITS, describe, read_dataset
     from dgl_dgcnhn.jobs.split import split_tables
-    from dgl_dgcnhn.store import files
+    from dgl_dgcnhn.store.locks import new_folder
 
     config = make_config(_stated(options))
-    files.check_empty(options.out)
-    with files.staged(options.out) as staging:
-        for name, table in split_tables(options.data, config.data):
-            write_lists([table], staging / f"{name}.{options.format}", options.spreadsheet)
+    with new_folder(options.out) as staging:
+        dataset = read_dataset(options.data, config.data)
+        describe(dataset.summary())
+        staging.mkdir()
+        for name in (name for name in SPLITS if getattr(dataset, name).nnz):
+            write_lists(split_tables(dataset, name), staging / f"{name}.{options.format}", options.spreadsheet)
 
 
 def _list_filters(options: Namespace) -> dict[str, Any]:

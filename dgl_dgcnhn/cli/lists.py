@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TextIO
 
 import pyarrow as pa
@@ -14,11 +15,12 @@ import pyarrow.parquet as pq
 
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.locks import locked_name
 
 log = logging.getLogger(__name__)
 
 _ID_COLUMNS = ("user", "query", "item")
-_FORMULA_START = r"^([=+\-@\t\r])"
+_FORMULA_START = r"^([=+\-@\t\r\n])"
 
 
 def read_id_list(path: Path | None) -> list[str] | None:
@@ -32,9 +34,10 @@ def read_id_list(path: Path | None) -> list[str] | None:
 
 
 def _write_csv(tables: Iterator[pa.Table], file: TextIO, spreadsheet: bool) -> None:
-    writer, warned = csv.writer(file, lineterminator="\n"), False
+    # The writer quotes a carriage return only if its own lines end in one.
+    writer, warned = csv.writer(SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n"))), False
     for number, table in enumerate(tables):
-        columns = {name: table[name].cast(pa.string()) for name in table.column_names}
+        columns = {name: table[name].cast(pa.large_string()) for name in table.column_names}
         for name in set(_ID_COLUMNS) & set(columns):
             if spreadsheet:
                 columns[name] = pc.replace_substring_regex(columns[name], _FORMULA_START, r"'\1")
@@ -52,7 +55,7 @@ def write_lists(tables: Iterable[pa.Table], out: Path | None, spreadsheet: bool)
     if out is None:
         _write_csv(tables, sys.stdout, spreadsheet)
         return
-    with files.staged(out) as staging:
+    with locked_name(out), files.staged(out) as staging:
         if out.suffix.lower() == ".parquet":
             first = next(tables)
             with pq.ParquetWriter(staging, first.schema.with_metadata(files.VERSION_TAG)) as writer:

@@ -2,12 +2,31 @@
 
 from typing import TYPE_CHECKING, Any
 
+from dgl_dgcnhn.data.reading import a_few
+
 if TYPE_CHECKING:
     from dgl_dgcnhn.store.parts import Manifest
     from dgl_dgcnhn.store.runs import Metrics
 
 
+def _print_reading(reading: dict[str, Any]) -> None:
+    def quoted(names: list[str]) -> str:
+        return a_few([repr(name[:80]) for name in names], 20)
+
+    lines = {
+        "files" if split == "all" else f"{split} files": a_few(names, 20) for split, names in reading["files"].items()
+    }
+    lines |= {"skipped files": a_few(reading["skipped"], 20)} if reading["files"] else {}
+    lines |= {f"{role} column": quoted(names) for role, names in reading["columns"].items()}
+    lines |= {"ignored columns": quoted(reading["ignored"])}
+    lines |= {f"some {ntype} ids": quoted(ids) for ntype, ids in reading["examples"].items()}
+    for name, text in lines.items():
+        print(f"{name:<20}{text or 'none'}")
+
+
 def print_summary(summary: dict[str, Any]) -> None:
+    if "reading" in summary:
+        _print_reading(summary.pop("reading"))
     degrees = summary.pop("degrees")
     for name, value in (summary | {f"{kind[:-1]} degrees": row for kind, row in degrees.items()}).items():
         text = ", ".join(f"{key} {n:,}" for key, n in value.items()) if isinstance(value, dict) else f"{value:,}"

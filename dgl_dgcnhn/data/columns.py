@@ -17,6 +17,13 @@ _NAMES = {
     "invoicedate orderdate purchasedate tdat",
     "rating": "rating stars score overall bookrating",
 }
+# These count only where no usual name does.
+_RARER = {
+    "user": "custid personid profileid playerid listenerid subscriberid studentid sessionid",
+    "item": "prodid skuid gameid appid recipeid newsid venueid poiid placeid locationid albumid courseid postid",
+    "time": "unixtime unixtimestamp timestampms epoch created createdon checkintime transactiondate reviewtime",
+    "rating": "starrating userrating",
+}
 
 
 def normalize(name: str) -> str:
@@ -39,7 +46,8 @@ def candidates(names: Sequence[str], role: str, config: DataConfig) -> list[int]
     stems = _ID_STEMS.get(role, "").split()
     known = {*_NAMES[role].split(), *stems, *(stem + "id" for stem in stems)}
     # Beside `product_id`, a column `product` or `product_name` is a label.
-    return [at for at, name in enumerate(plain) if name in known and name.removesuffix("name") + "id" not in plain]
+    usual = [at for at, name in enumerate(plain) if name in known and name.removesuffix("name") + "id" not in plain]
+    return usual or [at for at, name in enumerate(plain) if name in _RARER[role].split()]
 
 
 def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[str, int]:

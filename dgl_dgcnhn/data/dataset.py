@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +11,11 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.data.sources import check_size, concatenate, read_events
+from dgl_dgcnhn.data.ids import doubts, number, spread_sample
+from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.sources import concatenate, read_events
 from dgl_dgcnhn.data.splits import hold_out
-from dgl_dgcnhn.data.values import time_order
+from dgl_dgcnhn.data.times import time_order
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store.dataset import SplitSizes, Summary
 
@@ -88,27 +89,6 @@ class Dataset:
         }
 
 
-def _number(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
-    """Numbers follow the ids' length and then their text, which is numeric order for whole numbers."""
-    encoded = column.dictionary_encode().combine_chunks()
-    text = encoded.dictionary.cast(pa.string())
-    keys = pa.table({"length": pc.binary_length(text), "text": text})
-    order = pc.sort_indices(keys, [("length", "ascending"), ("text", "ascending")]).to_numpy()
-    number = np.empty(len(order), np.int32)
-    number[order] = np.arange(len(order))
-    return number[encoded.indices.to_numpy()], encoded.dictionary.take(order)
-
-
-def _warn_of_spaces(ids: pa.Array, ntype: str) -> None:
-    if ids.type == pa.string() and len(spaced := ids.filter(pc.not_equal(pc.utf8_trim_whitespace(ids), ids))):
-        log.warning(
-            "Warning: %d %s ids start or end with a space, such as %r. They stay as typed.",
-            len(spaced),
-            ntype,
-            spaced[0].as_py(),
-        )
-
-
 def _earliest_of_each_pair(users: np.ndarray, items: np.ndarray, order: np.ndarray | None) -> np.ndarray:
     """Row numbers, sorted by user and item. `order` lists the rows from first to last; None is file order."""
     pairs = users.astype(np.int64) << 32 | items
@@ -137,19 +117,23 @@ def _matrix(users: np.ndarray, items: np.ndarray, shape: tuple[int, int]) -> csr
     return csr_array((np.ones(len(items), bool), items, indptr), shape=shape)
 
 
-def read_dataset(data: Any, config: DataConfig) -> Dataset:
+def read_dataset(data: Any, config: DataConfig, reading: Reading | None = None) -> Dataset:
+    """Logs how it read the data, unless the caller takes that over by passing a `reading` to fill."""
     if isinstance(data, Dataset):
         return data
-    dropped: Counter[str] = Counter()
-    tables = read_events(data, config, dropped)
+    if reading is None:
+        dataset = read_dataset(data, config, reading := Reading())
+        reading.announce()
+        return dataset
+    tables, dropped = read_events(data, config, reading), reading.dropped
     given = set(tables)
     split = np.repeat(np.array([SPLITS.index(name) for name in tables], np.int8), [len(t) for t in tables.values()])
     events = concatenate(tables.values())
-    check_size(len(events), "The data")
-    (users, user_ids), (items, item_ids) = _number(events["user"]), _number(events["item"])
-    times = time_order(events["time"], config.time_format) if "time" in events.column_names else None
-    _warn_of_spaces(user_ids, "user")
-    _warn_of_spaces(item_ids, "item")
+    (users, user_ids), (items, item_ids) = number(events["user"]), number(events["item"])
+    times = time_order(events["time"], config.time_format, reading) if "time" in events.column_names else None
+    for ntype, ids in (("user", user_ids), ("item", item_ids)):
+        reading.warnings += doubts(ids, ntype)
+        reading.examples[ntype] = spread_sample(ids, 3).to_pylist()
     del tables, events
     pa.default_memory_pool().release_unused()
 

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -16,12 +16,18 @@ from dgl_dgcnhn.data.columns import candidates
 from dgl_dgcnhn.errors import UserError
 
 COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
+UNREADABLE = (".zip", ".tar", ".tgz", ".xz", ".7z", ".xlsx", ".xls", ".pkl", ".pickle", ".npz")
+BLOCK_BYTES = 2**24
 SPACES = " "  # as a delimiter: any run of spaces and tabs
 _DELIMITERS = ("::", ",", "\t", ";", "|", SPACES)
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": SPACES}
 _POSITIONAL = ("user", "item", "rating", "timestamp")
 _SAMPLE_LINES = 2000
 _TITLE_LINES = 30
+DATE = r"\d{4}[-/]\d\d[-/]\d\d([T ].*)?|\d\d?/\d\d?/\d{4}( .*)?|\d\d:\d\d:\d\d"
+# Amazon's ids, and those that say what they are.
+_USER_ID = r"A[0-9A-Z]{11,27}|(?i:(u|user|cust|customer)[-_]?\d+)"
+_ITEM_ID = r"B0[0-9A-Z]{8}|(?i:(i|item|sku|prod|product)[-_]?\d+)"
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Layout:
     skip: int = 0  # lines before the data
     has_header: bool = False
     padded: bool = False  # spaces around delimiters are not part of the values
+    guessed: bool = False  # the names follow a custom, and nothing in the file confirms them
 
 
 def plain_suffix(path: Path) -> str:
@@ -86,15 +93,52 @@ def _looks_like_movielens(rows: list[list[str]]) -> bool:
     return all(len(row) == 4 and re.fullmatch(r"\d(\.\d)? \d{9,10}", f"{row[2]} {row[3]}") for row in rows)
 
 
+def _share(pattern: str, rows: list[list[str]], at: int) -> float:
+    return sum(len(row) > at and bool(re.fullmatch(pattern, row[at])) for row in rows) / len(rows)
+
+
+def _item_comes_first(rows: list[list[str]]) -> bool:
+    usual, swapped = (_share(_USER_ID, rows, user) + _share(_ITEM_ID, rows, 1 - user) for user in (0, 1))
+    return swapped > usual + 0.5
+
+
+def _give_the_order(path: Path, problem: str, lines: list[str], example: str) -> UserError:
+    return UserError(
+        f"{path} has no header, and {problem}; its first line is {lines[0][:80]!r}. "
+        f"Name its columns in order, with any word for one to ignore, as in --set data.columns={example}"
+    )
+
+
+def _of_lists(path: Path, lines: list[str], skip: int, delimiter: str, config: DataConfig) -> Layout:
+    """After a tab, a space is either part of an id or what separates the items."""
+    rows = [_fields(line.rstrip(), delimiter) for line in lines]
+    spaced = [words for row in rows if len(row) == 2 and len(words := row[1].split()) > 1]
+    if delimiter == SPACES or config.delimiter or not spaced or max(map(len, rows)) > 2:
+        return Layout("adjacency", delimiter, skip=skip)
+    if config.format == "auto" and len({row[0] for row in rows}) < len(rows):
+        return Layout("adjacency", delimiter, skip=skip)  # a user recurs, so these are pairs
+    if config.format == "adjacency" or all(re.search(r"\d", word) for words in spaced for word in words):
+        return Layout("adjacency", skip=skip)
+    raise UserError(
+        f"In {path}, {' '.join(spaced[0])[:80]!r} reads both as one item and as several. "
+        "Choose with --set data.columns=user,item or --set data.format=adjacency"
+    )
+
+
 def _without_header(path: Path, lines: list[str], skip: int, delimiter: str, config: DataConfig, split: bool) -> Layout:
     rows = [_fields(line, delimiter) for line in lines]
     width, usual = Counter(map(len, rows)).most_common(1)[0]
     names = config.columns or (*_POSITIONAL, *[""] * width)[:width]
     table = Layout("table", delimiter, tuple(names), skip)
-    if config.columns or delimiter == "::" or _looks_like_movielens(rows):
-        return table
+    if config.columns:
+        has_header = all(candidates(rows[0], role, DataConfig()) for role in ("user", "item"))
+        return replace(table, skip=skip + has_header)
     if config.format == "table" and not (config.user_column or config.item_column):
         return table
+    if _item_comes_first(rows):
+        raise _give_the_order(path, "its items seem to come first", lines, ",".join(["item", "user", *names[2:4]]))
+    if delimiter == "::" or _looks_like_movielens(rows):
+        return replace(table, guessed=delimiter not in ("::", "\t"))
 
     numbered = [all(field.isdigit() for field in row[:2]) for row in rows]
     unknown_header = not numbered[0] and (
@@ -107,15 +151,20 @@ def _without_header(path: Path, lines: list[str], skip: int, delimiter: str, con
             "give their order, as in --set data.columns=user,item,rating,timestamp."
         )
     if max(map(len, rows)) <= 2:
-        return Layout("adjacency", skip=skip)  # pairs read the same either way
+        return _of_lists(path, lines, skip, delimiter, config)  # pairs read the same as lists of one item
+    if any(
+        _share(DATE, rows, at) > 0.5 or (usual == len(rows) and _share(r"-?\d+\.\d+", rows, at) > 0.5 and width > 3)
+        for at in range(1, min(width, 20))
+    ):
+        raise _give_the_order(path, "holds times or measures beside the ids", lines, "user,time,other,item")
     one_line_per_user = len({row[0] for row in rows}) == len(rows)
     tabular = usual == len(rows) and width <= len(_POSITIONAL)
     weighted = tabular and len({row[2] for row in rows}) <= min(len(rows) / 2, 10)
     if one_line_per_user and (not tabular or (split and not weighted)):
-        return Layout("adjacency", skip=skip)
+        return _of_lists(path, lines, skip, delimiter, config)
     raise UserError(
         f"{path} reads both as a table of `user item weight` rows and as an adjacency list of a user and its items. "
-        "Choose with --set data.format=table or --set data.format=adjacency"
+        "Choose with --set data.format=table or --set data.format=adjacency, or give another order with data.columns."
     )
 
 
@@ -129,11 +178,16 @@ def recognize(path: Path, config: DataConfig, split: bool = False) -> Layout | N
         return None
     if "\0" in filled[0]:
         raise UnicodeError
-    looks_like_json = any(re.match(r'\s*(\{\s*$|\[?\s*\{\s*"[^"]*"\s*:)', line) for line in filled[:2])
+    start = "".join(line[:200] for line in filled[:3])
+    looks_like_json = re.match(r'\s*(\[\s*\]\s*$|\[?\s*\{\s*"[^"]*"\s*:)', start) or re.match(
+        r'\{\s*"[^"]*"\s*:', filled[-1]
+    )
     if config.format == "jsonl" or (config.format == "auto" and looks_like_json):
         return Layout("jsonl")
-    if config.format == "adjacency":
-        return Layout("adjacency", skip=skip)
     delimiters = (_SPELLED.get(config.delimiter, config.delimiter),) if config.delimiter else _DELIMITERS
+    if config.format == "adjacency":
+        return _of_lists(
+            path, filled, skip, _likeliest_delimiter(filled, delimiters if config.delimiter else ("\t", SPACES)), config
+        )
     header = None if config.columns else _find_header(lines, delimiters, config)
     return header or _without_header(path, filled, skip, _likeliest_delimiter(filled, delimiters), config, split)

@@ -1,7 +1,7 @@
-"""Finds the files behind a DATA argument, and reads them or an in-memory table into one table of events."""
+"""Reads the files behind a DATA argument, or an in-memory table, into tables of events."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,25 +16,27 @@ from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import values
 from dgl_dgcnhn.data.columns import find_columns, normalize, roles_needed
 from dgl_dgcnhn.data.demo import demo_events
-from dgl_dgcnhn.data.layout import COMPRESSED, Layout, plain_suffix, recognize
+from dgl_dgcnhn.data.folders import ALL, find_files, path_keys
+from dgl_dgcnhn.data.layout import COMPRESSED, UNREADABLE, Layout, plain_suffix, recognize
+from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.records import Choose
 from dgl_dgcnhn.data.text import read_text
 from dgl_dgcnhn.errors import UserError, first_line
 
 MAX_ROWS = 2**31 - 1
-_SPLIT_NAMES = {"train": ("train",), "valid": ("valid", "validation", "val"), "test": ("test",)}
-_PART_SUFFIXES = (".parquet", ".pq", ".csv", ".tsv", ".jsonl", ".ndjson", ".json")
-_UNREADABLE_SUFFIXES = (".zip", ".tar", ".tgz", ".xz", ".7z", ".xlsx", ".xls", ".pkl", ".pickle", ".npz")
 
 
-def check_size(rows: int, source: str) -> None:
+def _check_size(rows: int, source: object) -> None:
     if rows > MAX_ROWS:
-        raise UserError(f"{source} holds {rows:,} rows, past the limit of {MAX_ROWS:,}. Use a shorter period.")
+        raise UserError(f"{source} holds at least {rows:,} rows, past the limit of {MAX_ROWS:,}. Use a shorter period.")
 
 
 @contextmanager
 def _explaining(path: Path, config: DataConfig) -> Iterator[None]:
     try:
         yield
+    except MemoryError:
+        raise
     except (UnicodeError, OSError, pa.ArrowException) as error:
         if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
             raise UserError(
@@ -51,24 +53,16 @@ def _is_parquet(path: Path, config: DataConfig) -> bool:
         return plain_suffix(path) in (".parquet", ".pq") or file.read(5) == b"PAR1\x15"
 
 
-def _select(table: pa.Table, config: DataConfig, source: str) -> pa.Table:
-    return pa.table({role: table.column(at) for role, at in find_columns(table.column_names, config, source).items()})
+def _stated_rows(path: Path, config: DataConfig) -> int:
+    """Only Parquet tells before it is read."""
+    with _explaining(path, config):
+        return pq.read_metadata(path).num_rows if _is_parquet(path, config) else 0
 
 
-def _parquet(path: Path, config: DataConfig) -> pa.Table:
+def _parquet(path: Path, choose: Choose) -> pa.Table:
     file = pq.ParquetFile(path, page_checksum_verification=True)
-    check_size(file.metadata.num_rows, str(path))
-    # Hive-style folders keep some columns in the path: date=2024-01-31/part-0.parquet.
-    stored = file.schema_arrow.names
-    keys = {k: v for k, _, v in (part.partition("=") for part in path.parent.parts) if v and k not in stored}
-    try:
-        names, columns = stored, find_columns(stored, config, str(path))
-    except UserError:
-        names, columns = [*stored, *keys], find_columns([*stored, *keys], config, str(path))
-    table = file.read([names[at] for at in columns.values() if at < len(stored)])
-    for key in set(keys) & {names[at] for at in columns.values()}:
-        table = table.append_column(key, pa.repeat(keys[key], file.metadata.num_rows))
-    return pa.table({role: table[names[at]] for role, at in columns.items()})
+    names = {role: file.schema_arrow.names[at] for role, at in choose(file.schema_arrow.names).items()}
+    return file.read(list(set(names.values()))).select(list(names.values())).rename_columns(list(names))
 
 
 def column_names(path: Path, config: DataConfig) -> list[str]:
@@ -82,35 +76,6 @@ def column_names(path: Path, config: DataConfig) -> list[str]:
     return list(layout.names)
 
 
-def _part_files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    visible = [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.is_file() and not any(part.startswith(("_", ".")) for part in file.relative_to(path).parts)
-    ]
-    files = [file for file in visible if plain_suffix(file) in _PART_SUFFIXES or file.name.startswith("part-")]
-    if not files:
-        raise UserError(
-            f"{path} holds neither train.* and test.* nor Parquet or CSV part files. Name the file to read."
-        )
-    return files
-
-
-def _split_paths(folder: Path) -> dict[str, Path]:
-    found = {}
-    for split, stems in _SPLIT_NAMES.items():
-        matches = [path for path in sorted(folder.iterdir()) if path.name.lower().partition(".")[0] in stems]
-        if len(matches) > 1:
-            raise UserError(f"{folder} holds both {matches[0].name} and {matches[1].name}. Keep one {split} file.")
-        if matches:
-            found[split] = matches[0]
-    if found and "train" not in found:
-        raise UserError(f"{folder} holds {next(iter(found.values())).name} but no train.* file. Add it.")
-    return found
-
-
 def _clean(table: pa.Table, config: DataConfig, source: str, dropped: Counter[str]) -> pa.Table:
     """Without the rows that lack a needed value or fall under the rating threshold."""
 
@@ -119,8 +84,14 @@ def _clean(table: pa.Table, config: DataConfig, source: str, dropped: Counter[st
         dropped[reason] += count
         return table.filter(pc.invert(mask)) if count else table
 
-    columns = {role: values.plain(table[role]) for role in table.column_names}
-    columns |= {role: values.as_ids(columns[role], role, source) for role in ("user", "item")}
+    columns = {role: values.plain(table[role]) for role in roles_needed(config)}
+    for role, column in columns.items():
+        if role not in ("user", "item"):
+            columns[role] = values.without_placeholders(column)
+        elif config.join_float_ids and values.is_text(column.type):
+            columns[role] = pc.replace_substring_regex(column, values.FLOAT_ID, r"\1")
+        else:
+            columns[role] = values.as_ids(column, role, source)
     if "rating" in columns:
         columns["rating"] = values.as_ratings(columns["rating"], source)
     table = pa.table(columns)
@@ -138,88 +109,119 @@ def concatenate(tables: Iterable[pa.Table]) -> pa.Table:
     tables = list(tables)
     tables = [table for table in tables if len(table)] or tables
     kinds = {role: {table[role].type for table in tables} for role in tables[0].column_names}
-    schema = pa.schema({role: found.pop() if len(found) == 1 else pa.string() for role, found in kinds.items()})
+    schema = pa.schema({role: found.pop() if len(found) == 1 else pa.large_string() for role, found in kinds.items()})
     return pa.concat_tables(table.cast(schema) for table in tables)
 
 
 class _Reader:
-    def __init__(self, config: DataConfig, dropped: Counter[str], split: bool) -> None:
-        self.config, self.dropped, self.split = config, dropped, split
-        self.adjacency_suffix: str | None = None
+    def __init__(self, source: Path, config: DataConfig, reading: Reading) -> None:
+        self.source, self.config, self.reading, self.rows = source, config, reading, 0
+        self.lists: dict[str, str] = {}  # by suffix, the delimiter of the adjacency lists so far
         self.headers: dict[frozenset[str], Path] = {}
 
-    def _tables(self, path: Path) -> Iterator[pa.Table]:
-        if plain_suffix(path) in _UNREADABLE_SUFFIXES:
+    def _layout(self, path: Path, split: bool) -> Layout | None:
+        config, suffix = self.config, plain_suffix(path)
+        # A test file with the same number of items on each line is ambiguous alone, but not beside its train file.
+        if split and suffix in self.lists:
+            config = config.model_copy(update={"format": "adjacency", "delimiter": self.lists[suffix]})
+        if (layout := recognize(path, config, split)) is None:
+            return None
+        if layout.kind == "adjacency":
+            self.lists[suffix] = layout.delimiter
+            self.reading.took(["the first field", "the other fields"], {"user": 0, "item": 1})
+        if layout.guessed:
+            self.reading.warnings.append(
+                f"a file has no header, and is read as {','.join(layout.names)}. If not, set data.columns."
+            )
+        self.headers.setdefault(frozenset(map(normalize, layout.names)), path)
+        if len(self.headers) > 1:
+            first, second = self.headers.values()
+            raise UserError(
+                f"{first} and {second} have different columns, so they are not one table. Name the file to read."
+            )
+        return layout
+
+    def _tables(self, path: Path, split: bool) -> Iterator[pa.Table]:
+        if plain_suffix(path) in UNREADABLE:
             raise UserError(
                 f"{path} is a {plain_suffix(path)} file, which is not read. Unpack it or export it as CSV or Parquet; "
                 f"text may be compressed as {', '.join(COMPRESSED)}."
             )
-        if _is_parquet(path, self.config):
-            yield _parquet(path, self.config)
-            return
-        # A test file with the same number of items on each line is ambiguous alone, but not beside its train file.
-        follows_train = self.split and plain_suffix(path) == self.adjacency_suffix
-        config = self.config.model_copy(update={"format": "adjacency"}) if follows_train else self.config
-        layout: Layout | None = recognize(path, config, self.split)
-        if layout is not None:
-            if layout.kind == "adjacency":
-                self.adjacency_suffix = plain_suffix(path)
-            self.headers.setdefault(frozenset(map(normalize, layout.names)), path)
-            if len(self.headers) > 1:
-                first, second = self.headers.values()
-                raise UserError(
-                    f"{first} and {second} have different columns, so they are not one table. Name the file to read."
-                )
-            yield from read_text(path, layout, self.config, self.dropped)
+        keys, constants = path_keys(path), {}
 
-    def read(self, path: Path) -> pa.Table:
-        tables = []
+        def choose(stored: Sequence[str]) -> dict[str, int]:
+            names = [*stored, *(key for key in keys if key not in stored)]
+            try:
+                found = find_columns(stored, self.config, str(path))
+            except UserError:
+                found = find_columns(names, self.config, str(path))
+            self.reading.took(names, found)
+            constants.update({role: keys[names[at]] for role, at in found.items() if at >= len(stored)})
+            return {role: at for role, at in found.items() if at < len(stored)}
+
+        tables: Iterable[pa.Table] = ()
+        if _is_parquet(path, self.config):
+            tables = [_parquet(path, choose)]
+        elif layout := self._layout(path, split):
+            tables = read_text(path, layout, self.config, choose, self.reading.dropped)
+        for table in tables:
+            self.rows += len(table)
+            _check_size(self.rows, self.source)
+            for role, value in constants.items():
+                table = table.append_column(role, pa.repeat(pa.scalar(value, pa.large_string()), len(table)))
+            yield _clean(table, self.config, str(path), self.reading.dropped)
+
+    def read(self, files: list[Path], split: bool) -> pa.Table:
+        tables: list[pa.Table] = []
         self.headers.clear()
-        for file in _part_files(path):
+        for file in files:
             with _explaining(file, self.config):
-                tables += [_clean(table, self.config, str(file), self.dropped) for table in self._tables(file)]
+                tables += self._tables(file, split)
         if not any(len(table) for table in tables):
-            reasons = ", ".join(f"{count} with {reason}" for reason, count in (+self.dropped).items())
-            detail = f" (rows dropped: {reasons})" if reasons else ""
-            raise UserError(f"{path} is empty: it holds no interactions{detail}. Check the export and the settings.")
+            reasons = ", ".join(f"{count} with {reason}" for reason, count in (+self.reading.dropped).items())
+            detail, what = f" (rows dropped: {reasons})" if reasons else "", self.source if files[1:] else files[0]
+            raise UserError(f"{what} is empty: it holds no interactions{detail}. Check the export and the settings.")
         return concatenate(tables)
 
 
-def _from_memory(data: Any, config: DataConfig) -> pa.Table:
-    if scipy.sparse.issparse(data):
-        matrix = data.tocoo()
-        ratings = matrix.data.astype(np.float64)
-        table = pa.table({"user": matrix.row, "item": matrix.col, "rating": ratings}).filter(ratings != 0)
-        return _select(table, config, "the matrix")
+def _from_matrix(matrix: Any, config: DataConfig, dropped: Counter[str]) -> pa.Table:
+    """Other recommenders mark a dislike by a value below 0. `data.min_rating` takes the place of that rule."""
+    ratings = matrix.data.astype(np.float64)
+    unliked = ratings == 0 if config.min_rating is not None else ~(ratings > 0)
+    dropped["value not above 0"] += int(unliked.sum())
+    return pa.table({"user": matrix.row, "item": matrix.col, "rating": ratings}).filter(~unliked)
+
+
+def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
+    kind, is_frame = "the matrix" if scipy.sparse.issparse(data) else "the table", hasattr(data, "iloc")
     try:
-        if hasattr(data, "iloc"):  # Only the needed columns of a pandas frame have to be convertible.
-            columns = find_columns([str(name) for name in data.columns], config, "the DataFrame")
-            series = {role: data.iloc[:, at] for role, at in columns.items()}
-            series |= {role: column.astype("string") for role, column in series.items() if column.dtype == object}
-            return pa.table({role: pa.array(column, from_pandas=True) for role, column in series.items()})
-        return _select(pa.table(data), config, "the table")
+        if not is_frame:
+            data = _from_matrix(data.tocoo(), config, reading.dropped) if kind == "the matrix" else pa.table(data)
+        _check_size(len(data), kind.capitalize())
+        names = list(map(str, data.columns)) if is_frame else data.column_names
+        reading.took(names, found := find_columns(names, config, "the DataFrame" if is_frame else kind))
+        if not is_frame:
+            return data.select(list(found.values())).rename_columns(list(found))
+        series = {role: data.iloc[:, at] for role, at in found.items()}  # the other columns need not be convertible
+        series |= {role: column.astype("string") for role, column in series.items() if column.dtype == object}
+        return pa.table({role: pa.array(column, from_pandas=True) for role, column in series.items()})
     except UserError:
         raise
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, AttributeError) as error:
         raise UserError(
             f"Can't read a {type(data).__name__} ({first_line(error)}). "
             "Pass a path, an Arrow table, a DataFrame or a SciPy sparse matrix."
         ) from None
 
 
-def read_events(data: Any, config: DataConfig, dropped: Counter[str]) -> dict[str, pa.Table]:
+def read_events(data: Any, config: DataConfig, reading: Reading) -> dict[str, pa.Table]:
     """Tables with columns user, item and perhaps time: one for "train", and one for each split that DATA fixes."""
     if not isinstance(data, str | Path) or data == "demo":
-        table = _from_memory(demo_events() if isinstance(data, str) else data, config)
-        table = _clean(table, config, "the table", dropped)
+        table = _from_memory(demo_events() if isinstance(data, str) else data, config, reading)
+        table = _clean(table, config, "the table", reading.dropped)
         if not len(table):
             raise UserError(f"The table is empty: no row has a usable {' and '.join(roles_needed(config))}. Check it.")
         return {"train": table}
-    path = Path(data)
-    if not path.exists():
-        raise UserError(f"{path} does not exist. Give a file, a folder with train.* and test.*, or `demo`.")
-    if not (path.is_file() or path.is_dir()):
-        raise UserError(f"{path} is a pipe or a device, which can be read only once. Save the data to a file first.")
-    splits = _split_paths(path) if path.is_dir() else {}
-    reader = _Reader(config, dropped, bool(splits))
-    return {split: reader.read(source) for split, source in (splits or {"train": path}).items()}
+    found, reader = find_files(Path(data), reading), _Reader(Path(data), config, reading)
+    _check_size(sum(_stated_rows(file, config) for files in found.values() for file in files), data)
+    return {"train" if split == ALL else split: reader.read(files, split != ALL) for split, files in found.items()}

@@ -1,9 +1,8 @@
 """Reads the text layouts into Arrow tables with a text column for each role."""
 
-import csv
-import json
 from collections import Counter
 from collections.abc import Iterator
+from functools import reduce
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.data.columns import find_columns, roles_needed
-from dgl_dgcnhn.data.layout import SPACES, Layout, open_text
+from dgl_dgcnhn.data.columns import roles_needed
+from dgl_dgcnhn.data.layout import BLOCK_BYTES, SPACES, Layout, open_text
+from dgl_dgcnhn.data.quoting import find_quoting
+from dgl_dgcnhn.data.records import Choose, read_json
 from dgl_dgcnhn.errors import UserError
 
-_BLOCK_BYTES = 2**24
-_JSON_BLOCK_LINES = 100_000
+Columns = dict[str, int]  # by role
 
 
 def _split_lines(path: Path, layout: Layout, config: DataConfig) -> Iterator[pa.ListArray]:
@@ -27,13 +27,13 @@ def _split_lines(path: Path, layout: Layout, config: DataConfig) -> Iterator[pa.
     with open_text(path, config) as text:
         for _ in range(layout.skip):
             text.readline()
-        while block := text.readlines(_BLOCK_BYTES):
-            lines = pc.ascii_trim_whitespace(pa.array(block))
+        while block := text.readlines(BLOCK_BYTES):
+            lines = pc.ascii_rtrim_whitespace(pa.array(block))
             lines = lines.filter(pc.not_equal(lines, ""))
             if layout.delimiter == SPACES:
-                yield pc.ascii_split_whitespace(lines)
+                yield pc.ascii_split_whitespace(pc.ascii_ltrim_whitespace(lines))
             else:
-                yield pc.split_pattern(lines, layout.delimiter)
+                yield pc.split_pattern(pc.ascii_ltrim(lines, " "), layout.delimiter)
 
 
 def _adjacency(path: Path, layout: Layout, config: DataConfig, dropped: Counter[str]) -> Iterator[pa.Table]:
@@ -44,47 +44,25 @@ def _adjacency(path: Path, layout: Layout, config: DataConfig, dropped: Counter[
     for lines in _split_lines(path, layout, config):
         items = pc.list_slice(lines, 1)
         dropped["missing item"] += int(np.sum(pc.list_value_length(items).to_numpy() == 0))
-        yield pa.table({"user": pc.list_element(lines, 0).take(pc.list_parent_indices(items)), "item": items.flatten()})
+        users = pc.ascii_trim(pc.list_element(lines, 0), " ").take(pc.list_parent_indices(items))
+        yield pa.table({"user": users, "item": pc.ascii_trim(items.flatten(), " ")})
 
 
-def _split_table(path: Path, layout: Layout, config: DataConfig, dropped: Counter[str]) -> Iterator[pa.Table]:
-    columns = find_columns(layout.names, config, str(path))
+def _split_table(
+    path: Path, layout: Layout, columns: Columns, config: DataConfig, dropped: Counter[str]
+) -> Iterator[pa.Table]:
     for lines in _split_lines(path, layout, config):
         whole = lines.filter(pc.equal(pc.list_value_length(lines), len(layout.names)))
         dropped["wrong number of fields"] += len(lines) - len(whole)
         yield pa.table({role: pc.list_element(whole, at) for role, at in columns.items()})
 
 
-def _check_quotes(path: Path, layout: Layout, config: DataConfig, rows: int) -> None:
-    """After a quote mark that is never closed, Arrow takes the following rows for one long value, without a word."""
-    with open_text(path, config) as text:
-        lines, quotes, last = 0, False, "\n"
-        while block := text.read(_BLOCK_BYTES):
-            lines, quotes, last = lines + block.count("\n"), quotes or '"' in block, block[-1]
-    if not quotes or lines + (last != "\n") == layout.skip + rows:
-        return
-    with open_text(path, config) as text:
-        reader = csv.reader(islice(text, layout.skip, None), delimiter=layout.delimiter, strict=True)
-        while True:
-            first = reader.line_num + 1
-            try:
-                next(reader)
-            except StopIteration:
-                return
-            except csv.Error:
-                if reader.line_num > first:
-                    raise UserError(
-                        f"Line {layout.skip + first} of {path} opens a quote that is never closed. "
-                        "Correct it, or if quote marks are plain text in this file, use --set data.quoted=false"
-                    ) from None
-
-
-def _csv(path: Path, layout: Layout, config: DataConfig, dropped: Counter[str]) -> Iterator[pa.Table]:
-    columns = find_columns(layout.names, config, str(path))
-    ragged: list[bool] = []  # for each such row, whether it holds anything
+def _csv(path: Path, layout: Layout, columns: Columns, config: DataConfig, dropped: Counter[str]) -> Iterator[pa.Table]:
+    quoting, reasons = find_quoting(path, layout, config, columns.values()), []
 
     def skip(row: Any) -> str:
-        ragged.append(bool(row.text.strip(f" \t{layout.delimiter}")))
+        if layout.delimiter in row.text or row.text.strip():
+            reasons.append("wrong number of fields" if row.text.strip(f" \t{layout.delimiter}") else "empty row")
         return "skip"
 
     table = pyarrow.csv.read_csv(
@@ -93,68 +71,53 @@ def _csv(path: Path, layout: Layout, config: DataConfig, dropped: Counter[str]) 
             column_names=[str(at) for at in range(len(layout.names))],
             skip_rows=layout.skip,
             encoding=config.encoding,
-            block_size=_BLOCK_BYTES,
+            block_size=BLOCK_BYTES,
         ),
         pyarrow.csv.ParseOptions(
             delimiter=layout.delimiter,
-            quote_char='"' if config.quoted else False,
-            newlines_in_values=config.quoted,
+            quote_char=quoting != "plain" and '"',
+            escape_char=quoting == "backslash" and "\\",
+            newlines_in_values=quoting != "plain",
             invalid_row_handler=skip,
         ),
         pyarrow.csv.ConvertOptions(
             include_columns=[str(at) for at in columns.values()],
             column_types={str(at): pa.string() for at in columns.values()},
         ),
-    ).rename_columns(list(columns))
-    if config.quoted:
-        _check_quotes(path, layout, config, len(table) + len(ragged))
-    dropped["wrong number of fields"] += sum(ragged)
-    yield table
+    )
+    dropped.update(reasons)
+    yield table.rename_columns(list(columns))
 
 
-def _json_lines(path: Path, config: DataConfig) -> Iterator[pa.Table]:
-    # Arrow's JSON reader refuses a column of both numbers and strings, and rounds long numeric ids.
-    decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None).decode
-    keys: dict[str, str] = {}
-    with open_text(path, config) as text:
-        numbered = ((number, line) for number, line in enumerate(text, 1) if line.strip())
-        while block := list(islice(numbered, _JSON_BLOCK_LINES)):
-            records = []
-            for number, line in block:
-                try:
-                    records.append(decode(line))
-                except ValueError:
-                    records.append(None)
-                if not isinstance(records[-1], dict):
-                    raise UserError(f"Line {number} of {path} is not a JSON object. Write one whole object a line.")
-            if not keys:
-                names = list(dict.fromkeys(key for record in records for key in record))
-                keys = {role: names[at] for role, at in find_columns(names, config, str(path)).items()}
-            yield pa.table({role: pa.array([r.get(key) for r in records], pa.string()) for role, key in keys.items()})
+def _without_repeated_headers(table: pa.Table, names: dict[str, str], dropped: Counter[str]) -> pa.Table:
+    """Of files that were joined with cat, each perhaps with its byte order mark."""
+    forms = {role: pa.array([name, f"\ufeff{name}", f'\ufeff"{name}"']) for role, name in names.items()}
+    is_header = reduce(pc.and_, (pc.is_in(table[role], spellings) for role, spellings in forms.items()))
+    dropped["repeated header"] += (repeats := pc.sum(is_header).as_py() or 0)
+    return table.filter(pc.invert(is_header)) if repeats else table
 
 
-def read_text(path: Path, layout: Layout, config: DataConfig, dropped: Counter[str]) -> Iterator[pa.Table]:
+def read_text(
+    path: Path, layout: Layout, config: DataConfig, choose: Choose, dropped: Counter[str]
+) -> Iterator[pa.Table]:
     if layout.kind == "jsonl":
-        yield from _json_lines(path, config)
+        yield from read_json(path, config, choose)
         return
     if layout.kind == "adjacency":
         yield from _adjacency(path, layout, config, dropped)
         return
-    columns = find_columns(layout.names, config, str(path))
+    columns = choose(layout.names)
     with open_text(path, config) as text:
         if not any(line.strip() for line in islice(text, layout.skip, None)):
             return
     reader = _csv if len(layout.delimiter) == 1 and layout.delimiter != SPACES else _split_table
     kept, ragged_before = 0, dropped["wrong number of fields"]
-    for table in reader(path, layout, config, dropped):
+    for table in reader(path, layout, columns, config, dropped):
         kept += len(table)
         if layout.padded:
             table = pa.table({role: pc.utf8_trim(table[role], ' \t"') for role in columns})
-        if layout.has_header:  # files that were joined with cat
-            is_header = pc.and_(*(pc.equal(table[role], layout.names[columns[role]]) for role in ("user", "item")))
-            if repeats := pc.sum(is_header).as_py():
-                dropped["repeated header"] += repeats
-                table = table.filter(pc.invert(is_header))
+        if layout.has_header:
+            table = _without_repeated_headers(table, {role: layout.names[at] for role, at in columns.items()}, dropped)
         yield table
     if dropped["wrong number of fields"] - ragged_before > kept:
         raise UserError(

@@ -1,6 +1,5 @@
 """Reads the titles in a table of items."""
 
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pyarrow.compute as pc
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.columns import candidates, normalize
+from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.sources import column_names, read_events
 from dgl_dgcnhn.errors import UserError
 
@@ -27,6 +27,7 @@ def read_titles(path: Path, items: Iterable[str], config: DataConfig, column: st
         raise UserError(f"{path} has no {wanted}; its columns are {', '.join(map(repr, names))}. Use --title-column.")
     # The reader of logs does the rest, with the ids in place of users and the titles in place of items.
     as_log = plain.model_copy(update={"user_column": names[found[0]], "item_column": column or usual[0]})
-    table = read_events(path, as_log, Counter())["train"].cast(pa.schema({"user": pa.string(), "item": pa.string()}))
-    table = table.filter(pc.is_in(table["user"], pa.array(items, pa.string())))
+    text = pa.large_string()
+    table = read_events(path, as_log, Reading())["train"].cast(pa.schema({"user": text, "item": text}))
+    table = table.filter(pc.is_in(table["user"], pa.array(items, text)))
     return dict(zip(reversed(table["user"].to_pylist()), reversed(table["item"].to_pylist()), strict=True))

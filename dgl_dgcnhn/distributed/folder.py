@@ -1,7 +1,9 @@
-"""A folder that all ranks write together."""
+"""Folders that all ranks write together."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,39 @@ from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import write_arrays
+from dgl_dgcnhn.store.locks import folder_holder, locked_folder
 from dgl_dgcnhn.store.rows import ROWS, Arrays, rank_file
+
+_NFS_CACHE_SECONDS = 65  # by default, a client trusts what it knows of a folder for up to 60
+
+
+def seen_by_all(path: Path, world: World, is_current: Callable[[], bool] | None = None) -> None:
+    """A collective: waits until this machine sees what rank 0 has just written.
+
+    NFS remembers that a name was missing, or which file had it, until the folder that holds it is opened again.
+    """
+    end = time.monotonic() + min(_NFS_CACHE_SECONDS, world.timeout / 2)
+    with world.together():
+        while not world.leads:
+            for folder in (*reversed(path.absolute().parents), path):
+                with suppress(OSError):
+                    os.scandir(folder).close()
+            if (is_current or path.exists)():
+                break
+            if time.monotonic() > end:
+                raise UserError(
+                    f"Only some ranks see {path}, not rank {world.rank}. Put it on storage that all nodes share."
+                )
+            time.sleep(0.1)
+
+
+@contextmanager
+def claimed(folder: Path, world: World) -> Iterator[None]:
+    """A collective. Rank 0 holds the folder's lock for the job."""
+    with ExitStack() as held:
+        holder = world.from_leader(lambda: held.enter_context(locked_folder(folder)))
+        seen_by_all(folder, world, lambda: folder_holder(folder) == holder)
+        yield
 
 
 @dataclass(frozen=True)
@@ -31,13 +65,14 @@ class SharedFolder:
 
 
 @contextmanager
-def shared_folder(path: Path, world: World) -> Iterator[SharedFolder]:
-    """The folder appears only if every rank wrote all of its share."""
+def shared_folder(path: Path, world: World, publish: Callable[[], None] | None = None) -> Iterator[SharedFolder]:
+    """The folder appears only if every rank wrote all of its share. Rank 0 then renames it, or calls `publish`."""
     staging = files.staging_path(path)
     with world.together(), files.writing(path):
         if world.leads:
             files.remove(staging)
             staging.mkdir(parents=True)
+    seen_by_all(staging, world)
     try:
         yield SharedFolder(path, world)
     except UserError:
@@ -46,4 +81,5 @@ def shared_folder(path: Path, world: World) -> Iterator[SharedFolder]:
         raise
     with world.together(), files.writing(path):
         if world.leads:
-            files.publish(staging, path)
+            publish() if publish else files.publish(staging, path)
+    seen_by_all(path, world)

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 
 from dgl_dgcnhn.config import RuntimeConfig
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.distributed.rendezvous import fresh_store
+from dgl_dgcnhn.errors import LostRank, UserError, first_line
 
 T = TypeVar("T")
 
-# Ranks wait this long while rank 0 partitions raw data. A dead rank is noticed at once, by its closed sockets.
-_PATIENCE = timedelta(hours=6)
+_TIMED_OUT = ("Timed out", "timed out", "timeout")
+_CLOSED = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Socket closed")
 
 
 @dataclass
@@ -29,6 +30,8 @@ class World:
     rank: int = 0
     size: int = 1
     local_size: int = 1
+    timeout: float = 300  # seconds that a collective waits
+    doing: str = "the start of the job"  # for the message when a rank is lost
     bytes_sent: int = 0  # rows and row requests sent to other ranks; DDP's own traffic is not counted
 
     @property
@@ -88,10 +91,6 @@ class World:
             raise errors.pop()
 
 
-def restart_count() -> int:
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-
-
 def choose_device(request: str) -> torch.device:
     if request == "cuda" and not torch.cuda.is_available():
         raise UserError(f"torch {torch.__version__} sees no GPU. Install a CUDA build, or choose the device cpu.")
@@ -130,13 +129,47 @@ def _leave() -> None:
 
 
 @contextmanager
+def _naming_the_step(world: World) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error)
+        if world.size > 1 and any(sign in text for sign in _TIMED_OUT):
+            raise LostRank(
+                f"Rank {world.rank} waited {world.timeout / 60:g} minutes for another rank, in {world.doing}. "
+                "See which one is gone or stuck, then use --resume. If it is only slow, raise runtime.timeout_minutes."
+            ) from None
+        if world.size > 1 and (isinstance(error, dist.DistNetworkError) or any(sign in text for sign in _CLOSED)):
+            raise LostRank(
+                f"Rank {world.rank} lost another rank, in {world.doing}. See why that one ended, then use --resume."
+            ) from None
+        raise
+
+
+@contextmanager
 def joined(runtime: RuntimeConfig) -> Iterator[World]:
     """For a whole job. After a failure, other ranks may be stuck in a collective, and NCCL's farewell would wait for
     them forever. So only a process whose last job succeeded says it."""
     atexit.unregister(_leave)
-    yield join(runtime)
+    with _naming_the_step(world := join(runtime)):
+        yield world
     atexit.unregister(_leave)
     atexit.register(_leave)
+
+
+def _form_group(world: World, backend: str) -> None:
+    timeout = timedelta(seconds=world.timeout)
+    with _naming_the_step(world):
+        store = fresh_store(world.rank, world.size, timeout)
+    backends = "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo"
+    try:
+        dist.init_process_group(backends, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
+    except RuntimeError as error:
+        raise LostRank(
+            f"Rank {world.rank} can't connect to the others: {first_line(error)}. If none of them has ended, "
+            "set GLOO_SOCKET_IFNAME to the network interface that they share; `dgcnhn doctor` lists them."
+        ) from None
+    _ours.append(dist.group.WORLD)
 
 
 def join(runtime: RuntimeConfig) -> World:
@@ -151,12 +184,7 @@ def join(runtime: RuntimeConfig) -> World:
         torch.set_num_threads(max(1, usable_cores() // local_size))
     if size == 1:
         return World(device)
+    world = World(device, int(os.environ.get("RANK", 0)), size, local_size, 60 * runtime.timeout_minutes)
     if not dist.is_initialized():
-        backend, _ = choose_backend(runtime.backend, device, local_size)
-        store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
-        # torchrun's store can outlive a restart, with the addresses of the dead ranks still in it.
-        store = dist.PrefixStore(f"attempt-{restart_count()}", store)
-        backends = "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo"
-        dist.init_process_group(backends, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-        _ours.append(dist.group.WORLD)
-    return World(device, dist.get_rank(), dist.get_world_size(), local_size)
+        _form_group(world, choose_backend(runtime.backend, device, local_size)[0])
+    return replace(world, rank=dist.get_rank(), size=dist.get_world_size())

@@ -1,5 +1,7 @@
 """Clusters of neighbouring nodes. Stored together, their rows are often still in cache when an edge needs them."""
 
+from functools import partial
+
 import numpy as np
 from scipy.sparse import csr_array
 
@@ -12,7 +14,7 @@ _PASSES = 8
 _RESOLUTION = 4.0
 
 
-@cached
+@partial(cached, nogil=True)  # rank 0 must keep answering the others
 def _move_nodes(
     indptr: np.ndarray, indices: np.ndarray, own: np.ndarray, other: np.ndarray, volume: np.ndarray
 ) -> None:

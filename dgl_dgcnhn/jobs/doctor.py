@@ -2,6 +2,7 @@
 
 import os
 import platform
+import socket
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 
@@ -22,6 +23,21 @@ def _version(package: str) -> str:
         return version(package)
     except PackageNotFoundError:
         return "not installed"
+
+
+def _network() -> str:
+    """Left alone, Gloo listens where the host's name resolves, which other machines may not reach."""
+    found = {
+        name: address.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if address.family == socket.AF_INET
+    }
+    listed = ", ".join(f"{name} ({address})" for name, address in found.items())
+    if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
+        unknown = ", which this machine lacks" * any(name not in psutil.net_if_addrs() for name in chosen.split(","))
+        return f"GLOO_SOCKET_IFNAME names {chosen}{unknown}. The interfaces are {listed}"
+    return f"on several machines, set GLOO_SOCKET_IFNAME to the interface that they share, out of {listed}"
 
 
 def _self_check(config: Config, device: torch.device) -> float:
@@ -71,6 +87,7 @@ def examine(config: Config) -> Iterator[tuple[str, str]]:
         yield "compiler", f"{triton_compiler()}, with which Triton builds its launchers"
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count() or 1))
     yield "backend", "{} under torchrun, because {}".format(*choose_backend(runtime.backend, device, local_ranks))
+    yield "network", _network()
 
     try:
         error = _self_check(config, device)

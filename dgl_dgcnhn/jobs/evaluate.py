@@ -22,7 +22,7 @@ from dgl_dgcnhn.ranking.holdout import Holdout
 from dgl_dgcnhn.ranking.topk import Ranker
 from dgl_dgcnhn.ranking.verdict import Result
 from dgl_dgcnhn.serving.served import Served
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,10 @@ from dgl_dgcnhn.model.readout import Readout
 from dgl_dgcnhn.ranking.metrics import in_groups
 from dgl_dgcnhn.ranking.owned import evaluator_of, seen_before
 from dgl_dgcnhn.ranking.verdict import Result, compared_metrics
-from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.arrays import checksum
 from dgl_dgcnhn.store.checkpoints import Progress
-from dgl_dgcnhn.store.model import INFO_FILE, ItemRows, LayerRows, ModelInfo, UserRows, Weight, layer_stem
+from dgl_dgcnhn.store.model import INFO_FILE, ItemRows, LayerRows, ModelInfo, UserRows, Weight, layer_stem, model_id
+from dgl_dgcnhn.store.published import publish_model
 from dgl_dgcnhn.store.rows import Arrays, as_arrays
 from dgl_dgcnhn.store.runs import Attention, Metrics, RunFolder, Scores, Tested
 from dgl_dgcnhn.training.local_model import LocalModel
@@ -80,22 +81,23 @@ def finish(
 ) -> Metrics:
     world, kept = model.world, progress.history[(progress.best_epoch or len(progress.history)) - 1]
     attention: Attention = {ntype: {} for ntype in model.part.nodes}
-    with shared_folder(run.model_folder, world) as out:
+    world.doing = "testing and storing the model"
+    with shared_folder(run.model_folder, world, lambda: publish_model(run, metrics)) as out:
         final = _propagate(model, out, attention)
         tested, per_user = (tested, {}) if tested else _test(model, final)
-        out.write_rows(as_arrays("user", per_user) | _rows(model, final))
-        out.write_record(INFO_FILE, ModelInfo(world.size, model.config.settings()))
-    metrics: Metrics = {
-        **tested,
-        "validation": validation or kept.get("validation", {}),
-        "kept_epoch": kept["epoch"],
-        "epochs": len(progress.history),
-        "training_seconds": sum(record["seconds"] for record in progress.history),
-        "ranks": world.size,
-        "device": torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu",
-        "attention": attention,
-    }
-    with world.together():
-        if world.leads:
-            files.write_record(run.metrics_file, metrics)
+        out.write_rows(rows := as_arrays("user", per_user) | _rows(model, final))
+        settings = model.config.settings()
+        info = ModelInfo(world.size, settings, model_id(world.gather(checksum(rows.values())), settings))
+        out.write_record(INFO_FILE, info)
+        metrics: Metrics = {
+            **tested,
+            "validation": validation or kept.get("validation", {}),
+            "kept_epoch": kept["epoch"],
+            "epochs": len(progress.history),
+            "training_seconds": sum(record["seconds"] for record in progress.history),
+            "ranks": world.size,
+            "device": torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu",
+            "attention": attention,
+            "model": str(info.id),
+        }
     return metrics

@@ -8,7 +8,7 @@ from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import describe, read_dataset
 from dgl_dgcnhn.graph import assignment
 from dgl_dgcnhn.graph.partition import Partitioner, write_parts
-from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.locks import new_folder
 from dgl_dgcnhn.store.parts import Manifest
 
 log = logging.getLogger(__name__)
@@ -16,9 +16,8 @@ log = logging.getLogger(__name__)
 
 def partition(data: Any, parts: int, out: Path, config: DataConfig, method: str = "auto") -> Manifest:
     assignment.check_request(parts, method)
-    files.check_empty(out)
-    log.info("Reading %s.", data)
-    dataset = read_dataset(data, config)
-    describe(dataset.summary())
-    with files.staged(out) as staging:
+    with new_folder(out) as staging:
+        log.info("Reading %s.", data)
+        dataset = read_dataset(data, config)
+        describe(dataset.summary())
         return write_parts(Partitioner(dataset, parts, method), config, staging)

@@ -6,10 +6,9 @@ from typing import Any
 
 import yaml
 
-from dgl_dgcnhn.config import Config, Settings, check_key, flatten, make_config
+from dgl_dgcnhn.config import Config, DataConfig, RuntimeConfig, Settings, check_key, flatten, make_config
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.store.parts import holds_parts, read_manifest
-from dgl_dgcnhn.store.runs import RunFolder
 
 _FREE_ON_RESUME = ("runtime.", "eval.k", "train.epochs", "train.patience", "train.eval_every", "train.checkpoint_")
 
@@ -70,10 +69,16 @@ def _first_difference(config: Config, stored: Settings) -> tuple[str, Any, Any] 
     return next(((key, before[key], now[key]) for key in stored if now[key] != before[key]), None)
 
 
-def resolve_config(data: Any, stated: Settings, resumed: RunFolder | None = None) -> Config:
+def runtime_of(stated: Settings, stored: Settings | None = None) -> RuntimeConfig:
+    """What a rank needs to join the others, before they can agree on anything else."""
+    return make_config({k: v for k, v in ((stored or {}) | stated).items() if k.startswith("runtime.")}).runtime
+
+
+def resolve_config(data: Any, stated: Settings, resumed: Settings | None = None) -> Config:
     """What the user stated, over what the parts and a resumed run fix, over the defaults."""
-    of_parts = {f"data.{k}": v for k, v in read_manifest(Path(data)).data.items()} if holds_parts(data) else {}
-    of_run = make_config(resumed.info().settings).settings() if resumed else {}
+    fixed = DataConfig().model_dump(mode="json") | read_manifest(Path(data)).data if holds_parts(data) else {}
+    of_parts = {f"data.{key}": value for key, value in fixed.items()}
+    of_run = make_config(resumed).settings() if resumed else {}
     config = make_config(of_run | of_parts | stated)
     if difference := _first_difference(config, of_parts):
         key, before, now = difference

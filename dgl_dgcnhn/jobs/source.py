@@ -10,6 +10,8 @@ import pyarrow as pa
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.distributed.folder import seen_by_all
+from dgl_dgcnhn.distributed.leader import Leader
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.partition import Partitioner, write_parts
@@ -32,6 +34,7 @@ class Source:
 
 
 def _from_parts(folder: Path, world: World, admit: Admit) -> Source:
+    world.doing = "loading the parts"
     with world.together():
         manifest = read_manifest(folder)
         if len(manifest.parts) != world.size:
@@ -56,14 +59,18 @@ def open_source(data: Any, config: Config, world: World, scratch: Path, admit: A
         summary = dataset.summary()
         admit(memory.projected_sizes(summary, 1), summary)
         return Source(Partitioner(dataset, 1).part(0), dataset.fingerprint(), summary, dataset.ids)
+
+    def partition() -> None:
+        log.info("Partitioning the data for %d ranks.", world.size)
+        partitioner = Partitioner(read_dataset(data, config.data), world.size)
+        with files.staged(scratch) as staging:
+            files.remove(scratch)  # a killed job's
+            write_parts(partitioner, config.data, staging)
+
     try:
-        with world.together():
-            if world.leads:
-                log.info("Partitioning the data for %d ranks.", world.size)
-                partitioner = Partitioner(read_dataset(data, config.data), world.size)
-                with files.staged(scratch) as staging:
-                    write_parts(partitioner, config.data, staging)
-                del partitioner
+        world.doing = "rank 0's partitioning"
+        Leader(world).lead(partition)
+        seen_by_all(scratch, world)
         return _from_parts(scratch, world, admit)
     finally:
         if world.leads:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from dgl_dgcnhn.config import BlendConfig, EvalConfig, Settings
+from dgl_dgcnhn.distributed.leader import Leader
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.ranking import baselines
 from dgl_dgcnhn.ranking.evaluation import Evaluator, Outcome
@@ -74,4 +75,4 @@ def against_cheap_baselines(
         settings = quickly_tuned(names, validation, config.monitor_k, world.device)
         return against_baselines(Result(ours.scores, per_user), test, settings, config, world.device)
 
-    return world.from_leader(on_rank_zero)
+    return Leader(world).lead(on_rank_zero)

@@ -2,21 +2,28 @@
 
 import importlib.util
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dgl_dgcnhn.config import Config, Settings
-from dgl_dgcnhn.data.dataset import describe
-from dgl_dgcnhn.distributed.world import World, joined, restart_count
+from dgl_dgcnhn.data.dataset import describe, read_dataset
+from dgl_dgcnhn.distributed.folder import claimed, seen_by_all
+from dgl_dgcnhn.distributed.leader import Leader
+from dgl_dgcnhn.distributed.rendezvous import own_job
+from dgl_dgcnhn.distributed.world import World, joined
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.finish import finish
-from dgl_dgcnhn.jobs.settings import resolve_config
+from dgl_dgcnhn.jobs.settings import resolve_config, runtime_of, without_runtime
 from dgl_dgcnhn.jobs.source import Source, open_source
 from dgl_dgcnhn.ranking.blend import check_blend
+from dgl_dgcnhn.store.checkpoints import newest_first
 from dgl_dgcnhn.store.dataset import write_ids
-from dgl_dgcnhn.store.parts import Part
-from dgl_dgcnhn.store.runs import FinishedRun, Metrics, Origin, RunFolder, RunInfo, Scores, Tested
+from dgl_dgcnhn.store.parts import Part, holds_parts, read_manifest
+from dgl_dgcnhn.store.published import FinishedRun, settle
+from dgl_dgcnhn.store.runs import Job, Metrics, Origin, RunFolder, RunInfo, Scores, Tested
 from dgl_dgcnhn.training import checkpoints, memory
 from dgl_dgcnhn.training.debug import Debug, debug_fit
 from dgl_dgcnhn.training.local_model import LocalModel
@@ -44,7 +51,8 @@ def _start(run: RunFolder, source: Source, config: Config, resumed: bool, earlie
     write_ids(run.path, source.ids)
     source.ids.clear()
     origin = Origin(str(earlier.path.resolve()), earlier.info().fingerprint) if earlier else None
-    info = RunInfo(source.fingerprint, source.summary, config.settings(), before.init_from if before else origin)
+    origin = origin or (before.init_from if before else None)
+    info = RunInfo(source.fingerprint, source.summary, config.settings(), origin, own_job())
     if not resumed:
         run.describe(info)
     return info
@@ -54,8 +62,10 @@ def _warm_start(
     source: Source, run: RunFolder, world: World, earlier: FinishedRun | None
 ) -> tuple[Part, WarmStart | None]:
     """The part without the pairs that this run, now or when it began, inherited from another."""
+    inherited = world.from_leader(run.inherited)
+    seen_by_all(run.info_file, world)
     with world.together():
-        warm, inherited = WarmStart(run, earlier) if earlier else None, run.inherited()
+        warm = WarmStart(run, earlier) if earlier else None
         own = warm.inherited(source.part, source.fingerprint) if warm and inherited is None else None
     if own is not None:
         inherited = pairs = world.concatenate(own)
@@ -68,6 +78,7 @@ def prepare(
 ) -> Loop:
     source = open_source(data, config, world, run.scratch_parts, partial(memory.announce, config, world))
     describe(source.summary)
+    world.doing = "building the model"
     check_blend(config.blend, source.part.shape, source.part.ages is not None)
     check_drawable(source.part)
     info = world.from_leader(lambda: _start(run, source, config, resumed, earlier))
@@ -84,8 +95,6 @@ def prepare(
     with world.together():
         if world.leads and resumed:
             run.describe(info)
-            # The run is unfinished again. Its last model still serves, until the new one replaces it.
-            run.metrics_file.unlink(missing_ok=True)
     return loop
 
 
@@ -116,6 +125,41 @@ def train_and_store(
     return finish(model, progress, run, tested, validation)
 
 
+def restarted(stored: Callable[[], Job | None]) -> bool:
+    """Whether an earlier attempt of this very job was the last to write the folder."""
+    with suppress(UserError):  # then it is no run of ours
+        return (job := own_job()) is not None and job.restarts(stored())
+    return False
+
+
+def _continued(run: RunFolder, resume: bool) -> RunInfo | None:
+    """On rank 0: the stored run, if it is to go on."""
+    if run.exists() and (resume or restarted(lambda: run.info().job)):
+        settle(run)
+        return run.info()
+    run.check_unused()
+    if resume:
+        log.warning("%s holds no run to resume, so one starts now.", run.path)
+    return None
+
+
+def _already_done(data: Any, run: RunFolder, config: Config) -> Metrics:
+    """For a run with a model and no checkpoint, which could only be trained again from the start."""
+    done = FinishedRun(run.path)
+    fingerprint = (
+        read_manifest(Path(data)).fingerprint if holds_parts(data) else read_dataset(data, config.data).fingerprint()
+    )
+    if fingerprint != done.info().fingerprint or without_runtime(config.settings()) != without_runtime(
+        done.config.settings()
+    ):
+        raise UserError(
+            f"The run in {run.path} has finished with other data or settings, and has no checkpoint to go on from. "
+            f"Use --init-from {run.path} with a new --out."
+        )
+    log.warning("The run in %s has finished, and has no checkpoint. It stays as it is.", run.path)
+    return done.metrics()
+
+
 def train(
     data: Any,
     out: Path,
@@ -126,22 +170,21 @@ def train(
 ) -> Metrics:
     """Every rank calls it, and every rank gets the metrics."""
     run = RunFolder(out)
-    # A restart continues an unfinished run. A finished one in the folder is the very error that caused the restart.
-    resumed = run.exists() and (resume or (restart_count() > 0 and not run.finished()))
-    config = resolve_config(data, stated, run if resumed else None)
-    with joined(config.runtime) as world:
-        check_tensorboard(config, world)
+    runtime = runtime_of(stated, run.info().settings if resume and run.exists() else None)
+    with joined(runtime) as world, claimed(out, world):
+        stored = world.from_leader(lambda: _continued(run, resume))
         with world.together():
+            config = resolve_config(data, stated, stored.settings if stored else None)
             if debug and world.size > 1:
                 raise UserError("--debug runs in one process. Start it without torchrun.")
-            if not resumed:
-                run.check_unused()
-            earlier = FinishedRun(init_from) if init_from else None
-            if earlier:
+        check_tensorboard(config, world)
+        if stored and world.from_leader(lambda: bool(newest_first(run.checkpoints))):
+            init_from = None  # its start is behind it
+        elif stored and world.from_leader(run.model_folder.exists):
+            return Leader(world).lead(lambda: _already_done(data, run, config))
+        elif stored and stored.init_from:
+            init_from = init_from or Path(stored.init_from.path)
+        with world.together():
+            if earlier := FinishedRun(init_from) if init_from else None:
                 check_compatible(earlier, config)
-        if len(set(world.gather(resumed))) > 1:
-            raise UserError(f"Only some ranks see the run in {run.path}. Put it on storage that all nodes share.")
-        if resume and not resumed:
-            log.warning("%s holds no run to resume, so one starts now.", run.path)
-
-        return train_and_store(data, run, config, world, resumed, earlier, debug)
+        return train_and_store(data, run, config, world, stored is not None, earlier, debug)

@@ -20,8 +20,10 @@ from dgl_dgcnhn.jobs.train import train
 from dgl_dgcnhn.ranking.blend import check_blend
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import Progress
+from dgl_dgcnhn.store.locks import is_unused, locked_folder
 from dgl_dgcnhn.store.parts import holds_parts
-from dgl_dgcnhn.store.runs import FinishedRun, Metrics
+from dgl_dgcnhn.store.published import FinishedRun, settle
+from dgl_dgcnhn.store.runs import Metrics
 from dgl_dgcnhn.store.search import Identity, Trial, TuneFolder
 from dgl_dgcnhn.training import memory
 from dgl_dgcnhn.training.local_model import Diverged, LocalModel
@@ -62,7 +64,7 @@ def _open(out: Path, identity: Identity) -> TuneFolder:
             raise UserError(
                 f"{out} holds a search with other data, settings or ranges. Repeat those, or choose another --out."
             )
-    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
+    elif not is_unused(out):
         raise UserError(f"{out} already exists and holds no search. Choose another --out.")
     else:
         files.write_record(folder.identity_file, identity)
@@ -88,6 +90,8 @@ def _refit(data: Any, folder: TuneFolder, best: Trial, stated: Settings) -> Metr
     files.write_text(folder.best_file, winner.to_yaml())
     log.info("The best settings are in %s, and their run is %s.", folder.best_file, run.path)
     if run.finished():  # the test split is scored once
+        with locked_folder(run.path):
+            settle(run)
         return FinishedRun(run.path).metrics()
     return train(data, run.path, winner.settings(), resume=run.exists())
 
@@ -96,6 +100,11 @@ def tune(data: Any, out: Path, stated: Settings, search: Settings, most: int) ->
     """Writes best.yaml, trains it on train plus validation into refit-N, and returns that run's metrics."""
     if holds_parts(data) or int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("`tune` runs in one process on raw data. Start it without torchrun, on the original DATA.")
+    with locked_folder(out):
+        return _tune(data, out, stated, search, most)
+
+
+def _tune(data: Any, out: Path, stated: Settings, search: Settings, most: int) -> Metrics:
     config = make_config(stated)
     if config.data.validation == 0:
         raise UserError("`tune` needs validation data. Add --set data.validation=0.1")

@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 
 from dgl_dgcnhn.serving.served import Served
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 _QUANTILES = (0.25, 0.6, 0.9)  # of the users' degrees
 _SHOWN = 10
@@ -32,7 +32,7 @@ def examples(run: FinishedRun) -> list[Example]:
     lists = served.ranker.lists(users, np.zeros(len(users), bool), _SHOWN).items.numpy()
 
     def text(ntype: str, some: np.ndarray) -> list[str]:
-        return served.ids[ntype].take(some).cast(pa.string()).to_pylist()
+        return served.ids[ntype].take(some).cast(pa.large_string()).to_pylist()
 
     histories = np.split(users.seen.indices, users.seen.indptr[1:-1])
     return [

@@ -11,7 +11,7 @@ from dgl_dgcnhn.data.titles import read_titles
 from dgl_dgcnhn.report import charts
 from dgl_dgcnhn.report.examples import examples
 from dgl_dgcnhn.store import files
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.store.search import FitFolder
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,5 @@
 """A model as Parquet files, written block by block."""
 
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +18,8 @@ from dgl_dgcnhn.store.export import (
     vectors_file,
     vectors_schema,
 )
+from dgl_dgcnhn.store.file_set import staged_set
+from dgl_dgcnhn.store.locks import locked_folder
 
 _VALUES_AT_A_TIME = 2**22
 
@@ -26,6 +27,8 @@ _VALUES_AT_A_TIME = 2**22
 def _write_vectors(served: Served, ntype: str, path: Path) -> None:
     blend, dim = served.run.config.blend, served.run.config.model.dim
     ids, stored, step = served.ids[ntype], served.run.model.nodes(ntype), max(1, _VALUES_AT_A_TIME // dim)
+    if not blend.is_plain and ntype == "user":  # their items are values too
+        step = max(1, _VALUES_AT_A_TIME // (dim + served.run.summary["interactions"] // len(ids)))
     schema = vectors_schema(ntype, {t: known.type for t, known in served.ids.items()}, dim, not blend.is_plain)
     with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
         for start in range(0, len(ids), step):
@@ -58,11 +61,9 @@ def export(served: Served, out: Path, force: bool) -> None:
         NEIGHBOURS_FILE: partial(_write_neighbours, served),
         BLEND_FILE: partial(files.write_record, record=BlendInfo(blend.embeddings)),
     }
-    for name in writers | of_a_blend:
-        files.refuse_to_overwrite(out / name, force)
-    # All are whole before any takes its name, since they match only those of their own run.
-    with ExitStack() as staging:
-        for name, write in (writers if blend.is_plain else writers | of_a_blend).items():
-            write(staging.enter_context(files.staged(out / name)))
-    for name in of_a_blend if blend.is_plain else ():
-        files.remove(out / name)
+    with locked_folder(out):
+        for name in (names := [*writers, *of_a_blend]):
+            files.refuse_to_overwrite(out / name, force)
+        with staged_set(out, names) as staging:
+            for name, write in (writers if blend.is_plain else writers | of_a_blend).items():
+                write(staging / name)

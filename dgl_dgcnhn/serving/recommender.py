@@ -1,7 +1,8 @@
 """A trained run, ready to answer under the user's own ids. Needs no DGL."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,25 +20,16 @@ from dgl_dgcnhn.ranking.scorers import DotProduct, Users
 from dgl_dgcnhn.ranking.topk import Lists, top_k
 from dgl_dgcnhn.serving.export import export
 from dgl_dgcnhn.serving.fold_in import FoldIn
-from dgl_dgcnhn.serving.served import Served
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.serving.served import Ids, Served
+from dgl_dgcnhn.store.published import FinishedRun
 
 log = logging.getLogger(__name__)
-
-Ids = Iterable[Any] | str | int
 
 _LISTED_AT_A_TIME = 2**18
 
 
-def _as_text(ids: Ids) -> pa.Array:
-    if isinstance(ids, pa.Array | pa.ChunkedArray):
-        ids = ids.to_pylist()
-    several = isinstance(ids, Iterable) and not isinstance(ids, str)
-    return pa.array([str(one) for one in (ids if several else [ids])], pa.string())  # type: ignore[union-attr]
-
-
 class Recommender:
-    """Ids may be given as text or as integers. They come back in the type that the training data had.
+    """Ids may be given in any form that training accepts. They come back in the type that the training data had.
 
     `items` and `exclude_items` are an allow-list and a block-list, applied before the top k. Lists are Arrow tables,
     best first, and shorter than k if too few items are eligible.
@@ -50,15 +42,14 @@ class Recommender:
     @property
     def metrics(self) -> dict[str, Any]:
         """The content of metrics.json."""
-        return dict(self._run.metrics())
+        return deepcopy(dict(self._run.metrics()))
 
     @cached_property
     def _folder_in(self) -> FoldIn:
         return FoldIn(self._run.model)
 
     def _known_items(self, ids: Ids, what: str) -> np.ndarray:
-        text = _as_text(ids)
-        numbers = self._served.numbers("item", text)
+        text, numbers = self._served.find("item", ids)
         if unknown := int(np.sum(numbers < 0)):
             example = text[int(np.argmin(numbers))].as_py()
             log.warning(
@@ -97,8 +88,7 @@ class Recommender:
         if users is None:
             ids, numbers = known, np.arange(len(known))
         else:
-            ids = _as_text(users)
-            numbers = self._served.numbers("user", ids)
+            ids, numbers = self._served.find("user", users)
             if pa.types.is_integer(known.type) and all(
                 pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})$").to_numpy(False) | (numbers >= 0)
             ):
@@ -139,8 +129,7 @@ class Recommender:
 
     def similar(self, to: Ids, k: int = 20, *, items: Ids | None = None, exclude_items: Ids | None = None) -> pa.Table:
         """query, rank, item, score: the other items nearest to each of `to`, by cosine."""
-        text = _as_text(to)
-        numbers = self._served.numbers("item", text)
+        text, numbers = self._served.find("item", to)
         if np.any(numbers < 0):
             raise UserError(
                 f"The run has no item {text[int(np.argmin(numbers))].as_py()!r}. Give its id as in the data."

@@ -1,6 +1,9 @@
 """A finished run's users, items and ranker, under global ids."""
 
+import re
+from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -8,11 +11,28 @@ import pyarrow.compute as pc
 import torch
 from scipy.sparse import csr_array
 
+from dgl_dgcnhn.data.values import FLOAT_ID
+from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.ranking.blend import ItemFacts
 from dgl_dgcnhn.ranking.scorers import DotProduct, Users
 from dgl_dgcnhn.ranking.topk import Ranker
 from dgl_dgcnhn.store.dataset import NODE_TYPES
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
+
+Ids = Iterable[Any] | str | int
+
+
+def _values(ids: Any) -> list[Any]:
+    ids = ids.to_pylist() if hasattr(ids, "to_pylist") else ids.tolist() if hasattr(ids, "tolist") else ids
+    several = isinstance(ids, Iterable) and not isinstance(ids, str | bytes)
+    return [one.as_py() if isinstance(one, pa.Scalar) else one for one in (ids if several else [ids])]
+
+
+def _as_text(values: Iterable[Any]) -> pa.Array:
+    try:
+        return pa.array([one.decode() if isinstance(one, bytes) else str(one) for one in values], pa.string())
+    except (UnicodeDecodeError, UnicodeEncodeError) as error:
+        raise UserError(f"The id {error.object!r} is not UTF-8 text. Give it as in the data.") from None
 
 
 class Served:
@@ -20,10 +40,7 @@ class Served:
 
     def __init__(self, run: FinishedRun, device: torch.device) -> None:
         self.run, self.device = run, device
-
-    @cached_property
-    def ids(self) -> dict[str, pa.Array]:
-        return {ntype: self.run.ids(ntype) for ntype in NODE_TYPES}
+        self.ids = {ntype: run.ids(ntype) for ntype in NODE_TYPES}
 
     @cached_property
     def all_items(self) -> np.ndarray:
@@ -46,11 +63,26 @@ class Served:
 
     def numbers(self, ntype: str, ids: pa.Array) -> np.ndarray:
         """Matched as text. The hash table is built from the few asked for, not from the many known."""
-        asked = ids.cast(pa.string()).dictionary_encode()
-        which = pc.index_in(self.ids[ntype].cast(pa.string()), asked.dictionary).fill_null(-1).to_numpy()
+        asked = ids.cast(pa.large_string()).dictionary_encode()
+        which = pc.index_in(self.ids[ntype].cast(pa.large_string()), asked.dictionary).fill_null(-1).to_numpy()
         numbers = np.full(len(asked.dictionary), -1)
         numbers[which[which >= 0]] = np.flatnonzero(which >= 0)
         return numbers[asked.indices.to_numpy()]
+
+    def find(self, ntype: str, ids: Ids) -> tuple[pa.Array, np.ndarray]:
+        """Their text and their numbers. 17850.0 is 17850 wherever training would have read it so."""
+        values = _values(ids)
+        numbers = self.numbers(ntype, text := _as_text(values))
+        joins = self.run.config.data.join_float_ids or pa.types.is_integer(self.ids[ntype].type)
+        whole: dict[int, Any] = {}
+        for at in np.flatnonzero(numbers < 0).tolist():
+            if isinstance(value := values[at], float | np.floating):
+                whole |= {at: int(value)} if abs(float(value)) < 2**53 and value % 1 == 0 else {}
+            elif joins and (match := re.match(FLOAT_ID, str(value))):
+                whole[at] = match[1]
+        if whole:
+            numbers = self.numbers(ntype, text := _as_text(whole.get(at, value) for at, value in enumerate(values)))
+        return text, numbers
 
     def degree(self, users: np.ndarray) -> np.ndarray:
         return self.run.model.users.degree.take(users.clip(min=0)) * (users >= 0)

@@ -15,7 +15,7 @@ from dgl_dgcnhn.store.files import VERSION_TAG, check_version, reading
 def checksum(arrays: Iterable[np.ndarray]) -> int:
     crc = 0
     for array in arrays:
-        crc = zlib.crc32(array.data, crc)
+        crc = zlib.crc32(np.ascontiguousarray(array).reshape(-1).data, crc)
     return crc
 
 

@@ -27,19 +27,19 @@ class Summary(TypedDict):
     degrees: dict[str, dict[str, int]]
 
 
-def _ids_file(folder: Path, ntype: str) -> Path:
+def ids_file(folder: Path, ntype: str) -> Path:
     return folder / f"{ntype}-ids.parquet"
 
 
 def write_ids(folder: Path, ids: dict[str, pa.Array]) -> None:
     for ntype, values in ids.items():
-        with files.staged(_ids_file(folder, ntype)) as staging:
+        with files.staged(ids_file(folder, ntype)) as staging:
             pq.write_table(pa.table({"id": values}, metadata=files.VERSION_TAG), staging, write_page_checksum=True)
 
 
 def read_ids(folder: Path, ntype: str) -> pa.Array:
     """The raw id of each node, by global id."""
-    path = _ids_file(folder, ntype)
+    path = ids_file(folder, ntype)
     with files.reading(path):
         table = pq.ParquetFile(path, page_checksum_verification=True).read()
         files.check_version(path, table.schema.metadata[b"format_version"])

@@ -3,8 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,6 +35,20 @@ def reading(path: Path) -> Iterator[None]:
         raise DamagedFile(f"{path} is {problem}. Restore it from a copy, or make it again.") from None
 
 
+def read_now(read: Callable[[], Record]) -> Callable[[], Record]:
+    """For a file that may be replaced before it is needed. A fault in it is raised only if it is needed."""
+    try:
+        content = read()
+    except UserError as error:
+        kind, message = type(error), str(error)
+
+        def fail() -> Record:
+            raise kind(message)
+
+        return fail
+    return lambda: content
+
+
 def check_version(path: Path, version: Any) -> None:
     if int(version) > FORMAT_VERSION:
         raise UserError(
@@ -44,7 +58,7 @@ def check_version(path: Path, version: Any) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -60,14 +74,29 @@ def unfinished_in(folder: Path) -> list[Path]:
     return list(folder.glob(".*.partial"))
 
 
-def publish(staging: Path, path: Path) -> None:
-    """Give a complete file or folder its name. Its bytes reach the disk first, so a crash leaves no torn file."""
-    for file in staging.iterdir() if staging.is_dir() else [staging]:
+def _sync_names(folder: Path) -> None:
+    with suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def sync(path: Path) -> None:
+    """Brings a file, or a folder's files, to the disk."""
+    for file in path.iterdir() if path.is_dir() else [path]:
         with open(file, "r+b") as handle:
             os.fsync(handle.fileno())
-    if staging.is_dir():
-        remove(path.resolve())
+    if path.is_dir():
+        _sync_names(path)
+
+
+def publish(staging: Path, path: Path) -> None:
+    """Gives a complete file or folder its name. Its bytes reach the disk first, so a crash leaves no torn file."""
+    sync(staging)
     os.replace(staging, path.resolve())
+    _sync_names(path.resolve().parent)
 
 
 @contextmanager
@@ -97,11 +126,6 @@ def refuse_to_overwrite(path: Path, force: bool) -> None:
         raise UserError(f"{path} is a folder. Name a file.")
     if path.exists() and not force:
         raise UserError(f"{path} already exists. Choose another --out, or pass --force to replace it.")
-
-
-def check_empty(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists and is not an empty folder. Choose another --out, or remove it.")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,7 +1,9 @@
 """A finished model's files."""
 
+import hashlib
+import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Generic
 
@@ -19,6 +21,7 @@ INFO_FILE = "model.json"
 class ModelInfo:
     ranks: int
     settings: Settings
+    id: str | None = None  # a digest of its rows and settings. Not in version 1
 
 
 @dataclass(frozen=True)
@@ -53,18 +56,23 @@ class LayerRows(Generic[Rows]):
     rows: Rows
 
 
+def model_id(checksums: list[int], settings: Settings) -> str:
+    return hashlib.sha256(json.dumps([checksums, settings]).encode()).hexdigest()[:16]
+
+
 def layer_stem(layer: int) -> str:
     return f"layer{layer}"
 
 
 class StoredModel:
+    """It maps all of its files at once, so it stays the same when the folder is replaced."""
+
     def __init__(self, folder: Path) -> None:
         info = files.read_record(folder / INFO_FILE, ModelInfo)
-        self._folder, self.ranks, self.config = folder, info.ranks, make_config(info.settings)
-
-    @cached_property
-    def _rows(self) -> RankFiles:
-        return RankFiles(self._folder, self.ranks)
+        self.ranks, self.config = info.ranks, make_config(info.settings)
+        self._rows = RankFiles(folder, self.ranks)
+        stems = map(layer_stem, range(1, self.config.model.layers))
+        self._layers = [files.read_now(partial(RankFiles, folder, self.ranks, stem)) for stem in stems]
 
     @property
     def users(self) -> UserRows[Column]:
@@ -87,5 +95,4 @@ class StoredModel:
 
     def item_layers(self) -> list[Column]:
         """Layers 0 to L - 1."""
-        inner = (RankFiles(self._folder, self.ranks, layer_stem(n)) for n in range(1, self.config.model.layers))
-        return [self.items.weight, *(stored.record("item", LayerRows).rows for stored in inner)]
+        return [self.items.weight, *(stored().record("item", LayerRows).rows for stored in self._layers)]

@@ -16,7 +16,6 @@ from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
 from dgl_dgcnhn.store.checkpoints import Epoch
 from dgl_dgcnhn.store.dataset import Summary, read_ids
-from dgl_dgcnhn.store.model import StoredModel
 from dgl_dgcnhn.store.parts import MANIFEST_FILE
 
 Scores = dict[str, float]  # by metric, such as recall@20
@@ -33,11 +32,23 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Job:
+    """A torchrun job."""
+
+    token: str  # the same through its restarts
+    attempt: str
+
+    def restarts(self, other: "Job | None") -> bool:
+        return other is not None and self.token == other.token and self.attempt != other.attempt
+
+
+@dataclass(frozen=True)
 class RunInfo:
     fingerprint: str
     summary: Summary
     settings: Settings
     init_from: Origin | None = None
+    job: Job | None = None  # that last wrote it
 
 
 class Baseline(TypedDict):
@@ -72,6 +83,7 @@ class Metrics(Tested):
     ranks: int
     device: str
     attention: Attention
+    model: NotRequired[str]  # the id of the model that these are of. Not in version 1
 
 
 class RunFolder:
@@ -84,6 +96,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model_folder = self.path / "model"
         self.search = self.path / "search"
+        self.plan_file = self.search / "plan.json"
         self._inherited_file = self.path / "inherited.arrow"
         self.tensorboard = self.path / "tensorboard"
         self.scratch_parts = self.path / ".parts"
@@ -95,10 +108,9 @@ class RunFolder:
         return self.metrics_file.exists()
 
     def check_unused(self) -> None:
-        if self.exists() or self.search.exists():
-            raise UserError(f"{self.path} already holds a run. Choose another --out, or continue it with --resume.")
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.path} is a file. Give --out a folder.")
+        if self.exists() or self.plan_file.exists():
+            command = "`dgcnhn fit --resume`" if self.plan_file.exists() else "--resume"
+            raise UserError(f"{self.path} already holds a run. Choose another --out, or continue it with {command}.")
         ours = self.config_file, self.history_file, self.metrics_file, self.checkpoints, self.model_folder
         for path in (*ours, self.path / MANIFEST_FILE):
             if path.exists():
@@ -108,7 +120,9 @@ class RunFolder:
 
     def info(self) -> RunInfo:
         if not self.exists():
-            raise UserError(f"{self.path} holds no run. Give the --out folder of `dgcnhn train`.")
+            if self.plan_file.exists():
+                raise UserError(f"The run in {self.path} has not finished. Continue it with `dgcnhn fit --resume`.")
+            raise UserError(f"{self.path} holds no run. Give the --out folder of `dgcnhn fit` or `dgcnhn train`.")
         return files.read_record(self.info_file, RunInfo)
 
     def describe(self, info: RunInfo) -> None:
@@ -127,26 +141,13 @@ class RunFolder:
         return ArrayFile(self._inherited_file)["pairs"] if self._inherited_file.exists() else None
 
     def write_history(self, records: Iterable[Epoch], mode: str = "w") -> None:
+        lines = "".join(json.dumps(record) + "\n" for record in records)
+        if mode == "w":
+            files.write_text(self.history_file, lines)
+            return
         with files.writing(self.history_file), open(self.history_file, mode) as file:
-            file.writelines(json.dumps(record) + "\n" for record in records)
+            file.write(lines)
 
     def history(self) -> list[Epoch]:
         with files.reading(self.history_file):
             return [json.loads(line) for line in self.history_file.read_text().splitlines()]
-
-
-class FinishedRun(RunFolder):
-    def __init__(self, path: str | Path) -> None:
-        super().__init__(path)
-        self.summary = self.info().summary
-        self._require(self.model_folder)
-        self.model = StoredModel(self.model_folder)
-        self.config = self.model.config
-
-    def _require(self, path: Path) -> None:
-        if not path.exists():
-            raise UserError(f"The run in {self.path} has not finished. Continue it with `dgcnhn train --resume`.")
-
-    def metrics(self) -> Metrics:
-        self._require(self.metrics_file)
-        return files.read_record(self.metrics_file, Metrics)

@@ -9,7 +9,7 @@ import numpy as np
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
-from dgl_dgcnhn.store.runs import RunFolder, Scores, Tested
+from dgl_dgcnhn.store.runs import Job, RunFolder, Scores, Tested
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,7 @@ class Plan:
     split: str  # the data.split that was stated or chosen
     minutes: float | None
     most_trials: int | None
+    job: Job | None = None  # that last wrote it
     spent: float = 0.0  # seconds
     costs: Costs = field(default_factory=Costs)
     baselines: dict[str, Settings] | None = None
@@ -114,7 +115,7 @@ class Plan:
 class FitFolder:
     def __init__(self, run: RunFolder) -> None:
         self._path = run.search
-        self._plan_file = run.search / "plan.json"
+        self._plan_file = run.plan_file
 
     def plan(self) -> Plan | None:
         return files.read_record(self._plan_file, Plan) if self._plan_file.exists() else None

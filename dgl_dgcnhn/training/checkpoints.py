@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dgl_dgcnhn.distributed.folder import shared_folder
+from dgl_dgcnhn.distributed.folder import seen_by_all, shared_folder
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import (
@@ -29,6 +29,7 @@ KEPT = 2
 
 def save(folder: Path, trainer: Trainer, progress: Progress, best: Weights | None) -> None:
     model, world = trainer.model, trainer.model.world
+    world.doing = f"the checkpoint after step {progress.step}"
     trainer.free_buffers()
     arrays: Arrays = {}
     for name, weight in model.parameters.items():
@@ -64,8 +65,9 @@ def _load(path: Path, trainer: Trainer) -> tuple[Progress, Weights | None]:
 def restore(folder: Path, trainer: Trainer) -> tuple[Progress, Weights | None] | None:
     """From the newest whole checkpoint, or None if there never was one."""
     world = trainer.model.world
-    candidates = world.gather(newest_first(folder))[0]
+    world.doing, candidates = "restoring a checkpoint", world.gather(newest_first(folder))[0]
     for tried, path in enumerate(candidates):
+        seen_by_all(path, world)
         try:
             with world.together():
                 restored = _load(path, trainer)
@@ -78,6 +80,7 @@ def restore(folder: Path, trainer: Trainer) -> tuple[Progress, Weights | None] |
         with world.together(), files.writing(folder):
             # Set aside, or they would count among the newest and push out a good one.
             for damaged in candidates[:tried] if world.leads else ():
+                files.remove(set_aside_path(damaged))
                 files.publish(damaged, set_aside_path(damaged))
         return restored
     return None

@@ -41,7 +41,7 @@ class Loop:
             raise Diverged(f"The loss is not finite by step {self.progress.step}")
 
     def _validate(self, record: Epoch) -> None:
-        progress = self.progress
+        progress, self.world.doing = self.progress, f"the validation after epoch {record['epoch']}"
         self.trainer.free_buffers()
         record["validation"] = self.validator.score(self.model.rank(self.validator, self.model.embeddings()))
         score = record["validation"][self.config.eval.monitor]
@@ -88,6 +88,7 @@ class Loop:
         saved_at = self._clock = time.perf_counter()
         with progress_bar(total=last_step, initial=progress.step, desc="training", unit="step") as bar:
             while progress.step < last_step and not self._out_of_patience():
+                self.world.doing = f"training step {progress.step + 1}"
                 trainer.step(progress.step)
                 progress.step += 1
                 bar.update()

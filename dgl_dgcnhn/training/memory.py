@@ -4,11 +4,10 @@ import logging
 import math
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-import psutil
 import torch
 
+from dgl_dgcnhn.common import free_memory
 from dgl_dgcnhn.config import Config, Settings, make_config
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
@@ -108,10 +107,9 @@ def available(config: Config, world: World) -> int:
     if world.device.type == "cuda":
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return (torch.cuda.mem_get_info()[0] + cached) // math.ceil(world.local_size / torch.cuda.device_count())
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else ""
-    free = psutil.virtual_memory().available
-    return min(free, int(limit) if limit.isdigit() else free) // world.local_size
+    return int(
+        min(free_memory.of_the_machine() // world.local_size, free_memory.of_this_process(torch.get_num_threads()))
+    )
 
 
 def _way_out(share: Share, device: torch.device, limit: int) -> str:

@@ -15,7 +15,8 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.ranking.owned import LEAKED, held_out
 from dgl_dgcnhn.store.dataset import NODE_TYPES
 from dgl_dgcnhn.store.parts import HeldOut, Part
-from dgl_dgcnhn.store.runs import FinishedRun, RunFolder
+from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.training.local_model import LocalModel
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class WarmStart:
     def __init__(self, run: RunFolder, earlier: FinishedRun) -> None:
         self._earlier, self._old_number = earlier, {}
         for ntype in NODE_TYPES:
-            ids, known = (source.ids(ntype).cast(pa.string()) for source in (run, earlier))
+            ids, known = (source.ids(ntype).cast(pa.large_string()) for source in (run, earlier))
             self._old_number[ntype] = old = pc.index_in(ids, known).fill_null(-1).to_numpy()
             log.info(f"{np.sum(old >= 0):,} of {len(ids):,} {ntype}s start from {earlier.path}.")
             if np.sum(old >= 0) < _FEW_MATCHES * min(len(ids), len(known)):

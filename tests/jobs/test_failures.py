@@ -1,10 +1,20 @@
 """Real processes that are killed, stopped or can't write. Each run ends as the unbroken one does."""
 
+import os
 import shutil
+import socket
+import subprocess
 import sys
+import threading
 
+import psutil
 import pytest
-from support import QUICK, TESTS, assert_same_run, error_lines, execute, flags, torchrun
+import torch
+from support import LOOPBACK, QUICK, TESTS, assert_same_run, error_lines, execute, flags, free_port, torchrun
+
+from dgl_dgcnhn import UserError
+from dgl_dgcnhn.distributed.folder import seen_by_all
+from dgl_dgcnhn.distributed.world import World
 
 SETTINGS = flags(QUICK | {"train.checkpoint_every": 1})
 
@@ -14,11 +24,47 @@ def checkpoints(run):
 
 
 @pytest.fixture
-def broken(events, tmp_path):
+def faulty(events, tmp_path):
+    def command(faults, rank, step=9):
+        return [
+            TESTS / "jobs/faulty.py",
+            faults,
+            rank,
+            step,
+            tmp_path,
+            "train",
+            events,
+            "--out",
+            tmp_path / "run",
+            *SETTINGS,
+        ]
+
+    return command
+
+
+@pytest.fixture
+def start():
+    """Starts a process that doesn't outlive the test."""
+    started = []
+
+    def popen(command, **env):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(subprocess.Popen(list(map(str, command)), env=LOOPBACK | env, **pipes))
+        return started[-1]
+
+    yield popen
+    for process in (process for process in started if process.poll() is None):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            child.kill()
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def broken(faulty):
     def train(fault, ranks, *options):
-        launcher = torchrun(ranks, *options) if ranks > 1 else [sys.executable]
-        command = [TESTS / "jobs/faulty.py", fault, ranks - 1, 9, "train", events, "--out", tmp_path / "run", *SETTINGS]
-        return execute([*launcher, *command], check=False)
+        launcher = torchrun(ranks, *options) if ranks > 1 or options else [sys.executable]
+        return execute([*launcher, *faulty(fault, ranks - 1)], check=False)
 
     return train
 
@@ -35,9 +81,18 @@ def resume(cli, events, run, tmp_path):
     return check
 
 
-@pytest.mark.parametrize("fault", ["SIGKILL", "kill-in-save"])
-def test_kill_9(broken, resume, fault, tmp_path):
-    assert broken(fault, 1).returncode == -9
+def test_a_second_writer_is_refused_until_the_first_is_killed(cli, events, faulty, start, resume, tmp_path):
+    first = start([sys.executable, *faulty("SIGSTOP", 0)])
+    os.waitpid(first.pid, os.WUNTRACED)
+    for command, *flag in (("train",), ("train", "--resume"), ("fit",), ("tune",)):
+        cli(command, events, "--out", tmp_path / "run", *flag, fails=f"process {first.pid} on {socket.gethostname()}")
+    first.kill()
+    first.communicate()
+    resume(8)
+
+
+def test_kill_9_in_a_save(broken, resume, tmp_path):
+    assert broken("kill-in-save", 1).returncode == -9
     assert checkpoints(tmp_path / "run") == [4, 8]
     resume(8)
 
@@ -48,8 +103,11 @@ def test_ctrl_c_saves_in_the_middle_of_an_epoch(broken, resume):
     resume(10)
 
 
-def test_sigterm_to_one_rank_saves_on_all(broken, resume):
+def test_sigterm_to_one_rank_saves_on_all_and_no_other_job_takes_the_run_over(broken, resume):
     assert "Stopped after step 10" in broken("SIGTERM", 2).stderr
+    other = broken("none", 1, "--max-restarts", 1)
+    assert other.returncode and ["already holds a run" in line for line in error_lines(other.stderr)] == [True, True]
+    assert "Error: " in other.stderr.partition("Root Cause")[2]
     resume(10, 1e-5)
 
 
@@ -71,6 +129,61 @@ def test_torchrun_restarts_a_killed_job_from_its_checkpoint(broken, run, tmp_pat
     assert result.returncode == 0 and "Resuming after step 8." in result.stderr
     assert result.stdout.count("leaving the group") == 2
     assert_same_run(tmp_path / "run", run)
+
+
+def test_two_agents_restart_together_though_only_one_counts_the_restarts(faulty, start, run, tmp_path):
+    rendezvous = "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"
+    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, *rendezvous]
+    agents = [
+        start([*agent, "--max-restarts", 2, *faulty(faults, "any")]) for faults in ("busy", "kill-at-start,SIGKILL")
+    ]
+    output = "".join(agent.communicate(timeout=240)[0] for agent in agents)
+    assert [agent.returncode for agent in agents] == [0, 0] and "Resuming after step 8." in output, output
+    assert all((tmp_path / fault).exists() for fault in ("kill-at-start", "SIGKILL"))
+    assert_same_run(tmp_path / "run", run)
+
+
+def plain_ranks(start, commands):
+    """Without torchrun, which would spend 30 seconds on ending a stopped one."""
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    return [start([sys.executable, *command], RANK=str(rank), **env) for rank, command in enumerate(commands)]
+
+
+def test_a_rank_waits_long_only_for_partitioning_and_names_the_step(faulty, start, resume):
+    timeout = "--set", "runtime.timeout_minutes=0.15"
+    first, _ = plain_ranks(start, [[*faulty("slow-to-partition", 0, 11), *timeout], [*faulty("SIGSTOP", 1), *timeout]])
+    output = first.communicate(timeout=120)[0]
+    (line,) = error_lines(output)
+    assert first.returncode == 1 and "waited 0.15 minutes for another rank, in training step 10." in line
+    assert "Traceback" not in output
+    resume(8, 1e-5)
+
+
+def test_a_rank_waits_for_what_it_cant_see_yet_but_not_forever(tmp_path):
+    world = World(torch.device("cpu"), rank=1, timeout=2)
+    threading.Timer(0.3, (tmp_path / "late").touch).start()
+    seen_by_all(tmp_path / "late", world)
+    assert (tmp_path / "late").exists()
+    with pytest.raises(UserError, match="storage that all nodes share"):
+        seen_by_all(tmp_path / "never", world)
+
+
+def test_a_finished_run_without_checkpoints_is_never_trained_again(cli, events, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+    assert "It stays as it is" in cli("train", events, "--out", copy, "--resume").err
+    cli("train", events, "--out", copy, "--resume", "--set", "train.epochs=9", fails="--init-from")
+    cli("train", "demo", "--out", copy, "--resume", fails="other data")
+    assert before == {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+
+
+def test_a_warm_start_that_saved_nothing_resumes_warm(cli, events, run, tmp_path):
+    for name in ("whole", "broken"):
+        cli("train", events, "--out", tmp_path / name, *SETTINGS, "--init-from", run)
+    for name in ("checkpoints", "model"):
+        shutil.rmtree(tmp_path / "broken" / name)
+    cli("train", events, "--out", tmp_path / "broken", "--resume")
+    assert_same_run(tmp_path / "broken", tmp_path / "whole", 0)
 
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "missing", "state"])

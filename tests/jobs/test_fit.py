@@ -14,7 +14,8 @@ from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.jobs.fit import budget, choosing, crew, job
 from dgl_dgcnhn.jobs.fit.guesses import Space
 from dgl_dgcnhn.jobs.fit.splitting import read_for_fit
-from dgl_dgcnhn.store.runs import FinishedRun, RunFolder
+from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.store.search import FitFolder
 from dgl_dgcnhn.training.trainer import Trainer
 

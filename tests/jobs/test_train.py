@@ -11,8 +11,9 @@ from support import QUICK, ROOT, assert_same_run, execute, flags
 
 import dgl_dgcnhn
 from dgl_dgcnhn import UserError
+from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.kernels import cpu
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 
 def test_the_defaults_clearly_beat_popularity_on_the_demo(cli, tmp_path):
@@ -61,12 +62,26 @@ def test_the_stored_config_repeats_the_run(cli, events, run, tmp_path):
         ("epochs", "KEY=VALUE"),
         ("data.split=time", "no time column"),
         ("train.lr=1e30", "not finite"),
+        ("train.lr=1e39", "less than or equal to 1e38"),
         ("model.dim=1000000000", "It would fit with --set model.dim=256"),
     ],
 )
 def test_bad_settings(cli, events, tmp_path, setting, words):
     cli("train", events, "--out", tmp_path, *flags(QUICK), "--set", setting, fails=words)
     assert not (tmp_path / "metrics.json").exists()
+
+
+@pytest.mark.parametrize("value", ["1e38", "1e39", "-1e39", "1e308", str(10**30)])
+def test_no_huge_number_ends_in_a_traceback(events, tmp_path, value):
+    tried = 0
+    for key, default in make_config({}).resolved().settings().items():
+        if type(default) in (int, float) or default is None:
+            with contextlib.suppress(UserError):
+                tried += 1
+                dgl_dgcnhn.train(
+                    events, tmp_path / key, settings=QUICK | {"train.epochs": 1, "data.test": 0, key: value}
+                )
+    assert tried > 30
 
 
 def test_a_last_step_that_overflows_leaves_no_model(cli, events, tmp_path):

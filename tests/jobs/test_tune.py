@@ -5,7 +5,7 @@ import yaml
 from support import QUICK, flags
 
 import dgl_dgcnhn
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 
 def test_tune_resumes_picks_on_validation_and_refits(cli, events, run, tmp_path):

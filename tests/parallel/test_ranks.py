@@ -26,7 +26,7 @@ import dgl_dgcnhn
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.graph.partition import Partitioner, write_parts
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 SHARDED = {"runtime.parallel": "sharded"}
 CASES = {

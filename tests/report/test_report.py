@@ -4,7 +4,7 @@ import re
 from support import QUICK
 
 import dgl_dgcnhn
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 
 def test_the_report_is_self_contained_and_keeps_names_as_text(cli, events, run, tmp_path):

@@ -11,7 +11,7 @@ from support import DEVICES, INPUTS, QUICK, flags, stored_rows
 
 import dgl_dgcnhn
 from dgl_dgcnhn.serving import recommender as recommender_module
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 
 def parse(text):
@@ -146,6 +146,14 @@ def test_integer_ids_stay_integers_and_formulas_can_stay_text(cli, tmp_path):
     plain = cli("recommend", tmp_path, "--user", 5)
     assert parse(plain.out)[0]["item"] == '=1+"1"' and "--spreadsheet" in plain.err
     assert parse(cli("recommend", tmp_path, "--user", 5, "--spreadsheet").out)[0]["item"] == '\'=1+"1"'
+
+
+@pytest.mark.parametrize("item", ["a\r=1+1", "a\n=1+1", "\r=1+1", "\n=1+1"])
+def test_a_line_break_in_an_id_starts_no_row(cli, tmp_path, item):
+    dgl_dgcnhn.train(pa.table({"user": ["a", "b"], "item": ["x", item]}), tmp_path, settings=QUICK)
+    cli("recommend", tmp_path, "--user", "a", "--spreadsheet", "--out", tmp_path / "lists.csv")
+    with open(tmp_path / "lists.csv", newline="", encoding="utf-8-sig") as file:
+        assert [row["item"] for row in csv.DictReader(file)] == ["'" * (item[0] != "a") + item]
 
 
 def test_similar_items_are_the_nearest_by_cosine(cli, run, data):

@@ -4,7 +4,7 @@ import re
 import pytest
 from support import QUICK, assert_same_run, flags
 
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 
 class TestDebug:

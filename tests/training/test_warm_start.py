@@ -7,7 +7,7 @@ from support import QUICK, flags, listed_pairs, pairs_of, stored_rows
 import dgl_dgcnhn
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.store.runs import FinishedRun
+from dgl_dgcnhn.store.published import FinishedRun
 
 
 def test_a_warm_start_matches_rows_by_raw_id(cli, events, run, data, tmp_path):

@@ -11,6 +11,7 @@ import torch
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.data.dataset import Dataset
+from dgl_dgcnhn.distributed.leader import Leader, Order
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.source import Source, open_source
@@ -22,37 +23,32 @@ from dgl_dgcnhn.training.trainer import Trainer
 
 T = TypeVar("T")
 
+_SEARCHING = "rank 0's search"
 _TIMED_STEPS = {"cpu": (1, 2), "cuda": (5, 10)}  # before the clock starts, and on the clock
 
 
 class Crew:
     def __init__(self, world: World, scratch: Path) -> None:
-        self._world, self._scratch = world, scratch
+        self._world, self._leader, self._scratch = world, Leader(world), scratch
         self._dataset: Dataset | None = None  # on rank 0
         self._source: Source | None = None
 
     def lead(self, work: Callable[[], T]) -> T:
         """Every rank calls it and gets the result. Only `work`, on rank 0, may call the other methods."""
 
-        def led() -> T:
-            try:
-                result = work()
-            except UserError:
-                self._world.gather(None)
-                raise
-            self._world.gather(None)
-            return result
-
-        while not self._world.leads and (order := self._world.gather(None)[0]):
+        def obey(order: Order) -> None:
             with suppress(UserError):  # all ranks meet it, and rank 0 decides what follows
                 getattr(self, order[0])(*order[1:])
-        result = self._world.from_leader(led)
+            self._world.doing = _SEARCHING
+
+        self._world.doing = _SEARCHING
+        result = self._leader.lead(work, obey)
         self._dataset = self._source = None
         return result
 
     def _call(self, task: Callable[..., T], *arguments: Any) -> T:
-        self._world.gather((task.__name__, *arguments))
-        return task(*arguments)
+        with self._leader.ordering((task.__name__, *arguments)):
+            return task(*arguments)
 
     def load(self, dataset: Dataset, config: Config) -> None:
         self._dataset = dataset

@@ -12,23 +12,26 @@ import torch
 from dgl_dgcnhn.common.search import Point
 from dgl_dgcnhn.config import Config, Settings, make_config
 from dgl_dgcnhn.data.dataset import SPLITS, Dataset, describe
-from dgl_dgcnhn.distributed.world import World, joined, restart_count
+from dgl_dgcnhn.distributed.folder import claimed
+from dgl_dgcnhn.distributed.rendezvous import own_job
+from dgl_dgcnhn.distributed.world import World, joined
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.fit.budget import Budget, default_minutes
 from dgl_dgcnhn.jobs.fit.choosing import Chooser, first_guess, in_blend
 from dgl_dgcnhn.jobs.fit.crew import Crew
 from dgl_dgcnhn.jobs.fit.guesses import NEIGHBOURS, UNVALIDATED_WEIGHTS, Space
 from dgl_dgcnhn.jobs.fit.splitting import read_for_fit
-from dgl_dgcnhn.jobs.settings import without_runtime
+from dgl_dgcnhn.jobs.settings import runtime_of, without_runtime
 from dgl_dgcnhn.jobs.testing import against_baselines, tested_by, untested
-from dgl_dgcnhn.jobs.train import check_tensorboard, train_and_store
+from dgl_dgcnhn.jobs.train import check_tensorboard, restarted, train_and_store
 from dgl_dgcnhn.ranking import baselines
 from dgl_dgcnhn.ranking.blend import check_blend
 from dgl_dgcnhn.ranking.holdout import Holdout, Judge
 from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.ranking.verdict import Result, compared_metrics
 from dgl_dgcnhn.store.parts import holds_parts
-from dgl_dgcnhn.store.runs import FinishedRun, Metrics, RunFolder, Tested
+from dgl_dgcnhn.store.published import FinishedRun, settle
+from dgl_dgcnhn.store.runs import Metrics, RunFolder, Tested
 from dgl_dgcnhn.store.search import FitFolder, Plan
 
 log = logging.getLogger(__name__)
@@ -131,9 +134,10 @@ def _continued(run: RunFolder, resume: bool, stated: Settings) -> Plan | None:
     plan = FitFolder(run).plan()
     if plan is None and run.exists():
         raise UserError(f"{run.path} already holds a run that `train` began. Choose another --out.")
-    if plan is None or not (resume or (restart_count() > 0 and not run.finished())):
+    if plan is None or not (resume or restarted(lambda: plan.job)):
         run.check_unused()
         return None
+    settle(run)
     fixed = {"data.split": plan.split} | (plan.chosen or {})
     before, now = (without_runtime(make_config(fixed | plan.stated | more).settings()) for more in ({}, stated))
     if key := next((key for key in before if before[key] != now[key]), None):
@@ -150,36 +154,33 @@ def fit(
     if not all(limit is None or 0 < limit < math.inf for limit in (minutes, trials)):
         raise UserError("The minutes and the trials of a fit must be above 0. Leave them out for the default.")
     run, typed = RunFolder(out), make_config(stated).settings()
-    stated = {key: typed[key] for key in stated}
-    stored = _continued(run, resume, stated)
-    stated = stored.stated if stored else stated
-    config, datasets = make_config(stated | ({"data.split": stored.split} if stored else {})), []
-
-    def read_choose_and_test() -> Plan:
-        if holds_parts(data):
-            raise UserError("`fit` splits the data three ways, which parts can't be. Give it the original DATA.")
-        dataset, split, why = read_for_fit(data, config.data, stored is not None or "data.split" in stated)
-        datasets.append(dataset)
-        describe(summary := dataset.summary())
-        check_blend(config.blend, dataset.train.shape, dataset.times is not None)
-        usual = None if trials else default_minutes(summary["interactions"], world.device)
-        plan = stored or Plan(dataset.fingerprint(), stated, split, usual, None)
-        if plan.fingerprint != dataset.fingerprint():
-            raise UserError(f"The fit in {run.path} is of other data. Give the same data, or choose another --out.")
-        plan.minutes, plan.most_trials = minutes or plan.minutes, trials or plan.most_trials
-        log.info(f"Resuming after {len(plan.trials)} trials and {plan.spent:.0f} s." if stored else why)
-        if plan.minutes:
-            log.info(f"The time budget is {plan.minutes:g} minutes; --minutes changes it.")
-        return _Fit(dataset, plan, run, crew, Budget(plan, started), world.device).choose_and_test()
-
-    with joined(config.runtime) as world:
+    stated, stored = {key: typed[key] for key in stated}, FitFolder(run).plan() if resume else None
+    with joined(runtime_of(stated, stored.stated if stored else None)) as world, claimed(out, world):
+        stored = world.from_leader(lambda: _continued(run, resume, stated))
+        stated, crew, datasets = stored.stated if stored else stated, Crew(world, run.scratch_parts), []
+        config = make_config(stated | ({"data.split": stored.split} if stored else {}))
         check_tensorboard(config, world)
-        if len(set(world.gather(stored is None))) > 1:
-            raise UserError(f"Only some ranks see the run in {run.path}. Put it on storage that all nodes share.")
-        crew = Crew(world, run.scratch_parts)
+
+        def read_choose_and_test() -> Plan:
+            if holds_parts(data):
+                raise UserError("`fit` splits the data three ways, which parts can't be. Give it the original DATA.")
+            dataset, split, why = read_for_fit(data, config.data, stored is not None or "data.split" in stated)
+            datasets.append(dataset)
+            describe(summary := dataset.summary())
+            check_blend(config.blend, dataset.train.shape, dataset.times is not None)
+            usual = None if trials else default_minutes(summary["interactions"], world.device)
+            plan = stored or Plan(dataset.fingerprint(), stated, split, usual, None)
+            if plan.fingerprint != dataset.fingerprint():
+                raise UserError(f"The fit in {run.path} is of other data. Give the same data, or choose another --out.")
+            plan.minutes, plan.most_trials, plan.job = minutes or plan.minutes, trials or plan.most_trials, own_job()
+            log.info(f"Resuming after {len(plan.trials)} trials and {plan.spent:.0f} s." if stored else why)
+            if plan.minutes:
+                log.info(f"The time budget is {plan.minutes:g} minutes; --minutes changes it.")
+            return _Fit(dataset, plan, run, crew, Budget(plan, started), world.device).choose_and_test()
+
         plan = crew.lead(read_choose_and_test)
         if world.from_leader(run.finished):
-            return FinishedRun(out).metrics()
+            return world.from_leader(lambda: FinishedRun(out).metrics())
         log.info("Refitting on all the data.")
         everything = {"data.split": plan.split, "data.validation": 0, "data.test": 0}
         final = make_config((plan.chosen or {}) | plan.stated | everything).resolved()

@@ -6,6 +6,7 @@ import numpy as np
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
+from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.errors import UserError
 
 # The latest events can judge a model only through the users that it has trained on.
@@ -33,19 +34,26 @@ def _obstacle(dataset: Dataset) -> str | None:
     return None
 
 
+def _read(data: Any, config: DataConfig, split: str) -> tuple[Dataset, Reading]:
+    reading = Reading()
+    return read_dataset(data, config.model_copy(update={"split": split}), reading), reading
+
+
 def read_for_fit(data: Any, config: DataConfig, stated: bool) -> tuple[Dataset, str, str]:
     """The data, its `data.split`, and a line that says why."""
 
-    def read(split: str) -> Dataset:
-        return read_dataset(data, config.model_copy(update={"split": split}))
+    def chosen(split: str, why: str, read: tuple[Dataset, Reading] | None = None) -> tuple[Dataset, str, str]:
+        dataset, reading = read or _read(data, config, split)
+        reading.announce()
+        return dataset, split, f"Holding out {_HELD_OUT[split]}, {why}."
 
     if stated:
-        return read(config.split), config.split, f"Holding out {_HELD_OUT[config.split]}, as data.split says."
+        return chosen(config.split, "as data.split says")
     try:
-        dataset = read("time")
-        obstacle = _obstacle(dataset)
+        by_time = _read(data, config, "time")
+        if not (obstacle := _obstacle(by_time[0])):
+            return chosen("time", "because the log has times and returning users", by_time)
+        del by_time
     except UserError:  # the other reading repeats it, unless it is about the times
         obstacle = "the log has no usable times (data.split=time would say why)"
-    if obstacle:
-        return read("random"), "random", f"Holding out {_HELD_OUT['random']}, because {obstacle}."
-    return dataset, "time", f"Holding out {_HELD_OUT['time']}, because the log has times and returning users."
+    return chosen("random", f"because {obstacle}")

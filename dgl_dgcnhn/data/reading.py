@@ -1,0 +1,47 @@
+"""What was decided on the way from files to pairs."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+
+def a_few(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+@dataclass
+class Reading:
+    dropped: Counter[str] = field(default_factory=Counter)  # rows, by reason
+    files: dict[str, list[str]] = field(default_factory=dict)  # by the split that they fix, or under "all"
+    skipped: list[str] = field(default_factory=list)
+    columns: dict[str, list[str]] = field(default_factory=dict)  # by role: its name in the files, which may differ
+    ignored: list[str] = field(default_factory=list)
+    examples: dict[str, list[str]] = field(default_factory=dict)  # of ids, by node type
+    warnings: list[str] = field(default_factory=list)
+
+    def took(self, names: Sequence[str], found: dict[str, int]) -> None:
+        for role, at in found.items():
+            self.columns[role] = list(dict.fromkeys([*self.columns.get(role, []), names[at]]))
+        others = (name for at, name in enumerate(names) if name and at not in found.values())
+        self.ignored = list(dict.fromkeys([*self.ignored, *others]))
+
+    def decisions(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "dropped"}
+
+    def warn(self) -> None:
+        for warning in dict.fromkeys(self.warnings):
+            log.warning("Warning: %s", warning)
+
+    def announce(self) -> None:
+        files = "; ".join(a_few(names) + f" as {split}" * (split != "all") for split, names in self.files.items())
+        roles = [
+            f"{role} from {a_few(list(map(repr, names)))}"
+            + (f", such as {self.examples[role][0][:40]!r}" if role in self.examples else "")
+            for role, names in self.columns.items()
+        ]
+        log.info("Read %s: %s.", files or "a table", "; ".join(roles))
+        self.warn()

@@ -1,0 +1,108 @@
+"""A run's finished model: how it is replaced in one step, and how a reader gets exactly one.
+
+metrics.json is the pointer. It names its model by id, and replacing it is the step. The model that it names is whole by
+then, either in model/ or still in the staging folder, from where it moves to model/ next.
+"""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.checkpoints import Epoch
+from dgl_dgcnhn.store.dataset import NODE_TYPES, ids_file
+from dgl_dgcnhn.store.model import INFO_FILE, ModelInfo, StoredModel
+from dgl_dgcnhn.store.runs import Metrics, RunFolder, RunInfo
+
+
+def _folder_of(run: RunFolder, metrics: Metrics) -> Path:
+    for folder in (run.model_folder, files.staging_path(run.model_folder)):
+        with suppress(files.DamagedFile):
+            if files.read_record(folder / INFO_FILE, ModelInfo).id == metrics.get("model"):
+                return folder
+    return run.model_folder
+
+
+def _move_in(run: RunFolder) -> None:
+    folder = run.model_folder.resolve()
+    if folder.exists():
+        # Kept for one more round, since on NFS a removed file vanishes even under a reader that has it open.
+        previous = folder.with_name(f".{folder.name}.previous")
+        files.remove(previous)
+        folder.rename(previous)
+    files.staging_path(folder).rename(folder)
+
+
+def publish_model(run: RunFolder, metrics: Metrics) -> None:
+    """Of the model in the staging folder, which gets its own copy of all else that its readers need."""
+    staging = files.staging_path(run.model_folder)
+    with files.writing(run.model_folder):
+        for file in (run.info_file, run.history_file, *(ids_file(run.path, ntype) for ntype in NODE_TYPES)):
+            shutil.copyfile(file, staging / file.name)
+        files.sync(staging)
+        files.write_record(run.metrics_file, metrics)
+        _move_in(run)
+
+
+def settle(run: RunFolder) -> None:
+    """Ends the move of a writer that was killed after the step. The caller holds the lock."""
+    with suppress(files.DamagedFile), files.writing(run.model_folder):
+        if _folder_of(run, files.read_record(run.metrics_file, Metrics)) != run.model_folder:
+            _move_in(run)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        return (status := path.stat()).st_ino, status.st_ctime_ns
+    except OSError:
+        return None
+
+
+class FinishedRun(RunFolder):
+    """One whole model, as it was when this was made."""
+
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(path)
+        while True:
+            before, opened = self._state(), files.read_now(self._open)
+            if self._state() == before:
+                return opened()
+
+    def _state(self) -> list[tuple[int, int] | None]:
+        return [_identity(self.metrics_file), _identity(self.model_folder)]
+
+    def _read_metrics(self) -> Metrics:
+        self._require(self.metrics_file)
+        return files.read_record(self.metrics_file, Metrics)
+
+    def _require(self, path: Path) -> None:
+        if not path.exists():
+            command = "fit" if self.plan_file.exists() else "train"
+            raise UserError(f"The run in {self.path} has not finished. Continue it with `dgcnhn {command} --resume`.")
+
+    def _open(self) -> None:
+        super().info()
+        self._metrics, folder = files.read_now(self._read_metrics), self.model_folder
+        with suppress(UserError):  # version 1 served its last model without metrics while it was resumed
+            folder = _folder_of(self, self._metrics())
+        self._require(folder)
+        self.model = StoredModel(folder)
+        own = RunFolder(folder if RunFolder(folder).exists() else self.path)  # version 1 has no copies
+        self._info, self._history = own.info(), files.read_now(own.history)
+        self._ids = {ntype: own.ids(ntype) for ntype in NODE_TYPES}
+        self.summary, self.config = self._info.summary, self.model.config
+
+    def info(self) -> RunInfo:
+        return self._info
+
+    def ids(self, ntype: str) -> pa.Array:
+        return self._ids[ntype]
+
+    def history(self) -> list[Epoch]:
+        return self._history()
+
+    def metrics(self) -> Metrics:
+        return self._metrics()
