@@ -137,11 +137,11 @@ def _without_header(path: Path, lines: list[str], skip: int, delimiter: str, con
         return table
     if _item_comes_first(rows):
         raise _give_the_order(path, "its items seem to come first", lines, ",".join(["item", "user", *names[2:4]]))
-    if delimiter == "::" or _looks_like_movielens(rows):
+    if (delimiter == "::" and width > 1 and len(rows[0]) > 1) or _looks_like_movielens(rows):
         return replace(table, guessed=delimiter not in ("::", "\t"))
 
     numbered = [all(field.isdigit() for field in row[:2]) for row in rows]
-    unknown_header = not numbered[0] and (
+    unknown_header = not re.fullmatch(r"[\d\s]+", " ".join(rows[0][:2])) and (
         plain_suffix(path) in (".csv", ".tsv") or (len(rows) > 1 and all(numbered[1:]))
     )
     if config.user_column or config.item_column or delimiter not in (SPACES, "\t") or unknown_header:

@@ -167,5 +167,5 @@ def test_every_row_of_a_damaged_file_is_kept_or_counted(seed, tmp_path):
     )
     rng.shuffle(rows)
     (tmp_path / "a.csv").write_text("\n".join(["user,item,time,rating", *rows, ""]), encoding="utf-8")
-    dataset = read_dataset(tmp_path / "a.csv", DataConfig(split="time", min_rating=2, k_core=rng.choice([0, 4])))
+    dataset = read_dataset(tmp_path / "a.csv", DataConfig(split="time", min_rating=2, k_core=rng.choice([0, 3])))
     assert len(pairs_of(dataset)) + sum(dataset.dropped.values()) == len(rows)

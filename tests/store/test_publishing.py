@@ -43,10 +43,11 @@ def test_a_thousand_loads_during_retraining_each_get_one_whole_model(events, tmp
     assert loaded <= written and len(loaded) >= 10
 
 
-def test_a_loaded_recommender_never_changes(events, run, tmp_path):
+def test_a_loaded_recommender_never_changes(events, tmp_path):
     def answers(model):
         return model.fold_in(["i1", "i2"]), model.recommend(), model.similar("i1"), model.metrics
 
+    dgl_dgcnhn.train(events, run := tmp_path / "first", settings=QUICK | {"data.validation": 0})
     unused = dgl_dgcnhn.load(copy := shutil.copytree(run, tmp_path / "run"))
     for epochs in (5, 6):
         newer = dgl_dgcnhn.train(events, copy, settings={"train.epochs": epochs}, resume=True)
