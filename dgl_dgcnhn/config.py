@@ -150,6 +150,9 @@ class TrainConfig(Section):
     negatives: Count | None = None
     """drawn for each slot. `bpr` takes the highest-scoring one, and draws 1 by default; `softmax` takes all, and
     draws 32"""
+    attention_gradient: bool = True
+    """`false` holds the attention's weights constant in backward: a faster step, and memory that doesn't grow with
+    depth, for a little recall. See [Training](training.md#holding-the-attention-constant)"""
     user_power: Annotated[float, Field(ge=0, le=1)] = 0.0
     """a user is drawn in proportion to this power of its degree, rounded to a whole number; 1 draws pairs alike"""
     seed: Seed = 0
@@ -209,6 +212,8 @@ class EvalConfig(Section):
     """list lengths for the test metrics"""
     monitor: Annotated[str, Field(pattern=r"^(recall|ndcg)@[1-9][0-9]{0,8}$")] = "recall@20"
     """`recall@K` or `ndcg@K`; picks the best epoch"""
+    validation_users: Annotated[int, Field(ge=0)] = 32_768
+    """past this many, validation during training ranks a fixed sample of users; 0 ranks all. The test ranks all"""
 
     @property
     def monitor_k(self) -> int:
@@ -253,6 +258,12 @@ class Config(Section):
     blend: BlendConfig = BlendConfig()
     eval: EvalConfig = EvalConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+
+    @model_validator(mode="after")
+    def _learned_weights_can_learn(self) -> Self:
+        if self.model.mixing == "learned" and not self.train.attention_gradient:
+            raise ValueError("model.mixing=learned learns through the attention. Use train.attention_gradient=true")
+        return self
 
     @property
     def l2(self) -> float:

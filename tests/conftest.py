@@ -77,8 +77,8 @@ def cli(capsys):
 
 @pytest.fixture
 def wrong_gradient(monkeypatch):
-    backward = cpu.hybrid_backward
-    monkeypatch.setattr(cpu, "hybrid_backward", lambda *arguments: [1.01 * grad for grad in backward(*arguments)])
+    factors = cpu.backward_factors
+    monkeypatch.setattr(cpu, "backward_factors", lambda *arguments: 1.01 * factors(*arguments))
 
 
 @pytest.fixture(scope="session")

@@ -6,12 +6,12 @@ import torch
 from support import awkward_matrix, by_id, model_of, trainer_of
 
 
-def network_errors(model, runtime=None, device="cpu", matrix=None):
+def network_errors(model, runtime=None, device="cpu", matrix=None, held=False):
     """The relative errors of the output, the table's gradient and any dense weights' gradients."""
     matrix = awkward_matrix() if matrix is None else matrix
     model = {"layers": 3, "dim": 8} | model
     settings = {f"model.{k}": v for k, v in model.items()} | {f"runtime.{k}": v for k, v in (runtime or {}).items()}
-    ours = model_of(matrix, settings, device)
+    ours = model_of(matrix, settings | {"train.attention_gradient": not held}, device)
     generator = torch.Generator().manual_seed(0)
     # Large values, or the attention would stay at one half and its gradient would go unchecked.
     base = {
@@ -25,7 +25,7 @@ def network_errors(model, runtime=None, device="cpu", matrix=None):
     dense = list(ours.network.parameters())
     weights = [weight.detach().cpu().double().requires_grad_() for weight in dense]
     variant = {key: value for key, value in model.items() if key != "dim"}
-    expected = reference.network(reference.square(matrix), exact, weights=weights, **variant)
+    expected = reference.network(reference.square(matrix), exact, weights=weights, held=held, **variant)
     expected.backward(upstream.double())
     pairs = [(out, expected), (by_id(ours, {t: x.grad for t, x in base.items()}), exact.grad)]
     if dense:
@@ -58,7 +58,8 @@ def training_errors(settings, device="cpu", steps=3, matrix=None):
         batch = trainer._sampler.draw(torch.tensor(step, device=device))
         users, items = user_id[batch.users.cpu()], len(matrix) + item_id[batch.items.cpu()]
         table = dense_table()
-        final, norms = reference.network(links, table, 2), table.square().sum(1)
+        final = reference.network(links, table, 2, held=not settings.get("train.attention_gradient", True))
+        norms = table.square().sum(1)
         scores = (final[users, None] * final[items]).sum(2)
         if settings.get("train.loss") == "softmax":
             fit, negative_norms = -scores.log_softmax(1)[:, 0], norms[items[:, 1:]].mean(1)

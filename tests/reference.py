@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 
-def layer(links, h, norms=("left", "symmetric"), mixing="attention", residual=True, left_bias=0.0, weights=None):
-    """`links` is the square, symmetric 0/1 matrix of users and then items."""
+def layer(links, h, norms=("left", "symmetric"), mixing="attention", residual=True, left_bias=0.0, weights=None, held=False):
+    """`links` is the square, symmetric 0/1 matrix of users and then items. `held` detaches the attention."""
     degree = links.sum(1).clamp(min=1)
     matrices = {
         "left": links / degree[:, None],
@@ -23,7 +23,7 @@ def layer(links, h, norms=("left", "symmetric"), mixing="attention", residual=Tr
     else:
         z = evidence.mean(2, keepdim=True)
     bias = torch.tensor([left_bias * (norm == "left") for norm in norms], dtype=h.dtype)
-    mixed = ((z + bias[:, None, None]).softmax(0) * aggregates).sum(0)
+    mixed = (((z.detach() if held else z) + bias[:, None, None]).softmax(0) * aggregates).sum(0)
     return h + mixed if residual else mixed
 
 

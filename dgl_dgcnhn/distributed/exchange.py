@@ -25,6 +25,24 @@ class Exchange:
         world.all_to_all(requests, positions, self.send_counts, self.receive_counts)
         self.send_rows = requests.long() - offsets[world.rank]
 
+    def receive(self, table: torch.Tensor, into: torch.Tensor, wire: torch.dtype) -> None:
+        """Without autograd: fills `into` with the requested rows, which travel as `wire`."""
+        outgoing = buffers.empty(table, len(self.send_rows), table.shape[1])
+        outgoing = buffers.cast(torch.index_select(table, 0, self.send_rows, out=outgoing), wire)
+        incoming = into if into.dtype == wire and into.is_contiguous() else buffers.empty(into, dtype=wire)
+        self.world.all_to_all(incoming, outgoing, self.receive_counts, self.send_counts)
+        if incoming is not into:
+            into.copy_(incoming)
+
+    def send_home(self, grad: torch.Tensor, total: torch.Tensor, wire: torch.dtype) -> None:
+        """The reverse: adds each requested row's `grad` to its owner's `total`."""
+        incoming = buffers.empty(grad, len(self.send_rows), grad.shape[1], dtype=wire)
+        self.world.all_to_all(incoming, buffers.cast(grad, wire).contiguous(), self.send_counts, self.receive_counts)
+        incoming = buffers.cast(incoming, grad.dtype)
+        # One peer names a row at most once, so peer by peer the sums have a fixed order on a GPU too.
+        for rows, values in zip(self.send_rows.split(self.send_counts), incoming.split(self.send_counts), strict=True):
+            total.index_add_(0, rows, values)
+
     def fetch(self, table: torch.Tensor) -> torch.Tensor:
         """The requested rows."""
         return _Fetch.apply(table, self, False, table.dtype)
@@ -39,26 +57,15 @@ class _Fetch(torch.autograd.Function):
     def forward(ctx: Any, table: torch.Tensor, plan: Exchange, keep: bool, wire: torch.dtype) -> torch.Tensor:
         kept, dim = len(table) if keep else 0, table.shape[1]
         ctx.state = plan, keep, wire, len(table)
-        outgoing = torch.index_select(table, 0, plan.send_rows, out=buffers.empty(table, len(plan.send_rows), dim))
-        outgoing = buffers.cast(outgoing, wire)
         out = buffers.empty(table, kept + sum(plan.receive_counts), dim)
         out[:kept] = table[:kept]
-        incoming = out[kept:] if wire == table.dtype else buffers.empty(out[kept:], dtype=wire)
-        plan.world.all_to_all(incoming, outgoing, plan.receive_counts, plan.send_counts)
-        if wire != table.dtype:
-            out[kept:] = incoming
+        plan.receive(table, out[kept:], wire)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         plan, keep, wire, owned = ctx.state
-        outgoing = buffers.cast(grad[owned if keep else 0 :].contiguous(), wire)
-        incoming = buffers.empty(grad, len(plan.send_rows), grad.shape[1], dtype=wire)
-        plan.world.all_to_all(incoming, outgoing, plan.send_counts, plan.receive_counts)
         total = buffers.empty(grad, owned, grad.shape[1])
         total = total.copy_(grad[:owned]) if keep else total.zero_()
-        incoming = buffers.cast(incoming, grad.dtype)
-        # One peer names a row at most once, so peer by peer the sums have a fixed order on a GPU too.
-        for rows, values in zip(plan.send_rows.split(plan.send_counts), incoming.split(plan.send_counts), strict=True):
-            total.index_add_(0, rows, values)
+        plan.send_home(grad[owned if keep else 0 :], total, wire)
         return total, None, None, None

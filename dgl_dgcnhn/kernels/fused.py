@@ -9,11 +9,11 @@ from torch.autograd.function import once_differentiable
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Norm
 from dgl_dgcnhn.graph.relation import Relation
-from dgl_dgcnhn.kernels.interface import kernels_for
+from dgl_dgcnhn.kernels.interface import LayerOutputs, OwnTerms, Shares, kernels_for
 from dgl_dgcnhn.kernels.norms import POWERS
 
 
-def _padded(x: torch.Tensor) -> torch.Tensor:
+def padded(x: torch.Tensor) -> torch.Tensor:
     """Zero columns change no sum, and let the kernels work in whole vectors."""
     if x.dtype != torch.float32:
         raise TypeError(f"The fused kernels take float32, not {x.dtype}. Convert it, or use kernel='stock'.")
@@ -21,46 +21,53 @@ def _padded(x: torch.Tensor) -> torch.Tensor:
     return (F.pad(x, (0, missing)) if missing else x).contiguous()
 
 
-def _trimmed(x: torch.Tensor, dim: int) -> torch.Tensor:
+def trimmed(x: torch.Tensor, dim: int) -> torch.Tensor:
     return x if x.shape[1] == dim else x[:, :dim].contiguous()
+
+
+def hybrid_into(
+    relation: Relation, x: torch.Tensor, h: torch.Tensor, to: LayerOutputs, shares: Shares, residual: bool, bias: float,
+    dim: int,
+) -> torch.Tensor:  # fmt: skip
+    """The paper's layer, without autograd: both normalizations from one read of each neighbour, mixed by attention."""
+    kernels_for(x.device).hybrid_forward(relation, x, h, to, shares, residual, bias, dim)
+    return to.rows
 
 
 class _Hybrid(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, h_src: torch.Tensor, h_dst: torch.Tensor, relation: Relation, residual: bool, bias: float,
-        wire: torch.dtype, dim: int,
+        ctx: Any, h_src: torch.Tensor, h: torch.Tensor, relation: Relation, residual: bool, bias: float,
+        wire: torch.dtype, exact: bool, dim: int,
     ) -> torch.Tensor:  # fmt: skip
-        x = buffers.cast(h_src, wire)
-        out, diff, alpha = kernels_for(x.device).hybrid_forward(relation, x, h_dst, residual, bias, dim)
-        ctx.save_for_backward(h_dst, diff, alpha)
-        ctx.state = relation, residual, dim
-        return out
+        to = LayerOutputs(buffers.empty(h), buffers.empty(h, len(h)), buffers.empty(h, dtype=wire) if exact else None)
+        ctx.save_for_backward(h if exact else None, to.diff, to.alpha)
+        ctx.state = relation, residual, wire, dim
+        return hybrid_into(relation, buffers.cast(h_src, wire), h, to, (0, 0, 0), residual, bias, dim)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        relation, residual, dim = ctx.state
-        h, diff, alpha = ctx.saved_tensors
-        grads = kernels_for(grad.device).hybrid_backward(relation, grad.contiguous(), h, diff, alpha, residual, dim)
-        return *grads, None, None, None, None, None
+        (relation, residual, wire, dim), (h, diff, alpha) = ctx.state, ctx.saved_tensors
+        kernels, grad = kernels_for(grad.device), grad.contiguous()
+        factors = kernels.backward_factors(relation, alpha, grad, diff, dim)
+        grad_src = buffers.empty(grad, len(relation.outgoing), grad.shape[1])
+        messages = buffers.cast(grad, wire), h if h is None else buffers.cast(h, wire)
+        kernels.hybrid_backward(relation, factors, *messages, OwnTerms(), 1, grad_src, None)
+        grad_dst = grad if residual else None
+        if diff is not None:
+            grad_dst = torch.mul(diff, factors[:, 3:], out=buffers.empty(grad))
+            grad_dst = grad_dst.add_(grad) if residual else grad_dst
+        return grad_src, grad_dst, None, None, None, None, None, None
 
 
 def hybrid_attention(
-    relation: Relation, h_src: torch.Tensor, h_dst: torch.Tensor, residual: bool, bias: float, wire: torch.dtype
-) -> torch.Tensor:
-    """The paper's layer: left and symmetric normalization from one read of each neighbour, mixed by attention."""
+    relation: Relation, h_src: torch.Tensor, h_dst: torch.Tensor, residual: bool, bias: float, wire: torch.dtype,
+    exact: bool,
+) -> torch.Tensor:  # fmt: skip
+    """`hybrid_into` as one differentiable operator. Unless it is `exact`, backward holds the attention constant."""
     dim = h_dst.shape[1]
-    return _trimmed(_Hybrid.apply(_padded(h_src), _padded(h_dst), relation, residual, bias, wire, dim), dim)
-
-
-def hybrid_with_weight(
-    relation: Relation, h_src: torch.Tensor, h_dst: torch.Tensor, residual: bool, bias: float, wire: torch.dtype
-) -> torch.Tensor:
-    """`hybrid_attention` without a gradient, and with the weight of left as one more column."""
-    dim, x = h_dst.shape[1], buffers.cast(_padded(h_src), wire)
-    out, _, alpha = kernels_for(x.device).hybrid_forward(relation, x, _padded(h_dst), residual, bias, dim)
-    return torch.cat([out[:, :dim], alpha[:, None]], 1)
+    return trimmed(_Hybrid.apply(padded(h_src), padded(h_dst), relation, residual, bias, wire, exact, dim), dim)
 
 
 def _edge_weights(relation: Relation, norms: tuple[Norm, ...], backward: bool) -> torch.Tensor:
@@ -99,8 +106,8 @@ def average(
     wire: torch.dtype,
 ) -> torch.Tensor:  # fmt: skip
     """The mean of the normalizations' aggregates, as one weighted SpMM."""
-    out = _Average.apply(_padded(h_src), _padded(h_dst) if residual else None, relation, norms, wire)
-    return _trimmed(out, h_src.shape[1])
+    out = _Average.apply(padded(h_src), padded(h_dst) if residual else None, relation, norms, wire)
+    return trimmed(out, h_src.shape[1])
 
 
 class _PairScores(torch.autograd.Function):
@@ -121,4 +128,4 @@ def pair_scores(
     user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor
 ) -> torch.Tensor:
     """`out[b, n] = user_rows[users[b]] . item_rows[items[b, n]]`, for int32 indices."""
-    return _PairScores.apply(_padded(user_rows), _padded(item_rows), users, items.contiguous())
+    return _PairScores.apply(padded(user_rows), padded(item_rows), users, items.contiguous())

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import sysconfig
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Protocol
@@ -15,6 +16,30 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.relation import Adjacency, Relation
 
 
+@dataclass(frozen=True)
+class LayerOutputs:
+    """Where a layer's kernel writes, with a row for each destination. It skips those that are None."""
+
+    rows: Tensor  # the output; may be the input `h` itself
+    alpha: Tensor  # the weight of left
+    diff: Tensor | None = None  # left - sym, which only the attention's gradient needs
+    wire: Tensor | None = None  # a copy of the output, for the next layer to gather
+    total: Tensor | None = None  # becomes itself, `h` and the output, each times its share
+
+
+Shares = tuple[float, float, float]  # with a first one of 0, `total` is not read
+
+
+@dataclass(frozen=True)
+class OwnTerms:
+    """What the first sources add to their gathered gradient, because they are also destinations."""
+
+    grad: Tensor | None = None  # of their output, which the residual passes on
+    of_mean: Tensor | None = None  # the gradient of the mean over layers
+    diff: Tensor | None = None  # it counts c times, by their own `factors`
+    factors: Tensor | None = None
+
+
 class Kernels(Protocol):
     """Tables are contiguous, with a multiple of `COLUMN_MULTIPLE` columns; `dim` counts those before padding."""
 
@@ -22,14 +47,25 @@ class Kernels(Protocol):
     def COLUMN_MULTIPLE(self) -> int: ...
 
     def hybrid_forward(
-        self, relation: Relation, x: Tensor, h: Tensor, residual: bool, bias: float, dim: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """From the sources' `x` and the destinations' `h`: the output, left - sym, and the weight of left."""
+        self, relation: Relation, x: Tensor, h: Tensor, to: LayerOutputs, shares: Shares, residual: bool, bias: float,
+        dim: int,
+    ) -> None:  # fmt: skip
+        """One layer, from the sources' `x` and the destinations' `h`."""
+
+    def backward_factors(
+        self, relation: Relation, alpha: Tensor, grad: Tensor, diff: Tensor | None, dim: int
+    ) -> Tensor:
+        """For each destination, with s = 1 / sqrt(degree): a s^2 and (1 - a) s; with `diff` also s and c."""
 
     def hybrid_backward(
-        self, relation: Relation, grad: Tensor, h: Tensor, diff: Tensor, alpha: Tensor, residual: bool, dim: int
-    ) -> tuple[Tensor, Tensor]:
-        """The gradients of the sources and of the destinations."""
+        self, relation: Relation, factors: Tensor, grad: Tensor, h: Tensor | None, own: OwnTerms, scale: float,
+        out: Tensor, wire: Tensor | None,
+    ) -> None:  # fmt: skip
+        """The sources' gradient times `scale`, into `out` and `wire`. Without `h`, the attention is held constant.
+
+        A source v receives from each of its destinations
+            (a s^2 + (1 - a) s s_v) grad + c s (s - s_v) (1 + h)
+        """
 
     def weighted_sum(self, rows: Adjacency, weights: Tensor, x: Tensor, start: Tensor | None) -> Tensor:
         """`start`, plus for each row the sum of its neighbours' rows of `x` times their edges' weights."""

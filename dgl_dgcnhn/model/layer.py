@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Config, Kernel, Mixing, Norm, Precision, make_config
 from dgl_dgcnhn.graph.foreign import as_shard
 from dgl_dgcnhn.graph.shard import EdgeType, Embeddings, Shard
+from dgl_dgcnhn.kernels.fused import padded, trimmed
+from dgl_dgcnhn.kernels.interface import LayerOutputs
 from dgl_dgcnhn.kernels.norms import POWERS, WIRE
 from dgl_dgcnhn.model.messages import (
     average_reduce,
@@ -16,17 +19,10 @@ from dgl_dgcnhn.model.messages import (
     hybrid_message,
     hybrid_reduce,
     stock_reduce,
-    weighing_reduce,
+    reduce_into,
+    update,
 )
 from dgl_dgcnhn.model.mixing import Mixer
-
-
-def _update(shard: Shard, etype: EdgeType, message: Any, reduce: Any, src: torch.Tensor, dst: torch.Tensor) -> Any:
-    with shard.local_scope():
-        # Not `dstdata`, which writes to the source side when both sides share type names.
-        shard.srcnodes[etype[0]].data["h"], shard.dstnodes[etype[2]].data["h"] = src, dst
-        shard.update_all(message, reduce, etype=etype)
-        return shard.dstnodes[etype[2]].data["next"]
 
 
 class Layer(nn.Module):
@@ -34,7 +30,8 @@ class Layer(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self._config, self._mixer = config.model, Mixer(config.model)
+        self._config, self._exact = config.model, config.train.attention_gradient
+        self._mixer = Mixer(config.model, self._exact)
         self._fused, self._wire = config.runtime.kernel != "stock", WIRE[config.runtime.precision]
 
     def _fused_reduce(self) -> Any:
@@ -43,14 +40,14 @@ class Layer(nn.Module):
         if self._mixer.is_average:
             return average_reduce(config.norms, config.residual, self._wire)
         if config.is_hybrid:
-            return hybrid_reduce(config.residual, config.left_bias, self._wire)
+            return hybrid_reduce(config.residual, config.left_bias, self._wire, self._exact)
         return None
 
     def _aggregates(self, shard: Shard, etype: EdgeType, src: torch.Tensor, dst: torch.Tensor) -> list[torch.Tensor]:
         norms = self._config.norms
         if self._fused:
             reduces = [average_reduce((norm,), False, self._wire) for norm in norms]
-            return [_update(shard, etype, hybrid_message, reduce, src, dst) for reduce in reduces]
+            return [update(shard, etype, hybrid_message, reduce, src, dst) for reduce in reduces]
 
         def scaled(x: torch.Tensor, rsqrt: torch.Tensor, power: int) -> torch.Tensor:
             return x * rsqrt[:, None] ** power if power else x
@@ -61,7 +58,7 @@ class Layer(nn.Module):
         # All normalizations ride in one wide message.
         wide = torch.cat([scaled(src, relation.src_rsqrt, POWERS[norm][0]) for norm in norms], 1)
         if len(relation.incoming.indices):
-            sums = _update(shard, etype, copy_message, stock_reduce(shard.device), wide, dst)
+            sums = update(shard, etype, copy_message, stock_reduce(shard.device), wide, dst)
         else:  # The stock operators fail without edges. The empty sum keeps this rank in the backward collectives.
             sums = wide[:0].sum(0).expand(len(dst), -1)
         pairs = zip(sums.chunk(len(norms), 1), norms, strict=True)
@@ -71,7 +68,7 @@ class Layer(nn.Module):
         if src.dim() != 2 or src.shape[1:] != dst.shape[1:]:
             raise ValueError(f"Features must be [nodes, dim] of one dim, not {list(src.shape)} and {list(dst.shape)}.")
         if self._fused and (reduce := self._fused_reduce()):
-            return _update(shard, etype, hybrid_message, reduce, src, dst)
+            return update(shard, etype, hybrid_message, reduce, src, dst)
         return self._mixer(self._aggregates(shard, etype, src, dst), dst)
 
     def forward(self, shard: Shard, features: tuple[Embeddings, Embeddings]) -> Embeddings:
@@ -89,9 +86,10 @@ class Layer(nn.Module):
                 out[ntype] = self._relation(shard, etype, src, dst)
                 weights[ntype] = dst.new_full((len(dst), len(config.norms)), 1 / len(config.norms))
             elif self._fused and config.is_hybrid:
-                reduce = weighing_reduce(config.residual, config.left_bias, self._wire)
-                rows, left = _update(shard, etype, hybrid_message, reduce, src, dst).split(dst.shape[1], 1)
-                out[ntype], weights[ntype] = rows.contiguous(), torch.cat([left, 1 - left], 1)
+                reduce, dst = reduce_into((0, 0, 0), config.residual, config.left_bias, config.dim), padded(dst)
+                to = LayerOutputs(buffers.empty(dst), buffers.empty(dst, len(dst)))
+                rows = update(shard, etype, hybrid_message, reduce, buffers.cast(padded(src), self._wire), dst, to)
+                out[ntype], weights[ntype] = trimmed(rows, config.dim), torch.stack([to.alpha, 1 - to.alpha], 1)
             else:
                 aggregates = self._aggregates(shard, etype, src, dst)
                 out[ntype], weights[ntype] = self._mixer(aggregates, dst), self._mixer.weights(aggregates, dst)
@@ -110,8 +108,7 @@ class HybridConv(Layer):
     a dict by node type, a tensor if there is one type, or a (source, destination) pair. A block needs the whole
     graph's degrees in `ndata["degree"]`. The result has a row for each destination node.
 
-    The arguments mean what the `model.*` and `runtime.*` settings of those names do. Only learned mixing has
-    parameters, and only it needs `dim`.
+    The arguments mean what the settings of those names do. Only learned mixing has parameters, and only it needs `dim`.
     """
 
     def __init__(
@@ -124,13 +121,14 @@ class HybridConv(Layer):
         left_bias: float = 0.0,
         kernel: Kernel = "auto",
         precision: Precision = "float32",
+        attention_gradient: bool = True,
     ) -> None:
         if mixing == "learned" and dim is None:
             raise ValueError("Learned mixing has weights of the embedding's width. Pass dim.")
         model = {"dim": dim or 1, "norms": norms, "mixing": mixing, "residual": residual, "left_bias": left_bias}
         config = make_config(
             {f"model.{key}": value for key, value in model.items()}
-            | {"runtime.kernel": kernel, "runtime.precision": precision}
+            | {"runtime.kernel": kernel, "runtime.precision": precision, "train.attention_gradient": attention_gradient}
         )
         super().__init__(config)
 

@@ -14,21 +14,25 @@ class Mixer(nn.Module):
     average:   z = 0
     """
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, exact: bool = True) -> None:
+        """Unless it is `exact`, backward holds the weights constant."""
         super().__init__()
-        self.config = config
+        self.config, self.exact = config, exact
         self.is_average = config.mixing == "average" or len(config.norms) == 1
         self.scorer = None
         if config.mixing == "learned" and not self.is_average:
             hidden, out = nn.Linear(config.dim, config.dim, bias=False), nn.Linear(config.dim, 1, bias=False)
             self.scorer = nn.Sequential(hidden, nn.LeakyReLU(), out)
 
+    def _held(self, weights: torch.Tensor) -> torch.Tensor:
+        return weights if self.exact else weights.detach()
+
     def weights(self, aggregates: list[torch.Tensor], h: torch.Tensor) -> torch.Tensor:
         """[nodes, normalizations], where they are not a plain average's."""
         gate = 1 + h
         z = [(x * gate).mean(1, keepdim=True) if self.scorer is None else self.scorer(x * gate) for x in aggregates]
         z[0] = z[0] + self.config.left_bias
-        return torch.cat(z, 1).softmax(1)
+        return self._held(torch.cat(z, 1).softmax(1))
 
     def forward(self, aggregates: list[torch.Tensor], h: torch.Tensor) -> torch.Tensor:
         if self.is_average:
@@ -37,7 +41,7 @@ class Mixer(nn.Module):
             # A softmax of two is a sigmoid of their difference, which takes fewer passes over the rows.
             diff = aggregates[0] - aggregates[1]
             weight = torch.sigmoid((diff * (1 + h)).mean(1, keepdim=True) + self.config.left_bias)
-            out = torch.addcmul(aggregates[1], weight, diff)
+            out = torch.addcmul(aggregates[1], self._held(weight), diff)
         else:
             terms = [w * x for w, x in zip(self.weights(aggregates, h).split(1, 1), aggregates, strict=True)]
             out = sum(terms[1:], terms[0])

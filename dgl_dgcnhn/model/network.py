@@ -14,6 +14,7 @@ from dgl_dgcnhn.graph.shard import Embeddings, Shard
 from dgl_dgcnhn.kernels.norms import WIRE
 from dgl_dgcnhn.model.layer import Layer
 from dgl_dgcnhn.model.readout import Readout
+from dgl_dgcnhn.model.stack import is_stacked, stack
 
 
 class Network(nn.Module):
@@ -22,6 +23,7 @@ class Network(nn.Module):
         model, runtime = config.model, config.runtime
         self.layers = nn.ModuleList(Layer(config) for _ in range(model.layers))
         self.holistic, self.wire = model.holistic, WIRE[runtime.precision]
+        self.config, self.stacked = config, is_stacked(config)
         key = stream_key(config.train.seed, Stream.DENSE_WEIGHTS)
         for number, weight in enumerate(self.parameters()):
             values = keyed_uniform(key ^ number, np.arange(len(weight)), model.dim, math.sqrt(6 / sum(weight.shape)))
@@ -29,6 +31,8 @@ class Network(nn.Module):
 
     def forward(self, shard: Shard, h: Embeddings) -> Embeddings:
         """From layer 0, the mean of layers 0..L for the nodes that this rank owns: [owned, dim] per node type."""
+        if self.stacked:
+            return stack(shard, h, self.config)
         readout = Readout(h, self.holistic)
         for layer in self.layers:
             h = layer(shard, (shard.with_halo(h, self.wire), h))

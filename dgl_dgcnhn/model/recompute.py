@@ -29,7 +29,7 @@ class RecomputingNetwork(Network):
 
     def forward(self, shard: Shard, h: Embeddings) -> Embeddings:
         layers, span, total = list(self.layers), recompute_span(len(self.layers)), h
-        if not layers or not torch.is_grad_enabled():
+        if self.stacked or not layers or not torch.is_grad_enabled():
             return super().forward(shard, h)
         for start in range(0, len(layers), span):
             arguments = shard, layers[start : start + span], h["user"], h["item"]

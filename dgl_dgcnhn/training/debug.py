@@ -73,6 +73,7 @@ def _describe_layers(model: LocalModel) -> None:
 
 def _watch(loop: Loop) -> None:
     progress, tables, layers = loop.progress, loop.model.mode.tables, loop.model.network.layers
+    loop.model.network.stacked = False  # so that each layer has an output and a gradient to watch
 
     def check(what: str, values: torch.Tensor) -> None:
         if not values.isfinite().all():

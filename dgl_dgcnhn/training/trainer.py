@@ -78,8 +78,9 @@ class Trainer:
         mode, config = self.model.mode, self.model.config
         batch = self._sampler.draw(self._step)
         base = mode.layer_zero()
-        final = dict(self._network(self.model.shard, base))
+        # First, so that its backward is the last, and its table doesn't wait through the network's.
         norms = {ntype: squared_norms(rows) for ntype, rows in base.items()}
+        final = dict(self._network(self.model.shard, base))
         batch, (final["item"], norms["item"]) = mode.with_items(batch, final["item"], norms["item"])
         return batch_loss(final, norms, batch, config.l2, config.train.loss) / config.train.batch_size
 

@@ -6,7 +6,9 @@ import torch
 from kernel_checks import network_errors
 from support import DEVICES, awkward_matrix, by_id, model_of
 
+from dgl_dgcnhn import dgl
 from dgl_dgcnhn.kernels.stock import csr_sum
+from dgl_dgcnhn.model import network
 from dgl_dgcnhn.model.losses import Batch, batch_loss
 
 KERNELS = ["fused", "stock"]
@@ -36,6 +38,33 @@ def test_every_variant_equals_dense_algebra(norms, mixing, kernel, device):
 )
 def test_depth_zero_and_the_bias_equal_dense_algebra(model, kernel):
     assert max(network_errors(model, {"kernel": kernel})) < 1e-5
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("runtime", [{}, {"precision": "bfloat16"}, {"kernel": "stock"}, {"recompute": True}], ids=str)
+@pytest.mark.parametrize("held", [False, True], ids=["exact", "held"])
+@pytest.mark.parametrize("stacked", [True, False], ids=["stacked", "by layer"])
+def test_both_gradients_equal_dense_algebra_at_every_depth(stacked, held, runtime, device, monkeypatch):
+    if not stacked:
+        monkeypatch.setattr(network, "is_stacked", lambda config: False)
+    for layers, residual, holistic in itertools.product([1, 2, 3, 4, 5], [True, False], [True, False]):
+        model = {"layers": layers, "residual": residual, "holistic": holistic, "left_bias": 0.4, "dim": 17 * layers}
+        matrix = awkward_matrix(*((30, 20) if layers % 2 else (20, 30)))
+        assert max(network_errors(model, runtime, device, matrix, held)) < (8e-3 if "precision" in runtime else 1e-5)
+
+
+def test_the_two_gradients_differ_and_any_attention_can_be_held(monkeypatch):
+    assert max(network_errors({"norms": SUBSETS[-1]}, held=True)) < 1e-5
+    monkeypatch.setattr(reference, "layer", lambda *a, layer=reference.layer, **k: layer(*a, **k | {"held": False}))
+    output, gradient = network_errors({}, held=True)
+    assert output < 1e-5 and gradient > 1e-2
+
+
+def test_every_stacked_layer_is_an_update_all_for_each_relation(monkeypatch):
+    calls, update_all = [], dgl.DGLGraph.update_all
+    monkeypatch.setattr(dgl.DGLGraph, "update_all", lambda *a, **k: calls.append(a[1].name) or update_all(*a, **k))
+    network_errors({"layers": 5}, held=True)
+    assert calls == ["u_hybrid_v"] * 10
 
 
 @pytest.mark.parametrize("model", [{"layers": 7}, {"layers": 5, "holistic": False}, {"mixing": "learned"}], ids=str)

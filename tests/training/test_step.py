@@ -14,6 +14,7 @@ from support import DEVICES, awkward_matrix, trainer_of
         {"runtime.kernel": "stock"},
         {"train.negatives": 4},
         {"train.damping": 0.9},
+        {"train.attention_gradient": False},
         {"train.loss": "softmax", "train.negatives": 9},
         {"train.loss": "softmax", "train.negatives": 1},
     ],

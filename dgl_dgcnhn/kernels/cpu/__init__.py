@@ -3,10 +3,11 @@
 from dgl_dgcnhn.kernels.cpu.draws import draw_from, draw_items
 from dgl_dgcnhn.kernels.cpu.pairs import pair_gradients, pair_scores
 from dgl_dgcnhn.kernels.cpu.simd import TILE as COLUMN_MULTIPLE
-from dgl_dgcnhn.kernels.cpu.spmm import hybrid_backward, hybrid_forward, weighted_sum
+from dgl_dgcnhn.kernels.cpu.spmm import backward_factors, hybrid_backward, hybrid_forward, weighted_sum
 
 __all__ = [
     "COLUMN_MULTIPLE",
+    "backward_factors",
     "draw_from",
     "draw_items",
     "hybrid_backward",
