@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 
-def layer(links, h, norms=("left", "symmetric"), mixing="attention", residual=True, left_bias=0.0, weights=None, held=False):
+def layer(
+    links, h, norms=("left", "symmetric"), mixing="attention", residual=True, left_bias=0.0, weights=None, held=False
+):
     """`links` is the square, symmetric 0/1 matrix of users and then items. `held` detaches the attention."""
     degree = links.sum(1).clamp(min=1)
     matrices = {

@@ -78,7 +78,8 @@ def resolve_config(data: Any, stated: Settings, resumed: Settings | None = None)
     """What the user stated, over what the parts and a resumed run fix, over the defaults."""
     fixed = DataConfig().model_dump(mode="json") | read_manifest(Path(data)).data if holds_parts(data) else {}
     of_parts = {f"data.{key}": value for key, value in fixed.items()}
-    of_run = make_config(resumed).settings() if resumed else {}
+    # A run from before the sample compares its scores over all users.
+    of_run = make_config({"eval.validation_users": 0} | resumed).settings() if resumed else {}
     config = make_config(of_run | of_parts | stated)
     if difference := _first_difference(config, of_parts):
         key, before, now = difference

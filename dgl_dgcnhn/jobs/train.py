@@ -31,6 +31,7 @@ from dgl_dgcnhn.training.loop import Loop
 from dgl_dgcnhn.training.sampler import check_drawable
 from dgl_dgcnhn.training.trainer import Trainer
 from dgl_dgcnhn.training.warm_start import WarmStart, check_compatible, without_leaks
+from dgl_dgcnhn.training.work import note_a_wasteful_batch
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,7 @@ def prepare(
 ) -> Loop:
     source = open_source(data, config, world, run.scratch_parts, partial(memory.announce, config, world))
     describe(source.summary)
+    note_a_wasteful_batch(config, sum(source.part.shape), source.summary["splits"]["train"])
     world.doing = "building the model"
     check_blend(config.blend, source.part.shape, source.part.ages is not None)
     check_drawable(source.part)
@@ -113,9 +115,9 @@ def train_and_store(
     loop = prepare(data, run, config, world, resumed, earlier)
     runtime = config.runtime
     kernel = "stock" if runtime.kernel == "stock" else "fused"
-    log.info(
-        f"Training on {world.size} x {world.device.type}: {kernel} kernel, {runtime.precision}, {runtime.parallel}."
-    )
+    held = "" if config.train.attention_gradient else ", attention held constant in backward"
+    how = f"{kernel} kernel, {runtime.precision}, {runtime.parallel}{held}"
+    log.info(f"Training on {world.size} x {world.device.type}: {how}.")
     if debug:
         debug_fit(loop, debug)
     else:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from dgl_dgcnhn.errors import UserError
@@ -38,6 +39,17 @@ class OwnTerms:
     of_mean: Tensor | None = None  # the gradient of the mean over layers
     diff: Tensor | None = None  # it counts c times, by their own `factors`
     factors: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ItemBlock:
+    """Items to rank. A user's score for one is `scale * (user . vector) + seen @ weights + bias`."""
+
+    ids: Tensor  # int32, global
+    vectors: Tensor  # [items, dim]; perhaps of no columns
+    scale: float
+    weights: csr_array | None  # all items x all items
+    bias: Tensor
 
 
 class Kernels(Protocol):
@@ -77,6 +89,12 @@ class Kernels(Protocol):
         self, user_rows: Tensor, item_rows: Tensor, users: Tensor, items: Tensor, grad: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Of `pair_scores`, for the two tables."""
+
+    def merge_best(self, users: Tensor, seen: csr_array, block: ItemBlock, items: Tensor, scores: Tensor) -> None:
+        """Offers each user's unseen items to its list: [users, k] in no order, with -1 and -inf where it is short.
+
+        Of equal scores, the lower id stays. No score is written anywhere unless it enters a list.
+        """
 
     def draw_from(self, key: int, step: Tensor, choices: Tensor, count: int) -> Tensor:
         """One of `choices` for each slot."""

@@ -18,8 +18,8 @@ from dgl_dgcnhn.model.messages import (
     copy_message,
     hybrid_message,
     hybrid_reduce,
-    stock_reduce,
     reduce_into,
+    stock_reduce,
     update,
 )
 from dgl_dgcnhn.model.mixing import Mixer

@@ -17,6 +17,16 @@ from dgl_dgcnhn.ranking.neighbours import by_source, weights_toward
 from dgl_dgcnhn.ranking.topk import Ranker
 
 
+def sample_of_users(truth: csr_array, ids: np.ndarray, eligible: np.ndarray, most: int, world: World) -> csr_array:
+    """A collective: the rows of at most that many eligible users, chosen by their global `ids` alone."""
+    draws = mix(np.uint64(stream_key(0, Stream.JUDGED_USERS)), ids.astype(np.uint64))
+    eligible = eligible & (np.diff(truth.indptr) > 0)
+    lowest = np.sort(world.concatenate(np.sort(draws[eligible])[:most].view(np.int64)).view(np.uint64))[:most]
+    truth = truth.multiply((eligible & (draws <= lowest.max(initial=0)))[:, None]).tocsr()
+    truth.eliminate_zeros()
+    return truth
+
+
 @dataclass(frozen=True)
 class Holdout:
     """Matrices of users x items."""
@@ -32,13 +42,8 @@ class Holdout:
 
     def sampled(self, most: int, cold: bool = False) -> "Holdout":
         """With the truth of at most that many users, always the same ones. Cold users tell no two models apart."""
-        users = np.flatnonzero((np.diff(self.truth.indptr) > 0) & (cold | (np.diff(self.train.indptr) > 0)))
-        draws = mix(np.uint64(stream_key(0, Stream.JUDGED_USERS)), users.astype(np.uint64))
-        kept = np.zeros((self.truth.shape[0], 1), bool)
-        kept[users[np.argsort(draws)[:most]]] = True
-        truth = self.truth.multiply(kept).tocsr()
-        truth.eliminate_zeros()
-        return replace(self, truth=truth)
+        ids, eligible = np.arange(self.truth.shape[0]), cold | (np.diff(self.train.indptr) > 0)
+        return replace(self, truth=sample_of_users(self.truth, ids, eligible, most, World(torch.device("cpu"))))
 
     def evaluator(self, ks: Iterable[int], device: torch.device) -> Evaluator:
         return Evaluator(self.seen, self.truth, np.diff(self.train.indptr), ks, World(device))

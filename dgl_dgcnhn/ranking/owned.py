@@ -1,5 +1,6 @@
 """What ranking needs from a rank's part."""
 
+import logging
 from collections.abc import Iterable
 
 import numpy as np
@@ -10,8 +11,11 @@ from dgl_dgcnhn.config import BlendConfig
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.ranking.blend import ItemFacts, recent_counts
 from dgl_dgcnhn.ranking.evaluation import Evaluator
+from dgl_dgcnhn.ranking.holdout import sample_of_users
 from dgl_dgcnhn.ranking.neighbours import by_source, weights_toward
 from dgl_dgcnhn.store.parts import Nodes, Part
+
+log = logging.getLogger(__name__)
 
 LEAKED = "leaked"  # beside a part's valid and test: pairs that left them, because a warm start had learned them
 
@@ -35,8 +39,12 @@ def seen_before(part: Part, split: str) -> csr_array:
     return sum(known, train_pairs(part))
 
 
-def evaluator_of(part: Part, split: str, ks: Iterable[int], world: World) -> Evaluator:
-    return Evaluator(seen_before(part, split), held_out(part, split), part.nodes["user"].owned_degree, ks, world)
+def evaluator_of(part: Part, split: str, ks: Iterable[int], world: World, most_users: int = 0) -> Evaluator:
+    users, truth = part.nodes["user"], held_out(part, split)
+    if 0 < most_users < (count := sum(world.gather(np.count_nonzero(np.diff(truth.indptr))))):
+        log.info(f"Validation ranks a fixed sample of {most_users:,} of {count:,} users; see eval.validation_users.")
+        truth = sample_of_users(truth, users.owned_ids, np.ones(users.owned, bool), most_users, world)
+    return Evaluator(seen_before(part, split), truth, users.owned_degree, ks, world)
 
 
 def all_rows(owned_ids: np.ndarray, owned: csr_array, world: World) -> csr_array:

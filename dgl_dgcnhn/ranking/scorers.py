@@ -36,6 +36,9 @@ class Scorer(Protocol):
         """Those of `items` that can be among any user's best `length`."""
         return items
 
+    def weighted_terms(self) -> "list[tuple[float, Scorer]]":
+        return [(1.0, self)]
+
 
 @dataclass(frozen=True)
 class DotProduct(Scorer):
@@ -54,7 +57,7 @@ class DotProduct(Scorer):
         return DotProduct(rows)
 
     def against(self, items: np.ndarray) -> AddScores:
-        columns = self.vectors_of(items).T.contiguous()
+        columns = self.vectors_of(items).T
         return lambda users, out, weight: out.addmm_(users.vectors, columns, alpha=weight)
 
 
@@ -100,3 +103,6 @@ class Blend(Scorer):
     def against(self, items: np.ndarray) -> AddScores:
         ready = [(share, scorer.against(items)) for share, scorer in self.terms]
         return lambda users, out, weight: [add(users, out, weight * share) for share, add in ready]
+
+    def weighted_terms(self) -> list[tuple[float, Scorer]]:
+        return [(share * weight, term) for share, scorer in self.terms for weight, term in scorer.weighted_terms()]

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from dgl_dgcnhn.ranking.scorers import AddScores, Scorer, Users
+from dgl_dgcnhn.kernels.interface import ItemBlock, kernels_for
+from dgl_dgcnhn.ranking.scorers import AddScores, DotProduct, ItemItem, Popularity, Scorer, Users
 
 ITEM_BLOCK = 2**16
 SCORES_AT_A_TIME = {"cpu": 2**22, "cuda": 2**27}
+# The kernel must be loaded and its items laid out first, which fewer users or scores don't repay.
+FEWEST_FUSED_USERS = 64
+LONGEST_FUSED_LIST = {"cpu": 2**10, "cuda": 2**7}
 
 
 def _best_columns(scores: torch.Tensor, k: int) -> torch.Tensor:
@@ -34,7 +38,7 @@ class Lists:
 
 
 def _offer(lists: Lists, users: Users, ids: np.ndarray, add_scores: AddScores) -> None:
-    """Merges a block of items into the lists."""
+    """Merges a block of items into the lists, through a matrix of some users' scores at a time."""
     device, k = lists.items.device, lists.items.shape[1]
     hidden = users.seen[:, ids]
     row_of_entry = np.repeat(np.arange(len(users), dtype=np.int32), np.diff(hidden.indptr))
@@ -49,10 +53,39 @@ def _offer(lists: Lists, users: Users, ids: np.ndarray, add_scores: AddScores) -
         pairs = slice(hidden.indptr[start], hidden.indptr[rows.stop])
         scores[hidden_rows[pairs] - start, hidden_columns[pairs]] = -torch.inf
         columns = _best_columns(scores, k)
-        items, by_id = torch.cat([lists.items[rows], block_ids[columns]], 1).sort(1)
-        merged = torch.cat([lists.scores[rows], scores.gather(1, columns)], 1).gather(1, by_id)
-        best, order = (part[:, :k] for part in merged.sort(dim=1, descending=True, stable=True))
-        lists.scores[rows], lists.items[rows] = best, items.gather(1, order).masked_fill_(best == -torch.inf, -1)
+        merged = _in_order(
+            torch.cat([lists.items[rows], block_ids[columns]], 1),
+            torch.cat([lists.scores[rows], scores.gather(1, columns)], 1),
+        )
+        lists.items[rows], lists.scores[rows] = merged.items[:, :k], merged.scores[:, :k]
+
+
+def _fuses(scorer: Scorer, users: Users, items: int, k: int) -> bool:
+    """Whether to rank without a score matrix."""
+    device, kinds = users.vectors.device.type, [type(term) for _, term in scorer.weighted_terms()]
+    known = len(set(kinds)) == len(kinds) and set(kinds) <= {DotProduct, ItemItem, Popularity}
+    large = len(users) >= FEWEST_FUSED_USERS and len(users) * items > SCORES_AT_A_TIME[device]
+    return known and large and k <= LONGEST_FUSED_LIST[device]
+
+
+def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, scorer: Scorer) -> None:
+    device = users.vectors.device
+    vectors, scale, weights, bias = users.vectors.new_empty(len(ids), 0), 0.0, None, torch.zeros(len(ids))
+    for weight, term in scorer.weighted_terms():
+        if isinstance(term, DotProduct):
+            vectors, scale = term.vectors_of(ids), weight
+        elif isinstance(term, ItemItem):
+            weights = term.weights if weight == 1 else term.weights * np.float32(weight)
+        elif isinstance(term, Popularity):
+            bias = weight * torch.from_numpy(term.scores[ids]).float()
+    block = ItemBlock(torch.tensor(ids, dtype=torch.int32, device=device), vectors, scale, weights, bias.to(device))
+    kernels_for(device).merge_best(users.vectors[:, : vectors.shape[1]], users.seen, block, lists.items, lists.scores)
+
+
+def _in_order(items: torch.Tensor, scores: torch.Tensor) -> Lists:
+    items, by_id = items.sort(1)
+    scores, order = scores.gather(1, by_id).sort(dim=1, descending=True, stable=True)
+    return Lists(items.gather(1, order).masked_fill_(scores == -torch.inf, -1), scores)
 
 
 def top_k(scorer: Scorer, users: Users, k: int, items: np.ndarray | None = None) -> Lists:
@@ -61,10 +94,14 @@ def top_k(scorer: Scorer, users: Users, k: int, items: np.ndarray | None = None)
     scores = users.vectors.new_full((len(users), min(k, len(items))), -torch.inf)
     lists = Lists(torch.full_like(scores, -1, dtype=torch.int32), scores)
     items = scorer.shortlist(items, k + int(np.diff(users.seen.indptr).max(initial=0)))
+    fused = _fuses(scorer, users, len(items), scores.shape[1])
     for start in range(0, len(items), ITEM_BLOCK):
         block = items[start : start + ITEM_BLOCK]
-        _offer(lists, users, block, scorer.against(block))
-    return lists
+        if fused:
+            _offer_fused(lists, users, block, scorer)
+        else:
+            _offer(lists, users, block, scorer.against(block))
+    return _in_order(lists.items, lists.scores) if fused else lists
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,10 @@ class Loop:
         """Without `run`, nothing is written."""
         self.trainer, self.run = trainer, run
         self.model, self.world, self.config = trainer.model, trainer.model.world, trainer.model.config
-        self.validator = evaluator_of(self.model.part, "valid", [self.config.eval.monitor_k], self.world)
+        settings = self.config.eval
+        self.validator = evaluator_of(
+            self.model.part, "valid", [settings.monitor_k], self.world, settings.validation_users
+        )
         self.progress = Progress()
         self.best: Weights | None = None
         self._board: Any = None

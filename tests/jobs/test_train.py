@@ -39,6 +39,19 @@ def test_a_run_that_ends_early_on_a_longer_schedule_has_its_rates(events, run, t
     assert short == long[:2]
 
 
+def test_validation_takes_a_fixed_sample_of_many_users_and_the_test_takes_all(cli, events, run, tmp_path):
+    err = cli("train", events, "--out", tmp_path, *flags(QUICK | {"eval.validation_users": 1})).err
+    sampled, whole = (FinishedRun(path).metrics() for path in (tmp_path, run))
+    assert "a fixed sample of 1 of " in err and sampled["validation"]["coverage@20"] == 20 / 120
+    assert sampled["comparison"]["users"] == whole["comparison"]["users"] > 50
+
+
+def test_a_batch_that_wastes_most_of_a_step_is_pointed_out(cli, events, tmp_path):
+    for batch, warned in ((16, True), (128, False)):
+        settings = flags(QUICK | {"train.batch_size": batch, "train.epochs": 1, "data.test": 0})
+        assert ("train.batch_size=128" in cli("train", events, "--out", tmp_path / str(batch), *settings).err) == warned
+
+
 def test_a_model_that_loses_to_a_baseline_points_to_fit(cli, events, tmp_path):
     out = cli("train", events, "--out", tmp_path, *flags(QUICK | {"train.lr": 0, "model.layers": 0})).out
     assert "item kNN" in out and "worse than the best baseline" in out and "`dgcnhn fit" in out

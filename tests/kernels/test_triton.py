@@ -1,7 +1,10 @@
 import pytest
 import torch
 from kernel_checks import training_errors
-from support import TESTS, awkward_matrix, needs_gpu, needs_interpreter, pass_interpreted, trainer_of
+from scipy.sparse import csr_array
+from support import HELD, TESTS, awkward_matrix, needs_gpu, needs_interpreter, pass_interpreted, trainer_of
+
+from dgl_dgcnhn.kernels.interface import ItemBlock
 
 triton = pytest.importorskip("triton")
 
@@ -24,18 +27,27 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
     def compile_instead(kernel, *arguments, grid, warmup, **constants):
         options = {name: constants.pop(name) for name in cuda.tiles.OPTIONS}
         signature = {name: mangle_type(value) for name, value in zip(kernel.arg_names, arguments, strict=False)}
+        constants |= {name: None for name, value in zip(kernel.arg_names, arguments, strict=False) if value is None}
         source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-        assembly[kernel.__name__] = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options).asm["ptx"]
+        assembly[f"{kernel.__module__}.{kernel.__name__}"] = triton.compile(
+            source, target=GPUTarget("cuda", 90, 32), options=options
+        ).asm["ptx"]
 
     monkeypatch.setattr(JITFunction, "run", compile_instead)
     monkeypatch.setattr(fused, "kernels_for", lambda device: cuda)
-    for settings in ({"runtime.precision": "bfloat16"}, {"model.mixing": "average", "model.dim": 7}):
+    for settings in ({"runtime.precision": "bfloat16"}, HELD, {"model.mixing": "average", "model.dim": 7}):
         trainer = trainer_of(awkward_matrix(), {"model.layers": 1, "train.batch_size": 8} | settings)
         trainer.step(0)
     trainer._sampler.kernels = cuda
     trainer._sampler.draw(torch.tensor(0))
-    assert len(assembly) == 9
-    assert [name for name, ptx in assembly.items() if "atom." in ptx or "red.global" in ptx] == ["_gradients"]
+    block = ItemBlock(torch.zeros(1, dtype=torch.int32), torch.ones(1, 64), 1, None, torch.ones(1))
+    cuda.merge_best(
+        torch.ones(1, 64), csr_array([[True]]), block, torch.zeros(1, 20, dtype=torch.int32), torch.ones(1, 20)
+    )
+    assert len(assembly) == 10
+    assert [name for name, ptx in assembly.items() if "atom.global" in ptx or "red.global" in ptx] == [
+        f"{cuda.__name__}.pairs._gradients"
+    ]
 
 
 @needs_gpu

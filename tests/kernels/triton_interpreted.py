@@ -3,9 +3,11 @@
 import pytest
 import torch
 from kernel_checks import network_errors, training_errors
+from scorer_checks import blend, check_lists, dot_product, item_item
 from support import awkward_matrix, trainer_of
 
 from dgl_dgcnhn.kernels import cpu, cuda, fused
+from dgl_dgcnhn.ranking import topk
 
 WITH_HUBS = awkward_matrix(70, 140)  # a user of three chunks, and an item of two
 
@@ -13,6 +15,7 @@ WITH_HUBS = awkward_matrix(70, 140)  # a user of three chunks, and an item of tw
 @pytest.fixture(autouse=True)
 def _triton_everywhere(monkeypatch):
     monkeypatch.setattr(fused, "kernels_for", lambda device: cuda)
+    monkeypatch.setattr(topk, "kernels_for", lambda device: cuda)
 
 
 @pytest.mark.parametrize(
@@ -24,9 +27,20 @@ def test_output_and_gradient_equal_dense_algebra(model):
     assert max(network_errors({"layers": 1} | model, matrix=WITH_HUBS)) < 1e-5
 
 
-def test_bfloat16_messages():
-    errors = network_errors({"layers": 1}, {"precision": "bfloat16"}, matrix=WITH_HUBS)
+def test_the_held_attention_equals_dense_algebra():
+    assert max(network_errors({"layers": 1, "dim": 5}, matrix=WITH_HUBS, held=True)) < 1e-5
+    assert max(network_errors({"layers": 3}, matrix=awkward_matrix(8, 12), held=True)) < 1e-5
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_bfloat16_messages(held):
+    errors = network_errors({"layers": 2}, {"precision": "bfloat16"}, matrix=awkward_matrix(12, 20), held=held)
     assert min(errors) > 1e-5 and max(errors) < 8e-3
+
+
+@pytest.mark.parametrize(("seed", "make"), [(0, blend), (1, dot_product), (2, item_item)])
+def test_lists_equal_a_full_sort(seed, make, monkeypatch):
+    check_lists(seed, make, True, monkeypatch)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import (
     BLENDED,
+    HELD,
     LOOPBACK,
     QUICK,
     ROOT,
@@ -32,6 +33,7 @@ SHARDED = {"runtime.parallel": "sharded"}
 CASES = {
     "ddp": {},
     "sharded": SHARDED,
+    "held": HELD | {"model.layers": 3, "model.dim": 32, "eval.validation_users": 30},
     "stock": {"runtime.kernel": "stock"},
     "learned": {"model.mixing": "learned"},
     "learned-sharded-recomputed": {"model.mixing": "learned", "runtime.recompute": True} | SHARDED,
@@ -47,7 +49,7 @@ CASES = {
     "early-stop": {"train.epochs": 50, "train.eval_every": 1, "train.patience": 1, "train.lr": 0.1},
     "bfloat16": {"runtime.precision": "bfloat16", "train.epochs": 2},
 }
-LOPSIDED = ("ddp", "stock", "softmax", "damped", "blended", "learned-sharded-recomputed")
+LOPSIDED = ("ddp", "held", "stock", "softmax", "damped", "blended", "learned-sharded-recomputed")
 RESPLIT = QUICK | {"data.seed": 1}
 CONSTANT = QUICK | {"train.schedule": "constant"}
 

@@ -5,7 +5,8 @@ import shutil
 import pretend_cuda
 import pytest
 import torch
-from support import BLENDED, assert_same_run, flags
+from scorer_checks import blend, check_lists
+from support import BLENDED, HELD, assert_same_run, flags
 from tiny import CPU, GPU, TINY, write_events
 
 import dgl_dgcnhn
@@ -39,7 +40,7 @@ def test_a_resumed_job_gives_the_cpus_model_and_lists(cli, events, device, tmp_p
     assert not device.kernels
     cli("train", events, "--out", gpu, *flags(TINY | BLENDED | GPU | {"train.epochs": 1}))
     assert "Resuming after step 1." in cli("train", events, "--out", gpu, "--resume", "--set", "train.epochs=6").err
-    assert device.replays == 2 and {"_draw_items", "_forward", "_collect", "_gradients"} <= device.kernels
+    assert device.replays == 2 and {"_draw_items", "_forward", "_backward", "_gradients"} <= device.kernels
     assert dgl_dgcnhn.load(gpu).metrics["device"] == "pretend"
     assert_same_run(gpu, cpu)
 
@@ -63,6 +64,7 @@ def test_a_resumed_job_gives_the_cpus_model_and_lists(cli, events, device, tmp_p
         ({"runtime.precision": "bfloat16", "train.damping": 0.8, "train.negatives": 3}, 1e-2),
         ({"train.damping": 0.8, "train.negatives": 3, "train.loss": "softmax", "runtime.recompute": True}, 1e-5),
         ({"train.negatives": 3, "model.mixing": "learned"}, 1e-5),
+        (HELD | {"model.layers": 2}, 1e-5),
     ],
     ids=str,
 )
@@ -71,6 +73,11 @@ def test_replayed_variants_give_the_cpus_model(events, device, tmp_path, setting
         dgl_dgcnhn.train(events, tmp_path / name, settings=TINY | {"model.layers": 1} | settings | where)
     assert device.replays == 3
     assert_same_run(tmp_path / "gpu", tmp_path / "cpu", tolerance)
+
+
+def test_fused_lists_equal_a_full_sort(device, monkeypatch):
+    check_lists(3, blend, True, monkeypatch, "cuda")
+    assert device.kernels == {"_scan"}
 
 
 def test_a_warm_start_and_eager_steps_that_dont_warn_of_capture(events, device, tmp_path):

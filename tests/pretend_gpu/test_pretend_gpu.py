@@ -3,7 +3,7 @@
 import json
 import os
 
-from support import BLENDED, TESTS, assert_same_run, execute, needs_interpreter, pass_interpreted, torchrun
+from support import BLENDED, HELD, TESTS, assert_same_run, execute, needs_interpreter, pass_interpreted, torchrun
 from tiny import CPU, GPU, TINY, write_events
 
 import dgl_dgcnhn
@@ -20,7 +20,7 @@ def test_two_ranks_give_the_cpus_model(tmp_path):
     cases = {
         "ddp": ({"train.damping": 0.8, "train.user_power": 1} | BLENDED, 1e-5),
         "sharded": ({"runtime.parallel": "sharded", "model.mixing": "learned"}, 1e-5),
-        "bfloat16": ({"runtime.parallel": "sharded", "runtime.precision": "bfloat16"}, 1e-2),
+        "bfloat16": ({"runtime.parallel": "sharded", "runtime.precision": "bfloat16"} | HELD, 1e-2),
     }
     (tmp_path / "data").mkdir()
     events, jobs = write_events(tmp_path / "data"), []

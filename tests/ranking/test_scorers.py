@@ -1,58 +1,40 @@
-"""The contract that every scorer passes: its lists are those of a full sort of its scores, worked out densely."""
-
 import numpy as np
 import pytest
 import reference
 import torch
 from scipy.sparse import csr_array
+from scorer_checks import ITEMS, SCORERS, check_lists
 from support import DEVICES
 
 from dgl_dgcnhn.ranking import topk
 from dgl_dgcnhn.ranking.ease import Ease
 from dgl_dgcnhn.ranking.scorers import Blend, DotProduct, ItemItem, Popularity, Users
 
-USERS, ITEMS = 23, 60
-
-
-def dot_product(rng, vectors, seen, device):
-    items = rng.integers(-2, 3, (ITEMS, 3)).astype(np.float32)
-    return DotProduct.of(torch.tensor(items, device=device)), vectors @ items.T
-
-
-def popularity(rng, vectors, seen, device):
-    counts = rng.integers(9, size=ITEMS)
-    return Popularity(counts), np.tile(counts, (USERS, 1))
-
-
-def item_item(rng, vectors, seen, device):
-    weights = (rng.integers(-1, 4, (ITEMS, ITEMS)) * (rng.random((ITEMS, ITEMS)) < 0.1)).astype(np.float32)
-    return ItemItem(csr_array(weights)), seen @ weights
-
-
-def blend(*arguments):
-    terms = [(weight, *make(*arguments)) for weight, make in ((0.5, dot_product), (2, item_item), (-1, popularity))]
-    return Blend([(w, scorer) for w, scorer, _ in terms]), sum(w * scores for w, _, scores in terms)
-
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("make", [dot_product, popularity, item_item, blend])
-@pytest.mark.parametrize("seed", range(12))
-def test_lists_equal_a_full_sort_in_any_blocks_and_with_ties(seed, make, device, monkeypatch):
-    """Small whole numbers make every sum exact, and ties common."""
-    rng = np.random.default_rng(seed)
-    monkeypatch.setattr(topk, "ITEM_BLOCK", int(rng.integers(3, 40)))
-    monkeypatch.setitem(topk.SCORES_AT_A_TIME, device, 200)
-    vectors = rng.integers(-2, 3, (USERS, 3)).astype(np.float32)
-    seen = rng.random((USERS, ITEMS)) < rng.random((USERS, 1)) * rng.choice([0.2, 1])
-    allowed, k = rng.random(ITEMS) < rng.choice([0.5, 1]), int(rng.choice([1, 7, 29, 99]))
-    scorer, scores = make(rng, vectors, seen, device)
-    lists = topk.top_k(scorer, Users(torch.tensor(vectors, device=device), csr_array(seen)), k, np.flatnonzero(allowed))
-    expected = reference.top_k(scores, seen | ~allowed, k)
-    assert [[item for item in row if item >= 0] for row in lists.items.tolist()] == expected
-    assert all(
-        got[: len(items)] == row[items].tolist()
-        for got, row, items in zip(lists.scores.tolist(), scores, expected, strict=True)
-    )
+@pytest.mark.parametrize("fused", [False, True], ids=["by matrix", "fused"])
+@pytest.mark.parametrize("make", SCORERS)
+def test_lists_equal_a_full_sort_in_any_blocks_and_with_ties(make, fused, device, monkeypatch):
+    for seed in range(16):
+        with monkeypatch.context() as patch:
+            check_lists(seed, make, fused, patch, device)
+
+
+@pytest.mark.parametrize("blended", [False, True])
+def test_the_cut_off_by_norms_loses_no_item(blended, monkeypatch):
+    """Most panels are skipped here. In the blend, the shortest vectors win by their other terms."""
+    rng = np.random.default_rng(0)
+    length = np.geomspace(0.01, 1, 3000)
+    items, vectors = (rng.normal(size=(3000, 5)) * length[:, None]).astype("f"), rng.normal(size=(70, 5)).astype("f")
+    seen, bias = rng.random((70, 3000)) < 0.01, 9.0 * (np.arange(3000) % 400 == 0)
+    weights = ((rng.random((3000, 3000)) < 2e-4) * rng.normal(0, 9, (3000, 3000))).astype("f")
+    terms = [(2, DotProduct.of(torch.tensor(items))), (1, ItemItem(csr_array(weights))), (1, Popularity(bias))]
+    scores = 2 * vectors.astype(float) @ items.T + blended * (seen @ weights + bias)
+    monkeypatch.setitem(topk.SCORES_AT_A_TIME, "cpu", 1)
+    monkeypatch.setattr(topk, "_offer", None)
+    lists = topk.top_k(Blend(terms if blended else terms[:1]), Users(torch.tensor(vectors), csr_array(seen)), 20)
+    assert lists.items.tolist() == reference.top_k(scores, seen, 20)
+    assert (lists.items < 1000).any() == blended
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dgl_dgcnhn.common.search import Axis, Choices, Ladder, Point
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.ranking.baselines import POWERS, Family
+from dgl_dgcnhn.training.work import step_work
 
 NEIGHBOURS = Family(
     {"embeddings": 0.0, "neighbours": 1.0, "source_power": -0.25, "target_power": -0.125, "ridge": 16.0, "count": 200},
@@ -29,9 +30,11 @@ _AXES: dict[str, Axis] = {
     "train.epochs": Ladder([1, 2, 4, 8, 12, 18, 28, 56, 112]),
     "model.dim": Ladder([32, 64, 128, 256]),
     "train.lr": Ladder([0.25, 0.5, 1.0, 2.0]),
+    "train.attention_gradient": Choices([False, True]),
 }
 # What to give up, in turn, when time or memory is short.
 _SAVINGS = (
+    ("train.attention_gradient", False),
     ("model.dim", 64), ("train.epochs", 18), ("train.negatives", 16), ("model.layers", 4), ("train.epochs", 12),
     ("model.layers", 3), ("train.negatives", 8), ("model.layers", 2), ("train.epochs", 8), ("model.dim", 32),
     ("train.epochs", 4), ("model.layers", 1), ("train.epochs", 2), ("train.epochs", 1),
@@ -47,7 +50,11 @@ class Space:
 
     @property
     def axes(self) -> dict[str, Axis]:
-        return {key: axis for key, axis in _AXES.items() if key not in self.stated}
+        fixed = {
+            *self.stated,
+            *["train.attention_gradient"] * (self.stated.get("model.mixing", "attention") != "attention"),
+        }
+        return {key: axis for key, axis in _AXES.items() if key not in fixed}
 
     def guesses(self) -> Iterator[Point]:
         """The first guess, and then ever cheaper ones.
@@ -65,17 +72,20 @@ class Space:
             "train.epochs": 28,
             "model.dim": 128,
             "train.lr": 1.0,
+            "train.attention_gradient": True,
         }
         yield point
         for key, value in _SAVINGS:
-            if key not in self.stated and value < point[key]:  # type: ignore[operator]
+            if key in self.axes and value < point[key]:  # type: ignore[operator]
                 yield (point := point | {key: value})
 
     def settings(self, point: Point) -> Settings:
         """Those that the user did not state."""
         plain = {key: value for key, value in point.items() if key not in ("train.l2", "train.lr")}
-        # Every step propagates the whole graph, so an epoch is only about five of them.
-        plain["train.batch_size"] = 2 ** min(max(round(math.log2(self.pairs / 5)), 6), 22)
+        # Every step propagates the whole graph, so an epoch is only about five of them; on the largest logs, to spare
+        # memory, up to 32.
+        batch = min(self.pairs / 5, max(2**22, self.pairs / 32))
+        plain["train.batch_size"] = 2 ** max(round(math.log2(batch)), 6)
         config = make_config(plain | self.stated)
         rate = 0.05 * 0.8 ** (config.model.layers - 2) if config.model.residual else 0.05
         scaled = {"train.l2": config.l2 * point["train.l2"], "train.lr": rate * point["train.lr"]}
@@ -87,8 +97,6 @@ class Space:
         return train.epochs * math.ceil(self.pairs / train.batch_size)
 
     def work(self, point: Point) -> float:
-        """In proportion to a training's time: rows that a step gathers along edges, streams, and scores."""
-        config, nodes = make_config(self.settings(point) | self.stated), self.users + self.items
-        layers = config.model.layers * (6 * self.pairs + 60 * nodes)
-        batch = config.train.batch_size * (12 + config.negatives * (6 if config.train.loss == "softmax" else 2))
-        return self.steps(point) * (layers + 60 * nodes + batch) * (config.model.dim + 24)
+        """In proportion to a training's time."""
+        config = make_config(self.settings(point) | self.stated)
+        return self.steps(point) * step_work(config, self.users + self.items, self.pairs) * (config.model.dim + 24)

@@ -1,5 +1,6 @@
 """The Numba kernels. `interface.Kernels` says what each does."""
 
+from dgl_dgcnhn.kernels.cpu.best import merge_best
 from dgl_dgcnhn.kernels.cpu.draws import draw_from, draw_items
 from dgl_dgcnhn.kernels.cpu.pairs import pair_gradients, pair_scores
 from dgl_dgcnhn.kernels.cpu.simd import TILE as COLUMN_MULTIPLE
@@ -12,6 +13,7 @@ __all__ = [
     "draw_items",
     "hybrid_backward",
     "hybrid_forward",
+    "merge_best",
     "pair_gradients",
     "pair_scores",
     "weighted_sum",

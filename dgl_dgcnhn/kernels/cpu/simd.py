@@ -125,6 +125,17 @@ def total(_: Any, value: Any) -> Any:
     return types.float32(value), generate
 
 
+@intrinsic
+def reaches(_: Any, value: Any, limit: Any) -> Any:
+    """Whether any column is at least `limit`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        passing = builder.fcmp_ordered(">=", args[0], _as_tile(context, builder, args[1], signature.args[1]))
+        return builder.icmp_unsigned("!=", builder.bitcast(passing, ir.IntType(TILE)), ir.IntType(TILE)(0))
+
+    return types.boolean(value, limit), generate
+
+
 def _define(symbol: Callable[..., Any], instruction: str) -> None:
     """Make `symbol` work between tiles, and between a tile and a number."""
 

@@ -1,5 +1,6 @@
 """The Triton kernels. `interface.Kernels` says what each does. With TRITON_INTERPRET=1 they take CPU tensors."""
 
+from dgl_dgcnhn.kernels.cuda.best import merge_best
 from dgl_dgcnhn.kernels.cuda.draws import draw_from, draw_items
 from dgl_dgcnhn.kernels.cuda.pairs import pair_gradients, pair_scores
 from dgl_dgcnhn.kernels.cuda.spmm import backward_factors, hybrid_backward, hybrid_forward, weighted_sum
@@ -13,6 +14,7 @@ __all__ = [
     "draw_items",
     "hybrid_backward",
     "hybrid_forward",
+    "merge_best",
     "pair_gradients",
     "pair_scores",
     "weighted_sum",

@@ -102,7 +102,9 @@ def row_sums(
     return tl.load(entry, live, 0), live, first, second
 
 
-def prepare(rows: Adjacency, x: torch.Tensor, y: torch.Tensor | None, scales: torch.Tensor, mode: tl.constexpr) -> tuple[Any, ...]:
+def prepare(
+    rows: Adjacency, x: torch.Tensor, y: torch.Tensor | None, scales: torch.Tensor, mode: tl.constexpr
+) -> tuple[Any, ...]:
     """Sums the hubs' chunks, and returns the first six arguments of `row_sums`."""
     plan, dim = rows.derived("plan", lambda: make_plan(rows.indptr)), x.shape[1]
     partial = x.new_empty((2 * max(len(plan.chunks), 1), dim), dtype=torch.float32)

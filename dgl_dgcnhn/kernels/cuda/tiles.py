@@ -10,7 +10,7 @@ OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}
 _TILE_VALUES = 512
 
 
-def launch(kernel: Any, rows: int, dim: int, first: torch.Tensor, *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, rows: int, dim: int, first: Any, *arguments: Any, **constants: Any) -> None:
     """Runs `kernel(first, *arguments, rows, ...)` with enough programs for `rows` rows."""
     width = triton.next_power_of_2(dim)
     per_program = min(max(1, _TILE_VALUES // width), 32)

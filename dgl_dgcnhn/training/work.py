@@ -1,0 +1,34 @@
+"""What a step costs, counted in rows that it gathers, streams and scores. Only ratios of these mean anything."""
+
+import logging
+import math
+
+from dgl_dgcnhn.config import Config, make_config
+
+log = logging.getLogger(__name__)
+
+_MANY_STEPS, _FEW_STEPS = 40, 8  # in an epoch
+_WASTED = 0.9  # of a step
+
+
+def _whole_graph(config: Config, nodes: int, pairs: int) -> int:
+    layer = 6 * pairs + 40 * nodes if config.train.attention_gradient else 4 * pairs + 24 * nodes
+    return config.model.layers * layer + 60 * nodes
+
+
+def step_work(config: Config, nodes: int, pairs: int) -> int:
+    slot = 12 + config.negatives * (6 if config.train.loss == "softmax" else 2)
+    return _whole_graph(config, nodes, pairs) + config.train.batch_size * slot
+
+
+def note_a_wasteful_batch(config: Config, nodes: int, pairs: int) -> None:
+    steps, work = math.ceil(pairs / config.train.batch_size), step_work(config, nodes, pairs)
+    if steps >= _MANY_STEPS and (share := _whole_graph(config, nodes, pairs) / work) >= _WASTED:
+        batch = min(2 ** round(math.log2(pairs / _FEW_STEPS)), 2**30)
+        larger = step_work(make_config(config.settings() | {"train.batch_size": batch}), nodes, pairs)
+        log.warning(
+            f"Warning: about {min(share, 0.99):.0%} of a step passes over the whole graph whatever its batch, and an "
+            f"epoch has {steps:,} steps. With --set train.batch_size={batch}, an epoch would be about "
+            f"{steps * work / math.ceil(pairs / batch) / larger:.0f} times as fast; its fewer steps may need a higher "
+            "train.lr."
+        )

@@ -1,0 +1,54 @@
+"""The contract that every scorer passes: its lists are those of a full sort of its scores, worked out densely."""
+
+import numpy as np
+import reference
+import torch
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.ranking import topk
+from dgl_dgcnhn.ranking.scorers import Blend, DotProduct, ItemItem, Popularity, Users
+
+USERS, ITEMS = 53, 150
+
+
+def dot_product(rng, vectors, seen, device):
+    items = rng.integers(-2, 3, (ITEMS, 3)).astype(np.float32)
+    return DotProduct.of(torch.tensor(items, device=device)), vectors @ items.T
+
+
+def popularity(rng, vectors, seen, device):
+    counts = rng.integers(9, size=ITEMS)
+    return Popularity(counts), np.tile(counts, (USERS, 1))
+
+
+def item_item(rng, vectors, seen, device):
+    weights = (rng.integers(-1, 4, (ITEMS, ITEMS)) * (rng.random((ITEMS, ITEMS)) < 0.1)).astype(np.float32)
+    return ItemItem(csr_array(weights)), seen @ weights
+
+
+def blend(*arguments):
+    terms = [(weight, *make(*arguments)) for weight, make in ((0.5, dot_product), (2, item_item), (-1, popularity))]
+    return Blend([(w, scorer) for w, scorer, _ in terms]), sum(w * scores for w, _, scores in terms)
+
+
+SCORERS = [dot_product, popularity, item_item, blend]
+
+
+def check_lists(seed, make, fused, monkeypatch, device="cpu"):
+    """Small whole numbers make every sum exact, and ties common."""
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(topk, "ITEM_BLOCK", int(rng.integers(30, 200)))
+    monkeypatch.setitem(topk.SCORES_AT_A_TIME, device, 50 if fused else 600)
+    monkeypatch.setattr(topk, "FEWEST_FUSED_USERS", 1 if fused else 99)
+    monkeypatch.setattr(topk, "_offer" if fused else "_offer_fused", None)
+    vectors = rng.integers(-2, 3, (USERS, 3)).astype(np.float32)
+    seen = rng.random((USERS, ITEMS)) < rng.random((USERS, 1)) * rng.choice([0.2, 1])
+    allowed, k = rng.random(ITEMS) < rng.choice([0.5, 1]), int(rng.choice([1, 7, 29, 99]))
+    scorer, scores = make(rng, vectors, seen, device)
+    lists = topk.top_k(scorer, Users(torch.tensor(vectors, device=device), csr_array(seen)), k, np.flatnonzero(allowed))
+    expected = reference.top_k(scores, seen | ~allowed, k)
+    assert [[item for item in row if item >= 0] for row in lists.items.tolist()] == expected
+    assert all(
+        got[: len(items)] == row[items].tolist()
+        for got, row, items in zip(lists.scores.tolist(), scores, expected, strict=True)
+    )
