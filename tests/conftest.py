@@ -77,8 +77,8 @@ def cli(capsys):
 
 @pytest.fixture
 def wrong_gradient(monkeypatch):
-    factors = cpu.backward_factors
-    monkeypatch.setattr(cpu, "backward_factors", lambda *arguments: 1.01 * factors(*arguments))
+    emit = cpu.emit
+    monkeypatch.setattr(cpu, "emit", lambda *arguments: 1.01 * emit(*arguments))
 
 
 @pytest.fixture(scope="session")

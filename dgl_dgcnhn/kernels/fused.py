@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Norm
 from dgl_dgcnhn.graph.relation import Relation
-from dgl_dgcnhn.kernels.interface import LayerOutputs, OwnTerms, Shares, kernels_for
+from dgl_dgcnhn.kernels.interface import LayerOutputs, Shares, kernels_for
 from dgl_dgcnhn.kernels.norms import POWERS
 
 
@@ -50,14 +50,13 @@ class _Hybrid(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (relation, residual, wire, dim), (h, diff, alpha) = ctx.state, ctx.saved_tensors
         kernels, grad = kernels_for(grad.device), grad.contiguous()
-        factors = kernels.backward_factors(relation, alpha, grad, diff, dim)
         grad_src = buffers.empty(grad, len(relation.outgoing), grad.shape[1])
-        messages = buffers.cast(grad, wire), h if h is None else buffers.cast(h, wire)
-        kernels.hybrid_backward(relation, factors, *messages, OwnTerms(), 1, grad_src, None)
-        grad_dst = grad if residual else None
-        if diff is not None:
-            grad_dst = torch.mul(diff, factors[:, 3:], out=buffers.empty(grad))
-            grad_dst = grad_dst.add_(grad) if residual else grad_dst
+        if diff is None:
+            grad_dst = grad if residual else None
+            kernels.held_backward(relation, alpha, buffers.cast(grad, wire), None, None, 1, grad_src, None)
+        else:
+            messages = kernels.emit(relation, grad, h, diff, alpha, None, residual, dim, grad_dst := buffers.empty(h))
+            kernels.collect(relation, messages, 1, grad_src, 0)
         return grad_src, grad_dst, None, None, None, None, None, None
 
 

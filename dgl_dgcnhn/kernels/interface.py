@@ -32,16 +32,6 @@ Shares = tuple[float, float, float]  # with a first one of 0, `total` is not rea
 
 
 @dataclass(frozen=True)
-class OwnTerms:
-    """What the first sources add to their gathered gradient, because they are also destinations."""
-
-    grad: Tensor | None = None  # of their output, which the residual passes on
-    of_mean: Tensor | None = None  # the gradient of the mean over layers
-    diff: Tensor | None = None  # it counts c times, by their own `factors`
-    factors: Tensor | None = None
-
-
-@dataclass(frozen=True)
 class ItemBlock:
     """Items to rank. A user's score for one is `scale * (user . vector) + seen @ weights + bias`."""
 
@@ -64,20 +54,23 @@ class Kernels(Protocol):
     ) -> None:  # fmt: skip
         """One layer, from the sources' `x` and the destinations' `h`."""
 
-    def backward_factors(
-        self, relation: Relation, alpha: Tensor, grad: Tensor, diff: Tensor | None, dim: int
-    ) -> Tensor:
-        """For each destination, with s = 1 / sqrt(degree): a s^2 and (1 - a) s; with `diff` also s and c."""
-
-    def hybrid_backward(
-        self, relation: Relation, factors: Tensor, grad: Tensor, h: Tensor | None, own: OwnTerms, scale: float,
-        out: Tensor, wire: Tensor | None,
+    def held_backward(
+        self, relation: Relation, alpha: Tensor, grad: Tensor, own: Tensor | None, of_mean: Tensor | None,
+        scale: float, out: Tensor, wire: Tensor | None,
     ) -> None:  # fmt: skip
-        """The sources' gradient times `scale`, into `out` and `wire`. Without `h`, the attention is held constant.
+        """With the attention held constant: `scale` times the sources' gradient, into `out` and `wire`.
 
-        A source v receives from each of its destinations
-            (a s^2 + (1 - a) s s_v) grad + c s (s - s_v) (1 + h)
+        The first sources, which are also destinations, add their rows of `own` and `of_mean`. `out` may be `own`.
         """
+
+    def emit(
+        self, relation: Relation, grad: Tensor, h: Tensor, diff: Tensor, alpha: Tensor, of_mean: Tensor | None,
+        residual: bool, dim: int, own: Tensor,
+    ) -> Tensor:  # fmt: skip
+        """The exact gradient's messages. The destinations' own share, plus `of_mean`, goes to `own`, perhaps `grad`."""
+
+    def collect(self, relation: Relation, messages: Tensor, scale: float, out: Tensor, started: int) -> None:
+        """`scale` times the sources' gradient, into `out`, whose first `started` rows hold a share of it already."""
 
     def weighted_sum(self, rows: Adjacency, weights: Tensor, x: Tensor, start: Tensor | None) -> Tensor:
         """`start`, plus for each row the sum of its neighbours' rows of `x` times their edges' weights."""

@@ -69,5 +69,8 @@ def batch_loss(final: Embeddings, norms: Embeddings, batch: Batch, l2: float, lo
     items, scores, rival = _LOSSES[loss](final, batch)
     user_norms = norms["user"].flatten().index_select(0, batch.users)
     item_norms = norms["item"].flatten().index_select(0, items.flatten()).view(items.shape)
-    penalty = user_norms.sum() + item_norms[:, 0].sum() + item_norms[:, 1:].mean(1).sum()
+    share = 1 / (items.shape[1] - 1)
+    penalty = user_norms.sum() + item_norms.sum() * share
+    if share < 1:
+        penalty = penalty + item_norms[:, 0].sum() * (1 - share)
     return F.softplus(rival - scores[:, 0]).sum() + l2 / 2 * penalty

@@ -4,8 +4,7 @@ Each layer is still an `update_all` for each relation. Its kernel also adds to t
 that the next layer gathers. Backward mirrors that, and a table is overwritten as soon as nothing needs it.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import once_differentiable
@@ -14,7 +13,7 @@ from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.graph.shard import EdgeType, Embeddings, Shard
 from dgl_dgcnhn.kernels import fused
-from dgl_dgcnhn.kernels.interface import LayerOutputs, OwnTerms, Shares
+from dgl_dgcnhn.kernels.interface import LayerOutputs, Shares
 from dgl_dgcnhn.kernels.norms import WIRE
 from dgl_dgcnhn.model.messages import hybrid_message, reduce_into, update
 
@@ -25,13 +24,12 @@ def is_stacked(config: Config) -> bool:
     return config.model.is_hybrid and config.model.layers > 0 and config.runtime.kernel != "stock" and not recomputes
 
 
-@dataclass(frozen=True)
-class _Kept:
+class _Kept(NamedTuple):
     """Of one layer and node type. Only the attention's gradient needs the two tables."""
 
-    alpha: torch.Tensor
     h: torch.Tensor | None
     diff: torch.Tensor | None
+    alpha: torch.Tensor
 
 
 class _Pass:
@@ -77,9 +75,9 @@ class _Pass:
             reduce = reduce_into(shares or (0, 0, 0), model.residual, model.left_bias, model.dim)
             for etype, last in self._in_turn(2):
                 ntype, rows = etype[2], h[etype[2]]
-                # Backward gathers the input. Keeping the copy would keep its halo too.
-                gathered = (rows if self.shard.halos else x[ntype]) if self.keeps_tables else None
-                in_place = layer > 1 and gathered is not rows and (copied or last)
+                # The copy serves backward in half the memory, unless it would keep its halo alive.
+                for_backward = (rows if self.shard.halos else x[ntype]) if self.keeps_tables else None
+                in_place = layer > 1 and for_backward is not rows and (copied or last)
                 if copied and layer < model.layers:
                     next_x[ntype] = self._room_for_sources(ntype, rows)
                 to = LayerOutputs(
@@ -90,45 +88,61 @@ class _Pass:
                     total=total[ntype] if shares else None,
                 )
                 next_h[ntype] = update(self.shard, etype, hybrid_message, reduce, x[etype[0]], rows, to)
-                kept[ntype] = _Kept(to.alpha, gathered, to.diff)
+                kept[ntype] = _Kept(for_backward, to.diff, to.alpha)
             self.kept.append(kept)
             h, x = next_h, next_x if copied else next_h
         return total or h
 
-    def _layer_backward(
-        self, grad: Embeddings, x: Embeddings, of_mean: Embeddings, first: bool
-    ) -> tuple[Embeddings, Embeddings]:
-        """From the gradient of a layer's output and its copy for gathering, the same two of the layer's input."""
-        shard, model, kept = self.shard, self.model, self.kept.pop()
-        kernels, dim, goes_on = fused.kernels_for(shard.device), model.dim, bool(self.kept)
-        factors = {
-            dst: kernels.backward_factors(relation, kept[dst].alpha, grad[dst], kept[dst].diff, dim)
-            for (_, _, dst), relation in shard.relations.items()
-        }
-        # Backward is linear, so the mean's share is left out until the end.
-        scale = 1 / (model.layers + 1) if model.holistic and not goes_on else 1
-        next_grad, next_x = dict(grad), {}
-        for (src, name, dst), last in self._in_turn(0):
-            rows, h = grad[src], kept[dst].h
-            in_place = not first and not shard.halos and (self.narrow or last)
-            next_grad[src] = rows if in_place else buffers.empty(rows, shard.num_src_nodes(src), rows.shape[1])
-            if self.narrow and goes_on and not shard.halos:
-                next_x[src] = buffers.empty(rows, dtype=self.wire)
-            own = OwnTerms(rows if model.residual else None, of_mean.get(src), kept[src].diff, factors[src])
-            gathered = factors[dst], x[dst], h if h is None else buffers.cast(h, self.wire)
-            relation = shard.relations[src, name, dst]
-            kernels.hybrid_backward(relation, *gathered, own, scale, next_grad[src], next_x.get(src))
-        for ntype, halo in shard.halos.items():
-            next_grad[ntype], theirs = next_grad[ntype].tensor_split([len(grad[ntype])])
-            halo.send_home(theirs[:, :dim], next_grad[ntype][:, :dim], self.wire)
-        return next_grad, next_x
+    def _room_for_gradient(self, ntype: str, like: torch.Tensor) -> torch.Tensor:
+        return buffers.empty(like, self.shard.num_src_nodes(ntype), like.shape[1])
+
+    def _scale(self) -> float:
+        """Backward is linear, so the mean's share is left out until the first layer."""
+        return 1 / (self.model.layers + 1) if self.model.holistic and not self.kept else 1
+
+    def _sent_home(self, of_sources: Embeddings) -> Embeddings:
+        grad = {ntype: rows[: self.shard.num_dst_nodes(ntype)] for ntype, rows in of_sources.items()}
+        for ntype, halo in self.shard.halos.items():
+            theirs = of_sources[ntype][len(grad[ntype]) :, : self.model.dim]
+            halo.send_home(theirs, grad[ntype][:, : self.model.dim], self.wire)
+        return grad
+
+    def _exact_backward(self, grad: Embeddings, of_mean: Embeddings) -> Embeddings:
+        kernels, model, relations = fused.kernels_for(self.shard.device), self.model, self.shard.relations
+        out = {ntype: self._room_for_gradient(ntype, rows) for ntype, rows in grad.items()}
+        while self.kept:
+            kept, messages = self.kept.pop(), {}
+            for (_, _, dst), relation in relations.items():
+                h, diff, alpha = kept.pop(dst)
+                assert h is not None and diff is not None
+                own = out[dst][: len(h)]
+                arguments = grad[dst], h, diff, alpha, of_mean.get(dst), model.residual, model.dim, own
+                messages[dst] = kernels.emit(relation, *arguments)
+            for (src, _, dst), relation in relations.items():
+                kernels.collect(relation, messages.pop(dst), self._scale(), out[src], len(grad[src]))
+            grad = self._sent_home(out)
+        return grad
+
+    def _held_backward(self, grad: Embeddings, of_mean: Embeddings) -> Embeddings:
+        kernels, shard, x, out = fused.kernels_for(self.shard.device), self.shard, Embeddings(), Embeddings()
+        while self.kept:
+            # On several ranks, a gradient is complete only once its halo shares are home, and is rounded after that.
+            x = x or {ntype: buffers.cast(rows, self.wire) for ntype, rows in grad.items()}
+            kept, next_x = self.kept.pop(), {}
+            for (src, name, dst), last in self._in_turn(0):
+                if src not in out or not (self.narrow or last):
+                    out[src] = self._room_for_gradient(src, grad[src])
+                if self.narrow and self.kept and not shard.halos:
+                    next_x[src] = buffers.empty(grad[src], dtype=self.wire)
+                own = grad[src] if self.model.residual else None
+                arguments = kept[dst].alpha, x[dst], own, of_mean.get(src), self._scale(), out[src], next_x.get(src)
+                kernels.held_backward(shard.relations[src, name, dst], *arguments)
+            grad, x = self._sent_home(out), next_x
+        return grad
 
     def backward(self, grad: Embeddings) -> Embeddings:
-        of_mean, x = grad if self.model.holistic else {}, Embeddings()
-        for done in range(self.model.layers):
-            x = x or {ntype: buffers.cast(rows, self.wire) for ntype, rows in grad.items()}
-            grad, x = self._layer_backward(grad, x, of_mean, first=done == 0)
-        return grad
+        backward = self._exact_backward if self.keeps_tables else self._held_backward
+        return backward(grad, grad if self.model.holistic else {})
 
 
 class _HybridStack(torch.autograd.Function):

@@ -40,7 +40,7 @@ def test_a_resumed_job_gives_the_cpus_model_and_lists(cli, events, device, tmp_p
     assert not device.kernels
     cli("train", events, "--out", gpu, *flags(TINY | BLENDED | GPU | {"train.epochs": 1}))
     assert "Resuming after step 1." in cli("train", events, "--out", gpu, "--resume", "--set", "train.epochs=6").err
-    assert device.replays == 2 and {"_draw_items", "_forward", "_backward", "_gradients"} <= device.kernels
+    assert device.replays == 2 and {"_draw_items", "_forward", "_collect", "_gradients"} <= device.kernels
     assert dgl_dgcnhn.load(gpu).metrics["device"] == "pretend"
     assert_same_run(gpu, cpu)
 

@@ -9,4 +9,4 @@ from support import TESTS
 pretend_cuda.install()
 warnings.filterwarnings("error", ".*capturable")
 runpy.run_path(str(TESTS / "parallel/many_runs.py"))
-assert {"_draw_items", "_forward", "_backward", "_gradients"} <= pretend_cuda.device.kernels
+assert {"_draw_items", "_forward", "_collect", "_gradients"} <= pretend_cuda.device.kernels

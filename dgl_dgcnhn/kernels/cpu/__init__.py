@@ -4,14 +4,15 @@ from dgl_dgcnhn.kernels.cpu.best import merge_best
 from dgl_dgcnhn.kernels.cpu.draws import draw_from, draw_items
 from dgl_dgcnhn.kernels.cpu.pairs import pair_gradients, pair_scores
 from dgl_dgcnhn.kernels.cpu.simd import TILE as COLUMN_MULTIPLE
-from dgl_dgcnhn.kernels.cpu.spmm import backward_factors, hybrid_backward, hybrid_forward, weighted_sum
+from dgl_dgcnhn.kernels.cpu.spmm import collect, emit, held_backward, hybrid_forward, weighted_sum
 
 __all__ = [
     "COLUMN_MULTIPLE",
-    "backward_factors",
+    "collect",
     "draw_from",
     "draw_items",
-    "hybrid_backward",
+    "emit",
+    "held_backward",
     "hybrid_forward",
     "merge_best",
     "pair_gradients",

@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
-from numba import prange
+from numba import njit, prange
 
-from dgl_dgcnhn.common.jit import cached
+from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.graph.relation import Adjacency
 from dgl_dgcnhn.kernels.cpu.launch import kernel
 from dgl_dgcnhn.kernels.cpu.simd import TILE, load, prefetch, total, zeros
@@ -26,19 +26,28 @@ def _scores(user_rows: Array, item_rows: Array, users: Array, items: Array, out:
             out[slot, column] = total(product)
 
 
-@cached
-def _group(rows: Array, columns: Array, weights: Array, count: int) -> tuple[Array, Array, Array]:
-    """A counting sort of (row, column, weight) entries into compressed rows."""
-    ends = np.zeros(count + 2, np.int64)
-    for row in rows:
-        ends[row + 2] += 1
-    ends = np.cumsum(ends)
-    sorted_columns, sorted_weights = np.empty_like(columns), np.empty_like(weights)
-    for entry in range(len(rows)):
-        at = ends[rows[entry] + 1]
-        sorted_columns[at], sorted_weights[at] = columns[entry], weights[entry]
-        ends[rows[entry] + 1] = at + 1
-    return ends[:-1], sorted_columns, sorted_weights
+@njit
+def _group(users: Array, items: Array, grad: Array, by_item: bool, ends: Array, others: Array, weights: Array) -> None:
+    """A counting sort of the batch's pairs into compressed rows. `ends` is zeros, and two longer than the rows."""
+    for slot in range(len(users)):
+        for n in range(items.shape[1]):
+            ends[np.uint32((items[slot, n] if by_item else users[slot]) + 2)] += 1
+    for row in range(2, len(ends)):
+        ends[row] += ends[row - 1]
+    for slot in range(len(users)):
+        for n in range(items.shape[1]):
+            row, other = (items[slot, n], users[slot]) if by_item else (users[slot], items[slot, n])
+            at = np.uint64(ends[np.uint32(row + 1)])
+            others[at], weights[at] = other, grad[slot, n]
+            ends[np.uint32(row + 1)] += 1
+
+
+@kernel
+def _group_both_ways(
+    users: Array, items: Array, grad: Array, user_ends: Array, item_ends: Array, others: Array, weights: Array
+) -> None:
+    for side in prange(2):
+        _group(users, items, grad, side == 1, item_ends if side else user_ends, others[side], weights[side])
 
 
 def pair_scores(
@@ -53,10 +62,10 @@ def pair_gradients(
     user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor, grad: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The batch is a small sparse matrix, so each side's gradient is an SpMM, with no two threads on one row."""
-    user_of, item_of = np.repeat(users.numpy(), items.shape[1]), items.numpy().ravel()
-
-    def gradient(rows: Array, columns: Array, count: int, other: torch.Tensor) -> torch.Tensor:
-        indptr, indices, weights = map(torch.from_numpy, _group(rows, columns, grad.numpy().ravel(), count))
-        return weighted_sum(Adjacency(indptr, indices), weights, other, None)
-
-    return gradient(user_of, item_of, len(user_rows), item_rows), gradient(item_of, user_of, len(item_rows), user_rows)
+    ends = [torch.zeros(len(rows) + 2, dtype=torch.int64) for rows in (user_rows, item_rows)]
+    others, weights = buffers.empty(items, 2, items.numel()), buffers.empty(grad, 2, items.numel())
+    _group_both_ways(users, items, grad, *ends, others, weights)
+    return (
+        weighted_sum(Adjacency(ends[0][:-1], others[0]), weights[0], item_rows, None),
+        weighted_sum(Adjacency(ends[1][:-1], others[1]), weights[1], user_rows, None),
+    )

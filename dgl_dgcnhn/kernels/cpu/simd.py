@@ -75,6 +75,33 @@ def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
     return _tile(matrix, row, column), generate
 
 
+@intrinsic
+def load_shuffled(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """`load`, but of bfloat16 it gives the even columns and then the odd ones, which takes half the instructions."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, pairs = _address(context, builder, signature, args), ir.VectorType(_I32, TILE // 2)
+        if matrix.dtype == types.float32:
+            return builder.load(address, align=2, typ=_FLOATS)
+        value = builder.load(builder.bitcast(address, pairs.as_pointer()), align=2, typ=pairs)
+        even = builder.shl(value, ir.Constant(pairs, [16] * pairs.count))
+        odd = builder.and_(value, ir.Constant(pairs, [-(2**16)] * pairs.count))
+        return builder.bitcast(builder.shuffle_vector(even, odd, ir.Constant(_WORDS, list(range(TILE)))), _FLOATS)
+
+    return _tile(matrix, row, column), generate
+
+
+@intrinsic
+def unshuffled(_: Any, matrix: Any, value: Any) -> Any:
+    """For a sum of what `load_shuffled` gave of that matrix."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        order = ir.Constant(_WORDS, [column // 2 + column % 2 * TILE // 2 for column in range(TILE)])
+        return args[1] if matrix.dtype == types.float32 else builder.shuffle_vector(args[1], args[1], order)
+
+    return _tile(matrix, value), generate
+
+
 def _store(context: Any, builder: Any, signature: Any, args: Any, align: int = 2) -> Any:
     value = args[3]
     if signature.args[0].dtype != types.float32:

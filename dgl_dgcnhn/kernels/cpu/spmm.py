@@ -7,13 +7,14 @@ from numba import njit, prange
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.graph.relation import Adjacency, Relation
 from dgl_dgcnhn.kernels.cpu.launch import kernel
-from dgl_dgcnhn.kernels.cpu.simd import TILE, load, prefetch, store, store_past_cache, total, zeros
-from dgl_dgcnhn.kernels.interface import LayerOutputs, OwnTerms, Shares
+from dgl_dgcnhn.kernels.cpu.simd import TILE, load, load_shuffled, prefetch, store, store_past_cache, total, unshuffled, zeros
+from dgl_dgcnhn.kernels.interface import LayerOutputs, Shares
 
 Array = np.ndarray
 
 # The gathers wait on memory, not on arithmetic, so each asks for the row that it will need this many edges later.
 AHEAD = 32
+_ROWS_AHEAD = 4
 _BLOCKS = 512
 _ROW_COST = 10  # in edges
 _ONE = np.float32(1)
@@ -36,8 +37,9 @@ def _at(indices: Array, edge: int) -> np.uint32:
 
 
 @njit
-def _ahead(indices: Array, edge: int) -> np.uint32:
-    return _at(indices, min(edge + AHEAD, len(indices) - 1))
+def _edges(indptr: Array, row: int) -> tuple[int, int, int]:
+    """A row's first edge, the one after its last, and how far each of them can look ahead."""
+    return indptr[row], indptr[row + 1], min(AHEAD, indptr[-1] - indptr[row + 1])
 
 
 @kernel
@@ -50,17 +52,17 @@ def _forward(
         of_mean, of_input, of_output, keep, bias, dim = scalars
         pending = np.empty((2, width), np.float32)
         for u in range(blocks[block], blocks[block + 1]):
-            s, score = dst_rsqrt[u], zeros()
+            s, score, (first, last, ahead) = dst_rsqrt[u], zeros(), _edges(indptr, u)
             for k in range(0, width, TILE):
                 left, sym = zeros(), zeros()
-                for e in range(indptr[u], indptr[u + 1]):
-                    prefetch(x, _ahead(indices, e), k)
+                for e in range(first, last):
+                    prefetch(x, _at(indices, e + ahead), k)
                     v = _at(indices, e)
-                    row = load(x, v, k)
+                    row = load_shuffled(x, v, k)
                     left += row
                     sym += row * src_rsqrt[v]
-                own, sym = load(h, u, k), sym * s
-                gap = left * (s * s) - sym
+                own, sym = load(h, u, k), unshuffled(x, sym) * s
+                gap = unshuffled(x, left) * (s * s) - sym
                 score += gap * own + gap
                 store(pending, 0, k, gap)
                 store(pending, 1, k, own * keep + sym)
@@ -80,53 +82,76 @@ def _forward(
 
 
 @kernel
-def _factors(dst_rsqrt: Array, alpha: Array, grad: Array, diff: Array, dim: np.float32, out: Array) -> None:
-    for u in prange(len(alpha)):
-        s, a = dst_rsqrt[u], alpha[u]
-        out[u, 0], out[u, 1] = a * s * s, (_ONE - a) * s
-        if len(diff):
-            product = zeros()
-            for k in range(0, grad.shape[1], TILE):
-                product += load(grad, u, k) * load(diff, u, k)
-            out[u, 2], out[u, 3] = s, total(product) * a * (_ONE - a) / dim
-
-
-@kernel
-def _backward(
-    blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, factors: Array, grad: Array, h: Array,
-    own_grad: Array, of_mean: Array, own_diff: Array, own_factors: Array, scale: np.float32, out: Array, wire: Array,
+def _held_backward(
+    blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, dst_rsqrt: Array, alpha: Array, grad: Array,
+    own: Array, of_mean: Array, scale: np.float32, out: Array, wire: Array,
 ) -> None:  # fmt: skip
+    """With a single sum, two tiles of it fit the registers, and share an edge's weight."""
     width = out.shape[1]
     for block in prange(len(blocks) - 1):
         for v in range(blocks[block], blocks[block + 1]):
-            s = src_rsqrt[v]
-            for k in range(0, width, TILE):
-                row = zeros()
-                if len(h):
-                    steering, ones = zeros(), np.float32(0)
-                    for e in range(indptr[v], indptr[v + 1]):
-                        soon, u = _ahead(indices, e), _at(indices, e)
-                        prefetch(grad, soon, k)
-                        prefetch(h, soon, k)
-                        weight = factors[u, 3] * factors[u, 2] * (factors[u, 2] - s)
-                        row += load(grad, u, k) * (factors[u, 0] + factors[u, 1] * s)
-                        steering += load(h, u, k) * weight
-                        ones += weight
-                    row += steering + ones
-                else:
-                    for e in range(indptr[v], indptr[v + 1]):
-                        prefetch(grad, _ahead(indices, e), k)
-                        u = _at(indices, e)
-                        row += load(grad, u, k) * (factors[u, 0] + factors[u, 1] * s)
-                if v < len(own_grad):
-                    row += load(own_grad, v, k)
-                if v < len(of_mean):
-                    row += load(of_mean, v, k)
-                if v < len(own_diff):
-                    row += load(own_diff, v, k) * own_factors[v, 3]
-                store(out, v, k, row * scale)
-                if len(wire):
-                    store(wire, v, k, row * scale)
+            s, (first, last, ahead) = src_rsqrt[v], _edges(indptr, v)
+            for k in range(0, width, 2 * TILE):
+                low, high = zeros(), zeros()
+                for e in range(first, last):
+                    soon, u = _at(indices, e + ahead), _at(indices, e)
+                    weight = dst_rsqrt[u] * (s + alpha[u] * (dst_rsqrt[u] - s))
+                    prefetch(grad, soon, k)
+                    low += load_shuffled(grad, u, k) * weight
+                    if k + TILE < width:
+                        prefetch(grad, soon, k + TILE)
+                        high += load_shuffled(grad, u, k + TILE) * weight
+                for column in range(k, min(k + 2 * TILE, width), TILE):
+                    row = unshuffled(grad, low if column == k else high)
+                    if v < len(own):
+                        row += load(own, v, column)
+                    if v < len(of_mean):
+                        row += load(of_mean, v, column)
+                    store(out, v, column, row * scale)
+                    if len(wire):
+                        store(wire, v, column, row * scale)
+
+
+@kernel
+def _emit(
+    dst_rsqrt: Array, grad: Array, h: Array, diff: Array, alpha: Array, of_mean: Array, keep: np.float32,
+    dim: np.float32, own: Array, messages: Array,
+) -> None:  # fmt: skip
+    """A message is a tile of g_left / d beside a tile of g_sym / sqrt(d). All nodes' first tiles come first."""
+    width = h.shape[1]
+    for u in prange(len(alpha)):
+        s, a, product = dst_rsqrt[u], alpha[u], zeros()
+        for k in range(0, width, TILE):
+            product += load(grad, u, k) * load(diff, u, k)
+        c = total(product) * a * (_ONE - a) / dim
+        for k in range(0, width, TILE):
+            g = load(grad, u, k)
+            left = g * a + (load(h, u, k) * c + c)
+            row = k // TILE * len(alpha) + np.int64(u)
+            store(messages, row, 0, left * (s * s))
+            store(messages, row, TILE, (g - left) * s)
+            kept = g * keep + load(diff, u, k) * c
+            store(own, u, k, kept + load(of_mean, u, k) if len(of_mean) else kept)
+
+
+@kernel
+def _collect(
+    blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, messages: Array, scale: np.float32, out: Array,
+    started: int, k: int,
+) -> None:  # fmt: skip
+    """The tile of `out` that starts at column k, from that tile's messages."""
+    for block in prange(len(blocks) - 1):
+        for v in range(blocks[block], blocks[block + 1]):
+            left, sym, (first, last, ahead) = zeros(), zeros(), _edges(indptr, v)
+            prefetch(out, min(v + _ROWS_AHEAD, len(out) - 1), k)
+            for e in range(first, last):
+                soon, u = _at(indices, e + ahead), _at(indices, e)
+                prefetch(messages, soon, 0)
+                prefetch(messages, soon, TILE)
+                left += load_shuffled(messages, u, 0)
+                sym += load_shuffled(messages, u, TILE)
+            row = unshuffled(messages, left + sym * src_rsqrt[v])
+            store(out, v, k, (row + load(out, v, k) if v < started else row) * scale)
 
 
 @kernel
@@ -135,11 +160,13 @@ def _weighted_sum(
 ) -> None:
     for block in prange(len(blocks) - 1):
         for u in range(blocks[block], blocks[block + 1]):
+            first, last, ahead = _edges(indptr, u)
             for k in range(0, out.shape[1], TILE):
                 row = zeros()
-                for e in range(indptr[u], indptr[u + 1]):
-                    prefetch(x, _ahead(indices, e), k)
-                    row += load(x, _at(indices, e), k) * weights[np.uint64(e)]
+                for e in range(first, last):
+                    prefetch(x, _at(indices, e + ahead), k)
+                    row += load_shuffled(x, _at(indices, e), k) * weights[np.uint64(e)]
+                row = unshuffled(x, row)
                 store(out, u, k, row + load(start, u, k) if len(start) else row)
 
 
@@ -157,22 +184,31 @@ def hybrid_forward(
     _forward(*graph, x, h, to.rows, to.alpha, *_given(x, to.diff, to.wire), *_given(h, to.total), scalars)
 
 
-def backward_factors(
-    relation: Relation, alpha: torch.Tensor, grad: torch.Tensor, diff: torch.Tensor | None, dim: int
-) -> torch.Tensor:
-    out = buffers.empty(alpha, len(alpha), 2 if diff is None else 4)
-    _factors(relation.dst_rsqrt, alpha, grad, *_given(grad, diff), np.float32(dim), out)
-    return out
-
-
-def hybrid_backward(
-    relation: Relation, factors: torch.Tensor, grad: torch.Tensor, h: torch.Tensor | None, own: OwnTerms, scale: float,
-    out: torch.Tensor, wire: torch.Tensor | None,
+def held_backward(
+    relation: Relation, alpha: torch.Tensor, grad: torch.Tensor, own: torch.Tensor | None,
+    of_mean: torch.Tensor | None, scale: float, out: torch.Tensor, wire: torch.Tensor | None,
 ) -> None:  # fmt: skip
-    rows, (h, diff, wire) = relation.outgoing, _given(grad, h, own.diff, wire)
-    terms = *_given(out, own.grad, own.of_mean), diff, *_given(factors, own.factors)
+    rows = relation.outgoing
+    graph = _blocks(rows), rows.indptr, rows.indices, relation.src_rsqrt, relation.dst_rsqrt
+    _held_backward(*graph, alpha, grad, *_given(out, own, of_mean), np.float32(scale), out, *_given(grad, wire))
+
+
+def emit(
+    relation: Relation, grad: torch.Tensor, h: torch.Tensor, diff: torch.Tensor, alpha: torch.Tensor,
+    of_mean: torch.Tensor | None, residual: bool, dim: int, own: torch.Tensor,
+) -> torch.Tensor:  # fmt: skip
+    tiles, numbers = h.shape[1] // TILE, (np.float32(residual), np.float32(dim))
+    messages = buffers.empty(diff, tiles * len(h), 2 * TILE)
+    _emit(relation.dst_rsqrt, grad, h, diff, alpha, *_given(grad, of_mean), *numbers, own, messages)
+    return messages.view(tiles, len(h), 2 * TILE)
+
+
+def collect(relation: Relation, messages: torch.Tensor, scale: float, out: torch.Tensor, started: int) -> None:
+    """One tile at a time over all rows, so that the messages in use are few enough to stay in cache."""
+    rows = relation.outgoing
     graph = _blocks(rows), rows.indptr, rows.indices, relation.src_rsqrt
-    _backward(*graph, factors, grad, h, *terms, np.float32(scale), out, wire)
+    for tile, its_messages in enumerate(messages):
+        _collect(*graph, its_messages, np.float32(scale), out, started, tile * TILE)
 
 
 def weighted_sum(rows: Adjacency, weights: torch.Tensor, x: torch.Tensor, start: torch.Tensor | None) -> torch.Tensor:

@@ -3,16 +3,17 @@
 from dgl_dgcnhn.kernels.cuda.best import merge_best
 from dgl_dgcnhn.kernels.cuda.draws import draw_from, draw_items
 from dgl_dgcnhn.kernels.cuda.pairs import pair_gradients, pair_scores
-from dgl_dgcnhn.kernels.cuda.spmm import backward_factors, hybrid_backward, hybrid_forward, weighted_sum
+from dgl_dgcnhn.kernels.cuda.spmm import collect, emit, held_backward, hybrid_forward, weighted_sum
 
 COLUMN_MULTIPLE = 1  # these kernels mask their last columns
 
 __all__ = [
     "COLUMN_MULTIPLE",
-    "backward_factors",
+    "collect",
     "draw_from",
     "draw_items",
-    "hybrid_backward",
+    "emit",
+    "held_backward",
     "hybrid_forward",
     "merge_best",
     "pair_gradients",

@@ -12,11 +12,11 @@ from dgl_dgcnhn.kernels.cuda.tiles import launch, load_rows, my_rows, store_rows
 
 HUB_EDGES = 64
 
-# What the two sums of a row are, for tables X and Y and scales S:
+# What the two sums of a row are, for a table X and scales S:
 BOTH_NORMS = tl.constexpr(0)  # of X[v], and of X[v] * S[v], from one read of X[v]
-EDGE_WEIGHTED = tl.constexpr(1)  # of X[v] * S[edge], and nothing
-HELD_GRADIENT = tl.constexpr(2)  # of X[v] * S[v, 0], and of X[v] * S[v, 1]
-EXACT_GRADIENT = tl.constexpr(3)  # those, with the terms in 1 + Y[v] that pass through the attention
+BOTH_HALVES = tl.constexpr(1)  # of X[2v], and of X[2v + 1]
+EDGE_WEIGHTED = tl.constexpr(2)  # of X[v] * S[edge], and nothing
+ATTENDED = tl.constexpr(3)  # of X[v] * a s^2, and of X[v] * (1 - a) s, where a is A[v] and s is S[v]
 _UNROLL = tl.constexpr(8)
 
 
@@ -44,7 +44,7 @@ def make_plan(indptr: torch.Tensor) -> Plan:
 
 @triton.jit
 def _sum_edges(
-    X: tl.tensor, Y: tl.tensor, S: tl.tensor, INDICES: tl.tensor, start: tl.tensor, length: tl.tensor,
+    X: tl.tensor, S: tl.tensor, A: tl.tensor, INDICES: tl.tensor, start: tl.tensor, length: tl.tensor,
     MODE: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> Any:  # fmt: skip
     first, second = tl.zeros((R, W), tl.float32), tl.zeros((R, W), tl.float32)
@@ -52,32 +52,31 @@ def _sum_edges(
         for step in tl.static_range(_UNROLL):
             live, edge = done + step < length, start + done + step
             v = tl.load(INDICES + edge, live, 0).to(tl.int64)
-            x = load_rows(X, v, live, D, W)
             if MODE == BOTH_NORMS:
+                x = load_rows(X, v, live, D, W)
                 first += x
                 second += x * tl.load(S + v, live, 0.0)[:, None]
-            elif MODE == EDGE_WEIGHTED:
-                first += x * tl.load(S + edge, live, 0.0)[:, None]
+            elif MODE == BOTH_HALVES:
+                first += load_rows(X, 2 * v, live, D, W)
+                second += load_rows(X, 2 * v + 1, live, D, W)
+            elif MODE == ATTENDED:
+                s, a = tl.load(S + v, live, 0.0)[:, None], tl.load(A + v, live, 0.0)[:, None]
+                x = load_rows(X, v, live, D, W)
+                first += x * (a * s * s)
+                second += x * ((1 - a) * s)
             else:
-                factors = S + (4 if MODE == EXACT_GRADIENT else 2) * v
-                first += x * tl.load(factors, live, 0.0)[:, None]
-                second += x * tl.load(factors + 1, live, 0.0)[:, None]
-                if MODE == EXACT_GRADIENT:
-                    s, c = tl.load(factors + 2, live, 0.0)[:, None], tl.load(factors + 3, live, 0.0)[:, None]
-                    steering = (1 + load_rows(Y, v, live, D, W)) * (c * s)
-                    first += steering * s
-                    second -= steering
+                first += load_rows(X, v, live, D, W) * tl.load(S + edge, live, 0.0)[:, None]
     return first, second
 
 
 @triton.jit
 def _sum_chunks(
-    X: tl.tensor, Y: tl.tensor, S: tl.tensor, INDICES: tl.tensor, CHUNKS: tl.tensor, PARTIAL: tl.tensor,
+    X: tl.tensor, S: tl.tensor, A: tl.tensor, INDICES: tl.tensor, CHUNKS: tl.tensor, PARTIAL: tl.tensor,
     count: tl.tensor, MODE: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
     chunk, live = my_rows(count, R)
     start, length = tl.load(CHUNKS + 2 * chunk, live, 0), tl.load(CHUNKS + 2 * chunk + 1, live, 0).to(tl.int32)
-    first, second = _sum_edges(X, Y, S, INDICES, start, length, MODE, D, W, R)
+    first, second = _sum_edges(X, S, A, INDICES, start, length, MODE, D, W, R)
     store_rows(PARTIAL, 2 * chunk, live, first, D, W)
     if MODE != EDGE_WEIGHTED:
         store_rows(PARTIAL, 2 * chunk + 1, live, second, D, W)
@@ -85,14 +84,14 @@ def _sum_chunks(
 
 @triton.jit
 def row_sums(
-    X: tl.tensor, Y: tl.tensor, S: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
+    X: tl.tensor, S: tl.tensor, A: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
     count: tl.tensor, MODE: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> Any:  # fmt: skip
     """This program's rows, which of them exist, and their two sums."""
     place, live = my_rows(count, R)
     entry = PLAN + 5 * place
     start, length = tl.load(entry + 1, live, 0), tl.load(entry + 2, live, 0).to(tl.int32)
-    first, second = _sum_edges(X, Y, S, INDICES, start, length, MODE, D, W, R)
+    first, second = _sum_edges(X, S, A, INDICES, start, length, MODE, D, W, R)
     chunk, chunks = tl.load(entry + 3, live, 0), tl.load(entry + 4, live, 0).to(tl.int32)
     for done in range(0, tl.max(chunks), 4):
         for step in tl.static_range(4):
@@ -102,11 +101,9 @@ def row_sums(
     return tl.load(entry, live, 0), live, first, second
 
 
-def prepare(
-    rows: Adjacency, x: torch.Tensor, y: torch.Tensor | None, scales: torch.Tensor, mode: tl.constexpr
-) -> tuple[Any, ...]:
+def prepare(rows: Adjacency, x: torch.Tensor, scales: torch.Tensor, mode: tl.constexpr, alpha: torch.Tensor | None = None) -> tuple[Any, ...]:
     """Sums the hubs' chunks, and returns the first six arguments of `row_sums`."""
     plan, dim = rows.derived("plan", lambda: make_plan(rows.indptr)), x.shape[1]
     partial = x.new_empty((2 * max(len(plan.chunks), 1), dim), dtype=torch.float32)
-    launch(_sum_chunks, len(plan.chunks), dim, x, y, scales, rows.indices, plan.chunks, partial, MODE=mode)
-    return x, y, scales, rows.indices, plan.rows, partial
+    launch(_sum_chunks, len(plan.chunks), dim, x, scales, alpha, rows.indices, plan.chunks, partial, MODE=mode)
+    return x, scales, alpha, rows.indices, plan.rows, partial

@@ -5,19 +5,19 @@ import triton
 import triton.language as tl
 
 from dgl_dgcnhn.graph.relation import Adjacency, Relation
-from dgl_dgcnhn.kernels.cuda.gather import BOTH_NORMS, EDGE_WEIGHTED, EXACT_GRADIENT, HELD_GRADIENT, prepare, row_sums
+from dgl_dgcnhn.kernels.cuda.gather import ATTENDED, BOTH_HALVES, BOTH_NORMS, EDGE_WEIGHTED, prepare, row_sums
 from dgl_dgcnhn.kernels.cuda.tiles import launch, load_rows, my_rows, store_rows
-from dgl_dgcnhn.kernels.interface import LayerOutputs, OwnTerms, Shares
+from dgl_dgcnhn.kernels.interface import LayerOutputs, Shares
 
 
 @triton.jit
 def _forward(
-    X: tl.tensor, Y: tl.tensor, SRC_RSQRT: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
+    X: tl.tensor, SRC_RSQRT: tl.tensor, A: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
     DST_RSQRT: tl.tensor, H: tl.tensor, OUT: tl.tensor, ALPHA: tl.tensor, DIFF: tl.tensor, WIRE: tl.tensor,
     TOTAL: tl.tensor, of_total: tl.tensor, of_input: tl.tensor, of_output: tl.tensor, bias: tl.tensor,
     count: tl.tensor, RESIDUAL: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
-    u, live, plain, scaled = row_sums(X, Y, SRC_RSQRT, INDICES, PLAN, PARTIAL, count, BOTH_NORMS, D, W, R)
+    u, live, plain, scaled = row_sums(X, SRC_RSQRT, A, INDICES, PLAN, PARTIAL, count, BOTH_NORMS, D, W, R)
     s, h = tl.load(DST_RSQRT + u)[:, None], load_rows(H, u, live, D, W)
     sym = scaled * s
     diff = plain * (s * s) - sym
@@ -37,48 +37,60 @@ def _forward(
 
 
 @triton.jit
-def _factors(
-    ALPHA: tl.tensor, DST_RSQRT: tl.tensor, GRAD: tl.tensor, DIFF: tl.tensor, OUT: tl.tensor, count: tl.tensor,
-    D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
+def _held_backward(
+    GRAD: tl.tensor, DST_RSQRT: tl.tensor, ALPHA: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
+    SRC_RSQRT: tl.tensor, OWN: tl.tensor, OF_MEAN: tl.tensor, OUT: tl.tensor, WIRE: tl.tensor, scale: tl.tensor,
+    owned: tl.tensor, count: tl.tensor, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
-    u, live = my_rows(count, R)
-    s, alpha = tl.load(DST_RSQRT + u, live, 0.0), tl.load(ALPHA + u, live, 0.0)
-    out = OUT + 2 * u
-    if DIFF is not None:
-        out += 2 * u
-        product = tl.sum(load_rows(GRAD, u, live, D, W) * load_rows(DIFF, u, live, D, W), 1)
-        tl.store(out + 2, s, live)
-        tl.store(out + 3, product * alpha * (1 - alpha) / D, live)
-    tl.store(out, alpha * s * s, live)
-    tl.store(out + 1, (1 - alpha) * s, live)
-
-
-@triton.jit
-def _backward(
-    GRAD: tl.tensor, H: tl.tensor, FACTORS: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
-    SRC_RSQRT: tl.tensor, OWN_GRAD: tl.tensor, OF_MEAN: tl.tensor, OWN_DIFF: tl.tensor, OWN_FACTORS: tl.tensor,
-    OUT: tl.tensor, WIRE: tl.tensor, scale: tl.tensor, owned: tl.tensor, count: tl.tensor,
-    MODE: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
-) -> None:  # fmt: skip
-    v, live, left, sym = row_sums(GRAD, H, FACTORS, INDICES, PLAN, PARTIAL, count, MODE, D, W, R)
-    out, own = left + sym * tl.load(SRC_RSQRT + v)[:, None], live & (v < owned)
-    if OWN_GRAD is not None:
-        out += load_rows(OWN_GRAD, v, own, D, W)
+    v, live, left, sym = row_sums(GRAD, DST_RSQRT, ALPHA, INDICES, PLAN, PARTIAL, count, ATTENDED, D, W, R)
+    out = left + sym * tl.load(SRC_RSQRT + v)[:, None]
+    if OWN is not None:
+        out += load_rows(OWN, v, live & (v < owned), D, W)
     if OF_MEAN is not None:
-        out += load_rows(OF_MEAN, v, own, D, W)
-    if OWN_DIFF is not None:
-        out += load_rows(OWN_DIFF, v, own, D, W) * tl.load(OWN_FACTORS + 4 * v + 3, own, 0.0)[:, None]
+        out += load_rows(OF_MEAN, v, live & (v < owned), D, W)
     store_rows(OUT, v, live, out * scale, D, W)
     if WIRE is not None:
         store_rows(WIRE, v, live, out * scale, D, W)
 
 
 @triton.jit
+def _emit(
+    GRAD: tl.tensor, DST_RSQRT: tl.tensor, H: tl.tensor, DIFF: tl.tensor, ALPHA: tl.tensor, OF_MEAN: tl.tensor,
+    OWN: tl.tensor, MESSAGES: tl.tensor, count: tl.tensor,
+    RESIDUAL: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
+) -> None:  # fmt: skip
+    u, live = my_rows(count, R)
+    s, alpha = tl.load(DST_RSQRT + u, live, 0.0)[:, None], tl.load(ALPHA + u, live, 0.0)[:, None]
+    grad, diff = load_rows(GRAD, u, live, D, W), load_rows(DIFF, u, live, D, W)
+    c = tl.sum(grad * diff, 1)[:, None] * alpha * (1 - alpha) / D
+    left = alpha * grad + c * (1 + load_rows(H, u, live, D, W))
+    store_rows(MESSAGES, 2 * u, live, left * (s * s), D, W)
+    store_rows(MESSAGES, 2 * u + 1, live, (grad - left) * s, D, W)
+    own = c * diff
+    if RESIDUAL:
+        own += grad
+    if OF_MEAN is not None:
+        own += load_rows(OF_MEAN, u, live, D, W)
+    store_rows(OWN, u, live, own, D, W)
+
+
+@triton.jit
+def _collect(
+    MESSAGES: tl.tensor, SRC_RSQRT: tl.tensor, A: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
+    OUT: tl.tensor, scale: tl.tensor, started: tl.tensor, count: tl.tensor,
+    D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
+) -> None:  # fmt: skip
+    v, live, left, sym = row_sums(MESSAGES, SRC_RSQRT, A, INDICES, PLAN, PARTIAL, count, BOTH_HALVES, D, W, R)
+    out = left + sym * tl.load(SRC_RSQRT + v)[:, None] + load_rows(OUT, v, live & (v < started), D, W)
+    store_rows(OUT, v, live, out * scale, D, W)
+
+
+@triton.jit
 def _weighted_sum(
-    X: tl.tensor, Y: tl.tensor, WEIGHTS: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
+    X: tl.tensor, WEIGHTS: tl.tensor, A: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
     START: tl.tensor, OUT: tl.tensor, count: tl.tensor, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
-    u, live, out, _ = row_sums(X, Y, WEIGHTS, INDICES, PLAN, PARTIAL, count, EDGE_WEIGHTED, D, W, R)
+    u, live, out, _ = row_sums(X, WEIGHTS, A, INDICES, PLAN, PARTIAL, count, EDGE_WEIGHTED, D, W, R)
     if START is not None:
         out += load_rows(START, u, live, D, W)
     store_rows(OUT, u, live, out, D, W)
@@ -88,30 +100,35 @@ def hybrid_forward(
     relation: Relation, x: torch.Tensor, h: torch.Tensor, to: LayerOutputs, shares: Shares, residual: bool, bias: float,
     dim: int,
 ) -> None:  # fmt: skip
-    sums = prepare(relation.incoming, x, None, relation.src_rsqrt, BOTH_NORMS)
+    sums = prepare(relation.incoming, x, relation.src_rsqrt, BOTH_NORMS)
     outputs, numbers = (to.rows, to.alpha, to.diff, to.wire, to.total), map(float, (*shares, bias))
     launch(_forward, len(h), dim, *sums, relation.dst_rsqrt, h, *outputs, *numbers, RESIDUAL=residual)
 
 
-def backward_factors(
-    relation: Relation, alpha: torch.Tensor, grad: torch.Tensor, diff: torch.Tensor | None, dim: int
-) -> torch.Tensor:
-    out = alpha.new_empty((len(alpha), 2 if diff is None else 4))
-    launch(_factors, len(alpha), dim, alpha, relation.dst_rsqrt, grad, diff, out)
-    return out
-
-
-def hybrid_backward(
-    relation: Relation, factors: torch.Tensor, grad: torch.Tensor, h: torch.Tensor | None, own: OwnTerms, scale: float,
-    out: torch.Tensor, wire: torch.Tensor | None,
+def held_backward(
+    relation: Relation, alpha: torch.Tensor, grad: torch.Tensor, own: torch.Tensor | None,
+    of_mean: torch.Tensor | None, scale: float, out: torch.Tensor, wire: torch.Tensor | None,
 ) -> None:  # fmt: skip
-    mode, terms = HELD_GRADIENT if h is None else EXACT_GRADIENT, (own.grad, own.of_mean, own.diff, own.factors)
-    owned = max((len(term) for term in terms if term is not None), default=0)
-    arguments = *prepare(relation.outgoing, grad, h, factors, mode), relation.src_rsqrt, *terms, out, wire
-    launch(_backward, len(out), out.shape[1], *arguments, float(scale), owned, MODE=mode)
+    owned = max((len(term) for term in (own, of_mean) if term is not None), default=0)
+    sums = prepare(relation.outgoing, grad, relation.dst_rsqrt, ATTENDED, alpha)
+    launch(_held_backward, len(out), out.shape[1], *sums, relation.src_rsqrt, own, of_mean, out, wire, float(scale), owned)
+
+
+def emit(
+    relation: Relation, grad: torch.Tensor, h: torch.Tensor, diff: torch.Tensor, alpha: torch.Tensor,
+    of_mean: torch.Tensor | None, residual: bool, dim: int, own: torch.Tensor,
+) -> torch.Tensor:  # fmt: skip
+    messages = diff.new_empty(2 * len(h), dim)
+    launch(_emit, len(h), dim, grad, relation.dst_rsqrt, h, diff, alpha, of_mean, own, messages, RESIDUAL=residual)
+    return messages
+
+
+def collect(relation: Relation, messages: torch.Tensor, scale: float, out: torch.Tensor, started: int) -> None:
+    sums = prepare(relation.outgoing, messages, relation.src_rsqrt, BOTH_HALVES)
+    launch(_collect, len(out), out.shape[1], *sums, out, float(scale), started)
 
 
 def weighted_sum(rows: Adjacency, weights: torch.Tensor, x: torch.Tensor, start: torch.Tensor | None) -> torch.Tensor:
     out = x.new_empty((len(rows), x.shape[1]), dtype=torch.float32)
-    launch(_weighted_sum, len(rows), x.shape[1], *prepare(rows, x, None, weights, EDGE_WEIGHTED), start, out)
+    launch(_weighted_sum, len(rows), x.shape[1], *prepare(rows, x, weights, EDGE_WEIGHTED), start, out)
     return out
