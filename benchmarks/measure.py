@@ -4,6 +4,7 @@ import ctypes
 import gc
 import multiprocessing
 import re
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -12,6 +13,8 @@ from typing import Any
 
 import torch
 
+import dgl_dgcnhn
+from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.distributed.world import usable_cores
 
 MIB = 2**20
@@ -56,6 +59,17 @@ class Peak:
 def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def _train(data: str | Path, settings: Settings) -> int:
+    with tempfile.TemporaryDirectory(dir=".") as out:
+        dgl_dgcnhn.train(data, out, settings=settings)
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else _status("VmHWM")
+
+
+def peak_of_a_training(data: str | Path, settings: Settings) -> int:
+    """Of a whole process, libraries included, from reading the data to storing the model."""
+    return in_a_new_process(_train, data, settings)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -10,7 +10,6 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.world import World
-from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.store.parts import Part
 from dgl_dgcnhn.training.sampler import Sampler
 
@@ -38,8 +37,3 @@ class Peer:
         self.model.recommendation_loss(positive, negative, node_id=labels.unique()).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-
-    @torch.no_grad()
-    def embeddings(self) -> Embeddings:
-        rows = self.model.get_embedding(self.adjacency)
-        return {"user": rows[: self.users], "item": rows[self.users :]}

@@ -14,7 +14,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import torch
 
-from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, table
+from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, peak_of_a_training, table
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.jobs.partition import partition
@@ -24,14 +24,18 @@ CPU = torch.device("cpu")
 # Both are ranked against all items, so a small share keeps evaluation short while it still runs every path.
 SPLITS = DataConfig(validation=1e-4, test=1e-4)
 SHARDED = "runtime.parallel=sharded"
+HELD = "train.attention_gradient=false"
 JOBS = [
     (1, []),
+    (1, [HELD]),
     (2, []),
     (4, []),
     (2, [SHARDED]),
+    (2, [SHARDED, HELD]),
     (4, [SHARDED]),
 ]
 VARIANTS = [
+    [HELD],
     ["runtime.recompute=true"],
     ["runtime.precision=bfloat16"],
     ["runtime.kernel=stock"],
@@ -136,6 +140,10 @@ def main() -> None:
     print(f"{options.nodes:,} nodes, {summary['interactions']:,} interactions; {hardware(CPU)}\n", flush=True)
     print(_partition_table(large), flush=True)
     print(_job_table(large, JOBS), flush=True)
+    brief = {f"data.{key}": value for key, value in SPLITS.model_dump(exclude_unset=True).items()}
+    brief |= {"train.attention_gradient": False, "train.epochs": 1, "train.batch_size": 2**21}
+    whole = peak_of_a_training(large.folder / "events.parquet", brief)
+    print(f"A whole `train` process on the file, with {HELD}: {whole / 2**30:.2f} GiB\n", flush=True)
     print(f"A tenth of the nodes and edges:\n\n{_job_table(small, [(1, v) for v in [[], *VARIANTS]])}")
     growth = {name: large.job(1, [])[name] / small.job(1, [])[name] for name in ("step", "peak")}
     print(f"Ten times the graph takes {growth['step']:.1f} times the time and {growth['peak']:.1f} times the memory.")

@@ -1,30 +1,38 @@
-"""Times a full training step and a full evaluation for the fused kernel, the stock one, and a peer."""
+"""Times a training step with the fused kernels, the stock ones and a peer; and ranking, fused and by matrix."""
 
 import argparse
+import itertools
 from functools import partial
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
-from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, seconds, table
+from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, peak_of_a_training, seconds, table
 from benchmarks.peer import Peer
-from dgl_dgcnhn.config import Config, Settings, make_config
+from dgl_dgcnhn.common.buffers import Pool
+from dgl_dgcnhn.config import BlendConfig, Config, Settings, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.distributed.world import choose_device, join
 from dgl_dgcnhn.graph.partition import Partitioner
 from dgl_dgcnhn.jobs.settings import parse_assignments
-from dgl_dgcnhn.ranking.owned import evaluator_of, rows_from_owners
+from dgl_dgcnhn.ranking import topk
+from dgl_dgcnhn.ranking.owned import evaluator_of, item_facts, rows_from_owners
 from dgl_dgcnhn.ranking.scorers import DotProduct
-from dgl_dgcnhn.ranking.topk import Ranker
 from dgl_dgcnhn.store.parts import Part
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.trainer import Trainer
 
-OURS: dict[str, Settings] = {
-    "fused": {},
-    "fused, bfloat16": {"runtime.precision": "bfloat16"},
-    "stock": {"runtime.kernel": "stock"},
+HELD, NARROW, STOCK = (
+    {"train.attention_gradient": False},
+    {"runtime.precision": "bfloat16"},
+    {"runtime.kernel": "stock"},
+)
+FUSED: dict[str, Settings] = {"exact": {}, "exact, bfloat16": NARROW, "held": HELD, "held, bfloat16": HELD | NARROW}
+OURS: dict[str, Settings] = FUSED | {
+    "stock": STOCK,
+    "LightGCN, 3 layers, stock": STOCK | {"model.layers": 3, "model.norms": "symmetric", "model.residual": False},
 }
 PEERS = {"PyG LightGCN, int32 CSR": torch.int32, "PyG LightGCN, int64 CSR": torch.int64}
 _WARM_UP_STEPS = {"cpu": 2, "cuda": 5}  # on a GPU, past the recording of the CUDA graph
@@ -57,57 +65,90 @@ def _copy_bandwidth(device: torch.device) -> float:
     return 2 * source.nbytes / min(seconds(lambda: target.copy_(source)) for _ in range(5))
 
 
-def _traffic(part: Part, config: Config, name: str) -> tuple[float, float]:
-    """Bytes that a fused step streams through whole tables, and bytes that it gathers along edges."""
-    sizes, row = part.sizes(), 4 * config.model.dim
-    wire = 0.5 if "bfloat16" in name else 1.0
-    # Forward 2 + 2 wire, backward 4 + 5 wire, three sums of 3, and a cast. Loss and Adam take about 20 in all.
-    passes = config.model.layers * (15 + 7 * wire + 1.5 * (wire < 1)) + 20
-    gathered = config.model.layers * sizes["edges"] * 3 * wire + 8 * config.train.batch_size
-    return passes * (sizes["users"] + sizes["items"]) * row, gathered * row
+def _traffic(part: Part, config: Config) -> tuple[float, float]:
+    """Bytes that the layers' kernels stream through whole tables in a step, and bytes that they gather along edges."""
+    sizes, row = part.sizes(), 4 * config.model.dim * config.model.layers
+    wire, copy = (0.5, 0.5) if config.runtime.precision == "bfloat16" else (1.0, 0.0)
+    forward = 3 + copy  # the input, the output, and in every second layer the mean, in and out
+    if config.train.attention_gradient:  # the difference out and in, the input, two messages, and five of the gradient
+        passes, rows = forward + 5 * wire + 5, 3
+    else:
+        passes, rows = forward + 3 + copy, 2
+    return passes * (sizes["users"] + sizes["items"]) * row, rows * wire * sizes["edges"] * row
 
 
-def compare(data: str, settings: Settings, rounds: int) -> str:
+def _layers_alone(model: LocalModel, pool: Pool) -> None:
+    with pool.active():
+        final = list(model.network(model.shard, model.mode.tables()).values())
+        torch.autograd.grad(final, list(model.parameters.values()), final)
+
+
+def _in_turns(work: dict[str, Any], rounds: int) -> dict[str, float]:
+    """Median seconds. Taking turns spreads the machine's changing load evenly over the contenders."""
+    turns = [{name: seconds(each) for name, each in work.items()} for _ in range(rounds)]
+    return {name: median(turn[name] for turn in turns) for name in work}
+
+
+def compare(data: str, part: Part, settings: Settings, rounds: int, measure_memory: bool) -> str:
     config = make_config(settings)
-    world, part = join(config.runtime), _load(data, config)
-    peaks = {name: in_a_new_process(_peak, name, part, settings) for name in (*OURS, *PEERS)}
-    models, evaluator = (
-        {name: _contender(name, part, settings) for name in peaks},
-        evaluator_of(part, "test", [20], world),
-    )
-    steps = 30 if world.device.type == "cuda" else 1
+    device, names = join(config.runtime).device, [*OURS, *PEERS]
+    peaks = {name: in_a_new_process(_peak, name, part, settings) // MIB if measure_memory else "" for name in names}
+    models, numbers = {name: _contender(name, part, settings) for name in names}, itertools.count(10)
+    steps = 30 if device.type == "cuda" else 1
 
-    def train(model: Any, first: int) -> None:
-        for step in range(first, first + steps):
-            model.step(step)
+    def train(model: Any) -> None:
+        for _ in range(steps):
+            model.step(next(numbers))
 
-    def evaluate(model: Any) -> None:
-        final = (model.model if isinstance(model, Trainer) else model).embeddings()
-        scorer = DotProduct(partial(rows_from_owners, part.nodes["item"], final["item"], world))
-        evaluator.score(evaluator.rank(Ranker(scorer, scorer), final["user"][evaluator.users]))
-
-    # Taking turns spreads the machine's changing load evenly over the contenders.
-    turns = [
-        {name: seconds(partial(train, m, 10 + turn * steps)) / steps for name, m in models.items()}
-        for turn in range(rounds)
-    ]
-    step = {name: median(turn[name] for turn in turns) for name in models}
-    bandwidth, rows = _copy_bandwidth(world.device), []
-    for name in (*OURS, min(PEERS, key=step.__getitem__)):
-        shares = " + ".join(f"{size / step[name] / bandwidth:.0%}" for size in _traffic(part, config, name))
-        figures = (
-            f"{1e3 * step[name]:.4g}",
-            f"{step[name] / step['fused']:.2f}",
-            f"{seconds(partial(evaluate, models[name])):.3g}",
-        )
-        rows.append([name, *figures, peaks[name] // MIB, shares if name.startswith("fused") else ""])
-    header = "", "step, ms", "times fused", "evaluation, s", "peak, MiB", "share of copy bandwidth: tables + gathers"
-    title = f"{data}, batch {config.train.batch_size:,}; {hardware(world.device)}; copies at {bandwidth / 1e9:.1f} GB/s"
+    work: dict[str, Any] = {name: partial(train, model) for name, model in models.items()}
+    took = _in_turns(work | {f"{name} layers": partial(_layers_alone, models[name].model, Pool()) for name in FUSED}, rounds)
+    bandwidth, rows = _copy_bandwidth(device), []
+    for name in (*OURS, min(PEERS, key=took.__getitem__)):
+        traffic = _traffic(part, models[name].model.config) if name in FUSED else ()
+        shares = " + ".join(f"{size / took[f'{name} layers'] / bandwidth:.0%}" for size in traffic)
+        rows.append([name, f"{1e3 * took[name] / steps:.4g}", f"{took['stock'] / took[name]:.2f}", peaks[name], shares])
+    header = "", "step, ms", "times as fast as stock", "peak, MiB", "share of copy bandwidth: tables + gathers"
+    title = f"{data}, batch {config.train.batch_size:,}; {hardware(device)}; copies at {bandwidth / 1e9:.1f} GB/s"
     return f"{title}\n\n{table(header, rows)}"
 
 
-def profile(data: str, settings: Settings, steps: int = 10) -> str:
-    trainer = _contender("fused", _load(data, make_config(settings)), settings | {"runtime.cuda_graph": False})
+def ranking(part: Part, settings: Settings, steps: int) -> str:
+    """Of a trained model, since the cut-off by norms gains nothing on random vectors."""
+    trainer = _contender("held, bfloat16", part, settings | {"train.damping": 0.9, "train.lr": 0.02})
+    for step in range(steps):
+        trainer.step(step)
+    final, world, rows = trainer.model.embeddings(), trainer.model.world, []
+    evaluator, embeddings = (
+        evaluator_of(part, "test", [20], world),
+        DotProduct(partial(rows_from_owners, part.nodes["item"], final["item"], world)),
+    )
+    for name, blend in (("embeddings", BlendConfig()), ("with neighbours", BlendConfig(neighbours=5))):
+        ranker, found = item_facts(part, blend, world).ranker(blend, embeddings), dict[int, Any]()
+
+        def rank(fewest: int, ranker: topk.Ranker = ranker, found: dict[int, Any] = found) -> None:
+            with patch.object(topk, "FEWEST_FUSED_USERS", fewest):
+                found[fewest] = evaluator.rank(ranker, final["user"][evaluator.users])
+
+        fused, matrix = _in_turns({"fused": partial(rank, 0), "matrix": partial(rank, 2**31)}, 3).values()
+        differing = int((found[0].lists != found[2**31].lists).any(1).sum())
+        times = f"{matrix:.3g}", f"{fused:.3g}", f"{fused / matrix:.2f}"
+        rows.append(
+            [name, f"{evaluator.score(found[0])['recall@20']:.4f}", *times, f"{differing} of {len(found[0].lists):,}"]
+        )
+    return table(["ranking", "recall@20", "by matrix, s", "fused, s", "ratio", "lists that differ"], rows)
+
+
+def depth(data: str, part: Part, settings: Settings) -> str:
+    one_table, rows = 4 * make_config(settings).model.dim * sum(part.shape), []
+    for name in ("exact", "held"):
+        brief = settings | FUSED[name] | {"train.epochs": 1}
+        low, high = (peak_of_a_training(data, brief | {"model.layers": layers}) for layers in (4, 24))
+        rows.append([name, low // MIB, high // MIB, f"{(high - low) / one_table:.1f}"])
+    return table(["peak of `train`", "4 layers, MiB", "24 layers, MiB", "difference, tables"], rows)
+
+
+def profile(name: str, part: Part, settings: Settings, steps: int = 10) -> str:
+    trainer = _contender(name, part, settings | {"runtime.cuda_graph": False})
     with torch.profiler.profile() as profiler:
         for step in range(steps):
             trainer.step(step)
@@ -115,7 +156,7 @@ def profile(data: str, settings: Settings, steps: int = 10) -> str:
     costs = {e.key: e.self_device_time_total if on_gpu else e.self_cpu_time_total for e in profiler.key_averages()}
     largest = sorted(costs, key=costs.__getitem__, reverse=True)[:8]
     return table(
-        ["operator", "share of a fused step"], ([key, f"{costs[key] / sum(costs.values()):.0%}"] for key in largest)
+        ["operator", f"share of a step: {name}"], ([key, f"{costs[key] / sum(costs.values()):.0%}"] for key in largest)
     )
 
 
@@ -124,15 +165,22 @@ def main() -> None:
     parser.add_argument("data", nargs="+", metavar="DATA")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--ranking-after", type=int, default=100, metavar="STEPS", help="of training; 0 skips ranking")
+    parser.add_argument("--no-memory", action="store_true", help="skip the peaks, which take a process each")
     parser.add_argument("--profile", action="store_true")
     options = parser.parse_args()
     stated = parse_assignments(options.set)
     on_gpu = choose_device(make_config(stated).runtime.device).type == "cuda"
     settings = {"data.validation": 0, "train.batch_size": 65_536 if on_gpu else 262_144} | stated
     for data in options.data:
-        print(compare(data, settings, options.rounds), flush=True)
-        if options.profile:
-            print(profile(data, settings), flush=True)
+        part = _load(data, make_config(settings))
+        print(compare(data, part, settings, options.rounds, not options.no_memory), flush=True)
+        if not options.no_memory:
+            print(depth(data, part, settings), flush=True)
+        if options.ranking_after:
+            print(ranking(part, settings, options.ranking_after), flush=True)
+        for name in ("exact", "held, bfloat16") if options.profile else ():
+            print(profile(name, part, settings), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,12 @@ import torch
 
 _ALIGNMENT = 64
 _SMALLEST_POOLED = 2**18
+_BY_SIZE = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
+
+
+def _aligned(size: int) -> np.ndarray:
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % _ALIGNMENT :]
 
 
 class Pool:
@@ -33,9 +39,8 @@ class Pool:
         grain = 1 << (size.bit_length() - 4)
         capacity = -(-size // grain) * grain
         free = self._free[capacity]
-        block = free.pop() if free else np.empty(capacity + _ALIGNMENT, np.uint8)
-        start = -block.ctypes.data % _ALIGNMENT
-        lease = block[start : start + size].view(f"i{dtype.itemsize}").reshape(shape)
+        block = free.pop() if free else _aligned(capacity)
+        lease = np.ndarray(shape, _BY_SIZE[dtype.itemsize], block)
         weakref.finalize(lease, free.append, block).atexit = False
         return torch.from_numpy(lease).view(dtype)
 

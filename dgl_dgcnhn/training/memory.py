@@ -14,6 +14,7 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.assignment import MAX_PARTS
 from dgl_dgcnhn.kernels.interface import kernels_for
 from dgl_dgcnhn.model.recompute import recompute_span
+from dgl_dgcnhn.model.stack import is_stacked
 from dgl_dgcnhn.parallel import MODES, mode_for
 from dgl_dgcnhn.parallel.mode import Share
 from dgl_dgcnhn.ranking.topk import SCORES_AT_A_TIME
@@ -27,10 +28,14 @@ GIB = 2**30
 _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
 
 
-def _tables_in_a_step(config: Config, on_heap: bool) -> float:
+def _tables_in_a_step(config: Config, ranks: int, on_heap: bool) -> float:
     """Activations and their gradients at their peak, counted in tables of the owned nodes."""
     model, runtime = config.model, config.runtime
     wire = 0.5 if runtime.precision == "bfloat16" else 1.0
+    if is_stacked(config):
+        if config.train.attention_gradient:  # the input and the difference; then two gradients and two messages
+            return model.layers * (wire + (wire if ranks == 1 else 1)) + 3 + 2 * wire
+        return 3 + (wire < 1) + model.layers / model.dim
     norms, stock = len(model.norms), runtime.kernel == "stock"
     if norms == 1 or model.mixing == "average":
         per_layer, passing = 0.0, 6.0 + 2 * norms * stock
@@ -76,7 +81,7 @@ def estimate(share: Share, device: torch.device) -> int:
     per_negative = 20 if config.train.loss == "bpr" else 40  # softmax has a gradient for each
     batch = 12 * config.train.batch_size + share.slots * (56 + per_negative * config.negatives)
     on_heap = device.type == "cpu" and row * max(sizes["users"], sizes["items"]) < _LARGEST_HEAP_BLOCK
-    step = padded_row * (owned * _tables_in_a_step(config, on_heap) + mode.exchange_rows(share)) + batch
+    step = padded_row * (owned * _tables_in_a_step(config, share.ranks, on_heap) + mode.exchange_rows(share)) + batch
 
     ranked = min(summary["users"], max(splits["valid"], splits["test"])) * share.of_users
     scores = 8 * min(SCORES_AT_A_TIME[device.type], ranked * summary["items"])
@@ -122,6 +127,8 @@ def _way_out(share: Share, device: torch.device, limit: int) -> str:
     modes: list[Settings] = [{"runtime.parallel": name} for name in MODES]
     recompute: Settings = {"runtime.recompute": "true"}
     changes = [*modes, recompute, *(mode | recompute for mode in modes)]
+    if share.config.model.mixing == "attention":
+        changes += [other | {"train.attention_gradient": "false"} for other in ({}, *modes)]
     changes += [{"train.batch_size": 65_536}, {"train.negatives": 1}]
     changes += [{"model.dim": dim} for dim in (256, 128, 64, 32) if dim < share.config.model.dim]
     options = [flags(change) for change in changes if needs(change) <= limit][:1]

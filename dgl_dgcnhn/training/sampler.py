@@ -43,6 +43,9 @@ class Sampler:
             users -= self.first
             slots = ((users >= 0) & (users < len(self.liked))).nonzero().flatten()
             users = users[slots]
+        if users.is_cpu:  # by user, so that all that follows finds a user's items and rows in cache
+            users, order = users.sort(stable=True)
+            slots = slots.index_select(0, order)
         items = self.kernels.draw_items(
             self.item_key, step, slots, users, self.liked, self.item_position, self.negatives
         )

@@ -69,7 +69,7 @@ def _scan(
 ) -> None:  # fmt: skip
     dim, group = users.shape[1], min(_GROUP, last - first)
     extra, lift = np.zeros((group, ids.size), np.float32), np.full((group, len(ids)), _UNTOUCHED)
-    found, active, worst = np.empty((group + 2, TILE), np.float32), np.zeros(group + 2, np.int64), np.empty(group)
+    found, active, worst = np.empty((group + 1, TILE), np.float32), np.zeros(group + 1, np.int64), np.empty(group)
     for start in range(first, last, group):
         count = min(group, last - start)
         for n in range(count):
@@ -84,18 +84,16 @@ def _scan(
                 most = user_reach[start + n] * panel_norm[p] + max(lift[n, p], 0) * (1 + 4 * _EPSILON) + panel_bias[p]
                 active[wanted] = n
                 wanted += most >= worst[n]
-            active[wanted : wanted + 2] = 0
-            for j in range(0, wanted, 3):  # three tiles of sums and their factors fill AVX2's registers
-                u, v, w = np.uint32(start + active[j]), np.uint32(start + active[j + 1]), np.uint32(start + active[j + 2])
-                a, b, c = zeros(), zeros(), zeros()
+            active[wanted] = 0
+            for j in range(0, wanted, 2):  # a third tile of sums would spill out of AVX2's registers
+                u, v = np.uint32(start + active[j]), np.uint32(start + active[j + 1])
+                a, b = zeros(), zeros()
                 for k in range(dim):
-                    column = load(panels, p * dim + k, 0)
-                    a += column * users[u, np.uint32(k)]
-                    b += column * users[v, np.uint32(k)]
-                    c += column * users[w, np.uint32(k)]
+                    column = load(panels, p, k * TILE)
+                    a += column * users[u, np.uint64(k)]
+                    b += column * users[v, np.uint64(k)]
                 store(found, j, 0, a * scale)
                 store(found, j + 1, 0, b * scale)
-                store(found, j + 2, 0, c * scale)
             for j in range(wanted):
                 n, tile = active[j], load(found, j, 0)
                 if lift[n, p] != _UNTOUCHED:
@@ -128,7 +126,7 @@ def merge_best(
     norm = block.vectors.double().norm(dim=1)
     order = torch.argsort(norm if dim else block.bias, descending=True, stable=True)
     ids, bias = _in_panels(block.ids[order], -1), _in_panels(block.bias[order], -torch.inf)
-    panels = block.vectors[_in_panels(order, 0)].transpose(1, 2).reshape(len(ids) * dim, TILE).contiguous()
+    panels = block.vectors[_in_panels(order, 0)].transpose(1, 2).reshape(len(ids), dim * TILE).contiguous()
     place = np.full(everything, -1, np.int32)
     place[block.ids[order].numpy()] = np.arange(len(order))
     # The bounds leave room for all the rounding in a score.

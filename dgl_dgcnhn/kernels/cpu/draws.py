@@ -38,15 +38,10 @@ def _draw_items(
     negatives = out.shape[1] - 1
     for block in prange(-(-len(users) // _SLOTS_IN_A_BLOCK)):
         wanted, passed = np.empty(negatives, np.int64), np.empty(negatives, np.int64)
-        first, last = block * _SLOTS_IN_A_BLOCK, min((block + 1) * _SLOTS_IN_A_BLOCK, len(users))
-        # A loop of its own has no branch to mispredict, so many slots wait for their users' items at once.
-        for at in range(first, last):
+        for at in range(block * _SLOTS_IN_A_BLOCK, min((block + 1) * _SLOTS_IN_A_BLOCK, len(users))):
             start, state = indptr[users[at]], _state(key, step, slots[at])
             count = indptr[users[at] + 1] - start
             out[at, 0] = item_position[liked[start + _below(count, state, 0)]]
-        for at in range(first, last):
-            start, state = indptr[users[at]], _state(key, step, slots[at])
-            count = indptr[users[at] + 1] - start
             for n in range(negatives):
                 wanted[n], passed[n] = _below(len(item_position) - count, state, n + 1), 0
             # The r-th item that is not liked is r, plus the number of liked items with at most r unliked ones below.

@@ -13,7 +13,8 @@ from dgl_dgcnhn.common.jit import cached
 def _unwrap(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    return (value.detach().view(torch.int16) if value.dtype == torch.bfloat16 else value.detach()).numpy()
+    value = value.detach() if value.requires_grad else value
+    return (value.view(torch.int16) if value.dtype == torch.bfloat16 else value).numpy()
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:

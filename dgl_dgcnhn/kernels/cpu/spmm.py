@@ -7,7 +7,17 @@ from numba import njit, prange
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.graph.relation import Adjacency, Relation
 from dgl_dgcnhn.kernels.cpu.launch import kernel
-from dgl_dgcnhn.kernels.cpu.simd import TILE, load, load_shuffled, prefetch, store, store_past_cache, total, unshuffled, zeros
+from dgl_dgcnhn.kernels.cpu.simd import (
+    TILE,
+    load,
+    load_shuffled,
+    prefetch,
+    store,
+    store_past_cache,
+    total,
+    unshuffled,
+    zeros,
+)
 from dgl_dgcnhn.kernels.interface import LayerOutputs, Shares
 
 Array = np.ndarray
@@ -86,30 +96,23 @@ def _held_backward(
     blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, dst_rsqrt: Array, alpha: Array, grad: Array,
     own: Array, of_mean: Array, scale: np.float32, out: Array, wire: Array,
 ) -> None:  # fmt: skip
-    """With a single sum, two tiles of it fit the registers, and share an edge's weight."""
-    width = out.shape[1]
     for block in prange(len(blocks) - 1):
         for v in range(blocks[block], blocks[block + 1]):
             s, (first, last, ahead) = src_rsqrt[v], _edges(indptr, v)
-            for k in range(0, width, 2 * TILE):
-                low, high = zeros(), zeros()
+            for k in range(0, out.shape[1], TILE):
+                row = zeros()
                 for e in range(first, last):
-                    soon, u = _at(indices, e + ahead), _at(indices, e)
-                    weight = dst_rsqrt[u] * (s + alpha[u] * (dst_rsqrt[u] - s))
-                    prefetch(grad, soon, k)
-                    low += load_shuffled(grad, u, k) * weight
-                    if k + TILE < width:
-                        prefetch(grad, soon, k + TILE)
-                        high += load_shuffled(grad, u, k + TILE) * weight
-                for column in range(k, min(k + 2 * TILE, width), TILE):
-                    row = unshuffled(grad, low if column == k else high)
-                    if v < len(own):
-                        row += load(own, v, column)
-                    if v < len(of_mean):
-                        row += load(of_mean, v, column)
-                    store(out, v, column, row * scale)
-                    if len(wire):
-                        store(wire, v, column, row * scale)
+                    prefetch(grad, _at(indices, e + ahead), k)
+                    u = _at(indices, e)
+                    row += load_shuffled(grad, u, k) * (dst_rsqrt[u] * (s + alpha[u] * (dst_rsqrt[u] - s)))
+                row = unshuffled(grad, row)
+                if v < len(own):
+                    row += load(own, v, k)
+                if v < len(of_mean):
+                    row += load(of_mean, v, k)
+                store(out, v, k, row * scale)
+                if len(wire):
+                    store(wire, v, k, row * scale)
 
 
 @kernel

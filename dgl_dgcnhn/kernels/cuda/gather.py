@@ -101,7 +101,9 @@ def row_sums(
     return tl.load(entry, live, 0), live, first, second
 
 
-def prepare(rows: Adjacency, x: torch.Tensor, scales: torch.Tensor, mode: tl.constexpr, alpha: torch.Tensor | None = None) -> tuple[Any, ...]:
+def prepare(
+    rows: Adjacency, x: torch.Tensor, scales: torch.Tensor, mode: tl.constexpr, alpha: torch.Tensor | None = None
+) -> tuple[Any, ...]:
     """Sums the hubs' chunks, and returns the first six arguments of `row_sums`."""
     plan, dim = rows.derived("plan", lambda: make_plan(rows.indptr)), x.shape[1]
     partial = x.new_empty((2 * max(len(plan.chunks), 1), dim), dtype=torch.float32)

@@ -111,7 +111,9 @@ def held_backward(
 ) -> None:  # fmt: skip
     owned = max((len(term) for term in (own, of_mean) if term is not None), default=0)
     sums = prepare(relation.outgoing, grad, relation.dst_rsqrt, ATTENDED, alpha)
-    launch(_held_backward, len(out), out.shape[1], *sums, relation.src_rsqrt, own, of_mean, out, wire, float(scale), owned)
+    launch(
+        _held_backward, len(out), out.shape[1], *sums, relation.src_rsqrt, own, of_mean, out, wire, float(scale), owned
+    )
 
 
 def emit(
