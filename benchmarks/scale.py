@@ -141,7 +141,7 @@ def main() -> None:
     print(_partition_table(large), flush=True)
     print(_job_table(large, JOBS), flush=True)
     brief = {f"data.{key}": value for key, value in SPLITS.model_dump(exclude_unset=True).items()}
-    brief |= {"train.attention_gradient": False, "train.epochs": 1, "train.batch_size": 2**21}
+    brief |= {"train.attention_gradient": False, "train.epochs": 2, "train.eval_every": 1, "train.batch_size": 2**21}
     whole = peak_of_a_training(large.folder / "events.parquet", brief)
     print(f"A whole `train` process on the file, with {HELD}: {whole / 2**30:.2f} GiB\n", flush=True)
     print(f"A tenth of the nodes and edges:\n\n{_job_table(small, [(1, v) for v in [[], *VARIANTS]])}")

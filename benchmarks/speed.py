@@ -101,7 +101,9 @@ def compare(data: str, part: Part, settings: Settings, rounds: int, measure_memo
             model.step(next(numbers))
 
     work: dict[str, Any] = {name: partial(train, model) for name, model in models.items()}
-    took = _in_turns(work | {f"{name} layers": partial(_layers_alone, models[name].model, Pool()) for name in FUSED}, rounds)
+    took = _in_turns(
+        work | {f"{name} layers": partial(_layers_alone, models[name].model, Pool()) for name in FUSED}, rounds
+    )
     bandwidth, rows = _copy_bandwidth(device), []
     for name in (*OURS, min(PEERS, key=took.__getitem__)):
         traffic = _traffic(part, models[name].model.config) if name in FUSED else ()

@@ -101,10 +101,10 @@ class _Pass:
         return 1 / (self.model.layers + 1) if self.model.holistic and not self.kept else 1
 
     def _sent_home(self, of_sources: Embeddings) -> Embeddings:
-        grad = {ntype: rows[: self.shard.num_dst_nodes(ntype)] for ntype, rows in of_sources.items()}
+        grad, dim = dict(of_sources), self.model.dim
         for ntype, halo in self.shard.halos.items():
-            theirs = of_sources[ntype][len(grad[ntype]) :, : self.model.dim]
-            halo.send_home(theirs, grad[ntype][:, : self.model.dim], self.wire)
+            grad[ntype], theirs = grad[ntype].tensor_split([self.shard.num_dst_nodes(ntype)])
+            halo.send_home(theirs[:, :dim], grad[ntype][:, :dim], self.wire)
         return grad
 
     def _exact_backward(self, grad: Embeddings, of_mean: Embeddings) -> Embeddings:
