@@ -298,11 +298,13 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
     return flat
 
 
+_KEYS = list(Config().settings())
+
+
 def check_key(key: str) -> None:
-    known = list(Config().settings())
-    if key not in known:
-        same_name = [other for other in known if other.partition(".")[2] == key.rpartition(".")[2]]
-        nearest = same_name or difflib.get_close_matches(key, known, n=1, cutoff=0)
+    if key not in _KEYS:
+        same_name = [other for other in _KEYS if other.partition(".")[2] == key.rpartition(".")[2]]
+        nearest = same_name or difflib.get_close_matches(key, _KEYS, n=1, cutoff=0)
         raise UserError(f"There is no setting {key!r}. Did you mean {' or '.join(nearest)}?")
 
 

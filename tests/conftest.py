@@ -1,3 +1,4 @@
+import gc
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,11 @@ from dgl_dgcnhn.kernels import cpu
 def _one_thread():
     """Tiny tensors gain nothing from threads, and spinning ones would starve the tests' child processes."""
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _libraries_out_of_the_collectors_way():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -32,6 +32,7 @@ ROOT = TESTS.parent
 INPUTS = TESTS / "inputs"
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 LOOPBACK["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+LOOPBACK["PYTHONPATH"] = os.pathsep.join([str(TESTS / "startup"), str(TESTS)])
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 _triton = importlib.metadata.version("triton") if importlib.util.find_spec("triton") else "0"
 needs_interpreter = pytest.mark.skipif(Version(_triton) < Version("3.9"), reason="needs Triton 3.9's interpreter")

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ FORMAT_VERSION = 2
 VERSION_TAG = {"format_version": str(FORMAT_VERSION)}
 
 Record = TypeVar("Record")
+_adapter: Callable[[type], TypeAdapter] = cache(TypeAdapter)
 
 
 class DamagedFile(UserError):
@@ -143,4 +145,4 @@ def read_record(path: Path, kind: type[Record]) -> Record:
     with reading(path):
         content = json.loads(path.read_bytes())
         check_version(path, content["format_version"])
-        return TypeAdapter(kind).validate_python(content)
+        return _adapter(kind).validate_python(content)

@@ -145,7 +145,7 @@ def test_round_trip(form, tmp_path):
         whole = [row for row in rows if all(row)]
         assert pairs_of(dataset) == set(whole), seed
         assert dataset.dropped == reasons + Counter({"repeated pair": len(whole) - len(set(whole))}), seed
-    assert refused < 10
+    assert refused < (20 if form == "pairs" else 10)  # without a header, ids full of commas leave the delimiter open
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from kernel_checks import training_errors
@@ -45,7 +47,7 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
         torch.ones(1, 64), csr_array([[True]]), block, torch.zeros(1, 20, dtype=torch.int32), torch.ones(1, 20)
     )
     assert len(assembly) == 11
-    assert [name for name, ptx in assembly.items() if "atom.global" in ptx or "red.global" in ptx] == [
+    assert [name for name, ptx in assembly.items() if re.search(r"\b(atom|red)\.", ptx)] == [
         f"{cuda.__name__}.pairs._gradients"
     ]
 

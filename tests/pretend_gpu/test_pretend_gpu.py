@@ -29,7 +29,7 @@ def test_two_ranks_give_the_cpus_model(tmp_path):
         job = {"data": events, "out": tmp_path / name, "settings": common | settings | GPU}
         jobs += [job | {"settings": job["settings"] | {"train.epochs": 1}}, job | {"resume": True}]
     (tmp_path / "jobs.json").write_text(json.dumps(jobs, default=os.fspath))
-    env = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(TESTS)}
+    env = {"TRITON_INTERPRET": "1"}
     execute(torchrun(2, TESTS / "pretend_gpu/on_two_ranks.py", tmp_path / "jobs.json"), env=env)
     for name, (_, tolerance) in cases.items():
         metrics = dgl_dgcnhn.load(tmp_path / name, "cpu").metrics

@@ -218,7 +218,8 @@ def first_guess(space: Space, crew: Crew, costs: Costs, budget: Budget, affordab
             if point is guesses[-1]:
                 raise
             continue
-        if not costs.unit_of_work and budget.seconds < math.inf:
+        # Each guess that seems to fit is timed anew, since what a saving is worth depends on the machine.
+        if budget.seconds < math.inf and (not costs.unit_of_work or affordable(point)):
             costs.unit_of_work = crew.step_seconds(config) * space.steps(point) / space.work(point)
         if affordable(point):
             return point
