@@ -1,6 +1,5 @@
 """The `dgcnhn` command line, and how it ends."""
 
-import atexit
 import gc
 import io
 import json
@@ -39,11 +38,8 @@ def _fail(message: str, status: int = 1, shared: bool = True) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if (
-        arguments is None
-    ):  # the process is ours, and would spend a third of its start and end on scanning torch's objects
+    if arguments is None:  # the process is ours, and would spend a quarter of its start on scanning torch's objects
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # ids are UTF-8 in any locale
     try:
