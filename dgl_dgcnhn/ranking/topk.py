@@ -1,10 +1,12 @@
 """Exact top-k lists in bounded memory. Equal scores go to the lower item id, however the items arrive."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.kernels.interface import ItemBlock, kernels_for
 from dgl_dgcnhn.ranking.scorers import AddScores, DotProduct, ItemItem, Popularity, Scorer, Users
 
@@ -65,7 +67,9 @@ def _fuses(scorer: Scorer, users: Users, items: int, k: int) -> bool:
     device, kinds = users.vectors.device.type, [type(term) for _, term in scorer.weighted_terms()]
     known = len(set(kinds)) == len(kinds) and set(kinds) <= {DotProduct, ItemItem, Popularity}
     large = len(users) >= FEWEST_FUSED_USERS and len(users) * items > SCORES_AT_A_TIME[device]
-    return known and large and k <= LONGEST_FUSED_LIST[device]
+    with suppress(UserError):  # a GPU without Triton or its compiler can still serve
+        return known and large and k <= LONGEST_FUSED_LIST[device] and bool(kernels_for(users.vectors.device))
+    return False
 
 
 def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, scorer: Scorer) -> None:

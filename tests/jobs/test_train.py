@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import yaml
-from support import QUICK, ROOT, assert_same_run, execute, flags
+from support import HELD, QUICK, ROOT, assert_same_run, execute, flags
 
 import dgl_dgcnhn
 from dgl_dgcnhn import UserError
@@ -52,6 +52,10 @@ def test_a_batch_that_wastes_most_of_a_step_is_pointed_out(cli, events, tmp_path
         assert ("train.batch_size=128" in cli("train", events, "--out", tmp_path / str(batch), *settings).err) == warned
 
 
+def test_learned_mixing_needs_the_attentions_gradient(cli, events, tmp_path):
+    cli("train", events, "--out", tmp_path, *flags(HELD | {"model.mixing": "learned"}), fails="attention_gradient=true")
+
+
 def test_a_model_that_loses_to_a_baseline_points_to_fit(cli, events, tmp_path):
     out = cli("train", events, "--out", tmp_path, *flags(QUICK | {"train.lr": 0, "model.layers": 0})).out
     assert "item kNN" in out and "worse than the best baseline" in out and "`dgcnhn fit" in out
@@ -75,6 +79,7 @@ def test_the_stored_config_repeats_the_run(cli, events, run, tmp_path):
         ("epochs", "KEY=VALUE"),
         ("data.split=time", "no time column"),
         ("train.lr=1e30", "not finite"),
+        ("eval.validation_users=-1", "greater than or equal to 0"),
         ("train.lr=1e39", "less than or equal to 1e38"),
         ("model.dim=1000000000", "It would fit with --set model.dim=256"),
     ],

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from kernel_checks import training_errors
-from support import DEVICES, awkward_matrix, trainer_of
+from support import DEVICES, HELD, awkward_matrix, trainer_of
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -14,7 +14,7 @@ from support import DEVICES, awkward_matrix, trainer_of
         {"runtime.kernel": "stock"},
         {"train.negatives": 4},
         {"train.damping": 0.9},
-        {"train.attention_gradient": False},
+        HELD,
         {"train.loss": "softmax", "train.negatives": 9},
         {"train.loss": "softmax", "train.negatives": 1},
     ],
@@ -33,6 +33,17 @@ def test_zero_embeddings_give_ln_2(batch_size):
         table.data.zero_()
     trainer.step(0)
     assert trainer.take_loss() == pytest.approx(math.log(2), rel=1e-6)
+
+
+def test_with_the_attention_held_a_layer_keeps_no_table():
+    def most_tables(layers, settings):
+        trainer, lent = trainer_of(awkward_matrix(1100, 1100), {"model.layers": layers} | settings), []
+        lend = trainer._pool.lend
+        trainer._pool.lend = lambda *given: lent.append((table := lend(*given)).data_ptr()) or table
+        trainer.step(0)
+        return len(set(lent))
+
+    assert most_tables(12, HELD) == most_tables(4, HELD) and most_tables(12, {}) == most_tables(4, {}) + 8 * 4
 
 
 def test_threads_and_reused_buffers_change_no_bit():
