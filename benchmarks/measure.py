@@ -6,9 +6,10 @@ import multiprocessing
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -36,6 +37,12 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def in_turns(work: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median seconds. Taking turns spreads the machine's changing load evenly over the contenders."""
+    turns = [{name: seconds(each) for name, each in work.items()} for _ in range(rounds)]
+    return {name: median(turn[name] for turn in turns) for name in work}
+
+
 def _status(field: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
 
@@ -46,11 +53,13 @@ class Peak:
     def __init__(self, device: torch.device) -> None:
         gc.collect()
         self.on_gpu = device.type == "cuda"
-        if self.on_gpu:
-            torch.cuda.reset_peak_memory_stats()
         ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would hide as much new use
-        Path("/proc/self/clear_refs").write_text("5")
+        self.forget()
         self.idle = torch.cuda.memory_allocated() if self.on_gpu else _status("VmRSS")
+
+    def forget(self) -> None:
+        """The peak so far."""
+        torch.cuda.reset_peak_memory_stats() if self.on_gpu else Path("/proc/self/clear_refs").write_text("5")
 
     def bytes(self) -> int:
         return (torch.cuda.max_memory_allocated() if self.on_gpu else _status("VmHWM")) - self.idle

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import time
@@ -25,14 +26,19 @@ CPU = torch.device("cpu")
 SPLITS = DataConfig(validation=1e-4, test=1e-4)
 SHARDED = "runtime.parallel=sharded"
 HELD = "train.attention_gradient=false"
-JOBS = [
-    (1, []),
-    (1, [HELD]),
-    (2, []),
-    (4, []),
-    (2, [SHARDED]),
-    (2, [SHARDED, HELD]),
-    (4, [SHARDED]),
+Job = tuple[int, int, list[str]]  # ranks, parts, settings
+JOBS: list[Job] = [
+    (1, 1, []),
+    (2, 1, []),
+    (2, 2, []),
+    (2, 2, [SHARDED]),
+    (4, 1, []),
+    (4, 2, [SHARDED]),
+    (4, 4, [SHARDED]),
+    (1, 1, [HELD]),
+    (2, 1, [HELD]),
+    (2, 2, [SHARDED, HELD]),
+    (8, 1, [HELD]),
 ]
 VARIANTS = [
     [HELD],
@@ -43,12 +49,13 @@ VARIANTS = [
 ]
 
 
-def _generate(folder: Path, nodes: int) -> None:
+def _generate(folder: Path, nodes: int, csv: bool) -> None:
     users, items = planted_pairs(nodes * 7 // 10, nodes * 3 // 10, draws=22 * nodes, tastes=max(4, nodes // 2000))
     events = pa.table({"user_id": users, "item_id": items})
     folder.mkdir(parents=True)
     pq.write_table(events, folder / "events.parquet")
-    pyarrow.csv.write_csv(events, folder / "events.csv")
+    if csv:
+        pyarrow.csv.write_csv(events, folder / "events.csv")
 
 
 def _partition(file: Path, parts: int, method: str, out: Path) -> tuple[float, int]:
@@ -60,10 +67,10 @@ def _partition(file: Path, parts: int, method: str, out: Path) -> tuple[float, i
 class Bench:
     """Each measurement is kept in `folder`, so a second call runs only what is missing."""
 
-    def __init__(self, folder: Path, nodes: int) -> None:
+    def __init__(self, folder: Path, nodes: int, csv: bool = False) -> None:
         self.folder = folder / str(nodes)
         if not self.folder.exists():
-            in_a_new_process(_generate, self.folder, nodes)
+            in_a_new_process(_generate, self.folder, nodes, csv)
 
     def partition(self, parts: int, method: str, source: str = "parquet") -> tuple[Path, Manifest, list[float]]:
         out = self.folder / f"{method}-{parts}-{source}"
@@ -72,12 +79,12 @@ class Bench:
             out.with_suffix(".json").write_text(json.dumps(cost))
         return out, read_manifest(out), json.loads(out.with_suffix(".json").read_text())
 
-    def job(self, ranks: int, settings: list[str]) -> dict[str, Any]:
-        result = self.folder / f"job {ranks} {' '.join(settings)}.json"
+    def job(self, ranks: int, parts: int, settings: list[str], steps: int = 3) -> dict[str, Any]:
+        result = self.folder / f"job {ranks} {parts} {' '.join(settings)}.json"
         if not result.exists():
-            parts = self.partition(ranks, "metis" if ranks > 1 else "balanced")[0]
+            folder = self.partition(parts, "metis" if parts > 1 else "balanced")[0]
             command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-            command += ["--nproc-per-node", str(ranks), "-m", "benchmarks.scale_rank", str(parts)]
+            command += ["--nproc-per-node", str(ranks), "-m", "benchmarks.scale_rank", str(folder), str(steps)]
             command += ["train.batch_size=262144", *settings]
             result.write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         return json.loads(result.read_text())
@@ -109,33 +116,47 @@ def _partition_table(bench: Bench) -> str:
     return table(["file", "parts", "method", "seconds", "peak, GiB", "cut", "halo rows per owned row"], rows)
 
 
-def _job_table(bench: Bench, jobs: list[tuple[int, list[str]]]) -> str:
-    rows, single = [], bench.job(1, [])
-    for ranks, settings in jobs:
-        job = bench.job(ranks, settings)
-        memory = job["peak"] // MIB, f"{job['peak'] / single['peak']:.0%}", f"{job['estimate'] / job['peak'] - 1:+.0%}"
-        sent = (f"{job[name] / MIB:.0f}" if ranks > 1 else "" for name in ("rows_sent", "sent", "sent_estimate"))
-        rows.append([ranks, " ".join(settings), f"{job['step']:.2f}", *memory, *sent])
-    header = (
-        "ranks",
-        "settings",
-        "step, s",
-        "peak, MiB",
-        "of one rank's",
-        "estimate's error",
-        "rows sent, MiB",
-        "all sent, MiB",
-        "its estimate, MiB",
+def _job_table(bench: Bench, jobs: list[Job]) -> str:
+    rows = []
+    for ranks, parts, settings in jobs:
+        job, others = bench.job(ranks, parts, settings), " ".join(each for each in settings if each != SHARDED)
+        memory = f"{job['peak'] // MIB:,}", f"{job['estimate'] / job['peak'] - 1:+.0%}"
+        sent = (
+            (f"{job['sent'] / MIB:,.0f}", f"{job['sent_estimate'] / job['sent'] - 1:+.0%}") if ranks > 1 else ("", "")
+        )
+        rows.append([job["layout"], others, f"{job['step']:.2f}", *memory, *sent])
+    error = "estimate's error"
+    return table(["layout", "settings", "step, s", "peak, MiB", error, "sent, MiB", error], rows)
+
+
+def _stages(bench: Bench) -> str:
+    _, manifest, partitioning = bench.partition(1, "balanced")
+    steps, summary = 8, manifest.summary
+    batch = math.ceil(summary["splits"]["train"] / steps)
+    job = bench.job(2, 1, [HELD, f"train.batch_size={batch}", "train.epochs=1"], steps)
+    stages = {"reading, splitting and writing one part": partitioning} | job["stages"]
+    rows = ([name, f"{seconds:.0f}", f"{peak / 2**30:.1f}"] for name, (seconds, peak) in stages.items())
+    return (
+        f"{summary['interactions']:,} interactions, {steps} steps of {batch:,}; {hardware(CPU)}\n\n"
+        f"{table(['stage', 'seconds', 'peak of a whole process, GiB'], rows)}\n"
+        f"A step takes {job['step']:.1f} s, and a rank sends {job['sent'] / MIB:,.0f} MiB in it. The estimates are off "
+        f"by {job['estimate'] / job['peak'] - 1:+.0%} on memory and {job['sent_estimate'] / job['sent'] - 1:+.0%} on "
+        f"traffic. Test Recall@20: {job['test']['recall@20']:.4f}; most popular: {job['popular']['recall@20']:.4f}"
     )
-    return table(header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True, help="a scratch folder with 5 GB free")
+    parser.add_argument(
+        "--out", type=Path, required=True, help="a scratch folder with 5 GB free for each million nodes"
+    )
     parser.add_argument("--nodes", type=int, default=1_000_000)
+    parser.add_argument("--stages", action="store_true", help="only a whole epoch on 2 column ranks, stage by stage")
     options = parser.parse_args()
-    large, small = Bench(options.out, options.nodes), Bench(options.out, options.nodes // 10)
+    if options.stages:
+        print(_stages(Bench(options.out, options.nodes)))
+        return
+    large, small = Bench(options.out, options.nodes, csv=True), Bench(options.out, options.nodes // 10)
     summary = large.partition(1, "balanced")[1].summary
     print(f"{options.nodes:,} nodes, {summary['interactions']:,} interactions; {hardware(CPU)}\n", flush=True)
     print(_partition_table(large), flush=True)
@@ -144,8 +165,8 @@ def main() -> None:
     brief |= {"train.attention_gradient": False, "train.epochs": 2, "train.eval_every": 1, "train.batch_size": 2**21}
     whole = peak_of_a_training(large.folder / "events.parquet", brief)
     print(f"A whole `train` process on the file, with {HELD}: {whole / 2**30:.2f} GiB\n", flush=True)
-    print(f"A tenth of the nodes and edges:\n\n{_job_table(small, [(1, v) for v in [[], *VARIANTS]])}")
-    growth = {name: large.job(1, [])[name] / small.job(1, [])[name] for name in ("step", "peak")}
+    print(f"A tenth of the nodes and edges:\n\n{_job_table(small, [(1, 1, v) for v in [[], *VARIANTS]])}")
+    growth = {name: large.job(1, 1, [])[name] / small.job(1, 1, [])[name] for name in ("step", "peak")}
     print(f"Ten times the graph takes {growth['step']:.1f} times the time and {growth['peak']:.1f} times the memory.")
 
 

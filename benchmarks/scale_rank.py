@@ -5,8 +5,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
+from typing import NamedTuple
 
 import psutil
 
@@ -15,45 +17,68 @@ from dgl_dgcnhn.distributed.world import joined
 from dgl_dgcnhn.jobs import train as job
 from dgl_dgcnhn.jobs.finish import finish
 from dgl_dgcnhn.jobs.settings import parse_assignments, resolve_config
-from dgl_dgcnhn.parallel.mode import Share
+from dgl_dgcnhn.parallel import traffic
+from dgl_dgcnhn.parallel.grid import Share
+from dgl_dgcnhn.store.parts import read_manifest
 from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.training import memory
 
-STEPS = 3
+
+class Lap(NamedTuple):
+    stage: str  # that has just ended
+    clock: float
+    sent: int  # on the loopback interface
+    peak: int  # of the largest rank
 
 
-def main(parts: str, *assignments: str) -> None:
+def main(parts: str, steps: str, *assignments: str) -> None:
     stated = parse_assignments(assignments)
     config = resolve_config(parts, stated)
     with joined(config.runtime) as world, tempfile.TemporaryDirectory(dir=Path(parts).parent) as folder:
-        scratch = Path(world.gather(folder)[0])
+        scratch, grid = Path(world.gather(folder)[0]), world.size // len(read_manifest(Path(parts)).parts)
         # An idle process has loaded the libraries and kernels, and is connected to its peers.
-        job.train("demo", scratch / "warm-up", stated | {"train.epochs": 1, "train.batch_size": 20_000})
-        peak, run = Peak(world.device), RunFolder(scratch / "run")
+        brief = {"train.epochs": 1, "train.batch_size": 20_000, "runtime.column_ranks": grid}
+        job.train("demo", scratch / "warm-up", stated | brief)
+        peak, run, laps = Peak(world.device), RunFolder(scratch / "run"), []
+
+        def lap(stage: str) -> None:
+            most = max(world.gather(peak.bytes()))
+            laps.append(Lap(stage, time.perf_counter(), psutil.net_io_counters(pernic=True)["lo"].bytes_sent, most))
+            peak.forget()
+            world.gather(None)
+
+        lap("start")
         loop = job.prepare(parts, run, config, world, resumed=False, earlier=None)
         model, progress = loop.model, loop.progress
-        costs: list[list[float]] = []
+        lap("loading and building")
 
         def measured_step(number: int, step: Callable[[int], None] = loop.trainer.step) -> None:
-            def counters() -> tuple[float, int, int]:
-                world.gather(None)
-                return time.perf_counter(), world.bytes_sent, psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-
-            before = counters()
             step(number)
-            costs.append([end - start for start, end in zip(before, counters(), strict=True)])
+            lap("steps")
 
         loop.trainer.step = measured_step  # type: ignore[method-assign,assignment]
-        loop.fit(STEPS)
+        loop.fit(int(steps))
         del loop, measured_step
-        finish(model, progress, run)
-        seconds, rows_sent, on_wire = map(median, zip(*costs[1:], strict=True))
-        share = Share(config, model.part.sizes(), run.info().summary, world.size)
-        own = peak.bytes(), memory.estimate(share, world.device), rows_sent, model.mode.traffic(share)
-        peaks, estimates, sent, traffic = zip(*world.gather(own), strict=True)
+        lap("validation and checkpoint")
+        metrics = finish(model, progress, run)
+        lap("test and storing")
+        share = Share(config, model.part.sizes(), run.info().summary, model.layout)
+        estimates, sent = zip(*world.gather((memory.estimate(share, world.device), traffic(share))), strict=True)
+    stages: dict[str, tuple[float, int]] = {}
+    for before, now in pairwise(laps):
+        seconds, most = stages.get(now.stage, (0, 0))
+        stages[now.stage] = seconds + now.clock - before.clock, max(most, peak.idle + now.peak)
+    later_steps = list(pairwise(each for each in laps if each.stage == "steps"))
+    figures = {
+        "layout": str(model.layout),
+        "step": median(now.clock - before.clock for before, now in later_steps),
+        "sent": median(now.sent - before.sent for before, now in later_steps) / world.size,
+        "peak": max(each.peak for each in laps),
+        "estimate": max(estimates),
+        "sent_estimate": mean(sent),
+    }
     if world.leads:
-        figures = {"step": seconds, "peak": max(peaks), "estimate": max(estimates), "sent_estimate": mean(traffic)}
-        print(json.dumps(figures | {"rows_sent": sum(sent) / world.size, "sent": on_wire / world.size}))
+        print(json.dumps(figures | {"stages": stages, "test": metrics["test"], "popular": metrics["popular"]}))
 
 
 if __name__ == "__main__":

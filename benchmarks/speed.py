@@ -3,13 +3,12 @@
 import argparse
 import itertools
 from functools import partial
-from statistics import median
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, peak_of_a_training, seconds, table
+from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, in_turns, peak_of_a_training, seconds, table
 from benchmarks.peer import Peer
 from dgl_dgcnhn.common.buffers import Pool
 from dgl_dgcnhn.config import BlendConfig, Config, Settings, make_config
@@ -83,12 +82,6 @@ def _layers_alone(model: LocalModel, pool: Pool) -> None:
         torch.autograd.grad(final, list(model.parameters.values()), final)
 
 
-def _in_turns(work: dict[str, Any], rounds: int) -> dict[str, float]:
-    """Median seconds. Taking turns spreads the machine's changing load evenly over the contenders."""
-    turns = [{name: seconds(each) for name, each in work.items()} for _ in range(rounds)]
-    return {name: median(turn[name] for turn in turns) for name in work}
-
-
 def compare(data: str, part: Part, settings: Settings, rounds: int, measure_memory: bool) -> str:
     config = make_config(settings)
     device, names = join(config.runtime).device, [*OURS, *PEERS]
@@ -101,7 +94,7 @@ def compare(data: str, part: Part, settings: Settings, rounds: int, measure_memo
             model.step(next(numbers))
 
     work: dict[str, Any] = {name: partial(train, model) for name, model in models.items()}
-    took = _in_turns(
+    took = in_turns(
         work | {f"{name} layers": partial(_layers_alone, models[name].model, Pool()) for name in FUSED}, rounds
     )
     bandwidth, rows = _copy_bandwidth(device), []
@@ -131,7 +124,7 @@ def ranking(part: Part, settings: Settings, steps: int) -> str:
             with patch.object(topk, "FEWEST_FUSED_USERS", fewest):
                 found[fewest] = evaluator.rank(ranker, final["user"][evaluator.users])
 
-        fused, matrix = _in_turns({"fused": partial(rank, 0), "matrix": partial(rank, 2**31)}, 3).values()
+        fused, matrix = in_turns({"fused": partial(rank, 0), "matrix": partial(rank, 2**31)}, 3).values()
         differing = int((found[0].lists != found[2**31].lists).any(1).sum())
         times = f"{matrix:.3g}", f"{fused:.3g}", f"{fused / matrix:.2f}"
         rows.append(

@@ -92,7 +92,7 @@ class ModelConfig(Section):
     layers: Annotated[int, Field(ge=0, le=1000)] = 8
     """0 is matrix factorization. Up to 1000, though with the residual, scores overflow float32 at about 70"""
     dim: Count = 64
-    """any width; CPUs compute in multiples of 32"""
+    """any width; a CPU computes 8, 16 or a multiple of 32 of the columns that it holds"""
     norms: Annotated[tuple[Norm, ...], Listed, Field(min_length=1)] = ("left", "symmetric")
     """any subset of `left`, `symmetric` and `right`"""
     mixing: Mixing = "attention"
@@ -229,8 +229,12 @@ class RuntimeConfig(Section):
     """`cpu` or `cuda`; `auto` takes a GPU if there is one"""
     kernel: Kernel = "auto"
     """`fused`, which `auto` always picks, or `stock`"""
-    parallel: Literal["ddp", "sharded"] = "ddp"
-    """or `sharded`; see [scaling](scaling.md)"""
+    parallel: Literal["auto", "ddp", "sharded"] = "auto"
+    """`ddp` or `sharded`, across the parts. `auto` is `ddp` on given parts, and on raw data what
+    [the cost model](scaling.md) prefers"""
+    column_ranks: Count | Literal["auto"] = "auto"
+    """the ranks that share out the columns of each part, so that ranks = parts x this. `auto` follows from given
+    parts; on raw data it is 1 if `runtime.parallel` names a mode, and else what the cost model prefers"""
     precision: Precision = "float32"
     """`bfloat16` halves what crosses an edge and a halo. Parameters, sums and the batch's item rows stay float32.
     Rank counts then agree up to bfloat16 rounding. `stock` only rounds its messages, and gains no speed"""

@@ -6,12 +6,14 @@ import torch
 from support import awkward_matrix, by_id, model_of, trainer_of
 
 
-def network_errors(model, runtime=None, device="cpu", matrix=None, held=False):
+def network_errors(model, runtime=None, device="cpu", matrix=None, held=False, in_halves=False):
     """The relative errors of the output, the table's gradient and any dense weights' gradients."""
     matrix = awkward_matrix() if matrix is None else matrix
     model = {"layers": 3, "dim": 8} | model
     settings = {f"model.{k}": v for k, v in model.items()} | {f"runtime.{k}": v for k, v in (runtime or {}).items()}
     ours = model_of(matrix, settings | {"train.attention_gradient": not held}, device)
+    for relation in ours.shard.relations.values() if in_halves else ():
+        relation.columns = ours.columns  # the kernels of column ranks, in a group of one
     generator = torch.Generator().manual_seed(0)
     # Large values, or the attention would stay at one half and its gradient would go unchecked.
     base = {

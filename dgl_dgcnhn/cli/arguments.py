@@ -88,9 +88,17 @@ def _make_parser() -> argparse.ArgumentParser:
     command(commands.inspect, _DATA).add_argument("--json", action="store_true", help="print JSON")
 
     parser = command(commands.partition, _DATA)
-    parser.add_argument("--parts", type=_positive, required=True, metavar="N", help="one for each rank")
+    parser.add_argument("--parts", type=_positive, required=True, metavar="N", help="the ranks, or a divisor of them")
     parser.add_argument("--out", type=Path, required=True, metavar="PARTS")
     parser.add_argument("--method", default="auto", help="metis, balanced (quick), or by size (default: auto)")
+
+    parser = command(commands.plan)
+    parser.add_argument("data", nargs="?", metavar="DATA", help=f"the --out folder of `partition`, or {_DATA}")
+    parser.add_argument("--ranks", type=_positive, required=True, metavar="N")
+    for name in ("users", "items", "interactions"):
+        parser.add_argument(f"--{name}", type=_positive, metavar="N", help="one of three sizes in place of DATA")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    _add_settings(parser)
 
     parser = command(commands.fit, _DATA)
     parser.add_argument("--out", type=Path, required=True, metavar="RUN")

@@ -5,10 +5,11 @@ import logging
 import os
 import time
 from argparse import Namespace
+from dataclasses import asdict
 from typing import Any
 
 from dgl_dgcnhn import api
-from dgl_dgcnhn.cli.printing import print_evaluation, print_parts, print_summary, print_test, print_training
+from dgl_dgcnhn.cli.printing import print_evaluation, print_parts, print_plan, print_summary, print_test, print_training
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.settings import gather_settings, parse_assignments
@@ -34,11 +35,22 @@ def inspect(options: Namespace) -> None:
 
 
 def partition(options: Namespace) -> None:
-    """Split the data, and cut its graph into one part for each rank."""
+    """Split the data, and cut its graph into parts for the ranks."""
     config = make_config(_stated(options))
     from dgl_dgcnhn.jobs.partition import partition
 
     print_parts(partition(options.data, options.parts, options.out, config.data, options.method))
+
+
+def plan(options: Namespace) -> None:
+    """Show each layout's memory and traffic on that many ranks, and whether it fits."""
+    stated, sizes = _stated(options), (options.users, options.items, options.interactions)
+    if any(sizes) if options.data else not all(sizes):
+        raise UserError("`plan` needs either DATA, or all of --users, --items and --interactions. Give one of the two.")
+    from dgl_dgcnhn.jobs import plan as job
+
+    forecast = job.plan(options.data or job.Counts(*sizes), options.ranks, stated)
+    print(json.dumps(asdict(forecast))) if options.json else print_plan(forecast)
 
 
 def train(options: Namespace) -> None:

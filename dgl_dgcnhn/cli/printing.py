@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from dgl_dgcnhn.data.reading import a_few
 
 if TYPE_CHECKING:
+    from dgl_dgcnhn.jobs.plan import Forecast
     from dgl_dgcnhn.store.parts import Manifest
     from dgl_dgcnhn.store.runs import Metrics
 
@@ -40,6 +41,25 @@ def print_parts(manifest: "Manifest") -> None:
         print(f"{number:>4}" + "".join(f"{part[name]:>13,}" for name in columns))
     cut, edges = sum(part["cut"] for part in manifest.parts), manifest.summary["splits"]["train"]
     print(f"cut: {cut:,} of {edges:,} training interactions ({cut / edges:.1%}), by {manifest.method}")
+
+
+def print_plan(forecast: "Forecast") -> None:
+    fastest = min(option.seconds for option in forecast.options)
+    width = max(len(name) for name in (*(str(option.layout) for option in forecast.options), *forecast.refused))
+    print(f"{'a rank of':<{width}}{'memory, GiB':>14}{'sent a step, MiB':>19}{'relative time':>16}{'fits':>7}")
+    for option in forecast.options:
+        costs = f"{option.memory / 2**30:>14,.2f}{option.traffic / 2**20:>19,.1f}{option.seconds / fastest:>16.2f}"
+        print(f"{option.layout!s:<{width}}{costs}{'yes' if option.fits else 'no':>7}")
+    for layout, obstacle in forecast.refused.items():
+        print(f"{layout:<{width}}   {obstacle}")
+    print(
+        f"A {forecast.device} rank has {forecast.limit / 2**30:.3g} GiB; runtime.memory_limit_gib states another size."
+    )
+    print(f"Halos are {forecast.halos}.")
+    if next(option.fits for option in forecast.options if option.layout == forecast.taken):
+        print(f"`train` would take {forecast.taken}.")
+    else:
+        print(f"`train` would refuse this job, since {forecast.taken} doesn't fit.")
 
 
 def print_test(metrics: "Metrics") -> None:

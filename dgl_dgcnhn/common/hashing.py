@@ -37,12 +37,12 @@ def stream_key(seed: int, stream: Stream) -> int:
     return int(mix(mix(np.zeros(1, np.uint64), np.array([seed], np.uint64)), np.array([stream], np.uint64))[0]) >> 1
 
 
-def keyed_uniform(key: int, ids: np.ndarray, columns: int, bound: float) -> np.ndarray:
+def keyed_uniform(key: int, ids: np.ndarray, columns: range, bound: float) -> np.ndarray:
     """[ids, columns] float32 values in (-bound, bound), each a function of the key, its id and its column."""
-    out = np.empty((len(ids), columns), np.float32)
-    block = max(1, 2**16 // columns)
+    out = np.empty((len(ids), len(columns)), np.float32)
+    block = max(1, 2**16 // len(columns))
     for start in range(0, len(ids), block):
         rows = mix(np.uint64(key), ids[start : start + block, None].astype(np.uint64))
-        bits = mix(rows, np.arange(columns, dtype=np.uint64)) >> np.uint64(40)
+        bits = mix(rows, np.arange(columns.start, columns.stop, dtype=np.uint64)) >> np.uint64(40)
         out[start : start + block] = ((bits + 0.5) / 2**23 - 1) * bound
     return out

@@ -4,9 +4,10 @@ import atexit
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,7 +33,7 @@ class World:
     local_size: int = 1
     timeout: float = 300  # seconds that a collective waits
     doing: str = "the start of the job"  # for the message when a rank is lost
-    bytes_sent: int = 0  # rows and row requests sent to other ranks; DDP's own traffic is not counted
+    group: dist.ProcessGroup | None = None  # of a world that is some of the job's ranks
 
     @property
     def leads(self) -> bool:
@@ -41,14 +42,14 @@ class World:
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small Python value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def concatenate(self, rows: np.ndarray) -> np.ndarray:
@@ -60,12 +61,19 @@ class World:
         for source, piece in enumerate(np.split(whole, np.cumsum(counts)[:-1])):
             if source == self.rank:
                 piece[:] = rows
-            dist.broadcast(torch.from_numpy(piece), source)
+            dist.broadcast(torch.from_numpy(piece), group=self.group, group_src=source)
         return whole
 
     def all_to_all(self, out: torch.Tensor, rows: torch.Tensor, out_counts: list[int], counts: list[int]) -> None:
-        dist.all_to_all_single(out, rows, out_counts, counts)
-        self.bytes_sent += rows.nbytes // max(len(rows), 1) * (len(rows) - counts[self.rank])
+        dist.all_to_all_single(out, rows, out_counts, counts, self.group)
+
+    def split(self, teams: tuple[range, ...]) -> "World":
+        """A collective: this rank's team as a world. The teams are of one size."""
+        own = next(team for team in teams if self.rank in team)
+        if len(teams) == 1:
+            return self
+        group = _group_of(teams, self.timeout, dist.group.WORLD) if len(own) > 1 else None
+        return replace(self, rank=own.index(self.rank), size=len(own), group=group)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -89,6 +97,28 @@ class World:
         del errors[1:]
         if errors:
             raise errors.pop()
+
+
+@contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Gloo's socket thread spins for a lock, so on a busy core it must not preempt the lock's holder.
+
+    Threads inherit the policy of the one that starts them. With a rank on every core, a small all-reduce then takes a
+    quarter of the time.
+    """
+    with ExitStack() as restore:
+        with suppress(AttributeError, OSError):  # only Linux has the policy, and a sandbox may refuse it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
+@cache
+@_new_threads_wait_their_turn()
+def _group_of(teams: tuple[range, ...], seconds: float, _parent: object) -> dist.ProcessGroup:
+    """Kept, since a search builds many models, and each group holds threads and sockets."""
+    return dist.new_subgroups_by_enumeration(list(map(list, teams)), timedelta(seconds=seconds))[0]
 
 
 def choose_device(request: str) -> torch.device:
@@ -125,6 +155,7 @@ _ours: list[Any] = []  # the process group, unless the caller made it
 def _leave() -> None:
     if _ours and dist.is_initialized() and not hasattr(sys, "last_value"):  # which an uncaught exception sets
         _ours.clear()
+        _group_of.cache_clear()
         dist.destroy_process_group()
 
 
@@ -157,6 +188,7 @@ def joined(runtime: RuntimeConfig) -> Iterator[World]:
     atexit.register(_leave)
 
 
+@_new_threads_wait_their_turn()
 def _form_group(world: World, backend: str) -> None:
     timeout = timedelta(seconds=world.timeout)
     with _naming_the_step(world):

@@ -12,7 +12,17 @@ from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.graph import assignment
 from dgl_dgcnhn.graph.locality import find_clusters
 from dgl_dgcnhn.store.dataset import NODE_TYPES, write_ids
-from dgl_dgcnhn.store.parts import HeldOut, Lookup, Manifest, Nodes, Part, write_lookup, write_manifest, write_part
+from dgl_dgcnhn.store.parts import (
+    HeldOut,
+    Lookup,
+    Manifest,
+    Nodes,
+    Part,
+    Sizes,
+    write_lookup,
+    write_manifest,
+    write_part,
+)
 
 log = logging.getLogger(__name__)
 
@@ -20,28 +30,36 @@ _OTHER = {"user": "item", "item": "user"}
 
 
 class Partitioner:
-    """Assigns the nodes once, then builds parts one at a time."""
+    """Assigns the nodes, then builds parts one at a time."""
 
     def __init__(
         self, dataset: Dataset, parts: int, method: str = "auto", owner: dict[str, np.ndarray] | None = None
     ) -> None:
-        self.dataset = dataset
-        self.method = assignment.choose_method(method, dataset.train, parts)
+        self.dataset, self.method = dataset, assignment.choose_method(method, dataset.train, parts)
         self.edges = {"user": dataset.train, "item": dataset.train.T.tocsr()}
         self.degree = {ntype: np.diff(matrix.indptr).astype(np.int32) for ntype, matrix in self.edges.items()}
-        clusters = find_clusters(self.edges)
+        self.clusters, ages, train = find_clusters(self.edges), dataset.ages(), dataset.train
+        self.ages = None if ages is None else csr_array((ages, train.indices, train.indptr), shape=train.shape)
+        self.assign(parts, self.method, owner)
+
+    def assign(self, parts: int, method: str = "auto", owner: dict[str, np.ndarray] | None = None) -> None:
+        """Replaces the assignment so far, and spares finding the clusters again."""
+        dataset, clusters = self.dataset, self.clusters
+        self.method = assignment.choose_method(method, dataset.train, parts)
         if owner is None and self.method == "metis":
             log.info("Assigning nodes with METIS, which shows no progress of its own.")
             owner = assignment.by_metis(dataset.train, parts)
         owner = owner or assignment.by_degree(self.degree, clusters, parts)
-
         self.id_at = {t: np.lexsort((-self.degree[t], clusters[t], owner[t])).astype(np.int32) for t in NODE_TYPES}
         self.position = {t: np.argsort(ids).astype(np.int32) for t, ids in self.id_at.items()}
         self.offsets = {t: np.searchsorted(owner[t][ids], np.arange(parts + 1)) for t, ids in self.id_at.items()}
         drawable = (self.degree["user"] > 0) & (self.degree["user"] < dataset.train.shape[1])
         self.lookup = Lookup(self.position["user"][drawable], self.position["item"])
-        ages, train = dataset.ages(), dataset.train
-        self.ages = None if ages is None else csr_array((ages, train.indices, train.indptr), shape=train.shape)
+
+    def try_out(self, parts: int) -> list[Sizes]:
+        """Assigns by the quick method. METIS tends to give smaller halos."""
+        self.assign(parts, "balanced")
+        return [self.part(index).sizes() for index in range(parts)]
 
     def part(self, index: int) -> Part:
         span = {t: slice(*self.offsets[t][index : index + 2]) for t in NODE_TYPES}

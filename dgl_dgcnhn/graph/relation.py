@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
+from dgl_dgcnhn.distributed.columns import Columns
+
 T = TypeVar("T")
 
 
@@ -43,6 +45,8 @@ class Adjacency:
 
 class Relation:
     """`incoming` lists each destination's sources. The degrees are those of the whole graph, not of a part."""
+
+    columns: Columns | None = None  # set where other ranks have this relation too, with other columns of its features
 
     def __init__(self, incoming: Adjacency, src_degree: torch.Tensor, dst_degree: torch.Tensor) -> None:
         self.incoming = incoming

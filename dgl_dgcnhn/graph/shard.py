@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from dgl_dgcnhn.distributed.columns import Columns
 from dgl_dgcnhn.distributed.exchange import Exchange
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.graph.dgl_import import DGLBlock, dgl
@@ -58,7 +59,8 @@ class Shard(DGLBlock):
         return block
 
     @staticmethod
-    def from_part(part: Part, world: World) -> "Shard":
+    def from_part(part: Part, world: World, columns: Columns) -> "Shard":
+        """`world` has a rank for each part."""
         relations = {}
         for etype in (LIKED_BY, LIKES):
             src, dst = part.nodes[etype[0]], part.nodes[etype[2]]
@@ -66,6 +68,7 @@ class Shard(DGLBlock):
                 torch.from_numpy(dst.indptr).to(world.device), torch.from_numpy(dst.indices).to(world.device)
             )
             relations[etype] = Relation(incoming, torch.from_numpy(src.degree), torch.from_numpy(dst.owned_degree))
+            relations[etype].columns = columns if columns.world.size > 1 else None
         if world.size == 1:
             relations[LIKES].outgoing = relations[LIKED_BY].incoming
             relations[LIKED_BY].outgoing = relations[LIKES].incoming

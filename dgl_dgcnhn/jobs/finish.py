@@ -22,7 +22,7 @@ from dgl_dgcnhn.training.local_model import LocalModel
 def _note_attention(model: LocalModel, weights: Embeddings, attention: Attention) -> None:
     for ntype, nodes in model.part.nodes.items():
         for group, mask in in_groups(nodes.owned_degree).items():
-            sums = model.world.sum(weights[ntype][torch.from_numpy(mask)].double().sum(0))
+            sums = model.mode.world.sum(weights[ntype][torch.from_numpy(mask)].double().sum(0))
             if sums.sum() > 0:  # a node's weights add up to one, so this total counts the nodes
                 means = dict(zip(model.config.model.norms, (sums / sums.sum()).tolist(), strict=True))
                 attention[ntype].setdefault(group, []).append(means)
@@ -30,19 +30,20 @@ def _note_attention(model: LocalModel, weights: Embeddings, attention: Attention
 
 def _propagate(model: LocalModel, out: SharedFolder, attention: Attention) -> Embeddings:
     """The final embeddings. On the way, it stores the items' inner layers and fills `attention`."""
-    base, ids = model.layer_zero(), model.part.nodes["item"].owned_ids
+    base, ids = model.layer_zero(), model.piece.nodes["item"].owned_ids
     readout = Readout(base, model.config.model.holistic)
     for layer, (h, weights) in enumerate(model.network.trace(model.shard, base), 1):
         readout.add(h)
         _note_attention(model, weights, attention)
         if layer < model.config.model.layers:
-            out.write_rows(as_arrays("item", LayerRows(h["item"].cpu().numpy()), ids), layer_stem(layer))
-    return model.checked(readout.embeddings())
+            rows = LayerRows(model.columns.to_rows(h["item"]).cpu().numpy())
+            out.write_rows(as_arrays("item", rows, ids), layer_stem(layer))
+    return model.finished(readout.embeddings())
 
 
 def _test(model: LocalModel, final: Embeddings) -> tuple[Tested, Arrays]:
     """The test metrics, and each owned user's own: NaN where it has no test item."""
-    part, world, settings = model.part, model.world, model.config.eval
+    part, world, settings = model.piece, model.world, model.config.eval
     tester = evaluator_of(part, "test", settings.all_k, world)
     if not tester.has_users:
         return untested(), {}
@@ -58,10 +59,10 @@ def _test(model: LocalModel, final: Embeddings) -> tuple[Tested, Arrays]:
 
 
 def _rows(model: LocalModel, final: Embeddings) -> Arrays:
-    users, items = model.part.nodes["user"], model.part.nodes["item"]
-    weight = {name: model.owned(name, x).cpu().numpy() for name, x in model.parameters.items()}
+    users, items = model.piece.nodes["user"], model.piece.nodes["item"]
+    weight = {name: model.stored(name, x).cpu().numpy() for name, x in model.parameters.items()}
     embedding = {ntype: rows.cpu().numpy() for ntype, rows in final.items()}
-    seen, learned = seen_before(model.part, "test"), seen_before(model.part, "valid")
+    seen, learned = seen_before(model.piece, "test"), seen_before(model.piece, "valid")
     recent, neighbours = (x if x is None else x[items.owned_ids] for x in (model.facts.recent, model.facts.neighbours))
     of_users = UserRows(weight["user"], embedding["user"], users.owned_degree, seen, learned)
     of_items = ItemRows(weight["item"], embedding["item"], items.owned_degree, recent, neighbours)

@@ -74,6 +74,14 @@ def runtime_of(stated: Settings, stored: Settings | None = None) -> RuntimeConfi
     return make_config({k: v for k, v in ((stored or {}) | stated).items() if k.startswith("runtime.")}).runtime
 
 
+def on_these_ranks(stored: Settings, data: Any, ranks: int) -> Settings:
+    """A resumed job keeps its count of column ranks only where that can still hold."""
+    columns = make_config(stored).runtime.column_ranks
+    if columns != "auto" and (holds_parts(data) or ranks % columns):
+        return stored | {"runtime.column_ranks": "auto"}
+    return stored
+
+
 def resolve_config(data: Any, stated: Settings, resumed: Settings | None = None) -> Config:
     """What the user stated, over what the parts and a resumed run fix, over the defaults."""
     fixed = DataConfig().model_dump(mode="json") | read_manifest(Path(data)).data if holds_parts(data) else {}

@@ -13,16 +13,17 @@ from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.distributed.folder import seen_by_all
 from dgl_dgcnhn.distributed.leader import Leader
 from dgl_dgcnhn.distributed.world import World
-from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.partition import Partitioner, write_parts
+from dgl_dgcnhn.parallel import layout_on, layouts_for
+from dgl_dgcnhn.parallel.grid import ALONE, Layout, Share
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.dataset import NODE_TYPES, Summary, read_ids
-from dgl_dgcnhn.store.parts import Part, Sizes, holds_parts, read_manifest, read_part
-from dgl_dgcnhn.training import memory
+from dgl_dgcnhn.store.parts import Part, holds_parts, read_manifest, read_part
+from dgl_dgcnhn.training import layouts, memory
 
 log = logging.getLogger(__name__)
 
-Admit = Callable[[Sizes, Summary], object]  # may refuse a job by its sizes, before its part is loaded
+Admit = Callable[[Share, World], object]  # may refuse a job by its sizes, before its part is loaded
 
 
 @dataclass(frozen=True)
@@ -31,47 +32,63 @@ class Source:
     fingerprint: str
     summary: Summary
     ids: dict[str, pa.Array]  # on rank 0 only
+    layout: Layout
+
+    def share(self, config: Config) -> Share:
+        return Share(config, self.part.sizes(), self.summary, self.layout)
 
 
-def _from_parts(folder: Path, world: World, admit: Admit) -> Source:
+def _from_parts(folder: Path, config: Config, world: World, admit: Admit, layout: Layout | None = None) -> Source:
     world.doing = "loading the parts"
     with world.together():
         manifest = read_manifest(folder)
-        if len(manifest.parts) != world.size:
-            parts, running = len(manifest.parts), "1 rank is" if world.size == 1 else f"{world.size} ranks are"
-            raise UserError(
-                f"{folder} holds {parts} part{'s' * (parts > 1)}, but {running} running. "
-                f"Use torchrun --nproc-per-node {parts}, or partition again with --parts {world.size}."
-            )
-    admit(manifest.parts[world.rank], manifest.summary)
+        layout = layout or layout_on(folder, len(manifest.parts), config.runtime, world.size)
+    index = layout.part_of(world.rank)
+    admit(Share(config, manifest.parts[index], manifest.summary, layout), world)
     with world.together():
         ids = {t: read_ids(folder, t) for t in NODE_TYPES} if world.leads else {}
-        part = read_part(folder, world.rank, manifest)
-    return Source(part, manifest.fingerprint, manifest.summary, ids)
+        part = read_part(folder, index, manifest)
+    return Source(part, manifest.fingerprint, manifest.summary, ids, layout)
+
+
+def open_layouts(config: Config, ranks: int) -> list[Layout]:
+    """Those between which a job on raw data chooses."""
+    stated = layouts_for(config.runtime, ranks)
+    if not (possible := [layout for layout in stated if not layout.obstacle(config)]):
+        stated[0].check(config)
+    return possible
 
 
 def open_source(data: Any, config: Config, world: World, scratch: Path, admit: Admit = lambda *_: None) -> Source:
     """Raw data for several ranks is partitioned by rank 0 into `scratch`, which all ranks must see."""
     if holds_parts(data):
-        return _from_parts(Path(data), world, admit)
+        return _from_parts(Path(data), config, world, admit)
+    with world.together():
+        possible = open_layouts(config, world.size)
     if world.size == 1:
         dataset = read_dataset(data, config.data)
         summary = dataset.summary()
-        admit(memory.projected_sizes(summary, 1), summary)
-        return Source(Partitioner(dataset, 1).part(0), dataset.fingerprint(), summary, dataset.ids)
+        admit(Share(config, layouts.projected_sizes(summary, 1), summary, ALONE), world)
+        return Source(Partitioner(dataset, 1).part(0), dataset.fingerprint(), summary, dataset.ids, ALONE)
+    limit = min(world.gather(memory.available(config, world)))
 
-    def partition() -> None:
-        log.info("Partitioning the data for %d ranks.", world.size)
-        partitioner = Partitioner(read_dataset(data, config.data), world.size)
+    def partition() -> Layout:
+        log.info("Preparing the data for %d ranks.", world.size)
+        layout, partitioner = possible[0], Partitioner(dataset := read_dataset(data, config.data), 1)
+        if len(possible) > 1:
+            ranked = layouts.options(config, dataset.summary(), possible, partitioner.try_out, world.device, limit)
+            log.info(f"Layout: {(layout := ranked[0].layout)}, because {layouts.reason(ranked)}.")
+        partitioner.assign(layout.parts)
         with files.staged(scratch) as staging:
             files.remove(scratch)  # a killed job's
             write_parts(partitioner, config.data, staging)
+        return layout
 
     try:
         world.doing = "rank 0's partitioning"
-        Leader(world).lead(partition)
+        layout = Leader(world).lead(partition)
         seen_by_all(scratch, world)
-        return _from_parts(scratch, world, admit)
+        return _from_parts(scratch, config, world, admit, layout)
     finally:
         if world.leads:
             files.remove(scratch)

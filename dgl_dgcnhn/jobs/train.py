@@ -4,7 +4,6 @@ import importlib.util
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,16 @@ from dgl_dgcnhn.distributed.rendezvous import own_job
 from dgl_dgcnhn.distributed.world import World, joined
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.finish import finish
-from dgl_dgcnhn.jobs.settings import resolve_config, runtime_of, without_runtime
+from dgl_dgcnhn.jobs.settings import on_these_ranks, resolve_config, runtime_of, without_runtime
 from dgl_dgcnhn.jobs.source import Source, open_source
+from dgl_dgcnhn.parallel.grid import Grid
 from dgl_dgcnhn.ranking.blend import check_blend
 from dgl_dgcnhn.store.checkpoints import newest_first
 from dgl_dgcnhn.store.dataset import write_ids
 from dgl_dgcnhn.store.parts import Part, holds_parts, read_manifest
 from dgl_dgcnhn.store.published import FinishedRun, settle
 from dgl_dgcnhn.store.runs import Job, Metrics, Origin, RunFolder, RunInfo, Scores, Tested
-from dgl_dgcnhn.training import checkpoints, memory
+from dgl_dgcnhn.training import checkpoints, layouts
 from dgl_dgcnhn.training.debug import Debug, debug_fit
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.loop import Loop
@@ -60,7 +60,7 @@ def _start(run: RunFolder, source: Source, config: Config, resumed: bool, earlie
 
 
 def _warm_start(
-    source: Source, run: RunFolder, world: World, earlier: FinishedRun | None
+    source: Source, run: RunFolder, world: World, across: World, earlier: FinishedRun | None
 ) -> tuple[Part, WarmStart | None]:
     """The part without the pairs that this run, now or when it began, inherited from another."""
     inherited = world.from_leader(run.inherited)
@@ -69,23 +69,23 @@ def _warm_start(
         warm = WarmStart(run, earlier) if earlier else None
         own = warm.inherited(source.part, source.fingerprint) if warm and inherited is None else None
     if own is not None:
-        inherited = pairs = world.concatenate(own)
+        inherited = pairs = across.concatenate(own)
         world.from_leader(lambda: run.write_inherited(pairs))
-    return source.part if inherited is None else without_leaks(source.part, inherited, world), warm
+    return source.part if inherited is None else without_leaks(source.part, inherited, across), warm
 
 
 def prepare(
     data: Any, run: RunFolder, config: Config, world: World, resumed: bool, earlier: FinishedRun | None
 ) -> Loop:
-    source = open_source(data, config, world, run.scratch_parts, partial(memory.announce, config, world))
+    source = open_source(data, config, world, run.scratch_parts, layouts.announce)
     describe(source.summary)
     note_a_wasteful_batch(config, sum(source.part.shape), source.summary["splits"]["train"])
     world.doing = "building the model"
     check_blend(config.blend, source.part.shape, source.part.ages is not None)
     check_drawable(source.part)
     info = world.from_leader(lambda: _start(run, source, config, resumed, earlier))
-    part, warm = _warm_start(source, run, world, earlier)
-    loop = Loop(Trainer(LocalModel(part, config, world), source.summary["splits"]["train"]), run)
+    part, warm = _warm_start(source, run, world, Grid(world, source.layout, config.model.dim).across, earlier)
+    loop = Loop(Trainer(LocalModel(part, config, world, source.layout), source.summary["splits"]["train"]), run)
     if resumed and (restored := checkpoints.restore(run.checkpoints, loop.trainer)):
         loop.progress, loop.best = restored
         if loop.progress.step > loop.trainer.total_steps:
@@ -116,8 +116,9 @@ def train_and_store(
     runtime = config.runtime
     kernel = "stock" if runtime.kernel == "stock" else "fused"
     held = "" if config.train.attention_gradient else ", attention held constant in backward"
-    how = f"{kernel} kernel, {runtime.precision}, {runtime.parallel}{held}"
-    log.info(f"Training on {world.size} x {world.device.type}: {how}.")
+    how = f"{kernel} kernel, {runtime.precision}{held}"
+    layout = f", as {loop.model.layout}" if world.size > 1 else ""
+    log.info(f"Training on {world.size} x {world.device.type}{layout}: {how}.")
     if debug:
         debug_fit(loop, debug)
     else:
@@ -176,7 +177,7 @@ def train(
     with joined(runtime) as world, claimed(out, world):
         stored = world.from_leader(lambda: _continued(run, resume))
         with world.together():
-            config = resolve_config(data, stated, stored.settings if stored else None)
+            config = resolve_config(data, stated, on_these_ranks(stored.settings, data, world.size) if stored else None)
             if debug and world.size > 1:
                 raise UserError("--debug runs in one process. Start it without torchrun.")
         check_tensorboard(config, world)

@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from dgl_dgcnhn.store.parts import holds_parts
 from dgl_dgcnhn.store.published import FinishedRun, settle
 from dgl_dgcnhn.store.runs import Metrics
 from dgl_dgcnhn.store.search import Identity, Trial, TuneFolder
-from dgl_dgcnhn.training import memory
+from dgl_dgcnhn.training import layouts
 from dgl_dgcnhn.training.local_model import Diverged, LocalModel
 from dgl_dgcnhn.training.loop import Loop
 from dgl_dgcnhn.training.trainer import Trainer
@@ -73,7 +72,7 @@ def _open(out: Path, identity: Identity) -> TuneFolder:
 
 def _trained(source: Source, config: Config, world: World) -> Progress:
     check_blend(config.blend, source.part.shape, source.part.ages is not None)
-    memory.check(config, world, source.part.sizes(), source.summary)
+    layouts.check(source.share(config), world)
     loop = Loop(Trainer(LocalModel(source.part, config, world), source.summary["splits"]["train"]), None)
     loop.fit()
     return loop.progress
@@ -117,7 +116,7 @@ def _tune(data: Any, out: Path, stated: Settings, search: Settings, most: int) -
     given = {key: known[key] for key in axes}
 
     world = join(config.runtime)
-    source = open_source(data, config, world, out, partial(memory.announce, config, world))
+    source = open_source(data, config, world, out, layouts.announce)
     describe(source.summary)
     if not source.summary["splits"]["valid"]:
         raise UserError("No interaction could be held out for validation. Raise data.validation, or add data.")

@@ -1,5 +1,7 @@
 """The fused operators with their hand-written backward passes, over the kernels of a tensor's device."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Norm
 from dgl_dgcnhn.graph.relation import Relation
-from dgl_dgcnhn.kernels.interface import LayerOutputs, Shares, kernels_for
+from dgl_dgcnhn.kernels.interface import Halfway, LayerOutputs, Shares, Stage, kernels_for
 from dgl_dgcnhn.kernels.norms import POWERS
 
 
@@ -17,7 +19,7 @@ def padded(x: torch.Tensor) -> torch.Tensor:
     """Zero columns change no sum, and let the kernels work in whole vectors."""
     if x.dtype != torch.float32:
         raise TypeError(f"The fused kernels take float32, not {x.dtype}. Convert it, or use kernel='stock'.")
-    missing = -x.shape[1] % kernels_for(x.device).COLUMN_MULTIPLE
+    missing = kernels_for(x.device).padded_width(x.shape[1]) - x.shape[1]
     return (F.pad(x, (0, missing)) if missing else x).contiguous()
 
 
@@ -30,8 +32,32 @@ def hybrid_into(
     dim: int,
 ) -> torch.Tensor:  # fmt: skip
     """The paper's layer, without autograd: both normalizations from one read of each neighbour, mixed by attention."""
-    kernels_for(x.device).hybrid_forward(relation, x, h, to, shares, residual, bias, dim)
+    forward, columns = partial(kernels_for(x.device).hybrid_forward, relation, x, h), relation.columns
+    if columns is None:
+        forward(to, shares, residual, bias, dim, Stage.WHOLE, Halfway())
+        return to.rows
+    # The second half reads `h` only for the mean, so otherwise the first may overwrite it.
+    base = buffers.empty(h) if to.total is not None and to.rows.data_ptr() == h.data_ptr() else to.rows
+    if to.diff is not None and to.diff.dtype == h.dtype:
+        halfway, to = Halfway(base, to.diff), replace(to, diff=None)
+    else:
+        halfway = Halfway(base, buffers.empty(h))
+    forward(to, shares, residual, bias, columns.dim, Stage.TO_SUMS, halfway)
+    columns.world.sum(to.alpha)
+    forward(to, shares, residual, bias, columns.dim, Stage.FROM_SUMS, halfway)
     return to.rows
+
+
+def emit(
+    relation: Relation, grad: torch.Tensor, h: torch.Tensor, diff: torch.Tensor, alpha: torch.Tensor,
+    of_mean: torch.Tensor | None, residual: bool, dim: int, own: torch.Tensor,
+) -> torch.Tensor:  # fmt: skip
+    """`Kernels.emit`, over all ranks' columns."""
+    run = partial(kernels_for(grad.device).emit, relation, grad, h, diff, alpha, of_mean, residual)
+    if (columns := relation.columns) is None:
+        return run(dim, own, Stage.WHOLE, None)
+    run(columns.dim, own, Stage.TO_SUMS, sums := buffers.empty(alpha))
+    return run(columns.dim, own, Stage.FROM_SUMS, columns.world.sum(sums))
 
 
 class _Hybrid(torch.autograd.Function):
@@ -55,7 +81,7 @@ class _Hybrid(torch.autograd.Function):
             grad_dst = grad if residual else None
             kernels.held_backward(relation, alpha, buffers.cast(grad, wire), None, None, 1, grad_src, None)
         else:
-            messages = kernels.emit(relation, grad, h, diff, alpha, None, residual, dim, grad_dst := buffers.empty(h))
+            messages = emit(relation, grad, h, diff, alpha, None, residual, dim, grad_dst := buffers.empty(h))
             kernels.collect(relation, messages, 1, grad_src, 0)
         return grad_src, grad_dst, None, None, None, None, None, None
 

@@ -5,9 +5,10 @@ import os
 import shutil
 import sysconfig
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from scipy.sparse import csr_array
@@ -31,6 +32,21 @@ class LayerOutputs:
 Shares = tuple[float, float, float]  # with a first one of 0, `total` is not read
 
 
+class Stage(IntEnum):
+    """Where other ranks hold the other columns, a kernel that sums over columns runs in two halves."""
+
+    WHOLE = 0
+    TO_SUMS = 1
+    FROM_SUMS = 2
+
+
+class Halfway(NamedTuple):
+    """What a layer's first half leaves for its second, in float32. The sums are in `LayerOutputs.alpha`."""
+
+    base: Tensor | None = None  # the output with no weight on left
+    diff: Tensor | None = None
+
+
 @dataclass(frozen=True)
 class ItemBlock:
     """Items to rank. A user's score for one is `scale * (user . vector) + seen @ weights + bias`."""
@@ -43,14 +59,13 @@ class ItemBlock:
 
 
 class Kernels(Protocol):
-    """Tables are contiguous, with a multiple of `COLUMN_MULTIPLE` columns; `dim` counts those before padding."""
+    """Tables are contiguous, and of a `padded_width`. `dim` counts the columns on all ranks, without padding."""
 
-    @property
-    def COLUMN_MULTIPLE(self) -> int: ...
+    def padded_width(self, width: int) -> int: ...
 
     def hybrid_forward(
         self, relation: Relation, x: Tensor, h: Tensor, to: LayerOutputs, shares: Shares, residual: bool, bias: float,
-        dim: int,
+        dim: int, stage: Stage, halfway: Halfway,
     ) -> None:  # fmt: skip
         """One layer, from the sources' `x` and the destinations' `h`."""
 
@@ -65,7 +80,7 @@ class Kernels(Protocol):
 
     def emit(
         self, relation: Relation, grad: Tensor, h: Tensor, diff: Tensor, alpha: Tensor, of_mean: Tensor | None,
-        residual: bool, dim: int, own: Tensor,
+        residual: bool, dim: int, own: Tensor, stage: Stage, sums: Tensor | None,
     ) -> Tensor:  # fmt: skip
         """The exact gradient's messages. The destinations' own share, plus `of_mean`, goes to `own`, perhaps `grad`."""
 

@@ -22,7 +22,12 @@ from dgl_dgcnhn.model.messages import (
     stock_reduce,
     update,
 )
-from dgl_dgcnhn.model.mixing import Mixer
+from dgl_dgcnhn.model.mixing import Mixer, RowMeans, row_means
+
+
+def _means(shard: Shard, etype: EdgeType) -> RowMeans:
+    columns = shard.relations[etype].columns
+    return columns.row_means if columns else row_means
 
 
 class Layer(nn.Module):
@@ -69,7 +74,7 @@ class Layer(nn.Module):
             raise ValueError(f"Features must be [nodes, dim] of one dim, not {list(src.shape)} and {list(dst.shape)}.")
         if self._fused and (reduce := self._fused_reduce()):
             return update(shard, etype, hybrid_message, reduce, src, dst)
-        return self._mixer(self._aggregates(shard, etype, src, dst), dst)
+        return self._mixer(self._aggregates(shard, etype, src, dst), dst, _means(shard, etype))
 
     def forward(self, shard: Shard, features: tuple[Embeddings, Embeddings]) -> Embeddings:
         """From the rows of the sources and of the destinations, the destinations' next rows."""
@@ -86,13 +91,14 @@ class Layer(nn.Module):
                 out[ntype] = self._relation(shard, etype, src, dst)
                 weights[ntype] = dst.new_full((len(dst), len(config.norms)), 1 / len(config.norms))
             elif self._fused and config.is_hybrid:
-                reduce, dst = reduce_into((0, 0, 0), config.residual, config.left_bias, config.dim), padded(dst)
+                reduce = reduce_into((0, 0, 0), config.residual, config.left_bias, config.dim)
+                dst, width = padded(dst), dst.shape[1]
                 to = LayerOutputs(buffers.empty(dst), buffers.empty(dst, len(dst)))
                 rows = update(shard, etype, hybrid_message, reduce, buffers.cast(padded(src), self._wire), dst, to)
-                out[ntype], weights[ntype] = trimmed(rows, config.dim), torch.stack([to.alpha, 1 - to.alpha], 1)
+                out[ntype], weights[ntype] = trimmed(rows, width), torch.stack([to.alpha, 1 - to.alpha], 1)
             else:
-                aggregates = self._aggregates(shard, etype, src, dst)
-                out[ntype], weights[ntype] = self._mixer(aggregates, dst), self._mixer.weights(aggregates, dst)
+                arguments = self._aggregates(shard, etype, src, dst), dst, _means(shard, etype)
+                out[ntype], weights[ntype] = self._mixer(*arguments), self._mixer.weights(*arguments)
         return out, weights
 
 

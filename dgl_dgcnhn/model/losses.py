@@ -1,5 +1,6 @@
 """The losses, as sums over a rank's share of the batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Loss
 from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.kernels.fused import pair_scores
+
+Scores = Callable[[torch.Tensor], torch.Tensor]  # of the batch's users for [slots, n] items
 
 
 @dataclass(frozen=True)
@@ -39,38 +42,49 @@ def squared_norms(table: torch.Tensor) -> torch.Tensor:
     return _SquaredNorms.apply(table)
 
 
-def _bpr(final: Embeddings, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _bpr(score: Scores, items: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The rival is the score of the negative, or of the candidate that the model now scores highest."""
-    items = batch.items
     if items.shape[1] > 2:
         positives, candidates = items[:, :1], items[:, 1:]
         with torch.no_grad():
-            hardest = pair_scores(final["user"], final["item"], batch.users, candidates).argmax(1, keepdim=True)
+            hardest = score(candidates).argmax(1, keepdim=True)
         items = torch.cat([positives, candidates.gather(1, hardest)], 1)
-    scores = pair_scores(final["user"], final["item"], batch.users, items)
+    scores = score(items)
     return items, scores, scores[:, 1]
 
 
-def _softmax(final: Embeddings, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _softmax(score: Scores, items: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The rival is the log-sum-exp of the negatives' scores, which makes the loss a cross entropy."""
-    scores = pair_scores(final["user"], final["item"], batch.users, batch.items)
-    return batch.items, scores, scores[:, 1:].logsumexp(1)
+    scores = score(items)
+    return items, scores, scores[:, 1:].logsumexp(1)
 
 
 # Each gives the items that count, with the positive first; their scores; and each slot's rival.
 _LOSSES = {"bpr": _bpr, "softmax": _softmax}
 
 
-def batch_loss(final: Embeddings, norms: Embeddings, batch: Batch, l2: float, loss: Loss = "bpr") -> torch.Tensor:
+def batch_loss(
+    final: Embeddings,
+    norms: Embeddings,
+    batch: Batch,
+    l2: float,
+    loss: Loss = "bpr",
+    total: Callable[[torch.Tensor], torch.Tensor] = lambda x: x,
+) -> torch.Tensor:
     """The sum over slots of softplus(rival - score(u, i)) + l2 / 2 * (|e_u|^2 + |e_i|^2 + |e_j|^2).
 
     `norms` holds the squared norms of the layer-0 rows, and |e_j|^2 is the mean over the negatives that count.
+    Where the tables hold only some columns, `total` adds the other columns' terms to a sum.
     """
-    items, scores, rival = _LOSSES[loss](final, batch)
+
+    def score(items: torch.Tensor) -> torch.Tensor:
+        return total(pair_scores(final["user"], final["item"], batch.users, items))
+
+    items, scores, rival = _LOSSES[loss](score, batch.items)
     user_norms = norms["user"].flatten().index_select(0, batch.users)
     item_norms = norms["item"].flatten().index_select(0, items.flatten()).view(items.shape)
     share = 1 / (items.shape[1] - 1)
     penalty = user_norms.sum() + item_norms.sum() * share
     if share < 1:
         penalty = penalty + item_norms[:, 0].sum() * (1 - share)
-    return F.softplus(rival - scores[:, 0]).sum() + l2 / 2 * penalty
+    return F.softplus(rival - scores[:, 0]).sum() + l2 / 2 * total(penalty)

@@ -26,7 +26,8 @@ class Network(nn.Module):
         self.config, self.stacked = config, is_stacked(config)
         key = stream_key(config.train.seed, Stream.DENSE_WEIGHTS)
         for number, weight in enumerate(self.parameters()):
-            values = keyed_uniform(key ^ number, np.arange(len(weight)), model.dim, math.sqrt(6 / sum(weight.shape)))
+            bound = math.sqrt(6 / sum(weight.shape))
+            values = keyed_uniform(key ^ number, np.arange(len(weight)), range(model.dim), bound)
             weight.data.copy_(torch.from_numpy(values))
 
     def forward(self, shard: Shard, h: Embeddings) -> Embeddings:

@@ -33,10 +33,10 @@ class _Kept(NamedTuple):
 
 
 class _Pass:
-    """One forward pass over a shard, and its backward pass. Tables are padded."""
+    """One forward pass over a shard, and its backward pass. Tables are padded past `width`."""
 
-    def __init__(self, shard: Shard, config: Config, keeps_tables: bool) -> None:
-        self.shard, self.model, self.keeps_tables = shard, config.model, keeps_tables
+    def __init__(self, shard: Shard, config: Config, width: int, keeps_tables: bool) -> None:
+        self.shard, self.model, self.width, self.keeps_tables = shard, config.model, width, keeps_tables
         self.wire, self.kept = WIRE[config.runtime.precision], list[dict[str, _Kept]]()
         self.narrow = self.wire != torch.float32
 
@@ -51,8 +51,8 @@ class _Pass:
 
     def _fill_halo(self, ntype: str, x: torch.Tensor, owned: int) -> None:
         if self.shard.halos:
-            x[owned:, self.model.dim :] = 0
-            self.shard.halos[ntype].receive(x[:owned, : self.model.dim], x[owned:, : self.model.dim], self.wire)
+            x[owned:, self.width :] = 0
+            self.shard.halos[ntype].receive(x[:owned, : self.width], x[owned:, : self.width], self.wire)
 
     def _shares(self, layer: int) -> Shares | None:
         """A kernel holds both a layer's input and its output, so only every second one has to touch the mean."""
@@ -101,7 +101,7 @@ class _Pass:
         return 1 / (self.model.layers + 1) if self.model.holistic and not self.kept else 1
 
     def _sent_home(self, of_sources: Embeddings) -> Embeddings:
-        grad, dim = dict(of_sources), self.model.dim
+        grad, dim = dict(of_sources), self.width
         for ntype, halo in self.shard.halos.items():
             grad[ntype], theirs = grad[ntype].tensor_split([self.shard.num_dst_nodes(ntype)])
             halo.send_home(theirs[:, :dim], grad[ntype][:, :dim], self.wire)
@@ -117,7 +117,7 @@ class _Pass:
                 assert h is not None and diff is not None
                 own = out[dst][: len(h)]
                 arguments = grad[dst], h, diff, alpha, of_mean.get(dst), model.residual, model.dim, own
-                messages[dst] = kernels.emit(relation, *arguments)
+                messages[dst] = fused.emit(relation, *arguments)
             for (src, _, dst), relation in relations.items():
                 kernels.collect(relation, messages.pop(dst), self._scale(), out[src], len(grad[src]))
             grad = self._sent_home(out)
@@ -161,6 +161,7 @@ class _HybridStack(torch.autograd.Function):
 
 def stack(shard: Shard, h: Embeddings, config: Config) -> Embeddings:
     """What `Network` computes layer by layer, for a config that `is_stacked`."""
-    run = _Pass(shard, config, config.train.attention_gradient and torch.is_grad_enabled())
+    width = h["user"].shape[1]
+    run = _Pass(shard, config, width, config.train.attention_gradient and torch.is_grad_enabled())
     final = _HybridStack.apply(run, list(h), *map(fused.padded, h.values()))
-    return {ntype: fused.trimmed(rows, config.model.dim) for ntype, rows in zip(h, final, strict=True)}
+    return {ntype: fused.trimmed(rows, width) for ntype, rows in zip(h, final, strict=True)}

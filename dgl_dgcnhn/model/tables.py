@@ -13,15 +13,22 @@ _STREAMS = {"user": Stream.USER_TABLE, "item": Stream.ITEM_TABLE}
 
 
 class Tables(nn.Module):
-    """The rows `ids` of Xavier-uniform tables of `totals` rows. A row's values depend on its id alone."""
+    """Some rows and columns of Xavier-uniform tables of `totals` x `dim`. A value depends on its place alone."""
 
     def __init__(
-        self, ids: dict[str, np.ndarray], totals: dict[str, int], dim: int, seed: int, device: torch.device
+        self,
+        ids: dict[str, np.ndarray],
+        totals: dict[str, int],
+        dim: int,
+        columns: slice,
+        seed: int,
+        device: torch.device,
     ) -> None:
         super().__init__()
         self.weight = nn.ParameterDict()
         for ntype, total in totals.items():
-            values = keyed_uniform(stream_key(seed, _STREAMS[ntype]), ids[ntype], dim, math.sqrt(6 / (total + dim)))
+            key, bound = stream_key(seed, _STREAMS[ntype]), math.sqrt(6 / (total + dim))
+            values = keyed_uniform(key, ids[ntype], range(dim)[columns], bound)
             # Copied, because torch aligns rows with cache lines and NumPy does not.
             self.weight[ntype] = nn.Parameter(torch.tensor(values, device=device))
 

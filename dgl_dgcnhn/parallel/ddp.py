@@ -4,16 +4,17 @@ import numpy as np
 import torch
 
 from dgl_dgcnhn.config import Config
-from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.graph.shard import Embeddings
-from dgl_dgcnhn.parallel.mode import Mode, Share
+from dgl_dgcnhn.parallel.grid import Grid, Share
+from dgl_dgcnhn.parallel.mode import Mode
 from dgl_dgcnhn.store.parts import Nodes, Part
 
 
 class Replicated(Mode):
-    def __init__(self, part: Part, config: Config, world: World) -> None:
-        super().__init__(part, config, world)
-        self._owned = {t: torch.from_numpy(nodes.owned_ids).long().to(world.device) for t, nodes in part.nodes.items()}
+    def __init__(self, part: Part, config: Config, grid: Grid) -> None:
+        super().__init__(part, config, grid)
+        device = self.world.device
+        self._owned = {t: torch.from_numpy(nodes.owned_ids).long().to(device) for t, nodes in part.nodes.items()}
         self._tables = self.synchronized(self.tables)
 
     def _held(self, nodes: Nodes) -> np.ndarray:
@@ -37,5 +38,5 @@ class Replicated(Mode):
     @classmethod
     def traffic(cls, share: Share) -> float:
         all_reduces = 3 if share.config.train.damping else 1
-        table = 4 * share.config.model.dim * share.nodes
-        return super().traffic(share) + all_reduces * 2 * table * (share.ranks - 1) / share.ranks
+        table = 4 * share.width * share.nodes
+        return super().traffic(share) + all_reduces * 2 * table * (1 - 1 / share.layout.parts)

@@ -1,7 +1,6 @@
 """What every parallel mode provides, and the exchanges that they all make."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,58 +9,26 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.exchange import Exchange
-from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.kernels.norms import WIRE
 from dgl_dgcnhn.model.losses import Batch
 from dgl_dgcnhn.model.tables import Tables
-from dgl_dgcnhn.store.dataset import Summary
-from dgl_dgcnhn.store.parts import Nodes, Part, Sizes
-
-
-@dataclass(frozen=True)
-class Share:
-    """One rank's share of a job, in numbers: all that an estimate needs."""
-
-    config: Config
-    sizes: Sizes
-    summary: Summary
-    ranks: int
-
-    @property
-    def nodes(self) -> int:
-        return self.summary["users"] + self.summary["items"]
-
-    @property
-    def owned(self) -> int:
-        return self.sizes["users"] + self.sizes["items"]
-
-    @property
-    def halo(self) -> int:
-        return self.sizes["halo_users"] + self.sizes["halo_items"]
-
-    @property
-    def of_users(self) -> float:
-        return self.sizes["users"] / self.summary["users"]
-
-    @property
-    def slots(self) -> float:
-        return self.config.train.batch_size * self.of_users
-
-    @property
-    def fetched(self) -> float:
-        """Item rows for a batch, at most."""
-        return min(self.summary["items"], self.slots * (1 + self.config.negatives))
+from dgl_dgcnhn.parallel.grid import Grid, Share
+from dgl_dgcnhn.store.parts import Nodes, Part
 
 
 class Mode(ABC):
-    """A rank owns some nodes, and holds the layer-0 rows of those and perhaps more. Making one is a collective."""
+    """A rank owns some nodes, and holds its columns of their layer-0 rows and perhaps of more.
 
-    def __init__(self, part: Part, config: Config, world: World) -> None:
+    Making one is a collective. Its `world` is the ranks that hold the same columns, one for each part.
+    """
+
+    def __init__(self, part: Part, config: Config, grid: Grid) -> None:
+        self.world, self._items, dim = grid.across, part.nodes["item"], config.model.dim
+        self.held_columns = grid.columns.share(dim)
         self.held_ids = {ntype: self._held(nodes) for ntype, nodes in part.nodes.items()}
         totals = {ntype: nodes.total for ntype, nodes in part.nodes.items()}
-        self.tables = Tables(self.held_ids, totals, config.model.dim, config.train.seed, world.device)
-        self.world, self._items = world, part.nodes["item"]
+        self.tables = Tables(self.held_ids, totals, dim, self.held_columns, config.train.seed, self.world.device)
 
     @abstractmethod
     def _held(self, nodes: Nodes) -> np.ndarray: ...
@@ -88,7 +55,9 @@ class Mode(ABC):
         if self.world.size == 1 or not list(module.parameters()):
             return module
         # Initial values are keyed by id, so the ranks already agree.
-        return DistributedDataParallel(module, gradient_as_bucket_view=True, init_sync=False)
+        return DistributedDataParallel(
+            module, process_group=self.world.group, gradient_as_bucket_view=True, init_sync=False
+        )
 
     def with_items(self, batch: Batch, *tables: torch.Tensor) -> tuple[Batch, list[torch.Tensor]]:
         """From tables of the owned items, tables of the batch's items, and the batch renumbered as their rows."""
@@ -108,12 +77,12 @@ class Mode(ABC):
     @classmethod
     def exchange_rows(cls, share: Share) -> float:
         """Rows in the buffers of a step's exchanges."""
-        return share.owned + 2 * share.halo + 3 * share.fetched if share.ranks > 1 else 0
+        return share.owned + 2 * share.halo + 3 * share.fetched if share.layout.parts > 1 else 0
 
     @classmethod
     def traffic(cls, share: Share) -> float:
-        """Bytes that a rank sends in a step: halo rows and the batch's items, and the gradients of both."""
+        """Bytes that a rank sends to other parts in a step: halo rows, the batch's items, and their gradients."""
         config = share.config
         halos = 2 * (config.model.layers + bool(config.train.damping)) * share.halo
-        items = 2 * share.fetched * (share.ranks - 1) / share.ranks
-        return config.model.dim * (WIRE[config.runtime.precision].itemsize * halos + 4 * items)
+        items = 2 * share.fetched * (1 - 1 / share.layout.parts)
+        return share.width * (WIRE[config.runtime.precision].itemsize * halos + 4 * items)

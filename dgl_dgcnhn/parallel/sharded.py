@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from dgl_dgcnhn.graph.shard import Embeddings
-from dgl_dgcnhn.parallel.mode import Mode, Share
+from dgl_dgcnhn.parallel.grid import Share
+from dgl_dgcnhn.parallel.mode import Mode
 from dgl_dgcnhn.store.parts import Nodes
 
 

@@ -78,7 +78,7 @@ def rows_from_owners(nodes: Nodes, owned: torch.Tensor, world: World, ids: np.nd
 def item_facts(part: Part, blend: BlendConfig, world: World) -> ItemFacts:
     """A collective. For the neighbours' weights every rank needs all training pairs, and solves for its own items."""
     items, recent, weights = part.nodes["item"], None, None
-    degree = world.concatenate(items.owned_degree)[part.lookup.item_position]
+    degree = world.concatenate(items.owned_degree)[np.argsort(world.concatenate(items.owned_ids))]
     if part.ages is not None:
         counts = recent_counts(part.train_items(), part.ages, blend.half_life, items.total)
         recent = world.sum(torch.from_numpy(counts)).numpy()

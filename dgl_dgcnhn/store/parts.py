@@ -1,6 +1,6 @@
 """What a part holds, and its files."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +90,26 @@ class Part:
     def train_items(self) -> np.ndarray:
         """Global item ids, sorted within each user, under `nodes["user"].indptr`."""
         return self.nodes["item"].ids[self.nodes["user"].indices]
+
+    def piece(self, rows: dict[str, slice]) -> "Part":
+        """As if it owned only those of its nodes, to rank and store them. Positions mean nothing in it."""
+        if all(rows[ntype] == slice(0, nodes.owned) for ntype, nodes in self.nodes.items()):
+            return self
+
+        def cut(indptr: np.ndarray, values: np.ndarray, ntype: str) -> tuple[np.ndarray, np.ndarray]:
+            ends = indptr[rows[ntype].start : rows[ntype].stop + 1]
+            return ends - ends[0], values[ends[0] : ends[-1]]
+
+        pieces = {}
+        for ntype, other in (NODE_TYPES, NODE_TYPES[::-1]):
+            nodes, first = self.nodes[ntype], rows[ntype].start
+            indptr, indices = cut(nodes.indptr, nodes.indices, ntype)
+            indices = (indices - rows[other].start) % len(self.nodes[other].ids)
+            ids, degree = np.roll(nodes.ids, -first), np.roll(nodes.degree, -first)
+            pieces[ntype] = replace(nodes, ids=ids, degree=degree, indptr=indptr, indices=indices)
+        held_out = {split: HeldOut(*cut(x.indptr, x.indices, "user")) for split, x in self.held_out.items()}
+        ages = None if self.ages is None else cut(self.nodes["user"].indptr, self.ages, "user")[1]
+        return Part(pieces, held_out, self.lookup, ages)
 
     def sizes(self) -> Sizes:
         user, item = self.nodes["user"], self.nodes["item"]

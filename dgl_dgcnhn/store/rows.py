@@ -87,14 +87,15 @@ class Column:
         """Of a dense weight."""
         return self.source.files[0][self._name].copy()
 
-    def take(self, ids: np.ndarray) -> np.ndarray:
+    def take(self, ids: np.ndarray, *columns: slice) -> np.ndarray:
         found = self.source.locate(self.group, ids)
-        sample = (found[0][0] if found else self.source.files[0])[self._name]
+        wanted = (slice(None), *columns)
+        sample = (found[0][0] if found else self.source.files[0])[self._name][wanted]
         out = np.empty((len(ids), *sample.shape[1:]), sample.dtype)
         for file, mine, rows in found:
             for start in range(0, len(mine), _ROWS_AT_A_TIME):  # in blocks, to spare a second copy of the table
                 block = slice(start, start + _ROWS_AT_A_TIME)
-                out[mine[block]] = file[self._name][rows[block]]
+                out[mine[block]] = file[self._name][wanted][rows[block]]
         return out
 
     def take_sparse(self, ids: np.ndarray, items: int) -> csr_array:

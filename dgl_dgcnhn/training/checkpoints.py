@@ -33,9 +33,9 @@ def save(folder: Path, trainer: Trainer, progress: Progress, best: Weights | Non
     trainer.free_buffers()
     arrays: Arrays = {}
     for name, weight in model.parameters.items():
-        now, first, second = (model.owned(name, x).cpu().numpy() for x in (weight, *trainer.moments(name)))
+        now, first, second = (model.stored(name, x).cpu().numpy() for x in (weight, *trainer.moments(name)))
         record = Parameter(now, first, second, None if best is None else best[name].cpu().numpy())
-        arrays |= as_arrays(name, record, None if name in model.dense else model.part.nodes[name].owned_ids)
+        arrays |= as_arrays(name, record, None if name in model.dense else model.piece.nodes[name].owned_ids)
     with shared_folder(checkpoint_path(folder, progress.step), world) as out:
         out.write_rows(arrays)
         out.write_record(STATE_FILE, State(world.size, progress))
@@ -49,16 +49,16 @@ def _load(path: Path, trainer: Trainer) -> tuple[Progress, Weights | None]:
     model, state = trainer.model, files.read_record(path / STATE_FILE, State)
     stored, best = RankFiles(path, state.ranks), {}
 
-    def read(column: Column, ids: np.ndarray | None) -> torch.Tensor:
-        return torch.from_numpy(column.whole() if ids is None else column.take(ids)).to(model.world.device)
+    def read(column: Column, ids: np.ndarray | None, *columns: slice) -> torch.Tensor:
+        return torch.from_numpy(column.whole() if ids is None else column.take(ids, *columns)).to(model.world.device)
 
     for name, weight in model.parameters.items():
         record: Parameter[Column] = stored.record(name, Parameter)
-        held = model.mode.held_ids.get(name)
-        weight.data.copy_(read(record.weight, held))
-        trainer.restore_moments(name, state.progress.step, read(record.exp_avg, held), read(record.exp_avg_sq, held))
+        held = model.mode.held_ids.get(name), model.mode.held_columns
+        weight.data.copy_(read(record.weight, *held))
+        trainer.restore_moments(name, state.progress.step, read(record.exp_avg, *held), read(record.exp_avg_sq, *held))
         if record.best and state.progress.best_epoch is not None:
-            best[name] = read(record.best, None if held is None else model.part.nodes[name].owned_ids)
+            best[name] = read(record.best, None if name in model.dense else model.piece.nodes[name].owned_ids)
     return state.progress, best or None
 
 

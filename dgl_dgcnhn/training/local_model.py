@@ -12,6 +12,7 @@ from dgl_dgcnhn.model.losses import squared_norms
 from dgl_dgcnhn.model.network import Network
 from dgl_dgcnhn.model.recompute import RecomputingNetwork
 from dgl_dgcnhn.parallel import mode_for
+from dgl_dgcnhn.parallel.grid import ALONE, Grid, Layout
 from dgl_dgcnhn.ranking.blend import ItemFacts
 from dgl_dgcnhn.ranking.evaluation import Evaluator, Outcome
 from dgl_dgcnhn.ranking.owned import item_facts, rows_from_owners
@@ -28,49 +29,58 @@ class Diverged(UserError):
 
 
 class LocalModel:
-    def __init__(self, part: Part, config: Config, world: World) -> None:
+    """It trains on its columns of the nodes of `part`, and ranks and stores whole rows for the nodes of `piece`."""
+
+    def __init__(self, part: Part, config: Config, world: World, layout: Layout = ALONE) -> None:
         """A collective."""
-        self.part, self.config, self.world = part, config, world
-        self.shard = Shard.from_part(part, world)
-        self.mode = mode_for(config, world.size)(part, config, world)
+        self.part, self.config, self.world, self.layout = part, config, world, layout
+        grid = Grid(world, layout, config.model.dim)
+        self.columns, self.shard = grid.columns, Shard.from_part(part, grid.across, grid.columns)
+        self.piece = part.piece({ntype: grid.columns.share(nodes.owned) for ntype, nodes in part.nodes.items()})
+        self.mode = mode_for(layout)(part, config, grid)
         self.network = (RecomputingNetwork if config.runtime.recompute else Network)(config).to(world.device)
         self.dense: Weights = {dense_name(number): weight for number, weight in enumerate(self.network.parameters())}
         self.parameters: Weights = {**self.mode.tables.weight, **self.dense}
 
-    def owned(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """This rank's share of a parameter, or of a tensor laid out like it."""
-        return tensor.detach() if name in self.dense else self.mode.owned_rows(name, tensor.detach())
+    def stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A collective: what this rank stores of a parameter, or of a tensor laid out like it."""
+        tensor = tensor.detach()
+        return tensor if name in self.dense else self.columns.to_rows(self.mode.owned_rows(name, tensor))
 
     def snapshot(self) -> Weights:
-        return {name: self.owned(name, weight).clone() for name, weight in self.parameters.items()}
+        """A collective."""
+        return {name: self.stored(name, weight).clone() for name, weight in self.parameters.items()}
 
     def adopt(self, snapshot: Weights) -> None:
         """A collective."""
         for name, values in snapshot.items():
-            self.parameters[name].data.copy_(values if name in self.dense else self.mode.held_rows(name, values))
+            if name not in self.dense:
+                values = self.mode.held_rows(name, self.columns.from_rows(values, self.part.nodes[name].owned))
+            self.parameters[name].data.copy_(values)
 
     def layer_zero(self) -> Embeddings:
         """The owned rows, outside of a training step."""
-        return {ntype: self.owned(ntype, table) for ntype, table in self.mode.tables().items()}
+        return {ntype: self.mode.owned_rows(ntype, table.detach()) for ntype, table in self.mode.tables().items()}
 
-    def checked(self, final: Embeddings) -> Embeddings:
-        """A collective."""
+    def finished(self, final: Embeddings) -> Embeddings:
+        """A collective: from the network's output, the piece's whole rows."""
+        final = {ntype: self.columns.to_rows(rows) for ntype, rows in final.items()}
         if not all(self.world.gather(all(bool(squared_norms(rows).isfinite().all()) for rows in final.values()))):
             raise Diverged("The scores are not finite")
         return final
 
     @torch.no_grad()
     def embeddings(self) -> Embeddings:
-        """A collective: the final embeddings of the owned nodes."""
-        return self.checked(self.network(self.shard, self.layer_zero()))
+        """A collective: the final embeddings of the piece's nodes."""
+        return self.finished(self.network(self.shard, self.layer_zero()))
 
     @cached_property
     def facts(self) -> ItemFacts:
         """A collective, the first time."""
-        return item_facts(self.part, self.config.blend, self.world)
+        return item_facts(self.piece, self.config.blend, self.world)
 
     def rank(self, evaluator: Evaluator, final: Embeddings) -> Outcome:
         """A collective."""
-        embeddings = DotProduct(partial(rows_from_owners, self.part.nodes["item"], final["item"], self.world))
+        embeddings = DotProduct(partial(rows_from_owners, self.piece.nodes["item"], final["item"], self.world))
         ranker = self.facts.ranker(self.config.blend, embeddings)
         return evaluator.rank(ranker, final["user"][torch.from_numpy(evaluator.users)])

@@ -29,7 +29,7 @@ class Loop:
         self.model, self.world, self.config = trainer.model, trainer.model.world, trainer.model.config
         settings = self.config.eval
         self.validator = evaluator_of(
-            self.model.part, "valid", [settings.monitor_k], self.world, settings.validation_users
+            self.model.piece, "valid", [settings.monitor_k], self.world, settings.validation_users
         )
         self.progress = Progress()
         self.best: Weights | None = None

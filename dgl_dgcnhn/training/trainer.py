@@ -22,7 +22,7 @@ class Trainer:
         self.model = model
         self.steps_per_epoch = math.ceil(training_pairs / config.train.batch_size)
         self.total_steps = config.train.epochs * self.steps_per_epoch
-        self._sampler = Sampler(model.part, config, world)
+        self._sampler = Sampler(model.part, config, model.mode.world)
         self._network = model.mode.synchronized(model.network)
         self._pool = buffers.Pool()
         self._replay = Replay() if replays_steps(config, world.size, world.device) else None
@@ -51,7 +51,7 @@ class Trainer:
 
     def take_loss(self) -> float:
         """A collective: the sum of the steps' losses since the last call. It waits for the device."""
-        total = self.model.world.sum(self._loss_sum).item()
+        total = self.model.world.sum(self._loss_sum).item() / self.model.layout.columns
         self._loss_sum.zero_()
         return total
 
@@ -74,7 +74,7 @@ class Trainer:
         self._adam.register_step_post_hook(lambda *_: on_update())
 
     def _loss(self) -> torch.Tensor:
-        """This rank's share of the batch's mean."""
+        """This part's share of the batch's mean."""
         mode, config = self.model.mode, self.model.config
         batch = self._sampler.draw(self._step)
         base = mode.layer_zero()
@@ -82,7 +82,8 @@ class Trainer:
         norms = {ntype: squared_norms(rows) for ntype, rows in base.items()}
         final = dict(self._network(self.model.shard, base))
         batch, (final["item"], norms["item"]) = mode.with_items(batch, final["item"], norms["item"])
-        return batch_loss(final, norms, batch, config.l2, config.train.loss) / config.train.batch_size
+        loss = batch_loss(final, norms, batch, config.l2, config.train.loss, self.model.columns.total)
+        return loss / config.train.batch_size
 
     def _descend(self) -> None:
         loss = self._loss()

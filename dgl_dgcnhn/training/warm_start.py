@@ -51,8 +51,8 @@ class WarmStart:
         for ntype, weight in model.mode.tables.weight.items():
             old_number = self._old_number[ntype][model.mode.held_ids[ntype]]
             rows = np.flatnonzero(old_number >= 0)
-            values = torch.from_numpy(self._earlier.model.nodes(ntype).weight.take(old_number[rows]))
-            weight.data[torch.from_numpy(rows)] = values.to(weight.device)
+            values = self._earlier.model.nodes(ntype).weight.take(old_number[rows], model.mode.held_columns)
+            weight.data[torch.from_numpy(rows)] = torch.from_numpy(values).to(weight.device)
 
     def inherited(self, part: Part, fingerprint: str) -> np.ndarray:
         """[pairs, 2] global ids: the owned users' held-out pairs that the earlier run has learned."""

@@ -9,6 +9,7 @@ log = logging.getLogger(__name__)
 
 _MANY_STEPS, _FEW_STEPS = 40, 8  # in an epoch
 _WASTED = 0.9  # of a step
+ROW_OVERHEAD = 24  # a row costs as if it had this many more columns
 
 
 def _whole_graph(config: Config, nodes: int, pairs: int) -> int:
@@ -16,9 +17,9 @@ def _whole_graph(config: Config, nodes: int, pairs: int) -> int:
     return config.model.layers * layer + 60 * nodes
 
 
-def step_work(config: Config, nodes: int, pairs: int) -> int:
+def step_work(config: Config, nodes: int, pairs: int, of_batch: float = 1) -> float:
     slot = 12 + config.negatives * (6 if config.train.loss == "softmax" else 2)
-    return _whole_graph(config, nodes, pairs) + config.train.batch_size * slot
+    return _whole_graph(config, nodes, pairs) + of_batch * config.train.batch_size * slot
 
 
 def note_a_wasteful_batch(config: Config, nodes: int, pairs: int) -> None:

@@ -10,6 +10,6 @@ def test_the_hash_is_splitmix64():
 
 
 def test_initial_rows_are_uniform_and_keyed_by_id():
-    rows = keyed_uniform(1, np.arange(3000), 50, 0.5)
+    rows = keyed_uniform(1, np.arange(3000), range(50), 0.5)
     assert chisquare(np.histogram(rows, 20, (-0.5, 0.5))[0]).pvalue > 0.001 and np.abs(rows).max() <= 0.5
-    assert np.array_equal(keyed_uniform(1, np.array([2999, 4]), 50, 0.5), rows[[2999, 4]])
+    assert np.array_equal(keyed_uniform(1, np.array([2999, 4]), range(50), 0.5), rows[[2999, 4]])

@@ -135,7 +135,8 @@ def test_two_agents_restart_together_though_only_one_counts_the_restarts(faulty,
     rendezvous = "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"
     agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, *rendezvous]
     agents = [
-        start([*agent, "--max-restarts", 2, *faulty(faults, "any")]) for faults in ("busy", "kill-at-start,SIGKILL")
+        start([*agent, "--max-restarts", 2, *faulty(faults, "any"), "--set", "runtime.parallel=ddp"])
+        for faults in ("busy", "kill-at-start,SIGKILL")
     ]
     output = "".join(agent.communicate(timeout=240)[0] for agent in agents)
     assert [agent.returncode for agent in agents] == [0, 0] and "Resuming after step 8." in output, output

@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from kernel_checks import training_errors
+from kernel_checks import network_errors, training_errors
 from scipy.sparse import csr_array
 from support import HELD, TESTS, awkward_matrix, needs_gpu, needs_interpreter, pass_interpreted, trainer_of
 
@@ -31,7 +31,7 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
         signature = {name: mangle_type(value) for name, value in zip(kernel.arg_names, arguments, strict=False)}
         constants |= {name: None for name, value in zip(kernel.arg_names, arguments, strict=False) if value is None}
         source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-        assembly[f"{kernel.__module__}.{kernel.__name__}"] = triton.compile(
+        assembly[f"{kernel.__module__}.{kernel.__name__}{constants.get('STAGE', '')}"] = triton.compile(
             source, target=GPUTarget("cuda", 90, 32), options=options
         ).asm["ptx"]
 
@@ -40,13 +40,14 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
     for settings in ({"runtime.precision": "bfloat16"}, HELD, {"model.mixing": "average", "model.dim": 7}):
         trainer = trainer_of(awkward_matrix(), {"model.layers": 1, "train.batch_size": 8} | settings)
         trainer.step(0)
+    network_errors({"layers": 1}, in_halves=True)
     trainer._sampler.kernels = cuda
     trainer._sampler.draw(torch.tensor(0))
     block = ItemBlock(torch.zeros(1, dtype=torch.int32), torch.ones(1, 64), 1, None, torch.ones(1))
     cuda.merge_best(
         torch.ones(1, 64), csr_array([[True]]), block, torch.zeros(1, 20, dtype=torch.int32), torch.ones(1, 20)
     )
-    assert len(assembly) == 11
+    assert len(assembly) == 15
     assert [name for name, ptx in assembly.items() if re.search(r"\b(atom|red)\.", ptx)] == [
         f"{cuda.__name__}.pairs._gradients"
     ]

@@ -27,6 +27,11 @@ def test_output_and_gradient_equal_dense_algebra(model):
     assert max(network_errors({"layers": 1} | model, matrix=WITH_HUBS)) < 1e-5
 
 
+@pytest.mark.parametrize("held", [False, True])
+def test_the_kernels_in_halves_equal_dense_algebra(held):
+    assert max(network_errors({"layers": 3, "dim": 5}, matrix=awkward_matrix(8, 12), held=held, in_halves=True)) < 1e-5
+
+
 def test_the_held_attention_equals_dense_algebra():
     assert max(network_errors({"layers": 1, "dim": 5}, matrix=WITH_HUBS, held=True)) < 1e-5
     assert max(network_errors({"layers": 3}, matrix=awkward_matrix(8, 12), held=True)) < 1e-5

@@ -53,6 +53,15 @@ def test_both_gradients_equal_dense_algebra_at_every_depth(stacked, held, runtim
         assert max(network_errors(model, runtime, device, matrix, held)) < (8e-3 if "precision" in runtime else 1e-5)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("in_halves", [False, True])
+@pytest.mark.parametrize("dim", [5, 16, 70])
+def test_every_tile_width_whole_and_in_halves(dim, in_halves, device):
+    for held, precision in itertools.product([False, True], ["float32", "bfloat16"]):
+        errors = network_errors({"dim": dim, "layers": 4}, {"precision": precision}, device, None, held, in_halves)
+        assert max(errors) < (1e-5 if precision == "float32" else 8e-3)
+
+
 def test_the_two_gradients_differ_and_any_attention_can_be_held(monkeypatch):
     assert max(network_errors({"norms": SUBSETS[-1]}, held=True)) < 1e-5
     monkeypatch.setattr(reference, "layer", lambda *a, layer=reference.layer, **k: layer(*a, **k | {"held": False}))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import subprocess
 
@@ -12,6 +13,7 @@ from support import (
     HELD,
     LOOPBACK,
     QUICK,
+    QUICK_FIT,
     ROOT,
     TESTS,
     assert_same_run,
@@ -29,7 +31,7 @@ from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.graph.partition import Partitioner, write_parts
 from dgl_dgcnhn.store.published import FinishedRun
 
-SHARDED = {"runtime.parallel": "sharded"}
+DDP, SHARDED = {"runtime.parallel": "ddp"}, {"runtime.parallel": "sharded"}
 CASES = {
     "ddp": {},
     "sharded": SHARDED,
@@ -48,19 +50,25 @@ CASES = {
     "blended": BLENDED | {"train.user_power": 0.5} | SHARDED,
     "early-stop": {"train.epochs": 50, "train.eval_every": 1, "train.patience": 1, "train.lr": 0.1},
     "bfloat16": {"runtime.precision": "bfloat16", "train.epochs": 2},
+    "bfloat16-held": {"runtime.precision": "bfloat16", "train.epochs": 2} | HELD | SHARDED,
+    "wide": {"model.dim": 101, "model.layers": 3, "model.left_bias": 0.5, "train.epochs": 1},
 }
+CASES = {name: DDP | settings for name, settings in CASES.items()}
+BY_COLUMNS = [name for name in CASES if "learned" not in name]
+COLUMN_RANKS = {2: 2, 3: 3, 4: 2}  # by ranks
 LOPSIDED = ("ddp", "held", "stock", "softmax", "damped", "blended", "learned-sharded-recomputed")
 RESPLIT = QUICK | {"data.seed": 1}
+EVERY_EPOCH = {"train.checkpoint_every": 1}
 CONSTANT = QUICK | {"train.schedule": "constant"}
 
 
 def launch(ranks, jobs, folder):
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
-    execute(torchrun(ranks, TESTS / "parallel/many_runs.py", folder / "jobs.json"))
+    return execute(torchrun(ranks, TESTS / "parallel/many_runs.py", folder / "jobs.json"))
 
 
 @pytest.fixture(scope="module")
-def runs(events, run, tmp_path_factory):
+def runs(events, run, timed_events, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
 
     def job(name, settings, data=events, **more):
@@ -69,20 +77,42 @@ def runs(events, run, tmp_path_factory):
     # Part 0 owns nearly everything, part 1 a few items and no user, and part 2 nothing at all.
     owner = {"user": np.zeros(100, int), "item": (np.arange(120) < 9).astype(int)}
     write_parts(Partitioner(read_dataset(events, DataConfig()), 3, owner=owner), DataConfig(), folder / "lopsided")
+    write_parts(Partitioner(read_dataset(events, DataConfig()), 2, owner=owner), DataConfig(), folder / "halves")
 
     for name, settings in CASES.items():
         dgl_dgcnhn.train(**job(f"{name}-1", QUICK | settings))
     dgl_dgcnhn.train(**job("unbroken", CONSTANT | {"train.epochs": 7}))
     dgl_dgcnhn.train(**job("relay", CONSTANT | {"train.epochs": 1}))
     dgl_dgcnhn.train(**job("warm-1", RESPLIT, init_from=run))
-    for ranks in (2, 3):
-        jobs = [job(f"{name}-{ranks}", QUICK | settings) for name, settings in CASES.items()]
-        jobs.append(job("relay", {"train.epochs": 2 * ranks - 1} | (SHARDED if ranks == 3 else {}), resume=True))
-        jobs.append(job(f"warm-{ranks}", RESPLIT | (SHARDED if ranks == 3 else {}), init_from=run))
-        jobs.append(job(f"zero-{ranks}", QUICK | {"train.epochs": 1, "train.batch_size": 101}, scale=0))
+    timed = QUICK | BLENDED | {"data.split": "time", "blend.trend": 0.1}
+    dgl_dgcnhn.train(**job("timed-1", timed, timed_events))
+    write_parts(Partitioner(read_dataset(events, DataConfig()), 1), DataConfig(), folder / "one-part")
+    killed = "train", events, "--out", folder / "killed-3", *flags(QUICK | EVERY_EPOCH | {"runtime.column_ranks": 2})
+    assert execute(torchrun(2, TESTS / "jobs/faulty.py", "SIGKILL", 1, 9, folder, *killed), check=False).returncode
+    shutil.copytree(folder / "killed-3", folder / "killed-4", symlinks=True)
+
+    for ranks, count in COLUMN_RANKS.items():
+        columns, mode = {"runtime.column_ranks": count}, SHARDED if ranks == 3 else DDP
+        jobs = [job(f"{name}-{ranks}-columns", QUICK | CASES[name] | columns) for name in BY_COLUMNS]
+        jobs.append(job(f"warm-{ranks}-columns", RESPLIT | columns, init_from=run))
+        jobs.append(job(f"timed-{ranks}-columns", timed | columns, timed_events))
+        jobs.append(job("relay", {"train.epochs": 2 * ranks - 2} | mode | columns, resume=True))
+        if ranks < 4:
+            jobs += [job(f"{name}-{ranks}", QUICK | settings) for name, settings in CASES.items()]
+            jobs.append(job("relay", {"train.epochs": 2 * ranks - 1, "runtime.column_ranks": 1} | mode, resume=True))
+            jobs.append(job(f"warm-{ranks}", RESPLIT | mode, init_from=run))
+            jobs.append(job(f"zero-{ranks}", QUICK | mode | {"train.epochs": 1, "train.batch_size": 101}, scale=0))
+        if ranks == 2:
+            jobs += [job("chosen", QUICK), job("chosen-learned", QUICK | {"model.mixing": "learned"})]
+            jobs.append(job("from-one-part", QUICK, folder / "one-part"))
+        else:
+            jobs.append(job(f"killed-{ranks}", SHARDED, resume=True))
         if ranks == 3:
             jobs += [job(f"{name}-lopsided", QUICK | CASES[name], folder / "lopsided") for name in LOPSIDED]
-        launch(ranks, jobs, folder)
+        if ranks == 4:
+            jobs.append(job("from-lopsided-halves", QUICK, folder / "halves"))
+            jobs.append(job("fitted", QUICK_FIT | columns, timed_events, trials=3))
+        (folder / f"{ranks}.log").write_text(launch(ranks, jobs, folder).stderr)
     return folder
 
 
@@ -90,7 +120,40 @@ def runs(events, run, tmp_path_factory):
 @pytest.mark.parametrize("name", [*CASES, "warm"])
 def test_the_same_losses_embeddings_and_metrics(runs, name, ranks):
     assert FinishedRun(runs / f"{name}-{ranks}").model.ranks == ranks
-    assert_same_run(runs / f"{name}-{ranks}", runs / f"{name}-1", 1e-2 if name == "bfloat16" else 1e-5)
+    assert_same_run(runs / f"{name}-{ranks}", runs / f"{name}-1", 1e-2 if "bfloat16" in name else 1e-5)
+
+
+@pytest.mark.parametrize("ranks", COLUMN_RANKS)
+@pytest.mark.parametrize("name", [*BY_COLUMNS, "warm", "timed"])
+def test_column_ranks_give_the_same_model(runs, name, ranks):
+    assert_same_run(runs / f"{name}-{ranks}-columns", runs / f"{name}-1", 1e-2 if "bfloat16" in name else 1e-5)
+
+
+def test_the_layouts_that_ran_are_those_asked_for(runs):
+    def trained(ranks):
+        return set(re.findall(rf"Training on {ranks} x cpu, as (.*?):", (runs / f"{ranks}.log").read_text()))
+
+    assert trained(3) == {"3 parts (ddp)", "3 parts (sharded)", "3 column ranks"}
+    assert trained(4) == {"2 parts (ddp) x 2 column ranks", "2 parts (sharded) x 2 column ranks"}
+
+
+def test_a_layout_is_chosen_with_a_reason_and_stored_as_auto(runs, run):
+    chosen = re.findall(r"Layout: (.*), because (.*)", (runs / "2.log").read_text())
+    assert [layout for layout, _ in chosen] == ["2 column ranks", "2 parts (sharded)"] and "MiB" in chosen[0][1]
+    for name in ("chosen", "from-one-part", "from-lopsided-halves"):
+        runtime = FinishedRun(runs / name).config.runtime
+        assert (runtime.column_ranks, runtime.parallel) == ("auto", "auto")
+        assert_same_run(runs / name, run)
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_a_run_killed_on_column_ranks_resumes_in_another_layout(runs, run, ranks):
+    assert "Resuming after step 8." in (runs / f"{ranks}.log").read_text()
+    assert_same_run(runs / f"killed-{ranks}", run)
+
+
+def test_a_grid_fits_the_same_model(runs, fitted):
+    assert_same_run(runs / "fitted", fitted, 1e-4)
 
 
 @pytest.mark.parametrize("name", LOPSIDED)
@@ -98,7 +161,7 @@ def test_ranks_without_users_or_without_anything(runs, name):
     assert_same_run(runs / f"{name}-lopsided", runs / f"{name}-1")
 
 
-@pytest.mark.parametrize("name", ["2", "3", "lopsided"])
+@pytest.mark.parametrize("name", ["2", "3", "lopsided", "4-columns"])
 def test_the_same_neighbour_weights_and_baselines(runs, name):
     single, several = (FinishedRun(runs / f"blended-{n}") for n in (1, name))
     a, b = (run.model.items.neighbours.take_sparse(np.arange(120), 120) for run in (single, several))
@@ -116,14 +179,15 @@ def test_zero_embeddings_give_ln_2(runs, ranks):
     assert FinishedRun(runs / f"zero-{ranks}").history()[0]["loss"] == pytest.approx(math.log(2), rel=1e-6)
 
 
-def test_a_run_resumes_on_1_2_3_and_1_ranks_in_both_modes(runs, events, tmp_path):
+def test_a_run_resumes_in_one_layout_after_another(runs, events, tmp_path):
     shutil.copytree(runs / "relay", tmp_path / "relay")
     dgl_dgcnhn.train(events, tmp_path / "relay", settings={"train.epochs": 7}, resume=True)
     assert_same_run(tmp_path / "relay", runs / "unbroken")
 
 
-def test_a_sharded_run_answers_like_a_single_one(runs):
-    single, sharded = (dgl_dgcnhn.load(runs / name) for name in ("ddp-1", "sharded-3"))
+@pytest.mark.parametrize("name", ["sharded-3", "sharded-4-columns"])
+def test_a_run_of_several_ranks_answers_like_a_single_one(runs, name):
+    single, sharded = dgl_dgcnhn.load(runs / "ddp-1"), dgl_dgcnhn.load(runs / name)
     assert sharded.recommend().drop_columns("score") == single.recommend().drop_columns("score")
     assert sharded.fold_in(["i1", "i2"])["item"] == single.fold_in(["i1", "i2"])["item"]
 
@@ -162,7 +226,7 @@ def test_one_ranks_damaged_part_ends_all_with_one_line(cli, events, tmp_path):
 @needs_gpu
 def test_two_ranks_on_gpus(events, run, tmp_path):
     """Over NCCL with two cards, and over Gloo with one."""
-    modes = {mode: QUICK | {"runtime.device": "cuda", "runtime.parallel": mode} for mode in ("ddp", "sharded")}
+    modes = {mode: QUICK | {"runtime.device": "cuda", "runtime.parallel": mode} for mode in ("ddp", "sharded", "auto")}
     launch(2, [{"data": events, "out": tmp_path / mode, "settings": s} for mode, s in modes.items()], tmp_path)
     for mode in modes:
         assert_same_run(tmp_path / mode, run, 1e-4)

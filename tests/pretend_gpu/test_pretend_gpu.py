@@ -18,8 +18,9 @@ def test_one_rank(tmp_path):
 def test_two_ranks_give_the_cpus_model(tmp_path):
     common = TINY | {"model.layers": 1, "train.epochs": 2, "train.eval_every": 1, "train.negatives": 3}
     cases = {
-        "ddp": ({"train.damping": 0.8, "train.user_power": 1} | BLENDED, 1e-5),
+        "ddp": ({"runtime.parallel": "ddp", "train.damping": 0.8, "train.user_power": 1} | BLENDED, 1e-5),
         "sharded": ({"runtime.parallel": "sharded", "model.mixing": "learned"}, 1e-5),
+        "columns": ({"runtime.column_ranks": 2, "model.dim": 7}, 1e-5),
         "bfloat16": ({"runtime.parallel": "sharded", "runtime.precision": "bfloat16"} | HELD, 1e-2),
     }
     (tmp_path / "data").mkdir()

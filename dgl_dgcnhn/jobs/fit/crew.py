@@ -16,7 +16,7 @@ from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.source import Source, open_source
 from dgl_dgcnhn.ranking.owned import rows_from_owners
-from dgl_dgcnhn.training import memory
+from dgl_dgcnhn.training import layouts
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.loop import Loop
 from dgl_dgcnhn.training.trainer import Trainer
@@ -70,12 +70,12 @@ class Crew:
 
     def _check_memory(self, config: Config) -> Source:
         assert self._source is not None
-        memory.check(config, self._world, self._source.part.sizes(), self._source.summary)
+        layouts.check(self._source.share(config), self._world)
         return self._source
 
     def _trainer(self, config: Config) -> Trainer:
         source = self._check_memory(config)
-        return Trainer(LocalModel(source.part, config, self._world), source.summary["splits"]["train"])
+        return Trainer(LocalModel(source.part, config, self._world, source.layout), source.summary["splits"]["train"])
 
     def _step_seconds(self, config: Config) -> float:
         trainer, clock = self._trainer(config), []
@@ -89,7 +89,7 @@ class Crew:
     def _embeddings(self, config: Config, users: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         loop = Loop(self._trainer(config), None)
         loop.fit()
-        nodes, final = loop.model.part.nodes, loop.model.embeddings()
+        nodes, final = loop.model.piece.nodes, loop.model.embeddings()
         del loop
         return (
             rows_from_owners(nodes["user"], final["user"], self._world, users),

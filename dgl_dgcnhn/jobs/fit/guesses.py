@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dgl_dgcnhn.common.search import Axis, Choices, Ladder, Point
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.ranking.baselines import POWERS, Family
-from dgl_dgcnhn.training.work import step_work
+from dgl_dgcnhn.training.work import ROW_OVERHEAD, step_work
 
 NEIGHBOURS = Family(
     {"embeddings": 0.0, "neighbours": 1.0, "source_power": -0.25, "target_power": -0.125, "ridge": 16.0, "count": 200},
@@ -99,4 +99,5 @@ class Space:
     def work(self, point: Point) -> float:
         """In proportion to a training's time."""
         config = make_config(self.settings(point) | self.stated)
-        return self.steps(point) * step_work(config, self.users + self.items, self.pairs) * (config.model.dim + 24)
+        rows = step_work(config, self.users + self.items, self.pairs)
+        return self.steps(point) * rows * (config.model.dim + ROW_OVERHEAD)

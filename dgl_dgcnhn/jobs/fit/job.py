@@ -21,7 +21,7 @@ from dgl_dgcnhn.jobs.fit.choosing import Chooser, first_guess, in_blend
 from dgl_dgcnhn.jobs.fit.crew import Crew
 from dgl_dgcnhn.jobs.fit.guesses import NEIGHBOURS, UNVALIDATED_WEIGHTS, Space
 from dgl_dgcnhn.jobs.fit.splitting import read_for_fit
-from dgl_dgcnhn.jobs.settings import runtime_of, without_runtime
+from dgl_dgcnhn.jobs.settings import on_these_ranks, runtime_of, without_runtime
 from dgl_dgcnhn.jobs.testing import against_baselines, tested_by, untested
 from dgl_dgcnhn.jobs.train import check_tensorboard, restarted, train_and_store
 from dgl_dgcnhn.ranking import baselines
@@ -78,7 +78,8 @@ class _Fit:
 
     def _choose(self, config: Config) -> Settings:
         dataset, plan, start = self.dataset, self.plan, time.perf_counter()
-        self.crew.load(dataset.training_on("train"), config)
+        typical = make_config(self.space.settings(next(self.space.guesses())) | plan.stated)  # to choose a layout for
+        self.crew.load(dataset.training_on("train"), typical)
         plan.costs.partition = time.perf_counter() - start
         most = min(_MOST_VALIDATION_USERS, max(1000, _SCORES_IN_A_VALIDATION // self.space.items))
         validation = Holdout(dataset.train, dataset.ages(), dataset.train, dataset.valid).sampled(most)
@@ -129,7 +130,7 @@ class _Fit:
         return plan
 
 
-def _continued(run: RunFolder, resume: bool, stated: Settings) -> Plan | None:
+def _continued(run: RunFolder, resume: bool, stated: Settings, ranks: int) -> Plan | None:
     """The stored plan, if it is to go on."""
     plan = FitFolder(run).plan()
     if plan is None and run.exists():
@@ -144,7 +145,8 @@ def _continued(run: RunFolder, resume: bool, stated: Settings) -> Plan | None:
         raise UserError(
             f"The fit to resume has {key}={before[key]}, not {now[key]}. Keep that, or choose another --out."
         )
-    return replace(plan, stated=plan.stated | {key: stated[key] for key in stated if key not in before})
+    kept = on_these_ranks(plan.stated, None, ranks)
+    return replace(plan, stated=kept | {key: stated[key] for key in stated if key not in before})
 
 
 def fit(
@@ -156,7 +158,7 @@ def fit(
     run, typed = RunFolder(out), make_config(stated).settings()
     stated, stored = {key: typed[key] for key in stated}, FitFolder(run).plan() if resume else None
     with joined(runtime_of(stated, stored.stated if stored else None)) as world, claimed(out, world):
-        stored = world.from_leader(lambda: _continued(run, resume, stated))
+        stored = world.from_leader(lambda: _continued(run, resume, stated, world.size))
         stated, crew, datasets = stored.stated if stored else stated, Crew(world, run.scratch_parts), []
         config = make_config(stated | ({"data.split": stored.split} if stored else {}))
         check_tensorboard(config, world)

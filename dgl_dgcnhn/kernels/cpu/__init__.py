@@ -3,11 +3,10 @@
 from dgl_dgcnhn.kernels.cpu.best import merge_best
 from dgl_dgcnhn.kernels.cpu.draws import draw_from, draw_items
 from dgl_dgcnhn.kernels.cpu.pairs import pair_gradients, pair_scores
-from dgl_dgcnhn.kernels.cpu.simd import TILE as COLUMN_MULTIPLE
+from dgl_dgcnhn.kernels.cpu.simd import padded_width
 from dgl_dgcnhn.kernels.cpu.spmm import collect, emit, held_backward, hybrid_forward, weighted_sum
 
 __all__ = [
-    "COLUMN_MULTIPLE",
     "collect",
     "draw_from",
     "draw_items",
@@ -15,6 +14,7 @@ __all__ = [
     "held_backward",
     "hybrid_forward",
     "merge_best",
+    "padded_width",
     "pair_gradients",
     "pair_scores",
     "weighted_sum",

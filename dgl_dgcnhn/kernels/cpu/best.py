@@ -14,11 +14,12 @@ from numba import njit
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.jit import cached
-from dgl_dgcnhn.kernels.cpu.simd import TILE, load, reaches, store, zeros
+from dgl_dgcnhn.kernels.cpu.simd import TILE, lanes_for, load, reaches, store, zeros
 from dgl_dgcnhn.kernels.interface import ItemBlock
 
 Array = np.ndarray
 
+_LANES = lanes_for(TILE)
 _GROUP = 24  # users that meet a panel while it is in the nearest cache
 _TASKS_FOR_A_THREAD = 4
 _UNTOUCHED, _ZERO, _LOWEST = np.float32(-1), np.float32(0), np.finfo(np.float32).min
@@ -87,18 +88,18 @@ def _scan(
             active[wanted] = 0
             for j in range(0, wanted, 2):  # a third tile of sums would spill out of AVX2's registers
                 u, v = np.uint32(start + active[j]), np.uint32(start + active[j + 1])
-                a, b = zeros(), zeros()
+                a, b = zeros(_LANES), zeros(_LANES)
                 for k in range(dim):
-                    column = load(panels, p, k * TILE)
+                    column = load(panels, p, k * TILE, _LANES)
                     a += column * users[u, np.uint64(k)]
                     b += column * users[v, np.uint64(k)]
                 store(found, j, 0, a * scale)
                 store(found, j + 1, 0, b * scale)
             for j in range(wanted):
-                n, tile = active[j], load(found, j, 0)
+                n, tile = active[j], load(found, j, 0, _LANES)
                 if lift[n, p] != _UNTOUCHED:
-                    tile += load(extra, n, p * TILE)
-                tile += load(bias, p, 0)
+                    tile += load(extra, n, p * TILE, _LANES)
+                tile += load(bias, p, 0, _LANES)
                 if reaches(tile, worst[n]):
                     store(found, j, 0, tile)
                     user = start + n
@@ -111,7 +112,7 @@ def _scan(
         for n in range(count):
             for p in range(len(ids)):
                 if lift[n, p] != _UNTOUCHED:
-                    store(extra, n, p * TILE, zeros())
+                    store(extra, n, p * TILE, zeros(_LANES))
                     lift[n, p] = _UNTOUCHED
 
 

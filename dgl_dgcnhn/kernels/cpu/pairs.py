@@ -7,22 +7,22 @@ from numba import njit, prange
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.graph.relation import Adjacency
 from dgl_dgcnhn.kernels.cpu.launch import kernel
-from dgl_dgcnhn.kernels.cpu.simd import TILE, load, prefetch, total, zeros
+from dgl_dgcnhn.kernels.cpu.simd import columns, lanes_for, load, prefetch, total, zeros
 from dgl_dgcnhn.kernels.cpu.spmm import Array, weighted_sum
 
 _SLOTS_AHEAD = 6
 
 
 @kernel
-def _scores(user_rows: Array, item_rows: Array, users: Array, items: Array, out: Array) -> None:
+def _scores(user_rows: Array, item_rows: Array, users: Array, items: Array, out: Array, lanes: Array) -> None:
     for slot in prange(len(users)):
         soon = np.minimum(np.int64(slot) + _SLOTS_AHEAD, len(users) - 1)
         for column in range(items.shape[1]):
-            product = zeros()
-            for k in range(0, user_rows.shape[1], TILE):
-                prefetch(user_rows, users[soon], k)
-                prefetch(item_rows, items[soon, column], k)
-                product += load(user_rows, users[slot], k) * load(item_rows, items[slot, column], k)
+            product = zeros(lanes)
+            for k in range(0, user_rows.shape[1], columns(lanes)):
+                prefetch(user_rows, users[soon], k, lanes)
+                prefetch(item_rows, items[soon, column], k, lanes)
+                product += load(user_rows, users[slot], k, lanes) * load(item_rows, items[slot, column], k, lanes)
             out[slot, column] = total(product)
 
 
@@ -54,7 +54,7 @@ def pair_scores(
     user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor
 ) -> torch.Tensor:
     out = user_rows.new_empty(items.shape)
-    _scores(user_rows, item_rows, users, items, out)
+    _scores(user_rows, item_rows, users, items, out, lanes_for(user_rows.shape[1]))
     return out
 
 

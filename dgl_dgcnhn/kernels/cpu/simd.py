@@ -3,92 +3,116 @@
 Numba keeps an accumulator array in memory, and loads and stores it at every edge. A tile is an LLVM vector, so a
 row's running sums stay in registers, on whatever vector width the processor has.
 
-Matrices are C-contiguous, with a multiple of `TILE` columns. One of dtype int16 holds bfloat16 bits.
+Matrices are C-contiguous, with a multiple of the tile's columns. One of dtype int16 holds bfloat16 bits.
 """
 
 import operator
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 TILE = 32  # two accumulators of this width leave half of AVX2's registers free
+_TILES = (8, 16, TILE)
 CACHE_LINE = 64
 
-_I32 = ir.IntType(32)
-_FLOATS = ir.VectorType(ir.FloatType(), TILE)
-_WORDS = ir.VectorType(_I32, TILE)
-_HALVES = ir.VectorType(ir.IntType(16), TILE)
+_I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+
+
+def _tile_for(width: int) -> int:
+    return next((tile for tile in _TILES if width <= tile), TILE)
+
+
+def padded_width(width: int) -> int:
+    return width + -width % _tile_for(width)
+
+
+@cache
+def lanes_for(width: int) -> np.ndarray:
+    """An empty array whose dtype states the tile for tables of that width. Numba compiles a kernel for each dtype."""
+    return np.empty(0, [("lanes", np.uint8, (_tile_for(width),))])
 
 
 class _TileType(types.Type):
-    pass
-
-
-_tile = _TileType("float32_tile")
+    def __init__(self, count: int) -> None:
+        super().__init__(f"float32_tile_{count}")
+        self.count = count
 
 
 @register_model(_TileType)
 class _TileModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+    def __init__(self, manager: Any, tile: _TileType) -> None:
+        super().__init__(manager, tile, ir.VectorType(_F32, tile.count))
 
 
-def _words(value: int) -> ir.Constant:
-    return ir.Constant(_WORDS, [value] * TILE)
+def _words(count: int, value: int | list[int]) -> ir.Constant:
+    return ir.Constant(ir.VectorType(_I32, count), value if isinstance(value, list) else [value] * count)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """The tile at matrix[row, column], from a call's first three arguments."""
-    kind = signature.args[0]
-    matrix = context.make_array(kind)(context, builder, args[0])
+def _address(context: Any, builder: Any, signature: Any, args: Any, kind: ir.Type) -> Any:
+    """Of matrix[row, column], from a call's first three arguments."""
+    matrix = context.make_array(signature.args[0])(context, builder, args[0])
     index = [context.cast(builder, args[i], signature.args[i], types.intp) for i in (1, 2)]
-    pointer = cgutils.get_item_pointer(context, builder, kind, matrix, index)
-    return builder.bitcast(pointer, (_FLOATS if kind.dtype == types.float32 else _HALVES).as_pointer())
+    return builder.bitcast(
+        cgutils.get_item_pointer(context, builder, signature.args[0], matrix, index), kind.as_pointer()
+    )
 
 
-def _as_tile(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    if kind == _tile:
+def _read(context: Any, builder: Any, signature: Any, args: Any, element: ir.Type, count: int) -> Any:
+    kind = ir.VectorType(element, count)
+    return builder.load(_address(context, builder, signature, args, kind), align=2, typ=kind)
+
+
+def _as_tile(context: Any, builder: Any, value: Any, kind: Any, count: int) -> Any:
+    if isinstance(kind, _TileType):
         return value
     scalar = context.cast(builder, value, kind, types.float32)
-    first = builder.insert_element(ir.Constant(_FLOATS, None), scalar, _I32(0))
-    return builder.shuffle_vector(first, first, _words(0))
+    first = builder.insert_element(ir.Constant(ir.VectorType(_F32, count), None), scalar, _I32(0))
+    return builder.shuffle_vector(first, first, _words(count, 0))
 
 
 @intrinsic
-def zeros(_: Any) -> Any:
-    return _tile(), lambda *_: ir.Constant(_FLOATS, None)
+def columns(_: Any, lanes: Any) -> Any:
+    return types.intp(lanes), lambda context, *_: context.get_constant(types.intp, lanes.dtype.size)
 
 
 @intrinsic
-def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+def zeros(_: Any, lanes: Any) -> Any:
+    count = lanes.dtype.size
+    return _TileType(count)(lanes), lambda *_: ir.Constant(ir.VectorType(_F32, count), None)
+
+
+@intrinsic
+def load(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value = builder.load(_address(context, builder, signature, args), align=2, typ=stored)
-        if stored is _FLOATS:
-            return value
-        return builder.bitcast(builder.shl(builder.zext(value, _WORDS), _words(16)), _FLOATS)
+        if matrix.dtype == types.float32:
+            return _read(context, builder, signature, args, _F32, count)
+        words = builder.zext(_read(context, builder, signature, args, _I16, count), ir.VectorType(_I32, count))
+        return builder.bitcast(builder.shl(words, _words(count, 16)), ir.VectorType(_F32, count))
 
-    stored = _FLOATS if matrix.dtype == types.float32 else _HALVES
-    return _tile(matrix, row, column), generate
+    count = lanes.dtype.size
+    return _TileType(count)(matrix, row, column, lanes), generate
 
 
 @intrinsic
-def load_shuffled(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+def load_shuffled(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
     """`load`, but of bfloat16 it gives the even columns and then the odd ones, which takes half the instructions."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, pairs = _address(context, builder, signature, args), ir.VectorType(_I32, TILE // 2)
         if matrix.dtype == types.float32:
-            return builder.load(address, align=2, typ=_FLOATS)
-        value = builder.load(builder.bitcast(address, pairs.as_pointer()), align=2, typ=pairs)
-        even = builder.shl(value, ir.Constant(pairs, [16] * pairs.count))
-        odd = builder.and_(value, ir.Constant(pairs, [-(2**16)] * pairs.count))
-        return builder.bitcast(builder.shuffle_vector(even, odd, ir.Constant(_WORDS, list(range(TILE)))), _FLOATS)
+            return _read(context, builder, signature, args, _F32, count)
+        pairs = _read(context, builder, signature, args, _I32, count // 2)
+        even, odd = builder.shl(pairs, _words(count // 2, 16)), builder.and_(pairs, _words(count // 2, -(2**16)))
+        joined = builder.shuffle_vector(even, odd, _words(count, list(range(count))))
+        return builder.bitcast(joined, ir.VectorType(_F32, count))
 
-    return _tile(matrix, row, column), generate
+    count = lanes.dtype.size
+    return _TileType(count)(matrix, row, column, lanes), generate
 
 
 @intrinsic
@@ -96,19 +120,19 @@ def unshuffled(_: Any, matrix: Any, value: Any) -> Any:
     """For a sum of what `load_shuffled` gave of that matrix."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        order = ir.Constant(_WORDS, [column // 2 + column % 2 * TILE // 2 for column in range(TILE)])
+        order = _words(value.count, [column // 2 + column % 2 * value.count // 2 for column in range(value.count)])
         return args[1] if matrix.dtype == types.float32 else builder.shuffle_vector(args[1], args[1], order)
 
-    return _tile(matrix, value), generate
+    return value(matrix, value), generate
 
 
 def _store(context: Any, builder: Any, signature: Any, args: Any, align: int = 2) -> Any:
-    value = args[3]
+    value, count = args[3], signature.args[3].count
     if signature.args[0].dtype != types.float32:
-        bits = builder.bitcast(value, _WORDS)
-        to_even = builder.add(builder.and_(builder.lshr(bits, _words(16)), _words(1)), _words(0x7FFF))
-        value = builder.trunc(builder.lshr(builder.add(bits, to_even), _words(16)), _HALVES)
-    return builder.store(value, _address(context, builder, signature, args), align=align)
+        bits, sixteen = builder.bitcast(value, ir.VectorType(_I32, count)), _words(count, 16)
+        to_even = builder.add(builder.and_(builder.lshr(bits, sixteen), _words(count, 1)), _words(count, 0x7FFF))
+        value = builder.trunc(builder.lshr(builder.add(bits, to_even), sixteen), ir.VectorType(_I16, count))
+    return builder.store(value, _address(context, builder, signature, args, value.type), align=align)
 
 
 @intrinsic
@@ -124,30 +148,31 @@ def store_past_cache(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> 
     """For values that nothing reads soon. The matrix must start on a cache line."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        instruction = _store(context, builder, signature, args, align=CACHE_LINE)
+        align = min(CACHE_LINE, value.count * matrix.dtype.bitwidth // 8)
+        instruction = _store(context, builder, signature, args, align)
         instruction.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
     return types.void(matrix, row, column, value), generate
 
 
 @intrinsic
-def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+def prefetch(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        start = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        start = _address(context, builder, signature, args, ir.IntType(8))
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for offset in range(0, TILE * matrix.dtype.bitwidth // 8, CACHE_LINE):
+        for offset in range(0, lanes.dtype.size * matrix.dtype.bitwidth // 8, CACHE_LINE):
             builder.call(function, [builder.gep(start, [_I32(offset)]), _I32(0), _I32(3), _I32(1)])
 
-    return types.void(matrix, row, column), generate
+    return types.void(matrix, row, column, lanes), generate
 
 
 @intrinsic
 def total(_: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _FLOATS])
-        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{TILE}f32")
-        return builder.call(function, [ir.FloatType()(0), args[0]], fastmath=("reassoc",))
+        kind = ir.FunctionType(_F32, [_F32, args[0].type])
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{value.count}f32")
+        return builder.call(function, [_F32(0), args[0]], fastmath=("reassoc",))
 
     return types.float32(value), generate
 
@@ -157,8 +182,8 @@ def reaches(_: Any, value: Any, limit: Any) -> Any:
     """Whether any column is at least `limit`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        passing = builder.fcmp_ordered(">=", args[0], _as_tile(context, builder, args[1], signature.args[1]))
-        return builder.icmp_unsigned("!=", builder.bitcast(passing, ir.IntType(TILE)), ir.IntType(TILE)(0))
+        limits, mask = _as_tile(context, builder, args[1], signature.args[1], value.count), ir.IntType(value.count)
+        return builder.icmp_unsigned("!=", builder.bitcast(builder.fcmp_ordered(">=", args[0], limits), mask), mask(0))
 
     return types.boolean(value, limit), generate
 
@@ -169,14 +194,17 @@ def _define(symbol: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def apply(_: Any, a: Any, b: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            operands = [_as_tile(context, builder, *pair) for pair in zip(args, signature.args, strict=True)]
+            operands = [
+                _as_tile(context, builder, *pair, tile.count) for pair in zip(args, signature.args, strict=True)
+            ]
             return getattr(builder, instruction)(*operands, flags=("contract",))
 
-        return _tile(a, b), generate
+        tile = a if isinstance(a, _TileType) else b
+        return tile(a, b), generate
 
     @overload(symbol)
     def choose(a, b):  # type: ignore[no-untyped-def]  # Numba wants the same signature here as on the lambda
-        return (lambda a, b: apply(a, b)) if _tile in (a, b) else None
+        return (lambda a, b: apply(a, b)) if _TileType in (type(a), type(b)) else None
 
 
 for _symbol, _instruction in (

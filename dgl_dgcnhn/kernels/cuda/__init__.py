@@ -5,10 +5,12 @@ from dgl_dgcnhn.kernels.cuda.draws import draw_from, draw_items
 from dgl_dgcnhn.kernels.cuda.pairs import pair_gradients, pair_scores
 from dgl_dgcnhn.kernels.cuda.spmm import collect, emit, held_backward, hybrid_forward, weighted_sum
 
-COLUMN_MULTIPLE = 1  # these kernels mask their last columns
+
+def padded_width(width: int) -> int:
+    return width  # these kernels mask their last columns
+
 
 __all__ = [
-    "COLUMN_MULTIPLE",
     "collect",
     "draw_from",
     "draw_items",
@@ -16,6 +18,7 @@ __all__ = [
     "held_backward",
     "hybrid_forward",
     "merge_best",
+    "padded_width",
     "pair_gradients",
     "pair_scores",
     "weighted_sum",

@@ -7,33 +7,48 @@ import triton.language as tl
 from dgl_dgcnhn.graph.relation import Adjacency, Relation
 from dgl_dgcnhn.kernels.cuda.gather import ATTENDED, BOTH_HALVES, BOTH_NORMS, EDGE_WEIGHTED, prepare, row_sums
 from dgl_dgcnhn.kernels.cuda.tiles import launch, load_rows, my_rows, store_rows
-from dgl_dgcnhn.kernels.interface import LayerOutputs, Shares
+from dgl_dgcnhn.kernels.interface import Halfway, LayerOutputs, Shares, Stage
+
+_WHOLE, _TO_SUMS, _FROM_SUMS = (tl.constexpr(int(stage)) for stage in Stage)
 
 
 @triton.jit
 def _forward(
     X: tl.tensor, SRC_RSQRT: tl.tensor, A: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
     DST_RSQRT: tl.tensor, H: tl.tensor, OUT: tl.tensor, ALPHA: tl.tensor, DIFF: tl.tensor, WIRE: tl.tensor,
-    TOTAL: tl.tensor, of_total: tl.tensor, of_input: tl.tensor, of_output: tl.tensor, bias: tl.tensor,
-    count: tl.tensor, RESIDUAL: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
+    TOTAL: tl.tensor, HALF_BASE: tl.tensor, HALF_DIFF: tl.tensor, of_total: tl.tensor, of_input: tl.tensor,
+    of_output: tl.tensor, bias: tl.tensor, dim: tl.tensor, count: tl.tensor,
+    RESIDUAL: tl.constexpr, STAGE: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
-    u, live, plain, scaled = row_sums(X, SRC_RSQRT, A, INDICES, PLAN, PARTIAL, count, BOTH_NORMS, D, W, R)
-    s, h = tl.load(DST_RSQRT + u)[:, None], load_rows(H, u, live, D, W)
-    sym = scaled * s
-    diff = plain * (s * s) - sym
-    alpha = tl.sigmoid(tl.sum(diff * (1 + h), 1) / D + bias)
-    out = sym + alpha[:, None] * diff
-    if RESIDUAL:
-        out += h
-    if TOTAL is not None:
-        before = load_rows(TOTAL, u, live & (of_total != 0), D, W)
-        store_rows(TOTAL, u, live, before * of_total + h * of_input + out * of_output, D, W)
-    if DIFF is not None:
-        store_rows(DIFF, u, live, diff, D, W)
-    if WIRE is not None:
-        store_rows(WIRE, u, live, out, D, W)
-    store_rows(OUT, u, live, out, D, W)
-    tl.store(ALPHA + u, alpha, live)
+    if STAGE == _FROM_SUMS:
+        u, live = my_rows(count, R)
+        base, diff = load_rows(HALF_BASE, u, live, D, W), load_rows(HALF_DIFF, u, live, D, W)
+        h, score = load_rows(H, u, live & (of_input != 0), D, W), tl.load(ALPHA + u, live, 0.0)
+    else:
+        u, live, plain, scaled = row_sums(X, SRC_RSQRT, A, INDICES, PLAN, PARTIAL, count, BOTH_NORMS, D, W, R)
+        s, h = tl.load(DST_RSQRT + u)[:, None], load_rows(H, u, live, D, W)
+        base = scaled * s
+        diff = plain * (s * s) - base
+        score = tl.sum(diff * (1 + h), 1)
+        if RESIDUAL:
+            base += h
+    if STAGE == _TO_SUMS:
+        store_rows(HALF_BASE, u, live, base, D, W)
+        store_rows(HALF_DIFF, u, live, diff, D, W)
+        tl.store(ALPHA + u, score, live)
+    else:
+        alpha = tl.sigmoid(score / dim + bias)
+        out = base + alpha[:, None] * diff
+        if TOTAL is not None:
+            before = load_rows(TOTAL, u, live & (of_total != 0), D, W)
+            store_rows(TOTAL, u, live, before * of_total + h * of_input + out * of_output, D, W)
+        if DIFF is not None:
+            store_rows(DIFF, u, live, diff, D, W)
+        if WIRE is not None:
+            store_rows(WIRE, u, live, out, D, W)
+        store_rows(OUT, u, live, out, D, W)
+        tl.debug_barrier()  # other threads may still have the score to read
+        tl.store(ALPHA + u, alpha, live)
 
 
 @triton.jit
@@ -56,22 +71,26 @@ def _held_backward(
 @triton.jit
 def _emit(
     GRAD: tl.tensor, DST_RSQRT: tl.tensor, H: tl.tensor, DIFF: tl.tensor, ALPHA: tl.tensor, OF_MEAN: tl.tensor,
-    OWN: tl.tensor, MESSAGES: tl.tensor, count: tl.tensor,
-    RESIDUAL: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
+    OWN: tl.tensor, MESSAGES: tl.tensor, SUMS: tl.tensor, dim: tl.tensor, count: tl.tensor,
+    RESIDUAL: tl.constexpr, STAGE: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
     u, live = my_rows(count, R)
-    s, alpha = tl.load(DST_RSQRT + u, live, 0.0)[:, None], tl.load(ALPHA + u, live, 0.0)[:, None]
     grad, diff = load_rows(GRAD, u, live, D, W), load_rows(DIFF, u, live, D, W)
-    c = tl.sum(grad * diff, 1)[:, None] * alpha * (1 - alpha) / D
-    left = alpha * grad + c * (1 + load_rows(H, u, live, D, W))
-    store_rows(MESSAGES, 2 * u, live, left * (s * s), D, W)
-    store_rows(MESSAGES, 2 * u + 1, live, (grad - left) * s, D, W)
-    own = c * diff
-    if RESIDUAL:
-        own += grad
-    if OF_MEAN is not None:
-        own += load_rows(OF_MEAN, u, live, D, W)
-    store_rows(OWN, u, live, own, D, W)
+    product = tl.load(SUMS + u, live, 0.0) if STAGE == _FROM_SUMS else tl.sum(grad * diff, 1)
+    if STAGE == _TO_SUMS:
+        tl.store(SUMS + u, product, live)
+    else:
+        s, alpha = tl.load(DST_RSQRT + u, live, 0.0)[:, None], tl.load(ALPHA + u, live, 0.0)[:, None]
+        c = product[:, None] * alpha * (1 - alpha) / dim
+        left = alpha * grad + c * (1 + load_rows(H, u, live, D, W))
+        store_rows(MESSAGES, 2 * u, live, left * (s * s), D, W)
+        store_rows(MESSAGES, 2 * u + 1, live, (grad - left) * s, D, W)
+        own = c * diff
+        if RESIDUAL:
+            own += grad
+        if OF_MEAN is not None:
+            own += load_rows(OF_MEAN, u, live, D, W)
+        store_rows(OWN, u, live, own, D, W)
 
 
 @triton.jit
@@ -98,11 +117,13 @@ def _weighted_sum(
 
 def hybrid_forward(
     relation: Relation, x: torch.Tensor, h: torch.Tensor, to: LayerOutputs, shares: Shares, residual: bool, bias: float,
-    dim: int,
+    dim: int, stage: Stage, halfway: Halfway,
 ) -> None:  # fmt: skip
-    sums = prepare(relation.incoming, x, relation.src_rsqrt, BOTH_NORMS)
-    outputs, numbers = (to.rows, to.alpha, to.diff, to.wire, to.total), map(float, (*shares, bias))
-    launch(_forward, len(h), dim, *sums, relation.dst_rsqrt, h, *outputs, *numbers, RESIDUAL=residual)
+    gathers = stage != Stage.FROM_SUMS
+    sums = prepare(relation.incoming, x, relation.src_rsqrt, BOTH_NORMS) if gathers else (x, *[None] * 5)
+    tables = relation.dst_rsqrt, h, to.rows, to.alpha, to.diff, to.wire, to.total, *halfway
+    numbers = map(float, (*shares, bias, dim))
+    launch(_forward, len(h), h.shape[1], *sums, *tables, *numbers, RESIDUAL=residual, STAGE=int(stage))
 
 
 def held_backward(
@@ -118,10 +139,11 @@ def held_backward(
 
 def emit(
     relation: Relation, grad: torch.Tensor, h: torch.Tensor, diff: torch.Tensor, alpha: torch.Tensor,
-    of_mean: torch.Tensor | None, residual: bool, dim: int, own: torch.Tensor,
+    of_mean: torch.Tensor | None, residual: bool, dim: int, own: torch.Tensor, stage: Stage, sums: torch.Tensor | None,
 ) -> torch.Tensor:  # fmt: skip
-    messages = diff.new_empty(2 * len(h), dim)
-    launch(_emit, len(h), dim, grad, relation.dst_rsqrt, h, diff, alpha, of_mean, own, messages, RESIDUAL=residual)
+    messages = diff.new_empty(2 * len(h), h.shape[1])
+    tables = grad, relation.dst_rsqrt, h, diff, alpha, of_mean, own, messages, sums
+    launch(_emit, len(h), h.shape[1], *tables, float(dim), RESIDUAL=residual, STAGE=int(stage))
     return messages
 
 

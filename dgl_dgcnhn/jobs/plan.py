@@ -1,0 +1,89 @@
+"""One `plan` command: what each layout would cost, by the estimates that `train` goes by."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dgl_dgcnhn.config import Config, Settings
+from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.distributed.world import World, choose_device
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.graph.assignment import MAX_PARTS
+from dgl_dgcnhn.graph.partition import Partitioner
+from dgl_dgcnhn.jobs.settings import resolve_config
+from dgl_dgcnhn.jobs.source import open_layouts
+from dgl_dgcnhn.parallel import all_layouts, layout_on
+from dgl_dgcnhn.parallel.grid import Layout
+from dgl_dgcnhn.store.dataset import SplitSizes, Summary
+from dgl_dgcnhn.store.parts import holds_parts, read_manifest
+from dgl_dgcnhn.training import layouts, memory
+
+_MOST_ROWS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Counts:
+    """In place of data."""
+
+    users: int
+    items: int
+    interactions: int
+
+
+@dataclass(frozen=True)
+class Forecast:
+    device: str
+    limit: int  # bytes for each rank
+    halos: str  # where their sizes come from
+    options: list[layouts.Option]  # the best first
+    refused: dict[str, str]  # the reason, by layout
+    taken: Layout  # by `train`, with the same data and settings
+
+
+def _summary(counts: Counts, config: Config) -> Summary:
+    users, items, pairs = counts.users, counts.items, counts.interactions
+    if not max(users, items) <= pairs <= min(users * items, _MOST_ROWS):
+        raise UserError(
+            f"{users:,} users and {items:,} items can't have {pairs:,} interactions. Give at least one for each user "
+            f"and item, at most one for each pair, and at most {_MOST_ROWS:,}."
+        )
+    test = int(pairs * config.data.test)
+    valid = int((pairs - test) * config.data.validation)
+    splits = SplitSizes(train=pairs - test - valid, valid=valid, test=test)
+    return Summary(
+        users=users, items=items, interactions=pairs, dropped={}, splits=splits, unseen_in_training={}, degrees={}
+    )
+
+
+def plan(data: Any, ranks: int, stated: Settings) -> Forecast:
+    if ranks > MAX_PARTS:
+        raise UserError(f"{ranks:,} ranks are past the limit of {MAX_PARTS:,}. Plan for fewer.")
+    config = resolve_config(data, stated)
+    runtime, possible = config.runtime, [layout for layout in all_layouts(ranks) if not layout.obstacle(config)]
+    if runtime.device == "cuda" and not (torch.cuda.is_available() or runtime.memory_limit_gib):
+        raise UserError(
+            "There is no GPU here to measure. State one's memory, such as --set runtime.memory_limit_gib=78"
+        )
+    device = torch.device("cuda") if runtime.device == "cuda" else choose_device(runtime.device)
+    limit = memory.available(config, World(device, local_size=ranks if device.type == "cpu" else 1))
+
+    if holds_parts(data):
+        manifest = read_manifest(Path(data))
+        summary, known = manifest.summary, {len(manifest.parts): manifest.parts}
+        halos = f"those of the given parts where there are {len(manifest.parts)}, and else guessed"
+        stored = len(manifest.parts)
+        allowed = [layout_on(data, stored, runtime, ranks)] if ranks % stored == 0 else open_layouts(config, ranks)
+    elif isinstance(data, Counts):
+        summary, known, halos, allowed = _summary(data, config), {}, "guessed", open_layouts(config, ranks)
+    else:
+        allowed, partitioner = open_layouts(config, ranks), Partitioner(read_dataset(data, config.data), 1)
+        known = {parts: partitioner.try_out(parts) for parts in {layout.parts for layout in possible}}
+        summary, halos = partitioner.dataset.summary(), "those of --method balanced; METIS's are often smaller"
+    allowed[0].check(config)
+    ranked = layouts.options(
+        config, summary, possible, lambda n: known.get(n) or [layouts.projected_sizes(summary, n)], device, limit
+    )
+    refused = {str(layout): obstacle for layout in all_layouts(ranks) if (obstacle := layout.obstacle(config))}
+    return Forecast(device.type, limit, halos, ranked, refused, next(x.layout for x in ranked if x.layout in allowed))

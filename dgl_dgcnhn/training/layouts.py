@@ -1,0 +1,132 @@
+"""What each layout would cost, which one to take, and a refusal if it doesn't fit."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+
+from dgl_dgcnhn.config import Config, Settings, make_config
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.graph.assignment import MAX_PARTS
+from dgl_dgcnhn.parallel import MODES, all_layouts, traffic
+from dgl_dgcnhn.parallel.grid import Grid, Layout, Share
+from dgl_dgcnhn.store.dataset import Summary
+from dgl_dgcnhn.store.parts import Sizes
+from dgl_dgcnhn.training.memory import GIB, available, computed_width, estimate
+from dgl_dgcnhn.training.work import ROW_OVERHEAD, step_work
+
+log = logging.getLogger(__name__)
+
+MIB = 2**20
+# Columns that a rank works through in a second, bytes that it sends in one, and the seconds that a collective takes to
+# start. They only put layouts in order: docs/scaling.md says where they come from.
+_SPEEDS = {"cpu": (11e9, 5e8, 1e-3), "cuda": (2e12, 25e9, 3e-5)}
+
+
+@dataclass(frozen=True)
+class Option:
+    """A layout, with the costs of its busiest rank."""
+
+    layout: Layout
+    memory: int
+    traffic: float  # bytes in a step
+    seconds: float  # of a step
+    fits: bool
+
+
+def step_seconds(share: Share, device: torch.device) -> float:
+    columns, link, latency = _SPEEDS[device.type]
+    rows = step_work(share.config, share.owned + share.halo // 4, share.sizes["edges"] // 2, share.of_users)
+    computing = rows * (computed_width(share, device) + ROW_OVERHEAD) / columns
+    return computing + traffic(share) / link + Grid.collectives(share) * latency
+
+
+def projected_sizes(summary: Summary, parts: int) -> Sizes:
+    """Without the graph. The halo is a guess: the owned rows again for each doubling of the parts."""
+    users, items = math.ceil(summary["users"] / parts), math.ceil(summary["items"] / parts)
+    edges, growth = 2 * summary["splits"]["train"] // parts, math.log2(parts)
+    return Sizes(
+        users=users,
+        items=items,
+        edges=edges,
+        halo_users=int(min(summary["users"] - users, users * growth)),
+        halo_items=int(min(summary["items"] - items, items * growth)),
+        cut=edges // 2 * (parts - 1) // parts,
+    )
+
+
+def options(
+    config: Config, summary: Summary, layouts: Iterable[Layout], sizes_of: Callable[[int], list[Sizes]],
+    device: torch.device, limit: int,
+) -> list[Option]:  # fmt: skip
+    """The best first: those that fit by their speed, then the others by their memory."""
+    found, sizes_of = [], cache(sizes_of)
+    for layout in layouts:
+        shares = [Share(config, sizes, summary, layout) for sizes in sizes_of(layout.parts)]
+        memory, seconds = (max(cost(share, device) for share in shares) for cost in (estimate, step_seconds))
+        found.append(Option(layout, int(memory), max(map(traffic, shares)), seconds, memory <= limit))
+    return sorted(found, key=lambda option: (not option.fits, option.seconds if option.fits else option.memory))
+
+
+def reason(ranked: list[Option]) -> str:
+    """For taking the first."""
+    best, rival = ranked[0], next((x for x in ranked if x.layout.parts != ranked[0].layout.parts), ranked[-1])
+    if not best.fits:
+        return "no layout fits, and this one needs the least memory"
+    if rival is best:
+        return "no other layout can run these settings"
+    if not rival.fits:
+        return f"{rival.layout} would need {rival.memory / GIB:.3g} GiB a rank, which is too much"
+    return (
+        f"a step should take {rival.seconds / best.seconds:.2f} times as long with {rival.layout}, where a rank sends "
+        f"{rival.traffic / MIB:,.1f} MiB against {best.traffic / MIB:,.1f}"
+    )
+
+
+def _way_out(share: Share, device: torch.device, limit: int) -> str:
+    def fits(change: Settings) -> bool:
+        config = make_config(share.config.settings() | change)
+        layout = replace(share.layout, mode=share.layout.mode and change.get("runtime.parallel", share.layout.mode))
+        return estimate(replace(share, config=config, layout=layout), device) <= limit
+
+    modes: list[Settings] = [{"runtime.parallel": name} for name in MODES]
+    recompute: Settings = {"runtime.recompute": "true"}
+    changes = [*modes, recompute, *(mode | recompute for mode in modes)]
+    if share.config.model.mixing == "attention":
+        changes += [other | {"train.attention_gradient": "false"} for other in ({}, *modes)]
+    changes += [{"train.batch_size": 65_536}, {"train.negatives": 1}]
+    changes += [{"model.dim": dim} for dim in (256, 128, 64, 32) if dim < share.config.model.dim]
+    ways = [" ".join(f"--set {key}={value}" for key, value in change.items()) for change in changes if fits(change)][:1]
+    for ranks in (2**n for n in range(MAX_PARTS.bit_length()) if 2**n > share.layout.ranks):
+        layouts = [layout for layout in all_layouts(ranks) if not layout.obstacle(share.config)]
+        best = options(
+            share.config, share.summary, layouts, lambda n: [projected_sizes(share.summary, n)], device, limit
+        )[0]
+        if best.fits:
+            ways.append(f"about {ranks} ranks of this much memory each, as {best.layout}")
+            break
+    return f"It would fit with {', or with '.join(ways)}" if ways else "Lower model.dim and train.batch_size"
+
+
+def check(share: Share, world: World) -> int:
+    """A collective: this rank's estimate, unless any rank's is refused."""
+    with world.together():
+        share.layout.check(share.config)
+        needed, limit = estimate(share, world.device), available(share.config, world)
+        if needed > limit:
+            raise UserError(
+                f"This job needs about {needed / GIB:.3g} GiB of memory on rank {world.rank}, and "
+                f"{limit / GIB:.3g} GiB is available. {_way_out(share, world.device, limit)}."
+            )
+    return needed
+
+
+def announce(share: Share, world: World) -> None:
+    """`check`, and a line about the estimates."""
+    needed, sent = map(max, zip(*world.gather((check(share, world), traffic(share))), strict=True))
+    sends = f" Each sends about {sent / MIB:,.1f} MiB a step." if world.size > 1 else ""
+    log.info("Estimated peak memory: %.2f GiB a rank, beside the libraries.%s", needed / GIB, sends)
