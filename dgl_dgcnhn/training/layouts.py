@@ -83,7 +83,7 @@ def reason(ranked: list[Option]) -> str:
         return f"{rival.layout} would need {rival.memory / GIB:.3g} GiB a rank, which is too much"
     return (
         f"a step should take {rival.seconds / best.seconds:.2f} times as long with {rival.layout}, where a rank sends "
-        f"{rival.traffic / MIB:,.1f} MiB against {best.traffic / MIB:,.1f}"
+        f"{rival.traffic / MIB:,.2f} MiB against {best.traffic / MIB:,.2f}"
     )
 
 

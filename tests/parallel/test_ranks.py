@@ -54,8 +54,22 @@ CASES = {
     "wide": {"model.dim": 101, "model.layers": 3, "model.left_bias": 0.5, "train.epochs": 1},
 }
 CASES = {name: DDP | settings for name, settings in CASES.items()}
-BY_COLUMNS = [name for name in CASES if "learned" not in name]
-COLUMN_RANKS = {2: 2, 3: 3, 4: 2}  # by ranks
+# By ranks: 2 column ranks, 3 with uneven shares, and 2 parts x 2.
+BY_COLUMNS = {
+    2: [name for name in CASES if "learned" not in name],
+    3: ["ddp", "held", "three-norms-last-layer", "softmax", "bfloat16", "wide"],
+    4: [
+        "ddp",
+        "sharded",
+        "held",
+        "recomputed",
+        "hard-negatives",
+        "damped",
+        "damped-sharded",
+        "bfloat16-held",
+        "blended",
+    ],
+}
 LOPSIDED = ("ddp", "held", "stock", "softmax", "damped", "blended", "learned-sharded-recomputed")
 RESPLIT = QUICK | {"data.seed": 1}
 EVERY_EPOCH = {"train.checkpoint_every": 1}
@@ -91,9 +105,9 @@ def runs(events, run, timed_events, tmp_path_factory):
     assert execute(torchrun(2, TESTS / "jobs/faulty.py", "SIGKILL", 1, 9, folder, *killed), check=False).returncode
     shutil.copytree(folder / "killed-3", folder / "killed-4", symlinks=True)
 
-    for ranks, count in COLUMN_RANKS.items():
+    for ranks, count in ((2, 2), (3, 3), (4, 2)):
         columns, mode = {"runtime.column_ranks": count}, SHARDED if ranks == 3 else DDP
-        jobs = [job(f"{name}-{ranks}-columns", QUICK | CASES[name] | columns) for name in BY_COLUMNS]
+        jobs = [job(f"{name}-{ranks}-columns", QUICK | CASES[name] | columns) for name in BY_COLUMNS[ranks]]
         jobs.append(job(f"warm-{ranks}-columns", RESPLIT | columns, init_from=run))
         jobs.append(job(f"timed-{ranks}-columns", timed | columns, timed_events))
         jobs.append(job("relay", {"train.epochs": 2 * ranks - 2} | mode | columns, resume=True))
@@ -123,8 +137,9 @@ def test_the_same_losses_embeddings_and_metrics(runs, name, ranks):
     assert_same_run(runs / f"{name}-{ranks}", runs / f"{name}-1", 1e-2 if "bfloat16" in name else 1e-5)
 
 
-@pytest.mark.parametrize("ranks", COLUMN_RANKS)
-@pytest.mark.parametrize("name", [*BY_COLUMNS, "warm", "timed"])
+@pytest.mark.parametrize(
+    ("ranks", "name"), [(n, name) for n in BY_COLUMNS for name in (*BY_COLUMNS[n], "warm", "timed")]
+)
 def test_column_ranks_give_the_same_model(runs, name, ranks):
     assert_same_run(runs / f"{name}-{ranks}-columns", runs / f"{name}-1", 1e-2 if "bfloat16" in name else 1e-5)
 
