@@ -61,7 +61,8 @@ def compare(sources: dict[Layout, Source], settings: Settings, world: World, rou
     alone = step_seconds(sources[ALONE].share(config), world.device)
     for layout, source in sources.items():
         share = source.share(config)
-        notes[str(layout)] = f"{alone / step_seconds(share, world.device):.2f}", f"{traffic(share) / MIB:.1f}"
+        expected, sent = map(max, zip(*world.gather((step_seconds(share, world.device), traffic(share))), strict=True))
+        notes[str(layout)] = f"{alone / expected:.2f}", f"{sent / MIB:.1f}"
     rows = [
         [
             name,

@@ -152,7 +152,7 @@ class TrainConfig(Section):
     draws 32"""
     attention_gradient: bool = True
     """`false` holds the attention's weights constant in backward: a faster step, and memory that doesn't grow with
-    depth, for a little recall. See [Training](training.md#holding-the-attention-constant)"""
+    depth, for up to 1% of recall. See [Training](training.md#holding-the-attention-constant)"""
     user_power: Annotated[float, Field(ge=0, le=1)] = 0.0
     """a user is drawn in proportion to this power of its degree, rounded to a whole number; 1 draws pairs alike"""
     seed: Seed = 0

@@ -5,7 +5,7 @@
 #
 # NODES           how many machines
 # RENDEZVOUS      host:port of one of them
-# RANKS_PER_NODE  default: one for each GPU. PARTS needs NODES x RANKS_PER_NODE parts.
+# RANKS_PER_NODE  default: one for each GPU. The number of parts must divide NODES x RANKS_PER_NODE.
 # NODE_ADDRESS    this machine's address, if the others can't reach it by its host name
 # JOB_ID          tells apart jobs that share a rendezvous (default: dgcnhn)
 # RESTARTS        how often torchrun resumes a failed job (default: 0)
