@@ -26,7 +26,9 @@ def test_two_ranks_give_the_cpus_model(tmp_path):
     (tmp_path / "data").mkdir()
     events, jobs = write_events(tmp_path / "data"), []
     for name, (settings, _) in cases.items():
-        dgl_dgcnhn.train(events, tmp_path / f"{name}-cpu", settings=common | settings | CPU)
+        dgl_dgcnhn.train(
+            events, tmp_path / f"{name}-cpu", settings=common | settings | CPU | {"runtime.column_ranks": 1}
+        )
         job = {"data": events, "out": tmp_path / name, "settings": common | settings | GPU}
         jobs += [job | {"settings": job["settings"] | {"train.epochs": 1}}, job | {"resume": True}]
     (tmp_path / "jobs.json").write_text(json.dumps(jobs, default=os.fspath))

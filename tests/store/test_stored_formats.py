@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support import INPUTS, TESTS, assert_same_run, flags
 
-from dgl_dgcnhn.jobs.settings import gather_settings
+from dgl_dgcnhn.jobs.settings import gather_settings, without_runtime
 
 VERSIONS = sorted((TESTS / "stored").iterdir())
 
@@ -45,6 +45,7 @@ def test_a_stored_search_continues(cli, tmp_path):
     tune = "tune", INPUTS / "clean.csv", "--out", search, *flags(settings), *ranges, "--trials"
     same = cli(*tune, 3).err
     assert "Trial" not in same and "refit-2." in same
-    assert gather_settings(search / "best.yaml").items() >= gather_settings(search / "refit-2/config.yaml").items()
+    refitted = without_runtime(gather_settings(search / "refit-2/config.yaml"))
+    assert gather_settings(search / "best.yaml").items() >= refitted.items()
     assert re.findall(r"Trial (\d) of 5", cli(*tune, 5).err) == ["4", "5"]
     cli(*tune, 6, "--set", "train.lr=0.1", fails="other data, settings or ranges")
