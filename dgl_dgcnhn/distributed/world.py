@@ -104,7 +104,7 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
     """Gloo's socket thread spins for a lock, so on a busy core it must not preempt the lock's holder.
 
     Threads inherit the policy of the one that starts them. With a rank on every core, a small all-reduce then takes a
-    quarter of the time.
+    quarter of the time; it takes about twice as long where other programs compete for those cores.
     """
     with ExitStack() as restore:
         with suppress(AttributeError, OSError):  # only Linux has the policy, and a sandbox may refuse it
