@@ -49,13 +49,12 @@ VARIANTS = [
 ]
 
 
-def _generate(folder: Path, nodes: int, csv: bool) -> None:
+def _generate(folder: Path, nodes: int) -> None:
     users, items = planted_pairs(nodes * 7 // 10, nodes * 3 // 10, draws=22 * nodes, tastes=max(4, nodes // 2000))
     events = pa.table({"user_id": users, "item_id": items})
     folder.mkdir(parents=True)
     pq.write_table(events, folder / "events.parquet")
-    if csv:
-        pyarrow.csv.write_csv(events, folder / "events.csv")
+    pyarrow.csv.write_csv(events, folder / "events.csv")
 
 
 def _partition(file: Path, parts: int, method: str, out: Path) -> tuple[float, int]:
@@ -67,10 +66,10 @@ def _partition(file: Path, parts: int, method: str, out: Path) -> tuple[float, i
 class Bench:
     """Each measurement is kept in `folder`, so a second call runs only what is missing."""
 
-    def __init__(self, folder: Path, nodes: int, csv: bool = False) -> None:
+    def __init__(self, folder: Path, nodes: int) -> None:
         self.folder = folder / str(nodes)
         if not self.folder.exists():
-            in_a_new_process(_generate, self.folder, nodes, csv)
+            in_a_new_process(_generate, self.folder, nodes)
 
     def partition(self, parts: int, method: str, source: str = "parquet") -> tuple[Path, Manifest, list[float]]:
         out = self.folder / f"{method}-{parts}-{source}"
@@ -156,7 +155,7 @@ def main() -> None:
     if options.stages:
         print(_stages(Bench(options.out, options.nodes)))
         return
-    large, small = Bench(options.out, options.nodes, csv=True), Bench(options.out, options.nodes // 10)
+    large, small = Bench(options.out, options.nodes), Bench(options.out, options.nodes // 10)
     summary = large.partition(1, "balanced")[1].summary
     print(f"{options.nodes:,} nodes, {summary['interactions']:,} interactions; {hardware(CPU)}\n", flush=True)
     print(_partition_table(large), flush=True)

@@ -8,6 +8,7 @@ import torch
 
 from dgl_dgcnhn.config import Config, Settings
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.data.sources import MAX_ROWS
 from dgl_dgcnhn.distributed.world import World, choose_device
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.assignment import MAX_PARTS
@@ -19,8 +20,6 @@ from dgl_dgcnhn.parallel.grid import Layout
 from dgl_dgcnhn.store.dataset import SplitSizes, Summary
 from dgl_dgcnhn.store.parts import holds_parts, read_manifest
 from dgl_dgcnhn.training import layouts, memory
-
-_MOST_ROWS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,10 @@ class Forecast:
 
 def _summary(counts: Counts, config: Config) -> Summary:
     users, items, pairs = counts.users, counts.items, counts.interactions
-    if not max(users, items) <= pairs <= min(users * items, _MOST_ROWS):
+    if not max(users, items) <= pairs <= min(users * items, MAX_ROWS):
         raise UserError(
             f"{users:,} users and {items:,} items can't have {pairs:,} interactions. Give at least one for each user "
-            f"and item, at most one for each pair, and at most {_MOST_ROWS:,}."
+            f"and item, at most one for each pair, and at most {MAX_ROWS:,}."
         )
     test = int(pairs * config.data.test)
     valid = int((pairs - test) * config.data.validation)
@@ -71,9 +70,9 @@ def plan(data: Any, ranks: int, stated: Settings) -> Forecast:
 
     if holds_parts(data):
         manifest = read_manifest(Path(data))
-        summary, known = manifest.summary, {len(manifest.parts): manifest.parts}
-        halos = f"those of the given parts where there are {len(manifest.parts)}, and else guessed"
         stored = len(manifest.parts)
+        summary, known = manifest.summary, {stored: manifest.parts}
+        halos = f"those of the given parts where there are {stored}, and else guessed"
         allowed = [layout_on(data, stored, runtime, ranks)] if ranks % stored == 0 else open_layouts(config, ranks)
     elif isinstance(data, Counts):
         summary, known, halos, allowed = _summary(data, config), {}, "guessed", open_layouts(config, ranks)

@@ -74,12 +74,10 @@ def options(
 
 
 def reason(ranked: list[Option]) -> str:
-    """For taking the first."""
+    """For taking the first, of two or more."""
     best, rival = ranked[0], next((x for x in ranked if x.layout.parts != ranked[0].layout.parts), ranked[-1])
     if not best.fits:
         return "no layout fits, and this one needs the least memory"
-    if rival is best:
-        return "no other layout can run these settings"
     if not rival.fits:
         return f"{rival.layout} would need {rival.memory / GIB:.3g} GiB a rank, which is too much"
     return (

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support import INPUTS, TESTS, assert_same_run, flags
 
-from dgl_dgcnhn.jobs.settings import gather_settings, without_runtime
+from dgl_dgcnhn.jobs.settings import gather_settings
 
 VERSIONS = sorted((TESTS / "stored").iterdir())
 
@@ -45,7 +45,7 @@ def test_a_stored_search_continues(cli, tmp_path):
     tune = "tune", INPUTS / "clean.csv", "--out", search, *flags(settings), *ranges, "--trials"
     same = cli(*tune, 3).err
     assert "Trial" not in same and "refit-2." in same
-    refitted = without_runtime(gather_settings(search / "refit-2/config.yaml"))
+    refitted = gather_settings(search / "refit-2/config.yaml") | {"runtime.parallel": "auto"}  # its default in v1: ddp
     assert gather_settings(search / "best.yaml").items() >= refitted.items()
     assert re.findall(r"Trial (\d) of 5", cli(*tune, 5).err) == ["4", "5"]
     cli(*tune, 6, "--set", "train.lr=0.1", fails="other data, settings or ranges")

@@ -9,7 +9,7 @@ from dgl_dgcnhn.kernels.cuda.gather import ATTENDED, BOTH_HALVES, BOTH_NORMS, ED
 from dgl_dgcnhn.kernels.cuda.tiles import launch, load_rows, my_rows, store_rows
 from dgl_dgcnhn.kernels.interface import Halfway, LayerOutputs, Shares, Stage
 
-_WHOLE, _TO_SUMS, _FROM_SUMS = (tl.constexpr(int(stage)) for stage in Stage)
+_TO_SUMS, _FROM_SUMS = tl.constexpr(int(Stage.TO_SUMS)), tl.constexpr(int(Stage.FROM_SUMS))
 
 
 @triton.jit
