@@ -1,8 +1,8 @@
-"""`fit`, as a new user runs it, against tuned peers; and how the neighbours' cost grows.
+"""`fit`, as a new user runs it, against tuned peers; what a log's further signals add; and the neighbours' cost.
 
     python -m benchmarks.own_logs DATASETS --out runs/own-logs
 
-DATASETS holds the paths in SPLITS. A split that is missing is passed over, and one that is done is not run again.
+DATASETS holds the paths in SPLITS. What lacks its data is passed over, and what is done is not run again.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import torch
 from scipy.sparse import csr_array, csr_matrix
 from threadpoolctl import threadpool_limits
 
+from benchmarks import signals
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, seconds, table
 from dgl_dgcnhn.common.search import Ladder, Point, climb
 from dgl_dgcnhn.config import BlendConfig, Settings, make_config
@@ -60,7 +61,7 @@ def _als(holdout: Holdout, point: Point, cold: BlendConfig, users: np.ndarray) -
 
     with threadpool_limits(1, "blas"):  # as implicit asks, since it has threads of its own
         model = AlternatingLeastSquares(**point, random_state=0)
-        model.fit(csr_matrix(holdout.train, dtype=np.float32), show_progress=False)
+        model.fit(csr_matrix(holdout.train.matrix, dtype=np.float32), show_progress=False)
     ranker = holdout.facts(cold).ranker(cold, DotProduct.of(torch.from_numpy(model.item_factors)))
     return ranker, torch.from_numpy(model.user_factors[users])
 
@@ -69,12 +70,12 @@ def tuned_peers(path: Path, settings: Settings, trials: int) -> dict[str, Scores
     """As `fit` does it, but with no clock: tuned on validation data, refitted with it, and scored once on test data."""
     data = read_dataset(path, make_config(settings).data)
     known = data.training_on("train", "valid")
-    judge = Judge(Holdout(data.train, data.ages(), data.train, data.valid).sampled(_VALIDATION_USERS), METRICS, CPU)
-    test = Holdout(known.train, known.ages(), known.train, data.test)
-    tester, names = test.evaluator([20], CPU), baselines.available(data.train.shape, data.times is not None)
+    judge = Judge(Holdout.of(data, data.valid).sampled(_VALIDATION_USERS), METRICS, CPU)
+    test = Holdout.of(known, data.test)
+    tester, names = test.evaluator([20], CPU), baselines.available(data.train.shape, data.has_times, data.repeats)
     found = baselines.tuned_baselines(names, judge, lambda: lambda done: done < trials)
     outcomes = {
-        name: tester.rank(baselines.baseline_ranker(test.train, BlendConfig(**each.settings), test.facts))
+        name: tester.rank(baselines.baseline_ranker(test.train.matrix, BlendConfig(**each.settings), test.facts))
         for name, each in found.items()
     }
     cold = BlendConfig(
@@ -112,7 +113,7 @@ def accuracy_table(results: dict[str, tuple[dict[str, Any], dict[str, Scores]]])
     def both(scores: Scores | None) -> str:
         return " / ".join(f"{scores[name]:.4f}".lstrip("0") for name in METRICS) if scores else ""
 
-    peers, rows, gains = [*baselines.FAMILIES, "ALS"], [], []
+    peers, rows, gains = [*(name for name in baselines.FAMILIES if name != baselines.OWN), "ALS"], [], []
     for split, (ours, theirs) in results.items():
         gains.append([ours["test"][name] / max(each[name] for each in theirs.values()) - 1 for name in METRICS])
         clock = f"{ours['minutes']:.1f} of {ours['budget']:g}"
@@ -146,22 +147,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("datasets", type=Path)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="of the splits' names")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="of the experiments' names")
     parser.add_argument("--minutes", help="for each fit, in place of its default")
     parser.add_argument("--peer-trials", type=int, default=20)
     parser.add_argument("--users", type=int, default=30_000, help="of the smaller generated log; 0 for none")
     options, results = parser.parse_args(), {}
+    fit = partial(fitted, options=["--minutes", options.minutes] if options.minutes else [])
+
+    def begins(name: str, path: str) -> bool:
+        if wanted := (options.datasets / path).exists() and any(fnmatch.fnmatch(name, each) for each in options.only):
+            print(f"== {name}", file=sys.stderr)
+        return wanted
+
     for name, (path, settings) in SPLITS.items():
         data, out = options.datasets / path, options.out / name
-        if data.exists() and any(fnmatch.fnmatch(name, pattern) for pattern in options.only):
-            print(f"== {name}", file=sys.stderr)
-            budget = ["--minutes", options.minutes] if options.minutes else []
+        if begins(name, path):
             results[name] = (
-                _kept(out / "fit.json", partial(fitted, data, settings, out / "run", budget)),
+                _kept(out / "fit.json", partial(fit, data, settings, out / "run")),
                 _kept(out / "peers.json", partial(tuned_peers, data, settings, options.peer_trials)),
             )
-    print(f"{hardware(CPU)}\n\n{accuracy_table(results) if results else ''}")
-    if missing := [name for name in SPLITS if name not in results]:
+    further = {
+        name: _kept(options.out / name / "results.json", partial(run, options.datasets, options.out / name, fit))
+        for name, (path, run) in signals.EXPERIMENTS.items()
+        if begins(name, path)
+    }
+    print(f"{hardware(CPU)}\n\n{accuracy_table(results) if results else ''}\n{signals.tables(further)}")
+    if missing := [name for name in (*SPLITS, *signals.EXPERIMENTS) if name not in results and name not in further]:
         print(f"Not run: {', '.join(missing)}\n")
     if options.users:
         print(growth_table(options.users))

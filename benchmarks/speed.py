@@ -114,7 +114,7 @@ def ranking(part: Part, settings: Settings, steps: int) -> str:
         trainer.step(step)
     final, world, rows = trainer.model.embeddings(), trainer.model.world, []
     evaluator, embeddings = (
-        evaluator_of(part, "test", [20], world),
+        evaluator_of(part, "test", [20], world, False),
         DotProduct(partial(rows_from_owners, part.nodes["item"], final["item"], world)),
     )
     for name, blend in (("embeddings", BlendConfig()), ("with neighbours", BlendConfig(neighbours=5))):

@@ -16,7 +16,7 @@ PathLike = str | Path
 
 def inspect(data: Any, *, config: PathLike | None = None, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Sizes, dropped rows by reason, degrees, and how raw data was read. The arguments are those of `train`."""
-    from dgl_dgcnhn.data.dataset import read_dataset
+    from dgl_dgcnhn.data.dataset import advise_on_repeats, read_dataset
     from dgl_dgcnhn.data.reading import Reading
     from dgl_dgcnhn.store.parts import holds_parts, read_manifest
 
@@ -25,6 +25,7 @@ def inspect(data: Any, *, config: PathLike | None = None, settings: Mapping[str,
         return dict(read_manifest(Path(data)).summary)
     summary = read_dataset(data, checked.data, reading).summary()
     reading.warn()
+    advise_on_repeats(summary)
     return {**summary, "reading": reading.decisions()}
 
 

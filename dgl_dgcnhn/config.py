@@ -1,7 +1,9 @@
 """Typed, validated settings. `make docs` copies the text below each into docs/configuration.md."""
 
 import difflib
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
@@ -25,11 +27,24 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
+def _as_mapping(value: Any) -> Any:
+    if not isinstance(value, str):
+        return {str(name): weight for name, weight in value.items()} if isinstance(value, Mapping) else value
+    entries = [re.fullmatch(r"(.+?)\s*[:=]\s*([^:=]+)", entry) for entry in _as_list(value.strip("{}"))]
+    if not all(entries):
+        raise ValueError("write each type with its weight, as in view:1,cart:3,purchase:5")
+    return {entry[1].strip("'\""): entry[2] for entry in entries if entry}
+
+
 _LARGEST = 1e38  # float32 ends a little above it
 Listed = BeforeValidator(_as_list)
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0, le=1e9)]
+SignedWeight = Annotated[float, Field(ge=-1e9, le=1e9)]
+Penalty = Annotated[float, Field(gt=0, le=1e9)]
+HalfLife = Annotated[float, Field(gt=0)]
+Strength = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[float, Field(ge=0, le=_LARGEST)]
 Power = Annotated[float, Field(ge=-2, le=2)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -58,6 +73,12 @@ class DataConfig(Section):
     """likewise for the time"""
     rating_column: str | None = None
     """likewise for the rating"""
+    weight_column: str | None = None
+    """a column of [strengths](signals.md#strength), such as play counts or quantities, or of event types"""
+    event_weights: Annotated[dict[str, Weight], BeforeValidator(_as_mapping), Field(min_length=1)] | None = None
+    """the weight of each event type in that column, as in `view:1,cart:3,purchase:5`; other types are dropped"""
+    item_features: Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, Path) else x)] | None = None
+    """a table of [the items' categories, tags, text and numbers](signals.md#item-features)"""
     columns: Annotated[tuple[str, ...], Listed] | None = None
     """names for the columns of a file without a header"""
     delimiter: str | None = None
@@ -77,6 +98,13 @@ class DataConfig(Section):
     """drop rows with a lower rating"""
     k_core: Annotated[int, Field(ge=0)] = 0
     """drop users and items until each has this many interactions"""
+    # No settings of their own: `Config` fills them in from the blend.
+    repeats: bool = Field(default=False, exclude=True)
+    wants_times: bool = Field(default=False, exclude=True)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.weight_column is not None or self.event_weights is not None
 
     @field_validator("encoding")
     @classmethod
@@ -155,6 +183,8 @@ class TrainConfig(Section):
     depth, for up to 1% of recall. See [Training](training.md#holding-the-attention-constant)"""
     user_power: Annotated[float, Field(ge=0, le=1)] = 0.0
     """a user is drawn in proportion to this power of its degree, rounded to a whole number; 1 draws pairs alike"""
+    strength: Strength = 0.0
+    """a user's items are drawn in proportion to this power of their strength; 0.5 by default if weights are read"""
     seed: Seed = 0
     """of the initial values and the draws"""
     eval_every: Count = 10
@@ -172,39 +202,58 @@ class BlendConfig(Section):
     """the weight of the embeddings' dot product"""
     neighbours: Weight = 0.0
     """the weight of the item-neighbour score: the sum, over the user's items, of their weights toward the item"""
-    popularity: Annotated[float, Field(ge=-1e9, le=1e9)] = 0.0
+    popularity: SignedWeight = 0.0
     """the weight of log(1 + the item's training interactions); below 0, it favours rare items"""
     trend: Weight = 0.0
-    """the weight of log(1 + the item's recent count); needs times, so `data.split` must not be `random`"""
-    half_life: Annotated[float, Field(gt=0)] = 0.04
-    """in the recent count, an interaction counts half once this share of the training pairs has come after it"""
+    """the weight of log(1 + the item's recent count); needs times"""
+    half_life: HalfLife = 0.04
+    """in the recent count, a pair counts half once this share of the training pairs has come after it"""
     cold: Literal["popular", "recent"] = "popular"
     """what a user without training interactions gets: the items with the most of them, or by the recent count"""
     method: Literal["regression", "cosine", "ease"] = "regression"
     """how the neighbours' weights are found: see [the blend](fit.md#the-blend)"""
     count: Count = 200
     """the most neighbours that an item has"""
-    ridge: Annotated[float, Field(gt=0, le=1e9)] = 16.0
+    ridge: Penalty = 16.0
     """the L2 penalty of `regression` and `ease`, and the shrinkage of `cosine`"""
     source_power: Power = 0.0
     """scales a neighbour's weight by this power of the degree of the item that the user has"""
     target_power: Power = 0.0
     """likewise, of the item that is scored"""
+    history_half_life: HalfLife | None = None
+    """the half-life of a user's items in the neighbour and profile scores; by default they don't fade"""
+    strength: Strength = 0.0
+    """in those scores, a user's items count by this power of their strength; 0.5 by default if weights are read"""
+    repeats: bool = False
+    """a list may hold items that its user has, and [a repeated event](signals.md#repeats) is split and scored"""
+    own: Weight = 6.0
+    """with repeats, the weight of log(1 + the user's events with the item, faded since the last one)"""
+    own_half_life: HalfLife = 0.5
+    """of that fading, if the log has times"""
+    profile: Weight = 0.0
+    """the weight of the cosine between the features of the user's items and those of an item with interactions"""
+    new_profile: Weight = 4.0
+    """likewise for a new item: one with no training interactions, in a run with `data.item_features`"""
+    new_bias: SignedWeight = 0.0
+    """added to a new item's score"""
+    feature_ridge: Penalty = 1.0
+    """the L2 penalty of the regression from features to vectors"""
+    feature_prior: Weight = 0.0
+    """the vector that an item's features predict counts for as much as this many of its interactions"""
 
     @model_validator(mode="after")
     def _scores_something(self) -> Self:
-        if not (self.embeddings or self.neighbours or self.popularity or self.trend):
+        if not any((self.embeddings, self.neighbours, self.popularity, self.trend, self.profile, self.own_weight)):
             raise ValueError("Every weight of the blend is 0. Set blend.embeddings or blend.neighbours")
         return self
 
     @property
-    def is_plain(self) -> bool:
-        """Whether the embeddings alone rank, as in the paper."""
-        return (self.embeddings, self.neighbours, self.popularity, self.trend, self.cold) == (1, 0, 0, 0, "popular")
+    def own_weight(self) -> float:
+        return self.own * self.repeats
 
     @property
     def needs_times(self) -> bool:
-        return bool(self.trend) or self.cold == "recent"
+        return bool(self.trend or self.history_half_life) or self.cold == "recent"
 
 
 class EvalConfig(Section):
@@ -269,6 +318,19 @@ class Config(Section):
             raise ValueError("model.mixing=learned learns through the attention. Use train.attention_gradient=true")
         return self
 
+    @model_validator(mode="after")
+    def _profile_has_features(self) -> Self:
+        if self.blend.profile and self.data.item_features is None:
+            raise ValueError("blend.profile compares the items' features. Name their table with data.item_features")
+        return self
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the embeddings alone rank, as in the paper."""
+        blend = self.blend
+        others = blend.neighbours, blend.popularity, blend.needs_times, blend.repeats, self.data.item_features
+        return blend.embeddings == 1 and not any(others)
+
     @property
     def l2(self) -> float:
         """`train.l2`, or a value that keeps up with the gradients, which residual layers and more negatives amplify."""
@@ -295,7 +357,7 @@ class Config(Section):
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
     flat: Settings = {}
     for key, value in tree.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not prefix and "." not in str(key):
             flat |= flatten(value, f"{prefix}{key}.")
         elif not (value is None and not prefix and key in Config.model_fields):
             flat[f"{prefix}{key}"] = value
@@ -318,8 +380,11 @@ def make_config(settings: Settings) -> Config:
         check_key(key)
         section, _, name = key.partition(".")
         tree.setdefault(section, {})[name] = value
+    if any(settings.get(key) is not None for key in ("data.weight_column", "data.event_weights")):
+        for section in ("train", "blend"):
+            tree.setdefault(section, {}).setdefault("strength", 0.5)
     try:
-        return Config.model_validate(tree)
+        config = Config.model_validate(tree)
     except ValidationError as error:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ").replace(f"1{'0' * 38}", "1e38")
@@ -327,3 +392,5 @@ def make_config(settings: Settings) -> Config:
             raise UserError(f"{reason}.") from None
         key = ".".join(map(str, fault["loc"][:2]))
         raise UserError(f"{key} can't be {fault['input']!r}: {reason[0].lower()}{reason[1:]}.") from None
+    asked = {"repeats": config.blend.repeats, "wants_times": config.blend.repeats or config.blend.needs_times}
+    return config.model_copy(update={"data": config.data.model_copy(update=asked)})

@@ -31,7 +31,8 @@ def with_current_tables(page: str) -> str:
     """Fails for a setting without a description, and for a section without a table."""
     for name, section in config.Config():
         meaning = _descriptions(type(section))
-        rows = "".join(f"| `{name}.{key}` | {_as_typed(value)} | {meaning[key]} |\n" for key, value in section)
+        defaults = section.model_dump().items()
+        rows = "".join(f"| `{name}.{key}` | {_as_typed(value)} | {meaning[key]} |\n" for key, value in defaults)
         (table,) = re.findall(rf"{re.escape(_HEAD)}(?:\| `{name}\..*\n)+", page)
         page = page.replace(table, _HEAD + rows)
     return page

@@ -7,6 +7,7 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.ranking import topk
 from dgl_dgcnhn.ranking.scorers import Blend, DotProduct, ItemItem, Popularity, Users
+from dgl_dgcnhn.store.pairs import Pairs
 
 USERS, ITEMS = 53, 150
 
@@ -26,8 +27,16 @@ def item_item(rng, vectors, seen, device):
     return ItemItem(csr_array(weights)), seen @ weights
 
 
+def own_items(rng, vectors, seen, device):
+    worth = rng.integers(1, 5, ITEMS).astype(np.float32)
+    return ItemItem(
+        csr_array(np.eye(ITEMS, dtype="f")), lambda had: had.valued(worth[had.matrix.indices])
+    ), seen * worth
+
+
 def blend(*arguments):
-    terms = [(weight, *make(*arguments)) for weight, make in ((0.5, dot_product), (2, item_item), (-1, popularity))]
+    makers = (0.5, dot_product), (2, item_item), (-1, popularity), (3, own_items)
+    terms = [(weight, *make(*arguments)) for weight, make in makers]
     return Blend([(w, scorer) for w, scorer, _ in terms]), sum(w * scores for w, _, scores in terms)
 
 
@@ -43,10 +52,16 @@ def check_lists(seed, make, fused, monkeypatch, device="cpu"):
     monkeypatch.setattr(topk, "_offer" if fused else "_offer_fused", None)
     vectors = rng.integers(-2, 3, (USERS, 3)).astype(np.float32)
     seen = rng.random((USERS, ITEMS)) < rng.random((USERS, 1)) * rng.choice([0.2, 1])
+    hidden = seen if seed % 2 else rng.random(seen.shape) < 0.1 * (seed % 4 > 0)
     allowed, k = rng.random(ITEMS) < rng.choice([0.5, 1]), int(rng.choice([1, 7, 29, 99]))
     scorer, scores = make(rng, vectors, seen, device)
-    lists = topk.top_k(scorer, Users(torch.tensor(vectors, device=device), csr_array(seen)), k, np.flatnonzero(allowed))
-    expected = reference.top_k(scores, seen | ~allowed, k)
+    lists = topk.top_k(
+        scorer,
+        Users(torch.tensor(vectors, device=device), Pairs(csr_array(seen)), csr_array(hidden)),
+        k,
+        np.flatnonzero(allowed),
+    )
+    expected = reference.top_k(scores, hidden | ~allowed, k)
     assert [[item for item in row if item >= 0] for row in lists.items.tolist()] == expected
     assert all(
         got[: len(items)] == row[items].tolist()

@@ -23,6 +23,7 @@ from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.graph.partition import Partitioner
+from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.trainer import Trainer
@@ -56,8 +57,8 @@ def awkward_matrix(users=90, items=150, seed=0):
 
 def dataset_of(matrix):
     ids = {"user": pa.array(range(matrix.shape[0])), "item": pa.array(range(matrix.shape[1]))}
-    nothing = csr_array(matrix.shape, dtype=bool)
-    return Dataset(ids, csr_array(matrix), nothing, nothing, {})
+    nothing = Pairs(csr_array(matrix.shape, dtype=bool))
+    return Dataset(ids, {"train": Pairs(csr_array(matrix)), "valid": nothing, "test": nothing})
 
 
 def model_of(matrix, settings=None, device="cpu"):

@@ -60,7 +60,12 @@ def _add_spreadsheet(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--spreadsheet", action="store_true", help="put ' before ids that would read as formulas")
 
 
+def _add_new_items(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--new-items", type=Path, metavar="FILE", help="the features of items added since training")
+
+
 def _add_list_options(parser: argparse.ArgumentParser) -> None:
+    _add_new_items(parser)
     parser.add_argument("-k", type=_positive, default=20, help="items in a list (default: 20)")
     parser.add_argument("--items", type=Path, metavar="FILE", help="allow only these items: one id a line")
     parser.add_argument("--exclude-items", type=Path, metavar="FILE", help="block these items: one id a line")
@@ -137,10 +142,11 @@ def _make_parser() -> argparse.ArgumentParser:
         "--history", type=_text, nargs="+", action="extend", metavar="ITEM", help="the items of a new user"
     )
     _add_list_options(parser)
+    parser.add_argument("--new-only", action="store_true", help="under blend.repeats, only items new to the user")
     parser.add_argument(
         "--source",
         action=argparse.BooleanOptionalAction,
-        help="the column that marks popular lists (default: in Parquet, and in a CSV that has such a list)",
+        help="the column that marks popular lists and new items (default: in Parquet, and in a CSV that may have them)",
     )
 
     parser = command(commands.similar, run=True)
@@ -149,6 +155,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
     parser = command(commands.export, run=True)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    _add_new_items(parser)
     _add_force(parser)
 
     parser = command(commands.tune, _DATA)

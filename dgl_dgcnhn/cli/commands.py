@@ -6,13 +6,16 @@ import os
 import time
 from argparse import Namespace
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dgl_dgcnhn import api
 from dgl_dgcnhn.cli.printing import print_evaluation, print_parts, print_plan, print_summary, print_test, print_training
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.settings import gather_settings, parse_assignments
+
+if TYPE_CHECKING:
+    from dgl_dgcnhn.serving.recommender import Recommender
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +89,8 @@ def evaluate(options: Namespace) -> None:
 def split(options: Namespace) -> None:
     """Write the train, validation and test pairs, for other tools."""
     from dgl_dgcnhn.cli.lists import write_lists
-    from dgl_dgcnhn.data.dataset import SPLITS, describe, read_dataset
+    from dgl_dgcnhn.data.dataset import describe, read_dataset
+    from dgl_dgcnhn.data.events import SPLITS
     from dgl_dgcnhn.jobs.split import split_tables
     from dgl_dgcnhn.store.locks import new_folder
 
@@ -110,11 +114,16 @@ def _list_filters(options: Namespace) -> dict[str, Any]:
     return {"k": options.k, "items": read_id_list(options.items), "exclude_items": read_id_list(options.exclude_items)}
 
 
+def _loaded(options: Namespace, device: str) -> "Recommender":
+    recommender = api.load(options.run, device)
+    return recommender.with_items(options.new_items) if options.new_items else recommender
+
+
 def recommend(options: Namespace) -> None:
-    """List the best unseen items for known users, unknown ones, or a new user's history."""
+    """List the best items for known users, unknown ones, or a new user's history."""
     from dgl_dgcnhn.cli.lists import read_id_list, write_lists
 
-    filters, recommender = _list_filters(options), api.load(options.run, options.device)
+    filters, recommender = _list_filters(options) | {"new_only": options.new_only}, _loaded(options, options.device)
     if options.history:
         write_lists([recommender.fold_in(options.history, **filters)], options.out, options.spreadsheet)
         return
@@ -123,7 +132,11 @@ def recommend(options: Namespace) -> None:
         log.warning("Users unknown to training get popular items: %d, such as %r.", len(cold), cold[0])
     marked = options.source
     if marked is None:
-        marked = bool(cold) or (options.out is not None and options.out.suffix.lower() == ".parquet")
+        marked = (
+            bool(cold)
+            or recommender.has_features
+            or (options.out is not None and options.out.suffix.lower() == ".parquet")
+        )
     tables = recommender.recommend_batches(users, **filters)
     write_lists((t if marked else t.drop_columns("source") for t in tables), options.out, options.spreadsheet)
 
@@ -133,14 +146,12 @@ def similar(options: Namespace) -> None:
     from dgl_dgcnhn.cli.lists import write_lists
 
     filters = _list_filters(options)
-    write_lists(
-        [api.load(options.run, options.device).similar(options.item, **filters)], options.out, options.spreadsheet
-    )
+    write_lists([_loaded(options, options.device).similar(options.item, **filters)], options.out, options.spreadsheet)
 
 
 def export(options: Namespace) -> None:
     """Write users.parquet and items.parquet: the vectors, and all else that repeats the ranking."""
-    api.load(options.run, "cpu").export(options.out, force=options.force)
+    _loaded(options, "cpu").export(options.out, force=options.force)
 
 
 def tune(options: Namespace) -> None:

@@ -1,5 +1,6 @@
 """Results as text."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from dgl_dgcnhn.data.reading import a_few
@@ -8,6 +9,9 @@ if TYPE_CHECKING:
     from dgl_dgcnhn.jobs.plan import Forecast
     from dgl_dgcnhn.store.parts import Manifest
     from dgl_dgcnhn.store.runs import Metrics
+
+
+_KINDS = {"new": "New to the user", "repeated": "Repeated"}
 
 
 def _print_reading(reading: dict[str, Any]) -> None:
@@ -21,6 +25,8 @@ def _print_reading(reading: dict[str, Any]) -> None:
     lines |= {f"{role} column": quoted(names) for role, names in reading["columns"].items()}
     lines |= {"ignored columns": quoted(reading["ignored"])}
     lines |= {f"some {ntype} ids": quoted(ids) for ntype, ids in reading["examples"].items()}
+    if reading["features"]:
+        lines["feature columns"] = a_few([f"{name!r} as {kind}" for name, kind in reading["features"].items()], 20)
     for name, text in lines.items():
         print(f"{name:<20}{text or 'none'}")
 
@@ -62,6 +68,12 @@ def print_plan(forecast: "Forecast") -> None:
         print(f"`train` would refuse this job, since {forecast.taken} doesn't fit.")
 
 
+def _print_kinds(by_kind: dict[str, dict[str, Any]], names: Iterable[str], indent: str = "") -> None:
+    for kind, scores in by_kind.items():
+        found = "".join(f", {name} {scores[name]:.4f}" for name in names if name in scores)
+        print(f"{indent}{_KINDS[kind]}: {scores['pairs']:,} pairs of {scores['users']:,} users{found}.")
+
+
 def print_test(metrics: "Metrics") -> None:
     comparison, columns = metrics.get("comparison"), {"model": metrics["test"], "popular": metrics["popular"]}
     if comparison:
@@ -71,6 +83,10 @@ def print_test(metrics: "Metrics") -> None:
         print(f"{'test':<14}" + "".join(f"{title:>{width}}" for title, width in widths.items()))
         for name in sorted(metrics["test"], key=lambda name: int(name.partition("@")[2])):
             print(f"{name:<14}" + "".join(f"{columns[title][name]:>{width}.4f}" for title, width in widths.items()))
+    _print_kinds(metrics.get("by_kind", {}), comparison["interval"] if comparison else metrics["test"])
+    if new := metrics.get("new_items"):
+        scores = ", ".join(f"{name} {new['test'][name]:.4f}" for name in new["interval"])
+        print(f"From features alone, among {new['items']:,} items held out whole: {scores}. {new['verdict']}")
     if comparison:
         print(f"Verdict, on {comparison['users']:,} users' test items: {comparison['verdict']}")
 
@@ -98,6 +114,7 @@ def print_evaluation(results: dict[str, Any]) -> None:
     first = results["runs"][0]
     for row in results["runs"]:
         print(f"{row['run']}: {row['verdict']}")
+        _print_kinds(row.get("by_kind", {}), names, "  ")
         if row is not first:
             gains = (
                 "{} {:+.4f} [{:+.4f}, {:+.4f}]".format(n, row[n] - first[n], *row["gain_over_first"][n]) for n in names

@@ -22,6 +22,7 @@ class Stream(IntEnum):
     ITEMS = 6
     LONG_HISTORIES = 7
     JUDGED_USERS = 8
+    HELD_OUT_ITEMS = 9
 
 
 def mix(state: Any, value: Any) -> Any:

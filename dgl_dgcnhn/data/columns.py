@@ -1,4 +1,4 @@
-"""Which column holds the user, the item, the time and the rating."""
+"""Which column holds the user, the item, the time, the rating and the weight."""
 
 import re
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ _NAMES = {
     "time": "timestamp time ts datetime date eventtime eventtimestamp eventdate createdat timems unixreviewtime "
     "invoicedate orderdate purchasedate tdat",
     "rating": "rating stars score overall bookrating",
+    "weight": "event eventtype eventname action actiontype behavior behaviortype behaviour interactiontype",
 }
 # These count only where no usual name does.
 _RARER = {
@@ -23,6 +24,7 @@ _RARER = {
     "item": "prodid skuid gameid appid recipeid newsid venueid poiid placeid locationid albumid courseid postid",
     "time": "unixtime unixtimestamp timestampms epoch created createdon checkintime transactiondate reviewtime",
     "rating": "starrating userrating",
+    "weight": "type interaction",
 }
 
 
@@ -33,7 +35,8 @@ def normalize(name: str) -> str:
 
 def roles_needed(config: DataConfig) -> list[str]:
     """Other columns are not read, so nothing in them can get a file refused."""
-    return ["user", "item"] + ["time"] * (config.split != "random") + ["rating"] * (config.min_rating is not None)
+    further = {"time": config.split != "random", "rating": config.min_rating is not None, "weight": config.has_weights}
+    return ["user", "item", *(role for role, needed in further.items() if needed)]
 
 
 def candidates(names: Sequence[str], role: str, config: DataConfig) -> list[int]:
@@ -51,8 +54,10 @@ def candidates(names: Sequence[str], role: str, config: DataConfig) -> list[int]
 
 
 def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[str, int]:
-    found = {}
-    for role in roles_needed(config):
+    found, roles = {}, roles_needed(config)
+    if config.wants_times and "time" not in roles and (config.time_column or candidates(names, "time", config)):
+        roles.append("time")
+    for role in roles:
         matches = candidates(names, role, config)
         way_out = f"--set data.{role}_column=NAME"
         if len(matches) > 1:

@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,75 +12,117 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.data.ids import doubts, number, spread_sample
+from dgl_dgcnhn.data.catalogue import read_catalogue
+from dgl_dgcnhn.data.events import SPLITS, in_k_core, labelled, read_sorted
+from dgl_dgcnhn.data.features import learn_features
+from dgl_dgcnhn.data.ids import joined, number
 from dgl_dgcnhn.data.reading import Reading
-from dgl_dgcnhn.data.sources import concatenate, read_events
-from dgl_dgcnhn.data.splits import hold_out
-from dgl_dgcnhn.data.times import time_order
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store.dataset import SplitSizes, Summary
+from dgl_dgcnhn.store.features import Features
+from dgl_dgcnhn.store.pairs import AGES, COUNTS, TIMES, WEIGHTS, Pairs
 
 log = logging.getLogger(__name__)
 
-SPLITS = ("train", "valid", "test")
-_TRAIN, _VALID, _TEST = range(3)
+MANY_REPEATS = 0.2  # of the events
+_ONLY_IN_FEATURES = "only in the features"
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`ids[type][n]` is the raw id of node n. Each split is a users x items matrix with sorted rows."""
+    """`ids[type][n]` is the raw id of node n."""
 
     ids: dict[str, pa.Array]
-    train: csr_array
-    valid: csr_array
-    test: csr_array
-    dropped: dict[str, int]
-    times: dict[str, np.ndarray] | None = None  # by split, if they were read: numbers that order its entries
+    events: dict[str, Pairs]  # by split: all that happened in it, so that a pair may be in several
+    dropped: dict[str, int] = field(default_factory=dict)
+    repeats: bool = False  # whether a held-out pair counts although an earlier split has it
+    features: Features | None = None
+    catalogue: dict[str, int] = field(default_factory=dict)  # how the features' items meet the log's
 
-    def ages(self) -> np.ndarray | None:
-        """For each training pair, the share of them that came later. It needs no unit, and no outlier can skew it."""
-        if self.times is None:
-            return None
-        times = self.times["train"]
-        return (1 - np.searchsorted(np.sort(times), times, "right") / len(times)).astype(np.float32)
+    @cached_property
+    def pairs(self) -> dict[str, Pairs]:
+        """By split: those that it trains on, or is scored on."""
+        pairs = dict(self.events)
+        for later, earlier in ((1, 0), (2, 0), (2, 1)) if COUNTS in pairs["train"].marks and not self.repeats else ():
+            some = pairs[SPLITS[later]]
+            pairs[SPLITS[later]] = some.where(~some.among(self.events[SPLITS[earlier]].matrix))
+        return pairs
 
-    def training_on(self, *splits: str) -> "Dataset":
+    @property
+    def train(self) -> csr_array:
+        return self.pairs["train"].matrix
+
+    @property
+    def valid(self) -> csr_array:
+        return self.pairs["valid"].matrix
+
+    @property
+    def test(self) -> csr_array:
+        return self.pairs["test"].matrix
+
+    @property
+    def has_times(self) -> bool:
+        return TIMES in self.events["train"].marks
+
+    def aged(self, split: str = "train") -> Pairs:
+        """With ages in place of times: the share of the training pairs that were last seen later.
+
+        That needs no unit, no outlier can skew it, and "now" is the end of the training data.
+        """
+        marks = {name: values.astype(np.float32) for name, values in self.pairs[split].marks.items() if name != TIMES}
+        if self.has_times:
+            times, trained = self.pairs[split].marks[TIMES], np.sort(self.events["train"].marks[TIMES])
+            marks[AGES] = (1 - np.searchsorted(trained, times, "right") / len(trained)).astype(np.float32)
+        return Pairs(self.pairs[split].matrix, marks)
+
+    def training_on(self, first: str, *more: str) -> "Dataset":
         """With those splits as its training data, and nothing held out."""
-        pairs = [getattr(self, split).tocoo() for split in splits]
-        users, items = np.concatenate([m.row for m in pairs]), np.concatenate([m.col for m in pairs])
-        order, nothing = np.argsort(users.astype(np.int64) << 32 | items), csr_array(self.train.shape, dtype=bool)
-        times = self.times and {"train": np.concatenate([self.times[split] for split in splits])[order]}
-        train = _matrix(users[order], items[order], self.train.shape)
-        return Dataset(self.ids, train, nothing, nothing, self.dropped, times)
+        train = sum((self.events[split] for split in more), self.events[first])
+        nothing = Pairs(
+            csr_array(self.train.shape, dtype=bool), {name: x[:0].copy() for name, x in train.marks.items()}
+        )
+        return replace(self, events={"train": train, "valid": nothing, "test": nothing})
 
     def degrees(self, *splits: str) -> dict[str, np.ndarray]:
-        matrices = [getattr(self, split) for split in splits]
+        matrices = [self.pairs[split].matrix for split in splits]
         return {
             "user": np.sum([np.diff(m.indptr) for m in matrices], axis=0),
             "item": np.sum([np.bincount(m.indices, minlength=m.shape[1]) for m in matrices], axis=0),
         }
 
     def fingerprint(self) -> str:
-        """Of the ids and the splits, so the format and the order of a file's rows don't enter it."""
+        """Of the ids, the splits, and what a setting added, so the format and the order of rows don't enter it."""
         digest = hashlib.sha256()
         for ids in self.ids.values():
             text = ids.cast(pa.large_string())
             lengths = pc.binary_length(text).to_numpy().astype("<i8")
             digest.update(lengths.data)
             digest.update(text.buffers()[2][: int(lengths.sum())])
-        for matrix in (self.train, self.valid, self.test):
+        for matrix in (self.train, self.valid, self.test, *([self.features.rows] if self.features else [])):
             digest.update(matrix.indptr.astype("<i8").data)
             digest.update(np.ascontiguousarray(matrix.indices, "<i4").data)
+        if self.repeats or WEIGHTS in self.events["train"].marks:
+            digest.update(self.events["train"].mark(WEIGHTS).astype("<f4").data)
         return digest.hexdigest()
 
     def summary(self) -> Summary:
         sizes = SplitSizes(train=int(self.train.nnz), valid=int(self.valid.nnz), test=int(self.test.nnz))
+        events = {
+            split: int(x.marks[COUNTS].sum()) if COUNTS in x.marks else int(x.matrix.nnz)
+            for split, x in self.events.items()
+        }
+        pairs = int(
+            (self.train + self.valid + self.test).nnz
+            if self.repeats
+            else self.train.nnz + self.valid.nnz + self.test.nnz
+        )
         quantiles = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "p90": 0.9, "p99": 0.99, "max": 1}
-        return {
+        summary: Summary = {
             "users": len(self.ids["user"]),
             "items": len(self.ids["item"]),
-            "interactions": sizes["train"] + sizes["valid"] + sizes["test"],
+            "interactions": sum(events.values()) if self.repeats else pairs,
             "dropped": self.dropped,
+            "repeat_share": round(1 - pairs / sum(events.values()), 4),
             "splits": sizes,
             "unseen_in_training": {f"{t}s": int(np.sum(d == 0)) for t, d in self.degrees("train").items()},
             "degrees": {
@@ -87,24 +130,11 @@ class Dataset:
                 for ntype, degree in self.degrees(*SPLITS).items()
             },
         }
-
-
-def _earliest_of_each_pair(users: np.ndarray, items: np.ndarray, order: np.ndarray | None) -> np.ndarray:
-    """Row numbers, sorted by user and item. `order` lists the rows from first to last; None is file order."""
-    pairs = users.astype(np.int64) << 32 | items
-    rows = np.argsort(pairs, kind="stable") if order is None else order[np.argsort(pairs[order], kind="stable")]
-    pairs = pairs[rows]
-    return rows[np.concatenate([[True], pairs[1:] != pairs[:-1]])]
-
-
-def _k_core(rows: np.ndarray, users: np.ndarray, items: np.ndarray, k: int) -> np.ndarray:
-    while k > 1 and len(rows):
-        user, item = users[rows], items[rows]
-        keep = (np.bincount(user) >= k)[user] & (np.bincount(item) >= k)[item]
-        if keep.all():
-            break
-        rows = rows[keep]
-    return rows
+        if self.repeats:
+            summary["events"] = events
+        if self.features:
+            summary["item_features"] = self.catalogue
+        return summary
 
 
 def _close_gaps(numbers: np.ndarray, ids: pa.Array) -> tuple[np.ndarray, pa.Array]:
@@ -112,9 +142,36 @@ def _close_gaps(numbers: np.ndarray, ids: pa.Array) -> tuple[np.ndarray, pa.Arra
     return (np.cumsum(used, dtype=np.int32) - 1)[numbers], ids.filter(used)
 
 
-def _matrix(users: np.ndarray, items: np.ndarray, shape: tuple[int, int]) -> csr_array:
-    indptr = np.concatenate([[0], np.cumsum(np.bincount(users, minlength=shape[0]))]).astype(np.int32)
-    return csr_array((np.ones(len(items), bool), items, indptr), shape=shape)
+def _with_features(dataset: Dataset, read: pa.Array, config: DataConfig, reading: Reading) -> Dataset:
+    """Items that only the features have join the others, unless they were `read` and `data.k_core` dropped them."""
+    logged, source = dataset.ids["item"], config.item_features
+    catalogue = read_catalogue(source, config, read)
+    described = catalogue.ids.unique()
+    only_there = described.filter(pc.invert(pc.is_in(described, read.cast(described.type))))
+    if len(only_there) == len(described):
+        raise UserError(
+            f"{source} shares no item with the log: its column {catalogue.id_column!r} has ids like "
+            f"{described[:1].to_pylist()}, and the log like {read[:1].to_pylist()}. Name the ids' column `item`."
+        )
+    renumbered, ids = number(pa.chunked_array([joined(logged, only_there)]))
+    numbers = pc.index_in(catalogue.ids, ids.cast(described.type)).fill_null(-1).to_numpy()
+    features, has_row = learn_features(catalogue, numbers, len(ids)), np.isin(np.arange(len(ids)), numbers)
+    counts = {
+        "in both": int(has_row.sum()) - len(only_there),
+        "only in the log": int(np.sum(~has_row)),
+        _ONLY_IN_FEATURES: len(only_there),
+        "duplicate rows": len(catalogue.ids) - len(described),
+        "dropped rows": catalogue.dropped.total(),
+    }
+    kinds = {column.name: column.kind for column in features.vocabulary.columns}
+    reading.features = {catalogue.id_column: "item id"} | {
+        name: kinds.get(name, "unused") for name in catalogue.columns
+    }
+    events = {
+        split: Pairs.of_rows(pairs.matrix.indptr, renumbered[pairs.matrix.indices], len(ids), pairs.marks)
+        for split, pairs in dataset.events.items()
+    }
+    return replace(dataset, ids=dataset.ids | {"item": ids}, events=events, features=features, catalogue=counts)
 
 
 def read_dataset(data: Any, config: DataConfig, reading: Reading | None = None) -> Dataset:
@@ -125,50 +182,36 @@ def read_dataset(data: Any, config: DataConfig, reading: Reading | None = None) 
         dataset = read_dataset(data, config, reading := Reading())
         reading.announce()
         return dataset
-    tables, dropped = read_events(data, config, reading), reading.dropped
-    given = set(tables)
-    split = np.repeat(np.array([SPLITS.index(name) for name in tables], np.int8), [len(t) for t in tables.values()])
-    events = concatenate(tables.values())
-    (users, user_ids), (items, item_ids) = number(events["user"]), number(events["item"])
-    times = time_order(events["time"], config.time_format, reading) if "time" in events.column_names else None
-    for ntype, ids in (("user", user_ids), ("item", item_ids)):
-        reading.warnings += doubts(ids, ntype)
-        reading.examples[ntype] = spread_sample(ids, 3).to_pylist()
-    del tables, events
-    pa.default_memory_pool().release_unused()
+    (events, ids, given), dropped = read_sorted(data, config, reading), reading.dropped
+    counted = np.ones(len(events.users), bool) if config.repeats else events.first
+    dropped["repeated pair"] += int(np.sum(~counted))
+    items_read = ids["item"]
+    if config.k_core > 1:
+        events = events[kept := in_k_core(events, config.k_core)]
+        dropped["outside data.k_core"] += int(np.sum(counted & ~kept))
+        (users, user_ids), (items, item_ids) = (
+            _close_gaps(events.users, ids["user"]),
+            _close_gaps(events.items, ids["item"]),
+        )
+        events, ids = replace(events, users=users, items=items), {"user": user_ids, "item": item_ids}
 
-    order = None if times is None else np.lexsort((times, split))
-    if order is not None and config.split == "leave_last":
-        times = np.empty_like(order)
-        times[order] = np.arange(len(order))  # equal times count in file order
-    distinct = _earliest_of_each_pair(users, items, order)
-    rows = _k_core(distinct, users, items, config.k_core)
-    dropped["repeated pair"] += len(users) - len(distinct)
-    dropped["outside data.k_core"] += len(distinct) - len(rows)
-    if not len(rows):
-        raise UserError(f"No interactions are left at data.k_core={config.k_core}. Lower it.")
-    (users, user_ids), (items, item_ids) = _close_gaps(users[rows], user_ids), _close_gaps(items[rows], item_ids)
-    split, times = split[rows], None if times is None else times[rows]
-    del order, distinct, rows
+    events, by_split = labelled(events, given, config), {}
+    repeated = not events.first.all()
+    for label, split in enumerate(SPLITS):
+        some = events[events.split == label]
+        marks = some.marks | ({COUNTS: np.ones(len(some.users), np.int32)} if repeated else {})
+        by_split[split] = Pairs.of_sorted(some.users, some.items, marks, (len(ids["user"]), len(ids["item"])))
+    dataset = Dataset(ids, by_split, dict(+dropped), config.repeats)
+    return dataset if config.item_features is None else _with_features(dataset, items_read, config, reading)
 
-    for name, label, share in (("test", _TEST, config.test), ("valid", _VALID, config.validation)):
-        if name not in given:
-            free = split == _TRAIN
-            held = hold_out(users[free], items[free], None if times is None else times[free], share, config, label)
-            split[free] = np.where(held, np.int8(label), np.int8(_TRAIN))
-            if share and config.split == "time" and not held.any():
-                raise UserError(
-                    "Too few distinct times are left to cut at. Check data.time_column, or use data.split=random"
-                )
-    if config.test == 0:
-        split[split == _TEST] = _TRAIN
-    if config.validation == 0:
-        split[split == _VALID] = _TRAIN
 
-    shape = (len(user_ids), len(item_ids))
-    train, valid, test = (_matrix(users[split == label], items[split == label], shape) for label in range(3))
-    by_split = None if times is None else {name: times[split == label] for label, name in enumerate(SPLITS)}
-    return Dataset({"user": user_ids, "item": item_ids}, train, valid, test, dict(+dropped), by_split)
+def advise_on_repeats(summary: Summary) -> None:
+    if (share := summary.get("repeat_share", 0)) >= MANY_REPEATS and "events" not in summary:
+        log.info(
+            f"{share:.0%} of the events repeat a pair. To list items that a user has, use --set blend.repeats=true"
+        )
+    elif share:
+        log.info(f"{share:.1%} of the events repeat a pair.")
 
 
 def describe(summary: Summary) -> None:
@@ -177,10 +220,13 @@ def describe(summary: Summary) -> None:
         f"{summary['users']:,} users, {summary['items']:,} items; "
         f"{splits['train']:,} train, {splits['valid']:,} validation and {splits['test']:,} test interactions."
     )
-    if summary["dropped"]:
-        log.info("Dropped rows: %s.", ", ".join(f"{reason} {count:,}" for reason, count in summary["dropped"].items()))
-    if any(unseen.values()):
+    for title, counts in (("Dropped rows", summary["dropped"]), ("Item features", summary.get("item_features"))):
+        if counts:
+            log.info("%s: %s.", title, ", ".join(f"{name} {count:,}" for name, count in counts.items()))
+    advise_on_repeats(summary)
+    users, items = unseen["users"], unseen["items"] - summary.get("item_features", {}).get(_ONLY_IN_FEATURES, 0)
+    if users or items:
         log.info(
-            f"{unseen['users']:,} users and {unseen['items']:,} items occur only in held-out data. "
+            f"{users:,} users and {items:,} items occur only in held-out data. "
             "They stay in the metrics, and those users get popular items."
         )

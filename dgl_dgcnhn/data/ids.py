@@ -10,6 +10,7 @@ from dgl_dgcnhn.data.layout import DATE
 from dgl_dgcnhn.data.values import FLOAT_ID, is_text
 
 MOST_STRING_BYTES = 2**31 - 1  # that Arrow's 32-bit offsets reach
+WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,17})$"  # that int64 holds and gives back as it was typed
 _SAMPLE = 10_000
 _MISSING = ["NULL", "null", r"\N", "None", "NaN", "nan", "<NA>", "#N/A", "undefined"]
 
@@ -63,3 +64,11 @@ def doubts(ids: pa.Array, ntype: str) -> Iterator[str]:
             f"{twin!r} and {twins[0].as_py()!r} count as two {ntype}s, and {len(twins):,} in all have such a twin. "
             "To join them, use --set data.join_float_ids=true"
         )
+
+
+def joined(known: pa.Array, more: pa.Array) -> pa.Array:
+    """`known`, and then the text `more`. They stay integers if all of them are."""
+    if not is_text(known.type) and all(pc.match_substring_regex(more, WHOLE_NUMBER).to_numpy(False)):
+        return pa.concat_arrays([known, more.cast(known.type)])
+    ids = pa.concat_arrays([known.cast(pa.large_string()), more.cast(pa.large_string())])
+    return ids.cast(pa.string()) if ids.nbytes <= MOST_STRING_BYTES else ids

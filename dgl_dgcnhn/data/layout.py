@@ -168,7 +168,15 @@ def _without_header(path: Path, lines: list[str], skip: int, delimiter: str, con
     )
 
 
-def recognize(path: Path, config: DataConfig, split: bool = False) -> Layout | None:
+def _of_items(lines: list[str], skip: int, config: DataConfig) -> Layout:
+    """Under a header that names an item column, or else under the first line, in which an id comes first."""
+    delimiters, first = _DELIMITERS[:-1], lines[skip]  # spaces belong to the items' text
+    delimiter = min(delimiters, key=lambda each: (first + each).index(each))
+    names = tuple(name.strip() for name in _fields(first, delimiter))
+    return _find_header(lines, delimiters, config) or Layout("table", delimiter, names, skip + 1, guessed=True)
+
+
+def recognize(path: Path, config: DataConfig, split: bool = False, of_items: bool = False) -> Layout | None:
     """None for a file with nothing in it. `split` says that it is one of a benchmark's train, valid and test files."""
     with open_text(path, config) as text:
         lines = [line.rstrip("\n") for line in islice(text, _SAMPLE_LINES)]
@@ -185,6 +193,8 @@ def recognize(path: Path, config: DataConfig, split: bool = False) -> Layout | N
     if config.format == "jsonl" or (config.format == "auto" and looks_like_json):
         return Layout("jsonl")
     delimiters = (_SPELLED.get(config.delimiter, config.delimiter),) if config.delimiter else _DELIMITERS
+    if of_items:
+        return _of_items(lines, skip, config)
     if config.format == "adjacency":
         return _of_lists(
             path, filled, skip, _likeliest_delimiter(filled, delimiters if config.delimiter else ("\t", SPACES)), config

@@ -21,6 +21,7 @@ class Reading:
     columns: dict[str, list[str]] = field(default_factory=dict)  # by role: its name in the files, which may differ
     ignored: list[str] = field(default_factory=list)
     examples: dict[str, list[str]] = field(default_factory=dict)  # of ids, by node type
+    features: dict[str, str] = field(default_factory=dict)  # what each column of data.item_features is taken for
     warnings: list[str] = field(default_factory=list)
 
     def took(self, names: Sequence[str], found: dict[str, int]) -> None:
@@ -44,4 +45,8 @@ class Reading:
             for role, names in self.columns.items()
         ]
         log.info("Read %s: %s.", files or "a table", "; ".join(roles))
+        if self.features:
+            log.info(
+                "Read the items' features: %s.", a_few([f"{n!r} as {kind}" for n, kind in self.features.items()], 12)
+            )
         self.warn()

@@ -80,12 +80,14 @@ def _records(path: Path, config: DataConfig) -> Iterator[Any]:
                 yield record
 
 
-def read_json(path: Path, config: DataConfig, choose: Choose) -> Iterator[pa.Table]:
+def read_json(
+    path: Path, config: DataConfig, choose: Choose, as_text: Callable[[Any], Any] = lambda value: value
+) -> Iterator[pa.Table]:
     records, keys = _records(path, config), None
     while block := list(islice(records, _RECORDS_AT_A_TIME)):
         if keys is None:
             names = list(dict.fromkeys(key for record in block for key in record))
             keys = {role: names[at] for role, at in choose(names).items()}
         yield pa.table(
-            {role: pa.array([record.get(key) for record in block], pa.string()) for role, key in keys.items()}
+            {role: pa.array([as_text(record.get(key)) for record in block], pa.string()) for role, key in keys.items()}
         )

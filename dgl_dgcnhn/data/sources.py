@@ -24,6 +24,7 @@ from dgl_dgcnhn.data.text import read_text
 from dgl_dgcnhn.errors import UserError, first_line
 
 MAX_ROWS = 2**31 - 1
+_FURTHER = ("time", "rating", "weight")  # in the order in which a row is dropped for them
 
 
 def _check_size(rows: int, source: object) -> None:
@@ -32,7 +33,7 @@ def _check_size(rows: int, source: object) -> None:
 
 
 @contextmanager
-def _explaining(path: Path, config: DataConfig) -> Iterator[None]:
+def explaining(path: Path, config: DataConfig) -> Iterator[None]:
     try:
         yield
     except MemoryError:
@@ -46,7 +47,15 @@ def _explaining(path: Path, config: DataConfig) -> Iterator[None]:
         raise UserError(f"Can't read {path}: {first_line(error)}. Check the file, or export it again.") from None
 
 
-def _is_parquet(path: Path, config: DataConfig) -> bool:
+def check_readable(path: Path) -> None:
+    if plain_suffix(path) in UNREADABLE:
+        raise UserError(
+            f"{path} is a {plain_suffix(path)} file, which is not read. Unpack it or export it as CSV or Parquet; "
+            f"text may be compressed as {', '.join(COMPRESSED)}."
+        )
+
+
+def is_parquet(path: Path, config: DataConfig) -> bool:
     if config.format != "auto":
         return config.format == "parquet"
     with open(path, "rb") as file:
@@ -55,25 +64,14 @@ def _is_parquet(path: Path, config: DataConfig) -> bool:
 
 def _stated_rows(path: Path, config: DataConfig) -> int:
     """Only Parquet tells before it is read."""
-    with _explaining(path, config):
-        return pq.read_metadata(path).num_rows if _is_parquet(path, config) else 0
+    with explaining(path, config):
+        return pq.read_metadata(path).num_rows if is_parquet(path, config) else 0
 
 
 def _parquet(path: Path, choose: Choose) -> pa.Table:
     file = pq.ParquetFile(path, page_checksum_verification=True)
     names = {role: file.schema_arrow.names[at] for role, at in choose(file.schema_arrow.names).items()}
     return file.read(list(set(names.values()))).select(list(names.values())).rename_columns(list(names))
-
-
-def column_names(path: Path, config: DataConfig) -> list[str]:
-    """Of a Parquet file, or of a text file with a header."""
-    with _explaining(path, config):
-        if _is_parquet(path, config):
-            return pq.read_schema(path).names
-        layout = recognize(path, config)
-    if layout is None or not layout.has_header:
-        raise UserError(f"{path} has no header that names its columns. Add one, or give CSV or Parquet.")
-    return list(layout.names)
 
 
 def _clean(table: pa.Table, config: DataConfig, source: str, dropped: Counter[str]) -> pa.Table:
@@ -84,9 +82,9 @@ def _clean(table: pa.Table, config: DataConfig, source: str, dropped: Counter[st
         dropped[reason] += count
         return table.filter(pc.invert(mask)) if count else table
 
-    columns = {role: values.plain(table[role]) for role in roles_needed(config)}
+    columns = {role: values.plain(table[role]) for role in ("user", "item", *_FURTHER) if role in table.column_names}
     for role, column in columns.items():
-        if role not in ("user", "item"):
+        if role in _FURTHER:
             columns[role] = values.without_placeholders(column)
         elif config.join_float_ids and values.is_text(column.type):
             columns[role] = pc.replace_substring_regex(column, values.FLOAT_ID, r"\1")
@@ -94,10 +92,13 @@ def _clean(table: pa.Table, config: DataConfig, source: str, dropped: Counter[st
             columns[role] = values.as_ids(column, role, source)
     if "rating" in columns:
         columns["rating"] = values.as_ratings(columns["rating"], source)
+    if "weight" in columns:
+        columns["weight"] = values.as_weights(columns["weight"], config.event_weights)
     table = pa.table(columns)
     table = drop(table, pc.and_(values.is_blank(table["user"]), values.is_blank(table["item"])), "empty row")
+    unweighed = "type not in data.event_weights" if config.event_weights else "weight negative or not a number"
     for role in columns:
-        table = drop(table, values.is_blank(table[role]), f"missing {role}")
+        table = drop(table, values.is_blank(table[role]), unweighed if role == "weight" else f"missing {role}")
     if "rating" in columns:
         table = drop(table, pc.less(table["rating"], config.min_rating), "rating under data.min_rating")
         table = table.drop_columns("rating")
@@ -142,11 +143,7 @@ class _Reader:
         return layout
 
     def _tables(self, path: Path, split: bool) -> Iterator[pa.Table]:
-        if plain_suffix(path) in UNREADABLE:
-            raise UserError(
-                f"{path} is a {plain_suffix(path)} file, which is not read. Unpack it or export it as CSV or Parquet; "
-                f"text may be compressed as {', '.join(COMPRESSED)}."
-            )
+        check_readable(path)
         keys, constants = path_keys(path), {}
 
         def choose(stored: Sequence[str]) -> dict[str, int]:
@@ -160,7 +157,7 @@ class _Reader:
             return {role: at for role, at in found.items() if at < len(stored)}
 
         tables: Iterable[pa.Table] = ()
-        if _is_parquet(path, self.config):
+        if is_parquet(path, self.config):
             tables = [_parquet(path, choose)]
         elif layout := self._layout(path, split):
             tables = read_text(path, layout, self.config, choose, self.reading.dropped)
@@ -175,7 +172,7 @@ class _Reader:
         tables: list[pa.Table] = []
         self.headers.clear()
         for file in files:
-            with _explaining(file, self.config):
+            with explaining(file, self.config):
                 tables += self._tables(file, split)
         if not any(len(table) for table in tables):
             reasons = ", ".join(f"{count} with {reason}" for reason, count in (+self.reading.dropped).items())
@@ -215,7 +212,7 @@ def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
 
 
 def read_events(data: Any, config: DataConfig, reading: Reading) -> dict[str, pa.Table]:
-    """Tables with columns user, item and perhaps time: one for "train", and one for each split that DATA fixes."""
+    """With columns user, item and perhaps time and weight: a table for "train" and each split that DATA fixes."""
     if not isinstance(data, str | Path) or data == "demo":
         table = _from_memory(demo_events() if isinstance(data, str) else data, config, reading)
         table = _clean(table, config, "the table", reading.dropped)

@@ -4,15 +4,18 @@ import numpy as np
 
 from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
 from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.store.pairs import starts_of_pairs
 
 
 def _random(users: np.ndarray, items: np.ndarray, share: float, key: int) -> np.ndarray:
-    """`share` of each user's items, but never the last one. The rows are sorted by user."""
+    """`share` of each user's rows, but never the last one. The rows are sorted by user and item."""
     counts = np.bincount(users)
     # Rounding a running total keeps the overall share even when every user has only a few items.
     running = np.ceil(np.cumsum(np.where(counts > 1, counts, 0)) * share - 1e-6).astype(np.int64)
     quota = np.minimum(np.diff(running, prepend=0), np.maximum(counts - 1, 0))
     keys = np.empty(len(users), np.uint64)
+    if not (first := starts_of_pairs(users, items)).all():  # each event of a pair gets a draw of its own
+        items = items + (np.arange(len(first)) - np.flatnonzero(first)[np.cumsum(first) - 1] << 32)
     for start in range(0, len(users), 2**18):
         user, item = (column[start : start + 2**18].astype(np.uint64) for column in (users, items))
         keys[start : start + 2**18] = user << np.uint64(32) | mix(mix(np.uint64(key), user), item) >> np.uint64(32)

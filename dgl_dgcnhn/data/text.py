@@ -39,7 +39,8 @@ def _split_lines(path: Path, layout: Layout, config: DataConfig) -> Iterator[pa.
 def _adjacency(path: Path, layout: Layout, config: DataConfig, dropped: Counter[str]) -> Iterator[pa.Table]:
     if len(roles_needed(config)) > 2:
         raise UserError(
-            f"{path} lists users and items, without times or ratings. Use data.split=random and no data.min_rating."
+            f"{path} lists users and items, without times or ratings. "
+            "Use data.split=random, and no data.min_rating or data.weight_column."
         )
     for lines in _split_lines(path, layout, config):
         items = pc.list_slice(lines, 1)

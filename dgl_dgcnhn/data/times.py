@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.data.reading import Reading
-from dgl_dgcnhn.data.values import is_text
+from dgl_dgcnhn.data.values import NUMBER, is_text
 from dgl_dgcnhn.errors import UserError
 
 _DAYS = ["%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d.%m.%Y", "%d.%m.%y"]
@@ -21,7 +21,6 @@ _RESPELLED = {
     r"(:\d\d) ([+-][\d:]{4,5})$": r"\1\2",
     r"(:\d\d),(\d)": r"\1.\2",
 }
-_NUMBER = r"^[+-]?\d+(\.\d*)?([eE][+-]?\d+)?$"
 _UNITS = ("seconds", "milliseconds", "microseconds", "nanoseconds")
 _PLAUSIBLE_SECONDS = 6.3e8, 4.1e9  # the years 1990 to 2099
 
@@ -39,7 +38,7 @@ def _parse_dates(texts: pa.Array, time_format: str | None) -> np.ndarray:
 
     spelled = texts
     if not time_format:
-        if 0.5 <= (numeric := pc.match_substring_regex(texts, _NUMBER).to_numpy(False)).mean() < 1:
+        if 0.5 <= (numeric := pc.match_substring_regex(texts, NUMBER).to_numpy(False)).mean() < 1:
             raise _misfit(texts[int(numeric.argmin())].as_py(), "the others, which are numbers")
         for pattern, replacement in _RESPELLED.items():
             spelled = pc.replace_substring_regex(spelled, pattern, replacement)

@@ -1,4 +1,6 @@
-"""Turns raw columns into ids and ratings."""
+"""Turns raw columns into ids, ratings and weights."""
+
+from collections.abc import Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,6 +24,9 @@ _PLACEHOLDERS = [
     "0000-00-00 00:00:00",
 ]
 FLOAT_ID = r"^(-?\d+)\.0+$"
+NUMBER = r"^[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
+_DECIMAL_COMMA = r"^(-?\d+),(\d{1,2})$"  # 4,5 has one; 1,234 could be either, and is no number
+_HEAVIEST = 1e28  # so that the sum of a pair's weights stays within float32
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -74,11 +79,25 @@ def as_ids(column: pa.ChunkedArray, role: str, source: str) -> pa.ChunkedArray:
 def as_ratings(column: pa.ChunkedArray, source: str) -> pa.ChunkedArray:
     if not is_text(column.type):
         return column.cast(pa.float64(), safe=False)
-    # 4,5 is a decimal comma; 1,234 could be either, and is refused below.
-    column = pc.replace_substring_regex(column, r"^(-?\d+),(\d{1,2})$", r"\1.\2")
+    column = pc.replace_substring_regex(column, _DECIMAL_COMMA, r"\1.\2")
     try:
         return column.cast(pa.float64())
     except pa.ArrowInvalid as error:
         raise UserError(
             f"A rating in {source} is no plain number ({error}). Correct it or data.rating_column."
         ) from None
+
+
+def as_numbers(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Missing where the text is no number."""
+    text = pc.replace_substring_regex(text, _DECIMAL_COMMA, r"\1.\2")
+    return pc.if_else(pc.match_substring_regex(text, NUMBER), text, None).cast(pa.float64())
+
+
+def as_weights(column: pa.ChunkedArray, of_types: Mapping[str, float] | None) -> pa.ChunkedArray:
+    """Missing for a type that has no weight, and for a weight that is negative or no number."""
+    if of_types is not None:
+        types = pc.utf8_lower(pa.array(of_types, pa.large_string()))
+        return pa.array(of_types.values()).take(pc.index_in(pc.utf8_lower(column.cast(types.type)), types))
+    weights = as_numbers(column) if is_text(column.type) else column.cast(pa.float64(), safe=False)
+    return pc.if_else(pc.and_(pc.greater_equal(weights, 0), pc.less(weights, _HEAVIEST)), weights, None)

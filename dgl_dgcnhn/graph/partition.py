@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.progress import progress_bar
 from dgl_dgcnhn.config import DataConfig
@@ -12,8 +11,8 @@ from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.graph import assignment
 from dgl_dgcnhn.graph.locality import find_clusters
 from dgl_dgcnhn.store.dataset import NODE_TYPES, write_ids
+from dgl_dgcnhn.store.features import write_features
 from dgl_dgcnhn.store.parts import (
-    HeldOut,
     Lookup,
     Manifest,
     Nodes,
@@ -38,8 +37,7 @@ class Partitioner:
         self.dataset, self.method = dataset, assignment.choose_method(method, dataset.train, parts)
         self.edges = {"user": dataset.train, "item": dataset.train.T.tocsr()}
         self.degree = {ntype: np.diff(matrix.indptr).astype(np.int32) for ntype, matrix in self.edges.items()}
-        self.clusters, ages, train = find_clusters(self.edges), dataset.ages(), dataset.train
-        self.ages = None if ages is None else csr_array((ages, train.indices, train.indptr), shape=train.shape)
+        self.clusters, self.pairs = find_clusters(self.edges), {split: dataset.aged(split) for split in dataset.events}
         self.assign(parts, self.method, owner)
 
     def assign(self, parts: int, method: str = "auto", owner: dict[str, np.ndarray] | None = None) -> None:
@@ -53,7 +51,8 @@ class Partitioner:
         self.id_at = {t: np.lexsort((-self.degree[t], clusters[t], owner[t])).astype(np.int32) for t in NODE_TYPES}
         self.position = {t: np.argsort(ids).astype(np.int32) for t, ids in self.id_at.items()}
         self.offsets = {t: np.searchsorted(owner[t][ids], np.arange(parts + 1)) for t, ids in self.id_at.items()}
-        drawable = (self.degree["user"] > 0) & (self.degree["user"] < dataset.train.shape[1])
+        items = np.count_nonzero(self.degree["item"]) if dataset.features else dataset.train.shape[1]  # see `Sampler`
+        drawable = (self.degree["user"] > 0) & (self.degree["user"] < items)
         self.lookup = Lookup(self.position["user"][drawable], self.position["item"])
 
     def try_out(self, parts: int) -> list[Sizes]:
@@ -79,9 +78,9 @@ class Partitioner:
         nodes = {
             t: Nodes(ids[t], self.degree[t][ids[t]], halo[t], self.offsets[t], indptr[t], indices[t]) for t in owned
         }
-        held = {split: getattr(self.dataset, split)[owned["user"]] for split in ("valid", "test")}
-        ages = None if self.ages is None else self.ages[owned["user"]].data
-        return Part(nodes, {split: HeldOut(m.indptr, m.indices) for split, m in held.items()}, self.lookup, ages)
+        held_out, train = {split: self.pairs[split][owned["user"]] for split in ("valid", "test")}, self.pairs["train"]
+        marks = train.marks and train[owned["user"]].marks
+        return Part(nodes, held_out, self.lookup, marks, self.dataset.features)
 
 
 def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> Manifest:
@@ -95,7 +94,9 @@ def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> M
     write_lookup(folder, partitioner.lookup)
     checksums.append(partitioner.lookup.checksum())
     write_ids(folder, dataset.ids)
-    settings = config.model_dump(mode="json")
-    manifest = Manifest(dataset.fingerprint(), settings, dataset.summary(), partitioner.method, sizes, checksums)
+    if dataset.features:
+        write_features(folder, dataset.features)
+    settings, summary = config.model_dump(mode="json"), dataset.summary()
+    manifest = Manifest(dataset.fingerprint(), settings, summary, partitioner.method, sizes, checksums, dataset.repeats)
     write_manifest(folder, manifest)
     return manifest

@@ -17,16 +17,17 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.testing import quickly_tuned
 from dgl_dgcnhn.ranking import baselines, verdict
 from dgl_dgcnhn.ranking.blend import ItemFacts
-from dgl_dgcnhn.ranking.evaluation import Evaluator
+from dgl_dgcnhn.ranking.evaluation import Evaluator, Outcome
 from dgl_dgcnhn.ranking.holdout import Holdout
 from dgl_dgcnhn.ranking.topk import Ranker
 from dgl_dgcnhn.ranking.verdict import Result
 from dgl_dgcnhn.serving.served import Served
+from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
 
 log = logging.getLogger(__name__)
 
-_WHOLE = {"data.split": "random", "data.validation": 0, "data.test": 0, "data.k_core": 0}
+_WHOLE = {"data.split": "random", "data.validation": 0, "data.test": 0, "data.k_core": 0, "data.item_features": None}
 
 
 def _read_log(data: Any, run: FinishedRun, stated: Settings) -> Dataset:
@@ -59,32 +60,42 @@ class _Examined:
         numbers = np.where(items >= 0, items, known + np.arange(len(items)))
         truth = csr_array((np.ones(len(rows), bool), (rows, numbers[columns])), shape=(len(users), known + len(items)))
         self.served, self._users, self._k = served, served.users(users), k
-        self._evaluator = Evaluator(self._users.seen, truth, served.degree(users), ks, World(served.device))
+        self._evaluator = Evaluator(
+            self._users.history, truth, served.degree(users), ks, World(served.device), served.run.config.blend.repeats
+        )
         self.counts = {
             "unknown_users": int(np.sum(users < 0)),
             "unknown_items": int(np.sum(items < 0)),
-            "seen_pairs": int(truth[:, :known].multiply(self._users.seen).sum()),
+            "seen_pairs": int(truth[:, :known].multiply(self._users.hidden).sum()),
         }
 
+    def own_result(self) -> tuple[Result, dict[str, Any]]:
+        """And under blend.repeats, its results for new and for repeated pairs."""
+        outcome = self._evaluator.rank(self.served.ranker, self._users.vectors)
+        return self._scored(outcome), {"by_kind": self._evaluator.by_kind(outcome)} if self._evaluator.repeats else {}
+
     def result(self, ranker: Ranker) -> Result:
-        outcome = self._evaluator.rank(ranker, self._users.vectors)
+        return self._scored(self._evaluator.rank(ranker, self._users.vectors))
+
+    def _scored(self, outcome: Outcome) -> Result:
         return Result(self._evaluator.score(outcome), outcome.values(verdict.compared_metrics(self._k)))
 
 
 def _baselines(one: _Examined, k: int) -> dict[str, Result]:
-    """Fitted on all that the run's lists leave out, with the run's own tuning of them where it has one."""
+    """Fitted on the run's histories, with the run's own tuning of them where it has one."""
     served = one.served
-    train, recent = served.seen(np.arange(len(served.ids["user"]))), served.facts.recent
+    history, recent = served.history(np.arange(len(served.ids["user"]))), served.facts.recent
+    train, repeats = history.matrix, served.run.config.blend.repeats
     comparison = served.run.metrics().get("comparison") if served.run.finished() else None
     settings = {name: each["settings"] for name, each in comparison["baselines"].items()} if comparison else {}
-    names = baselines.available(train.shape, recent is not None)
-    if untuned := [name for name in names if name not in settings and name != baselines.RECENT]:
+    names = baselines.available(train.shape, recent is not None, repeats)
+    if untuned := [name for name in names if name not in settings and name not in (baselines.RECENT, baselines.OWN)]:
         users, items = train.nonzero()
         held = csr_array((hold_out(users, items, None, 0.1, DataConfig(), 0), (users, items)), shape=train.shape)
         held.eliminate_zeros()
-        rest = train > held
-        settings |= quickly_tuned(untuned, Holdout(rest, None, rest, held), k, served.device)
-    known = Holdout(train, None, train, train)
+        rest = Pairs(train > held)
+        settings |= quickly_tuned(untuned, Holdout(rest, rest, held), k, served.device)
+    known = Holdout(Pairs(train), history, train)
 
     def facts_of(blend: BlendConfig) -> ItemFacts:
         return replace(known.facts(blend), recent=recent)
@@ -92,7 +103,9 @@ def _baselines(one: _Examined, k: int) -> dict[str, Result]:
     blends = {name: BlendConfig(**settings.get(name, baselines.FAMILIES[name].start)) for name in names}
     # Cold users get from the personal baselines what they get from the run, so that those users decide nothing.
     cold = {"cold": served.run.config.blend.cold}
-    blends |= {name: blend.model_copy(update=cold) for name, blend in blends.items() if blend.neighbours}
+    blends |= {
+        name: blend.model_copy(update=cold) for name, blend in blends.items() if blend.neighbours or blend.repeats
+    }
     return {name: one.result(baselines.baseline_ranker(train, blend, facts_of)) for name, blend in blends.items()}
 
 
@@ -102,17 +115,17 @@ def evaluate(paths: Sequence[Path], data: Any, stated: Settings) -> dict[str, An
     config, runs = make_config(stated), [FinishedRun(path) for path in paths]
     k, device, later = config.eval.monitor_k, choose_device(config.runtime.device), _read_log(data, runs[0], stated)
     examined = [_Examined(Served(run, device), later, config.eval.all_k, k) for run in runs]
-    ours, rivals = [one.result(one.served.ranker) for one in examined], _baselines(examined[0], k)
+    (ours, kinds), rivals = zip(*(one.own_result() for one in examined), strict=True), _baselines(examined[0], k)
     names, best, samples = (
         verdict.compared_metrics(k),
         verdict.best_of(rivals),
         verdict.sampled([*ours, *rivals.values()]),
     )
     theirs, rows = dict(zip(rivals, samples[len(ours) :], strict=True)), []
-    for one, result, sample in zip(examined, ours, samples, strict=False):
+    for one, result, by_kind, sample in zip(examined, ours, kinds, samples, strict=False):
         gain = verdict.interval(sample - theirs[best], names)
         rows.append(
-            {"run": str(one.served.run.path), **result.scores, **one.counts}
+            {"run": str(one.served.run.path), **result.scores, **one.counts, **by_kind}
             | {
                 "interval": verdict.interval(sample, names),
                 "gain": gain,

@@ -8,11 +8,22 @@ from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.jobs.testing import MAX_PAIRS_FOR_BASELINES, against_cheap_baselines, tested_by, untested
 from dgl_dgcnhn.model.readout import Readout
 from dgl_dgcnhn.ranking.metrics import in_groups
-from dgl_dgcnhn.ranking.owned import evaluator_of, seen_before
+from dgl_dgcnhn.ranking.owned import evaluator_of, history_before
 from dgl_dgcnhn.ranking.verdict import Result, compared_metrics
 from dgl_dgcnhn.store.arrays import checksum
 from dgl_dgcnhn.store.checkpoints import Progress
-from dgl_dgcnhn.store.model import INFO_FILE, ItemRows, LayerRows, ModelInfo, UserRows, Weight, layer_stem, model_id
+from dgl_dgcnhn.store.features import VOCABULARY_FILE
+from dgl_dgcnhn.store.model import (
+    FEATURE_MAP,
+    INFO_FILE,
+    ItemRows,
+    LayerRows,
+    ModelInfo,
+    UserRows,
+    Weight,
+    layer_stem,
+    model_id,
+)
 from dgl_dgcnhn.store.published import publish_model
 from dgl_dgcnhn.store.rows import Arrays, as_arrays
 from dgl_dgcnhn.store.runs import Attention, Metrics, RunFolder, Scores, Tested
@@ -44,14 +55,14 @@ def _propagate(model: LocalModel, out: SharedFolder, attention: Attention) -> Em
 def _test(model: LocalModel, final: Embeddings) -> tuple[Tested, Arrays]:
     """The test metrics, and each owned user's own: NaN where it has no test item."""
     part, world, settings = model.piece, model.world, model.config.eval
-    tester = evaluator_of(part, "test", settings.all_k, world)
+    tester = evaluator_of(part, "test", settings.all_k, world, model.config.blend.repeats)
     if not tester.has_users:
         return untested(), {}
     outcome = model.rank(tester, final)
     tested = tested_by(tester, outcome, model.facts.degree, world)
     if model.facts.degree.sum() <= MAX_PAIRS_FOR_BASELINES:
         ours = Result(tested["test"], outcome.values(compared_metrics(settings.monitor_k)))
-        tested["comparison"] = against_cheap_baselines(part, tester.users, ours, settings, world)
+        tested["comparison"] = against_cheap_baselines(part, tester.users, ours, settings, world, tester.repeats)
     per_user = {name: np.full(len(final["user"]), np.nan, np.float32) for name in outcome.per_user}
     for name, values in outcome.per_user.items():
         per_user[name][tester.users] = values.cpu().numpy()
@@ -62,14 +73,15 @@ def _rows(model: LocalModel, final: Embeddings) -> Arrays:
     users, items = model.piece.nodes["user"], model.piece.nodes["item"]
     weight = {name: model.stored(name, x).cpu().numpy() for name, x in model.parameters.items()}
     embedding = {ntype: rows.cpu().numpy() for ntype, rows in final.items()}
-    seen, learned = seen_before(model.piece, "test"), seen_before(model.piece, "valid")
-    recent, neighbours = (x if x is None else x[items.owned_ids] for x in (model.facts.recent, model.facts.neighbours))
+    seen, learned = history_before(model.piece, "test"), history_before(model.piece, "valid").matrix
+    facts = model.facts.recent, model.facts.neighbours, model.facts.features
+    recent, neighbours, features = (x if x is None else x[items.owned_ids] for x in facts)
     of_users = UserRows(weight["user"], embedding["user"], users.owned_degree, seen, learned)
-    of_items = ItemRows(weight["item"], embedding["item"], items.owned_degree, recent, neighbours)
+    of_items = ItemRows(weight["item"], embedding["item"], items.owned_degree, recent, neighbours, features)
     arrays = as_arrays("user", of_users, users.owned_ids) | as_arrays("item", of_items, items.owned_ids)
     for name in model.dense:
         arrays |= as_arrays(name, Weight(weight[name]))
-    return arrays
+    return arrays | (as_arrays(FEATURE_MAP, Weight(model.feature_map)) if model.world.leads else {})
 
 
 @torch.no_grad()
@@ -87,6 +99,8 @@ def finish(
         final = _propagate(model, out, attention)
         tested, per_user = (tested, {}) if tested else _test(model, final)
         out.write_rows(rows := as_arrays("user", per_user) | _rows(model, final))
+        if model.piece.features:
+            out.write_record(VOCABULARY_FILE, model.piece.features.vocabulary)
         settings = model.config.settings()
         info = ModelInfo(world.size, settings, model_id(world.gather(checksum(rows.values())), settings))
         out.write_record(INFO_FILE, info)

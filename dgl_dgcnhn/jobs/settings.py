@@ -84,8 +84,10 @@ def on_these_ranks(stored: Settings, data: Any, ranks: int) -> Settings:
 
 def resolve_config(data: Any, stated: Settings, resumed: Settings | None = None) -> Config:
     """What the user stated, over what the parts and a resumed run fix, over the defaults."""
-    fixed = DataConfig().model_dump(mode="json") | read_manifest(Path(data)).data if holds_parts(data) else {}
-    of_parts = {f"data.{key}": value for key, value in fixed.items()}
+    manifest, of_parts = read_manifest(Path(data)) if holds_parts(data) else None, {}
+    if manifest:
+        fixed = DataConfig().model_dump(mode="json") | manifest.data
+        of_parts = {f"data.{key}": value for key, value in fixed.items()} | {"blend.repeats": bool(manifest.repeats)}
     # A run from before the sample compares its scores over all users.
     of_run = make_config({"eval.validation_users": 0} | resumed).settings() if resumed else {}
     config = make_config(of_run | of_parts | stated)
@@ -94,6 +96,8 @@ def resolve_config(data: Any, stated: Settings, resumed: Settings | None = None)
         raise UserError(
             f"{data} was partitioned with {key}={before}, not {now}. Drop the setting, or partition again with it."
         )
+    if manifest and manifest.repeats is None and (config.train.strength or config.blend.strength):
+        raise UserError(f"{data} is from a release that stored no counts, which a strength needs. Partition again.")
     config = config.resolved()
     if difference := _first_difference(config, {k: v for k, v in of_run.items() if not k.startswith(_FREE_ON_RESUME)}):
         key, before, now = difference

@@ -2,16 +2,27 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 
 from dgl_dgcnhn.data.dataset import Dataset
+from dgl_dgcnhn.store.pairs import COUNTS, TIMES, WEIGHTS
 
 _ROWS_AT_A_TIME = 2**18
 
 
 def split_tables(dataset: Dataset, split: str) -> Iterator[pa.Table]:
-    """user, item, and if the split read times, `time`: whole numbers in their order."""
-    users, items = getattr(dataset, split).nonzero()
-    for rows in (slice(start, start + _ROWS_AT_A_TIME) for start in range(0, len(users), _ROWS_AT_A_TIME)):
-        columns = {"user": dataset.ids["user"].take(users[rows]), "item": dataset.ids["item"].take(items[rows])}
-        yield pa.table(columns | ({"time": dataset.times[split][rows]} if dataset.times else {}))
+    """user, item, and if they were read, `time`, as whole numbers in their order, and `weight`.
+
+    Under blend.repeats a pair has a row for each of its events, which share its latest time and its weight.
+    """
+    pairs = dataset.pairs[split]
+    rows = pairs.mark(COUNTS).astype(np.int32) if dataset.repeats else np.ones(pairs.matrix.nnz, np.int32)
+    users, entries = pairs.users, np.repeat(np.arange(len(rows), dtype=np.int32), rows)
+    for at in np.split(entries, range(_ROWS_AT_A_TIME, len(entries), _ROWS_AT_A_TIME)):
+        columns = {
+            "user": dataset.ids["user"].take(users[at]),
+            "item": dataset.ids["item"].take(pairs.matrix.indices[at]),
+        }
+        columns |= {"time": pairs.marks[TIMES][at]} if TIMES in pairs.marks else {}
+        yield pa.table(columns | ({"weight": pairs.marks[WEIGHTS][at] / rows[at]} if WEIGHTS in pairs.marks else {}))

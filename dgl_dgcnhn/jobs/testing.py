@@ -12,7 +12,7 @@ from dgl_dgcnhn.ranking import baselines
 from dgl_dgcnhn.ranking.evaluation import Evaluator, Outcome
 from dgl_dgcnhn.ranking.holdout import Holdout, Judge
 from dgl_dgcnhn.ranking.metrics import in_groups
-from dgl_dgcnhn.ranking.owned import all_rows, all_training, held_out, seen_before
+from dgl_dgcnhn.ranking.owned import all_pairs, all_rows, history_before
 from dgl_dgcnhn.ranking.scorers import Popularity
 from dgl_dgcnhn.ranking.topk import Ranker
 from dgl_dgcnhn.ranking.verdict import Result, compare, compared_metrics
@@ -35,7 +35,10 @@ def tested_by(tester: Evaluator, outcome: Outcome, degree: np.ndarray, world: Wo
         name: {"users": sum(world.gather(int(mask.sum())))} | tester.score(outcome, mask)
         for name, mask in in_groups(tester.degree).items()
     }
-    return Tested(test=tester.score(outcome), popular=tester.score(popular), by_degree=groups)
+    tested = Tested(test=tester.score(outcome), popular=tester.score(popular), by_degree=groups)
+    if tester.repeats:
+        tested["by_kind"] = tester.by_kind(outcome)
+    return tested
 
 
 def against_baselines(
@@ -43,7 +46,7 @@ def against_baselines(
 ) -> Comparison:
     tester, rivals = test.evaluator(config.all_k, device), {}
     for name, blend in settings.items():
-        outcome = tester.rank(baselines.baseline_ranker(test.train, BlendConfig(**blend), test.facts))
+        outcome = tester.rank(baselines.baseline_ranker(test.train.matrix, BlendConfig(**blend), test.facts))
         rivals[name] = Result(tester.score(outcome), outcome.values(compared_metrics(config.monitor_k)))
     return compare(ours, rivals, settings, config.monitor_k)
 
@@ -57,21 +60,24 @@ def quickly_tuned(names: list[str], validation: Holdout, k: int, device: torch.d
 
 
 def against_cheap_baselines(
-    part: Part, users: np.ndarray, ours: Result, config: EvalConfig, world: World
+    part: Part, users: np.ndarray, ours: Result, config: EvalConfig, world: World, repeats: bool
 ) -> Comparison:
     """A collective. `ours` has a row for each of the owned rows `users`."""
     ids = part.nodes["user"].owned_ids
     per_user = world.concatenate(ours.per_user)[np.argsort(world.concatenate(ids[users]))]
-    train, ages = all_training(part, world)
+    train = all_pairs(ids, part.train_pairs(), world)
     validation, test = (
         Holdout(
-            train, ages, all_rows(ids, seen_before(part, split), world), all_rows(ids, held_out(part, split), world)
+            train,
+            all_pairs(ids, history_before(part, split), world),
+            all_rows(ids, part.held_out[split].matrix, world),
+            repeats,
         )
         for split in ("valid", "test")
     )
 
     def on_rank_zero() -> Comparison:
-        names = [name for name in baselines.available(train.shape, ages is not None) if name != baselines.EASE]
+        names = [name for name in baselines.available(part.shape, test.has_times, repeats) if name != baselines.EASE]
         settings = quickly_tuned(names, validation, config.monitor_k, world.device)
         return against_baselines(Result(ours.scores, per_user), test, settings, config, world.device)
 

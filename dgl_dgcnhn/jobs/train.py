@@ -21,6 +21,7 @@ from dgl_dgcnhn.parallel.grid import Grid
 from dgl_dgcnhn.ranking.blend import check_blend
 from dgl_dgcnhn.store.checkpoints import newest_first
 from dgl_dgcnhn.store.dataset import write_ids
+from dgl_dgcnhn.store.pairs import AGES
 from dgl_dgcnhn.store.parts import Part, holds_parts, read_manifest
 from dgl_dgcnhn.store.published import FinishedRun, settle
 from dgl_dgcnhn.store.runs import Job, Metrics, Origin, RunFolder, RunInfo, Scores, Tested
@@ -81,7 +82,7 @@ def prepare(
     describe(source.summary)
     note_a_wasteful_batch(config, sum(source.part.shape), source.summary["splits"]["train"])
     world.doing = "building the model"
-    check_blend(config.blend, source.part.shape, source.part.ages is not None)
+    check_blend(config.blend, source.part.shape, AGES in source.part.marks)
     check_drawable(source.part)
     info = world.from_leader(lambda: _start(run, source, config, resumed, earlier))
     part, warm = _warm_start(source, run, world, Grid(world, source.layout, config.model.dim).across, earlier)

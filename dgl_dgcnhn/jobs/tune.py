@@ -20,6 +20,7 @@ from dgl_dgcnhn.ranking.blend import check_blend
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import Progress
 from dgl_dgcnhn.store.locks import is_unused, locked_folder
+from dgl_dgcnhn.store.pairs import AGES
 from dgl_dgcnhn.store.parts import holds_parts
 from dgl_dgcnhn.store.published import FinishedRun, settle
 from dgl_dgcnhn.store.runs import Metrics
@@ -39,7 +40,7 @@ def _typed(point: Settings, stated: Settings) -> Point:
 
 def _axis(key: str, text: str | None, stated: Settings) -> Axis:
     check_key(key)
-    if not key.startswith(("model.", "train.", "blend.")):
+    if not key.startswith(("model.", "train.", "blend.")) or key == "blend.repeats":
         raise UserError(
             f"{key} can't be searched, since trials must share data and metric. Search model.*, train.* or blend.*"
         )
@@ -71,7 +72,7 @@ def _open(out: Path, identity: Identity) -> TuneFolder:
 
 
 def _trained(source: Source, config: Config, world: World) -> Progress:
-    check_blend(config.blend, source.part.shape, source.part.ages is not None)
+    check_blend(config.blend, source.part.shape, AGES in source.part.marks)
     layouts.check(source.share(config), world)
     loop = Loop(Trainer(LocalModel(source.part, config, world), source.summary["splits"]["train"]), None)
     loop.fit()

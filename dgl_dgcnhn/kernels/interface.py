@@ -48,13 +48,20 @@ class Halfway(NamedTuple):
 
 
 @dataclass(frozen=True)
+class UserBlock:
+    vectors: Tensor
+    sources: csr_array  # users x the rows of `ItemBlock.weights`, in float32
+    hidden: csr_array  # users x all items
+
+
+@dataclass(frozen=True)
 class ItemBlock:
-    """Items to rank. A user's score for one is `scale * (user . vector) + seen @ weights + bias`."""
+    """Items to rank. A user's score for one is `scale * (user . vector) + sources @ weights + bias`."""
 
     ids: Tensor  # int32, global
     vectors: Tensor  # [items, dim]; perhaps of no columns
     scale: float
-    weights: csr_array | None  # all items x all items
+    weights: csr_array  # sources x all items
     bias: Tensor
 
 
@@ -98,8 +105,8 @@ class Kernels(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Of `pair_scores`, for the two tables."""
 
-    def merge_best(self, users: Tensor, seen: csr_array, block: ItemBlock, items: Tensor, scores: Tensor) -> None:
-        """Offers each user's unseen items to its list: [users, k] in no order, with -1 and -inf where it is short.
+    def merge_best(self, rows: UserBlock, block: ItemBlock, items: Tensor, scores: Tensor) -> None:
+        """Offers each user all but its hidden items. Lists are [users, k] in no order, filled up with -1 and -inf.
 
         Of equal scores, the lower id stays. No score is written anywhere unless it enters a list.
         """

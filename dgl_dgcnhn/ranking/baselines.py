@@ -23,7 +23,7 @@ class Family:
     axes: Mapping[str, Axis]
 
 
-POPULAR, RECENT, KNN, EASE = "most popular", "recently popular", "item kNN", "EASE"
+POPULAR, RECENT, OWN, KNN, EASE = "most popular", "recently popular", "own recent items", "item kNN", "EASE"
 POWERS = Ladder([-0.75, -0.5, -0.375, -0.25, -0.125, 0.0, 0.125, 0.25, 0.5])
 _NEIGHBOURS_ALONE = {"embeddings": 0.0, "neighbours": 1.0}
 
@@ -32,6 +32,10 @@ FAMILIES = {
     RECENT: Family(
         {"embeddings": 0.0, "trend": 1.0, "cold": "recent", "half_life": 0.04},
         {"half_life": Ladder([0.0025 * 2**n for n in range(9)])},
+    ),
+    OWN: Family(  # popular items break its ties, and fill a list that would be short
+        {"embeddings": 0.0, "repeats": True, "own": 1.0, "popularity": 1e-5, "own_half_life": 0.5},
+        {"own_half_life": Ladder([2.0**n for n in range(-4, 3)])},
     ),
     KNN: Family(
         _NEIGHBOURS_ALONE | {"method": "cosine", "count": 100, "ridge": 4.0, "target_power": 0.0},
@@ -48,14 +52,15 @@ FAMILIES = {
 }
 
 
-def available(shape: tuple[int, int], has_times: bool) -> list[str]:
-    return [name for name in FAMILIES if (name != RECENT or has_times) and (name != EASE or ease_allowed(shape))]
+def available(shape: tuple[int, int], has_times: bool, repeats: bool) -> list[str]:
+    possible = {RECENT: has_times, OWN: repeats, EASE: ease_allowed(shape)}
+    return [name for name in FAMILIES if possible.get(name, True)]
 
 
 def baseline_ranker(train: csr_array, blend: BlendConfig, facts_of: Callable[[BlendConfig], ItemFacts]) -> Ranker:
     """EASE keeps all of its weights here. Only a stored one is cut to `blend.count` for each item."""
     if blend.method != "ease":
-        return facts_of(blend).ranker(blend, None)
+        return replace(facts_of(blend), features=None).ranker(blend, None)
     counts_alone = blend.model_copy(update={"neighbours": 0})
     return replace(facts_of(counts_alone).ranker(counts_alone, None), scorer=Ease(train, blend.ridge))
 
@@ -77,7 +82,7 @@ def tuned(family: Family, judge: Judge, go_on: GoOn) -> Tuned:
 
     def score(point: Point) -> float:
         start = time.perf_counter()
-        scores.append(float(judge(baseline_ranker(holdout.train, BlendConfig(**point), facts_of)).mean()))
+        scores.append(float(judge(baseline_ranker(holdout.train.matrix, BlendConfig(**point), facts_of)).mean()))
         seconds.append(time.perf_counter() - start)
         return scores[-1]
 
@@ -86,9 +91,17 @@ def tuned(family: Family, judge: Judge, go_on: GoOn) -> Tuned:
 
 def tuned_baselines(names: Iterable[str], judge: Judge, allowance: Callable[[], GoOn]) -> dict[str, Tuned]:
     """The personal ones give cold users the better of the two popular lists, as a model of ours does."""
-    found = {name: tuned(FAMILIES[name], judge, allowance()) for name in names}
+    found: dict[str, Tuned] = {}
+    for name in names:
+        family = FAMILIES[name]
+        if name == OWN and RECENT in found:
+            filling = {"trend": 1e-3, "half_life": found[RECENT].settings["half_life"]}
+            family = replace(family, start=family.start | filling)
+        found[name] = tuned(family, judge, allowance())
     cold = cold_settings({n: each.settings for n, each in found.items()}, {n: each.score for n, each in found.items()})
-    return {n: replace(each, settings=each.settings | cold) if n in (KNN, EASE) else each for n, each in found.items()}
+    return {
+        n: replace(each, settings=each.settings | cold) if n in (OWN, KNN, EASE) else each for n, each in found.items()
+    }
 
 
 def cold_settings(settings: Mapping[str, Point], scores: Mapping[str, float]) -> Point:

@@ -27,7 +27,6 @@ class Ease(Scorer):
     """With P = (X'X + ridge I)^-1, the weight of item i toward item j is -P_ij / P_jj, which is `basis[i] . keys[j]`.
 
     With fewer users than items, Woodbury's identity inverts XX' instead, and an item's basis row is its users.
-    An item's weight toward itself is not zeroed, since no list holds an item that its user has.
     """
 
     def __init__(self, train: csr_array, ridge: float) -> None:
@@ -46,6 +45,7 @@ class Ease(Scorer):
         else:
             self._keys = self._basis @ inverse
             self._keys /= (1 - self._basis.multiply(self._keys).sum(1))[:, None]
+        self._to_itself = self._keys.diagonal() if self._basis is None else self._basis.multiply(self._keys).sum(1)
 
     def weights_toward(self, targets: np.ndarray) -> np.ndarray:
         """[targets, source items]"""
@@ -55,11 +55,13 @@ class Ease(Scorer):
 
     def against(self, items: np.ndarray) -> AddScores:
         def add(users: Users, out: torch.Tensor, weight: float) -> None:
-            seen = users.seen.astype(np.float32)
+            seen = users.history.matrix.astype(np.float32)
             if self._basis is None:
                 scores = torch.from_numpy(seen @ columns)
             else:
                 scores = torch.from_numpy((seen @ self._basis).toarray()) @ torch.from_numpy(columns)
+            had = seen[:, items].tocoo()
+            scores.numpy()[had.row, had.col] -= self._to_itself[items[had.col]]
             out.add_(scores.to(out.device), alpha=weight)
 
         columns = np.ascontiguousarray(self._keys[items].T)

@@ -11,6 +11,7 @@ from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.ranking import metrics
 from dgl_dgcnhn.ranking.scorers import Users
 from dgl_dgcnhn.ranking.topk import Ranker
+from dgl_dgcnhn.store.pairs import Pairs
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,28 @@ class Outcome:
 class Evaluator:
     """Scores one split. Making one and every method are collectives."""
 
-    def __init__(self, seen: csr_array, truth: csr_array, degree: np.ndarray, ks: Iterable[int], world: World) -> None:
-        """Of this rank's users. `truth` may have more columns than `seen`, for items that no list can hold."""
+    def __init__(
+        self, history: Pairs, truth: csr_array, degree: np.ndarray, ks: Iterable[int], world: World, repeats: bool
+    ) -> None:
+        """Of this rank's users. `truth` may have more columns than `history`, for items that no list can hold."""
         self._world, self._ks = world, sorted(set(ks))
         self.users = np.flatnonzero(np.diff(truth.indptr))  # the rows that have something to find
-        self.seen, self.truth, self.degree = seen[self.users], truth[self.users], degree[self.users]
+        self.history, self.truth, self.degree = history[self.users], truth[self.users], degree[self.users]
+        self.repeats = repeats
         self.has_users = any(world.gather(len(self.users)))  # on any rank
 
-    def rank(self, ranker: Ranker, vectors: torch.Tensor | None = None) -> Outcome:
-        """The lists are those that `recommend` would give. `vectors` has a row for each of `users`."""
+    def with_vectors(self, vectors: torch.Tensor | None) -> Users:
+        """`vectors` has a row for each of `users`."""
         vectors = torch.empty(len(self.users), 0, device=self._world.device) if vectors is None else vectors
-        lists = ranker.lists(Users(vectors, self.seen), self.degree == 0, self._ks[-1]).items
-        hit, relevant = metrics.hits(lists, self.truth), torch.from_numpy(np.diff(self.truth.indptr)).to(lists.device)
+        return Users.of(vectors, self.history, self.repeats)
+
+    def rank(self, ranker: Ranker, vectors: torch.Tensor | None = None, items: np.ndarray | None = None) -> Outcome:
+        """The lists are those that `recommend` would give."""
+        return self.outcome(ranker.lists(self.with_vectors(vectors), self.degree == 0, self._ks[-1], items).items)
+
+    def outcome(self, lists: torch.Tensor, truth: csr_array | None = None) -> Outcome:
+        truth = self.truth if truth is None else truth
+        hit, relevant = metrics.hits(lists, truth), torch.from_numpy(np.diff(truth.indptr)).to(lists.device)
         return Outcome(lists, {f"{n}@{k}": x for k in self._ks for n, x in metrics.accuracy(hit, relevant, k).items()})
 
     def score(self, outcome: Outcome, among: np.ndarray | None = None) -> dict[str, float]:
@@ -52,6 +63,18 @@ class Evaluator:
             return {}
         result = {name: total / users for name, total in zip(outcome.per_user, totals, strict=True)}
         for k in self._ks:
-            counts = self._world.sum(metrics.exposure(lists[chosen, :k], self.seen.shape[1]))
+            counts = self._world.sum(metrics.exposure(lists[chosen, :k], self.history.matrix.shape[1]))
             result |= {f"{name}@{k}": value for name, value in metrics.diversity(counts).items()}
         return result
+
+    def by_kind(self, outcome: Outcome) -> dict[str, dict[str, int | float]]:
+        """How well the same lists find the items that are new to their user, and those that it has again."""
+        had = self.history.matrix.copy()
+        had.resize(self.truth.shape)
+        kinds: dict[str, dict[str, int | float]] = {}
+        for kind, truth in (("new", self.truth > had), ("repeated", self.truth.multiply(had).tocsr())):
+            among = np.diff(truth.indptr) > 0
+            scores = self.score(self.outcome(outcome.lists, truth), among)
+            users, pairs = np.sum(self._world.gather((among.sum(), truth.nnz)), 0).tolist()
+            kinds[kind] = {"users": users, "pairs": pairs} | {n: x for n, x in scores.items() if n in outcome.per_user}
+        return kinds

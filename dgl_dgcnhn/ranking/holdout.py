@@ -1,8 +1,9 @@
 """Held-out data that one process has whole, on which to choose between rankers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,11 +11,15 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
 from dgl_dgcnhn.config import BlendConfig
+from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.ranking.blend import ItemFacts, recent_counts
 from dgl_dgcnhn.ranking.evaluation import Evaluator
 from dgl_dgcnhn.ranking.neighbours import by_source, weights_toward
 from dgl_dgcnhn.ranking.topk import Ranker
+from dgl_dgcnhn.store.pairs import AGES, Pairs
+
+Value = TypeVar("Value")
 
 
 def sample_of_users(truth: csr_array, ids: np.ndarray, eligible: np.ndarray, most: int, world: World) -> csr_array:
@@ -31,33 +36,42 @@ def sample_of_users(truth: csr_array, ids: np.ndarray, eligible: np.ndarray, mos
 class Holdout:
     """Matrices of users x items."""
 
-    train: csr_array
-    ages: np.ndarray | None  # of train's entries
-    seen: csr_array  # train, and whatever else lists leave out
+    train: Pairs
+    history: Pairs  # train, and whatever else is known of the users
     truth: csr_array
+    repeats: bool = False  # whether a list may hold its user's history
+    features: csr_array | None = None
+
+    @staticmethod
+    def of(dataset: Dataset, truth: csr_array) -> "Holdout":
+        return Holdout(
+            train := dataset.aged(), train, truth, dataset.repeats, dataset.features and dataset.features.rows
+        )
+
+    @property
+    def has_times(self) -> bool:
+        return AGES in self.train.marks
 
     @cached_property
     def degree(self) -> np.ndarray:
-        return np.bincount(self.train.indices, minlength=self.train.shape[1])
+        return np.bincount(self.train.matrix.indices, minlength=self.train.matrix.shape[1])
 
     def sampled(self, most: int, cold: bool = False) -> "Holdout":
         """With the truth of at most that many users, always the same ones. Cold users tell no two models apart."""
-        ids, eligible = np.arange(self.truth.shape[0]), cold | (np.diff(self.train.indptr) > 0)
+        ids, eligible = np.arange(self.truth.shape[0]), cold | (self.train.sizes > 0)
         return replace(self, truth=sample_of_users(self.truth, ids, eligible, most, World(torch.device("cpu"))))
 
     def evaluator(self, ks: Iterable[int], device: torch.device) -> Evaluator:
-        return Evaluator(self.seen, self.truth, np.diff(self.train.indptr), ks, World(device))
+        return Evaluator(self.history, self.truth, self.train.sizes, ks, World(device), self.repeats)
 
     def unscaled_weights(self, blend: BlendConfig) -> csr_array:
-        return weights_toward(self.train, blend, np.arange(len(self.degree)))
+        return weights_toward(self.train.matrix, blend, np.arange(len(self.degree)))
 
     def facts(self, blend: BlendConfig, unscaled: csr_array | None = None) -> ItemFacts:
-        recent = weights = None
-        if self.ages is not None:
-            recent = recent_counts(self.train.indices, self.ages, blend.half_life, len(self.degree))
+        weights = None
         if blend.neighbours:
             weights = by_source(self.unscaled_weights(blend) if unscaled is None else unscaled, self.degree, blend)
-        return ItemFacts(self.degree, recent, weights)
+        return ItemFacts(self.degree, recent_counts(self.train, blend.half_life), weights, self.features)
 
 
 class Judge:
@@ -67,11 +81,19 @@ class Judge:
         self.holdout, self.names, self.k = holdout, names, int(names[0].partition("@")[2])
         self.evaluator = holdout.evaluator([self.k], device)
 
-    def __call__(self, ranker: Ranker, vectors: torch.Tensor | None = None) -> np.ndarray:
-        return self.evaluator.rank(ranker, vectors).values(self.names).mean(1)
+    def __call__(
+        self, ranker: Ranker, vectors: torch.Tensor | None = None, items: np.ndarray | None = None
+    ) -> np.ndarray:
+        return self.evaluator.rank(ranker, vectors, items).values(self.names).mean(1)
 
 
 def clearly_better(ours: np.ndarray, theirs: np.ndarray, standard_errors: float = 1) -> bool:
     """By the paired differences of the same users' results."""
     gain = ours - theirs
     return bool(gain.mean() > standard_errors * gain.std() / len(gain) ** 0.5)
+
+
+def clear_best(results: Mapping[Value, np.ndarray]) -> Value:
+    """The first value, unless the best is clearly better."""
+    first, best = next(iter(results)), max(results, key=lambda value: results[value].mean())
+    return best if clearly_better(results[best], results[first]) else first

@@ -13,7 +13,9 @@ def in_groups(degree: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def hits(lists: torch.Tensor, truth: csr_array) -> torch.Tensor:
-    """Whether each listed item is in its user's row of `truth`, whose rows are sorted and not empty."""
+    """Whether each listed item is in its user's row of `truth`, whose rows are sorted."""
+    if not truth.nnz:
+        return torch.zeros_like(lists, dtype=torch.bool)
     indptr, indices = (torch.from_numpy(array).to(lists.device) for array in (truth.indptr, truth.indices))
     starts = torch.arange(len(lists), device=lists.device) * truth.shape[1]
     pairs = starts.repeat_interleave(indptr.diff()) + indices

@@ -13,6 +13,7 @@ from dgl_dgcnhn.ranking.blend import ItemFacts, recent_counts
 from dgl_dgcnhn.ranking.evaluation import Evaluator
 from dgl_dgcnhn.ranking.holdout import sample_of_users
 from dgl_dgcnhn.ranking.neighbours import by_source, weights_toward
+from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.parts import Nodes, Part
 
 log = logging.getLogger(__name__)
@@ -20,31 +21,20 @@ log = logging.getLogger(__name__)
 LEAKED = "leaked"  # beside a part's valid and test: pairs that left them, because a warm start had learned them
 
 
-def _matrix(part: Part, indptr: np.ndarray, items: np.ndarray) -> csr_array:
-    shape = part.nodes["user"].owned, part.nodes["item"].total
-    return csr_array((np.ones(len(items), bool), items, indptr.astype(np.int32)), shape=shape)
+def history_before(part: Part, split: str) -> Pairs:
+    """Of the owned users: train items, leaked ones, and for the test split validation items too."""
+    known = [pairs for name, pairs in part.held_out.items() if name == LEAKED or (name, split) == ("valid", "test")]
+    return sum(known, part.train_pairs())
 
 
-def held_out(part: Part, split: str) -> csr_array:
-    return _matrix(part, part.held_out[split].indptr, part.held_out[split].indices)
-
-
-def train_pairs(part: Part) -> csr_array:
-    return _matrix(part, part.nodes["user"].indptr, part.train_items())
-
-
-def seen_before(part: Part, split: str) -> csr_array:
-    """What the owned users' lists leave out: train items, leaked ones, and for the test split validation items too."""
-    known = [held_out(part, name) for name in part.held_out if name == LEAKED or (name, split) == ("valid", "test")]
-    return sum(known, train_pairs(part))
-
-
-def evaluator_of(part: Part, split: str, ks: Iterable[int], world: World, most_users: int = 0) -> Evaluator:
-    users, truth = part.nodes["user"], held_out(part, split)
+def evaluator_of(
+    part: Part, split: str, ks: Iterable[int], world: World, repeats: bool, most_users: int = 0
+) -> Evaluator:
+    users, truth = part.nodes["user"], part.held_out[split].matrix
     if 0 < most_users < (count := sum(world.gather(np.count_nonzero(np.diff(truth.indptr))))):
         log.info(f"Validation ranks a fixed sample of {most_users:,} of {count:,} users; see eval.validation_users.")
         truth = sample_of_users(truth, users.owned_ids, np.ones(users.owned, bool), most_users, world)
-    return Evaluator(seen_before(part, split), truth, users.owned_degree, ks, world)
+    return Evaluator(history_before(part, split), truth, users.owned_degree, ks, world, repeats)
 
 
 def all_rows(owned_ids: np.ndarray, owned: csr_array, world: World) -> csr_array:
@@ -57,13 +47,10 @@ def all_rows(owned_ids: np.ndarray, owned: csr_array, world: World) -> csr_array
     return csr_array((values, columns, indptr), shape=(len(ids), owned.shape[1]))[np.argsort(ids)]
 
 
-def all_training(part: Part, world: World) -> tuple[csr_array, np.ndarray | None]:
-    """A collective: all training pairs, and their ages if there are any."""
-    ids, owned = part.nodes["user"].owned_ids, train_pairs(part)
-    if part.ages is None:
-        return all_rows(ids, owned, world), None
-    aged = all_rows(ids, csr_array((part.ages, owned.indices, owned.indptr), shape=owned.shape), world)
-    return csr_array((np.ones(aged.nnz, bool), aged.indices, aged.indptr), shape=aged.shape), aged.data
+def all_pairs(owned_ids: np.ndarray, owned: Pairs, world: World) -> Pairs:
+    """A collective: likewise, with the marks."""
+    marks = {name: all_rows(owned_ids, owned.valued(owned.marks[name]), world).data for name in sorted(owned.marks)}
+    return Pairs(all_rows(owned_ids, owned.matrix, world), marks)
 
 
 def rows_from_owners(nodes: Nodes, owned: torch.Tensor, world: World, ids: np.ndarray) -> torch.Tensor:
@@ -75,16 +62,20 @@ def rows_from_owners(nodes: Nodes, owned: torch.Tensor, world: World, ids: np.nd
     return world.sum(block)
 
 
+def item_degrees(part: Part, world: World) -> np.ndarray:
+    """A collective: those of all items, by global id."""
+    items = part.nodes["item"]
+    return world.concatenate(items.owned_degree)[np.argsort(world.concatenate(items.owned_ids))]
+
+
 def item_facts(part: Part, blend: BlendConfig, world: World) -> ItemFacts:
     """A collective. For the neighbours' weights every rank needs all training pairs, and solves for its own items."""
-    items, recent, weights = part.nodes["item"], None, None
-    degree = world.concatenate(items.owned_degree)[np.argsort(world.concatenate(items.owned_ids))]
-    if part.ages is not None:
-        counts = recent_counts(part.train_items(), part.ages, blend.half_life, items.total)
-        recent = world.sum(torch.from_numpy(counts)).numpy()
+    items, degree, owned, weights = part.nodes["item"], item_degrees(part, world), part.train_pairs(), None
+    if (recent := recent_counts(owned, blend.half_life)) is not None:
+        recent = world.sum(torch.from_numpy(recent)).numpy()
     if blend.neighbours:
-        train = all_rows(part.nodes["user"].owned_ids, train_pairs(part), world)
+        train = all_rows(part.nodes["user"].owned_ids, owned.matrix, world)
         with world.together():
             toward = weights_toward(train, blend, items.owned_ids)
         weights = by_source(all_rows(items.owned_ids, toward, world), degree, blend)
-    return ItemFacts(degree, recent, weights)
+    return ItemFacts(degree, recent, weights, part.features and part.features.rows)

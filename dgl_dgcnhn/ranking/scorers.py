@@ -8,21 +8,33 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
+from dgl_dgcnhn.ranking.history import evenly
+from dgl_dgcnhn.store.pairs import Pairs
+
+_PROFILE_VALUES = 2**23  # that are dense at a time
+
 
 @dataclass(frozen=True)
 class Users:
     """All that a scorer may know of the users to rank for."""
 
     vectors: torch.Tensor  # [users, dim], on the device that ranks
-    seen: csr_array  # users x all items. No list holds these.
+    history: Pairs  # users x all items
+    hidden: csr_array  # likewise. No list holds these.
+
+    @staticmethod
+    def of(vectors: torch.Tensor, history: Pairs, repeats: bool = False) -> "Users":
+        return Users(vectors, history, csr_array(history.matrix.shape, dtype=bool) if repeats else history.matrix)
 
     def __len__(self) -> int:
         return len(self.vectors)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Users":
-        return Users(self.vectors[rows if isinstance(rows, slice) else torch.from_numpy(rows)], self.seen[rows])
+        vectors = self.vectors[rows if isinstance(rows, slice) else torch.from_numpy(rows)]
+        return Users(vectors, self.history[rows], self.hidden[rows])
 
 
+Weigh = Callable[[Pairs], csr_array]  # how much each item of a history counts, in float32
 AddScores = Callable[[Users, torch.Tensor, float], object]  # (users, out, weight): out += weight * scores
 
 
@@ -77,13 +89,14 @@ class Popularity(Scorer):
 
 @dataclass(frozen=True)
 class ItemItem(Scorer):
-    """The sum, over the items that the user has, of their weights toward the scored item."""
+    """The sum, over the items that the user has, of how much each counts times its weight toward the scored item."""
 
     weights: csr_array  # source item x target item
+    weigh: Weigh = evenly
 
     def against(self, items: np.ndarray) -> AddScores:
         def add(users: Users, out: torch.Tensor, weight: float) -> None:
-            touched = (users.seen.astype(np.float32) @ self.weights).tocoo()
+            touched = (self.weigh(users.history) @ self.weights).tocoo()
             kept = np.flatnonzero(column[touched.col] >= 0)
             places = touched.row[kept] * np.int64(len(items)) + column[touched.col[kept]]
             at, scores = (torch.from_numpy(x).to(out.device) for x in (places, touched.data[kept]))
@@ -91,6 +104,33 @@ class ItemItem(Scorer):
 
         column = np.full(self.weights.shape[1], -1, np.int32)
         column[items] = np.arange(len(items))
+        return add
+
+
+@dataclass(frozen=True)
+class Profile(Scorer):
+    """The cosine between an item's features and the sum of those of the user's items, times a factor for each item."""
+
+    features: csr_array  # items x tokens, of length 1
+    factors: np.ndarray
+    weigh: Weigh = evenly
+
+    def of(self, history: Pairs) -> tuple[csr_array, np.ndarray]:
+        """The users' sums, and their lengths."""
+        sums = self.weigh(history) @ self.features
+        return sums, np.sqrt(sums.astype(np.float64).power(2).sum(1)).clip(min=1e-30).astype(np.float32)
+
+    def against(self, items: np.ndarray) -> AddScores:
+        def add(users: Users, out: torch.Tensor, weight: float) -> None:
+            sums, lengths = self.of(users.history)
+            for start in range(0, len(users), step):
+                some = slice(start, start + step)
+                scores = rows @ (sums[some].T.toarray(order="C") / lengths[some])
+                out[some].index_add_(1, columns.to(out.device), torch.from_numpy(scores).to(out.device).T, alpha=weight)
+
+        scored = np.flatnonzero(self.factors[items])
+        rows = self.features[items[scored]].multiply(self.factors[items[scored], None].astype(np.float32)).tocsr()
+        columns, step = torch.from_numpy(scored), max(1, _PROFILE_VALUES // self.features.shape[1])
         return add
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array, hstack, vstack
 
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.kernels.interface import ItemBlock, kernels_for
+from dgl_dgcnhn.kernels.interface import ItemBlock, UserBlock, kernels_for
 from dgl_dgcnhn.ranking.scorers import AddScores, DotProduct, ItemItem, Popularity, Scorer, Users
 
 ITEM_BLOCK = 2**16
@@ -42,7 +43,7 @@ class Lists:
 def _offer(lists: Lists, users: Users, ids: np.ndarray, add_scores: AddScores) -> None:
     """Merges a block of items into the lists, through a matrix of some users' scores at a time."""
     device, k = lists.items.device, lists.items.shape[1]
-    hidden = users.seen[:, ids]
+    hidden = users.hidden[:, ids]
     row_of_entry = np.repeat(np.arange(len(users), dtype=np.int32), np.diff(hidden.indptr))
     hidden_rows, hidden_columns = (torch.from_numpy(x).to(device) for x in (row_of_entry, hidden.indices))
     block_ids = torch.tensor(ids, dtype=torch.int32, device=device)
@@ -65,7 +66,7 @@ def _offer(lists: Lists, users: Users, ids: np.ndarray, add_scores: AddScores) -
 def _fuses(scorer: Scorer, users: Users, items: int, k: int) -> bool:
     """Whether to rank without a score matrix."""
     device, kinds = users.vectors.device.type, [type(term) for _, term in scorer.weighted_terms()]
-    known = len(set(kinds)) == len(kinds) and set(kinds) <= {DotProduct, ItemItem, Popularity}
+    known = kinds.count(DotProduct) < 2 and set(kinds) <= {DotProduct, ItemItem, Popularity}
     large = len(users) >= FEWEST_FUSED_USERS and len(users) * items > SCORES_AT_A_TIME[device]
     with suppress(UserError):  # a GPU without Triton or its compiler can still serve
         return known and large and k <= LONGEST_FUSED_LIST[device] and bool(kernels_for(users.vectors.device))
@@ -74,16 +75,21 @@ def _fuses(scorer: Scorer, users: Users, items: int, k: int) -> bool:
 
 def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, scorer: Scorer) -> None:
     device = users.vectors.device
-    vectors, scale, weights, bias = users.vectors.new_empty(len(ids), 0), 0.0, None, torch.zeros(len(ids))
+    vectors, scale, bias = users.vectors.new_empty(len(ids), 0), 0.0, torch.zeros(len(ids))
+    sources = [csr_array((len(users), 0), dtype=np.float32)]
+    weights = [csr_array((0, users.hidden.shape[1]), dtype=np.float32)]
     for weight, term in scorer.weighted_terms():
         if isinstance(term, DotProduct):
             vectors, scale = term.vectors_of(ids), weight
         elif isinstance(term, ItemItem):
-            weights = term.weights if weight == 1 else term.weights * np.float32(weight)
+            sources.append(term.weigh(users.history) * np.float32(weight))
+            weights.append(term.weights)
         elif isinstance(term, Popularity):
-            bias = weight * torch.from_numpy(term.scores[ids]).float()
-    block = ItemBlock(torch.tensor(ids, dtype=torch.int32, device=device), vectors, scale, weights, bias.to(device))
-    kernels_for(device).merge_best(users.vectors[:, : vectors.shape[1]], users.seen, block, lists.items, lists.scores)
+            bias += weight * torch.from_numpy(term.scores[ids]).float()
+    links = weights[-1] if len(weights) < 3 else vstack(weights, format="csr")
+    block = ItemBlock(torch.tensor(ids, dtype=torch.int32, device=device), vectors, scale, links, bias.to(device))
+    rows = UserBlock(users.vectors[:, : vectors.shape[1]], hstack(sources, format="csr"), users.hidden)
+    kernels_for(device).merge_best(rows, block, lists.items, lists.scores)
 
 
 def _in_order(items: torch.Tensor, scores: torch.Tensor) -> Lists:
@@ -93,11 +99,11 @@ def _in_order(items: torch.Tensor, scores: torch.Tensor) -> Lists:
 
 
 def top_k(scorer: Scorer, users: Users, k: int, items: np.ndarray | None = None) -> Lists:
-    """Each user's best unseen ones of `items`, which ascend and are all items by default."""
-    items = np.arange(users.seen.shape[1]) if items is None else items
+    """Each user's best ones of `items`, which ascend and are all items by default, but not those hidden from it."""
+    items = np.arange(users.hidden.shape[1]) if items is None else items
     scores = users.vectors.new_full((len(users), min(k, len(items))), -torch.inf)
     lists = Lists(torch.full_like(scores, -1, dtype=torch.int32), scores)
-    items = scorer.shortlist(items, k + int(np.diff(users.seen.indptr).max(initial=0)))
+    items = scorer.shortlist(items, k + int(np.diff(users.hidden.indptr).max(initial=0)))
     fused = _fuses(scorer, users, len(items), scores.shape[1])
     for start in range(0, len(items), ITEM_BLOCK):
         block = items[start : start + ITEM_BLOCK]

@@ -63,7 +63,8 @@ def compare(ours: Result, rivals: Mapping[str, Result], settings: Mapping[str, S
         )
         for (name, rival), x in zip(rivals.items(), theirs, strict=True)
     }
-    words = in_words(ours.scores, rivals[best].scores, baselines[best]["gain"], f"the best baseline, {best}")
+    rival = f"the best baseline, {best}" if len(rivals) > 1 else best
+    words = in_words(ours.scores, rivals[best].scores, baselines[best]["gain"], rival)
     return Comparison(
         users=len(ours.per_user), interval=interval(mine, names), baselines=baselines, best=best, verdict=words
     )

@@ -14,15 +14,17 @@ _LISTS_DEEP = 4  # a user's candidates are each scorer's best this many times k
 _ROUNDS = 2
 # A term's spread among the candidates, relative to that of the rest of the blend.
 _SHARES = {
+    "own": [2 ** (n / 2) for n in range(-6, 11)],
     "neighbours": [2 ** (n / 2) for n in range(-6, 11)],
     "trend": [2 ** (n / 2) for n in range(-8, 5)],
+    "profile": [2 ** (n / 2) for n in range(-8, 3)],
     "popularity": [sign * 2 ** (n / 2) for sign, ns in ((-1, range(0, -8, -1)), (1, range(-7, 1))) for n in ns],
 }
 
 
 def _candidates(scorers: Mapping[str, Scorer], users: Users, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """[users, candidates] items, with -1 for a repeat or a seen one, and each scorer's scores of them."""
-    items, device = np.arange(users.seen.shape[1]), users.vectors.device
+    """[users, candidates] items, with -1 for a repeat or a hidden one, and each scorer's scores of them."""
+    items, device = np.arange(users.hidden.shape[1]), users.vectors.device
     ready, pieces = [scorer.against(items) for scorer in scorers.values()], []
     step = max(16, SCORES_AT_A_TIME[device.type] // len(items) // 2)
     for start in range(0, len(users), step):
@@ -30,7 +32,7 @@ def _candidates(scorers: Mapping[str, Scorer], users: Users, k: int) -> tuple[to
         scores = some.vectors.new_zeros(len(ready), len(some), len(items))
         for add, out in zip(ready, scores, strict=True):
             add(some, out, 1.0)
-        rows, columns = (torch.from_numpy(x).long().to(device) for x in some.seen.nonzero())
+        rows, columns = (torch.from_numpy(x).long().to(device) for x in some.hidden.nonzero())
         scores[:, rows, columns] = -torch.inf
         found = (
             torch.cat(scores.topk(min(_LISTS_DEEP * k, len(items)), sorted=False).indices.unbind(), 1).sort(1).values
@@ -47,7 +49,7 @@ def choose_weights(
 ) -> dict[str, float]:
     """By the name of its `blend.*` setting, a weight for each scorer that `fixed` has none for."""
     evaluator = judge.evaluator
-    items, stacked = _candidates(scorers, Users(vectors, evaluator.seen), judge.k)
+    items, stacked = _candidates(scorers, evaluator.with_vectors(vectors), judge.k)
     scores, usable = dict(zip(scorers, stacked, strict=True)), items >= 0
     hit, relevant = (
         metrics.hits(items, evaluator.truth),

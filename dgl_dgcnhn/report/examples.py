@@ -34,7 +34,7 @@ def examples(run: FinishedRun) -> list[Example]:
     def text(ntype: str, some: np.ndarray) -> list[str]:
         return served.ids[ntype].take(some).cast(pa.large_string()).to_pylist()
 
-    histories = np.split(users.seen.indices, users.seen.indptr[1:-1])
+    histories = np.split(users.history.matrix.indices, users.history.matrix.indptr[1:-1])
     return [
         Example(user, len(history), text("item", rng.permutation(history)[:_SHOWN]), text("item", listed[listed >= 0]))
         for user, history, listed in zip(text("user", numbers), histories, lists, strict=True)

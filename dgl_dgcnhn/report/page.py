@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from dgl_dgcnhn.data.titles import read_titles
+from dgl_dgcnhn.data.catalogue import read_titles
 from dgl_dgcnhn.report import charts
 from dgl_dgcnhn.report.examples import examples
 from dgl_dgcnhn.store import files

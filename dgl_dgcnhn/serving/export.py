@@ -2,11 +2,14 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
+from dgl_dgcnhn.ranking.history import by_age_and_strength, by_habit
 from dgl_dgcnhn.serving.served import Served
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.dataset import NODE_TYPES
@@ -16,7 +19,6 @@ from dgl_dgcnhn.store.export import (
     BlendInfo,
     neighbours_schema,
     vectors_file,
-    vectors_schema,
 )
 from dgl_dgcnhn.store.file_set import staged_set
 from dgl_dgcnhn.store.locks import locked_folder
@@ -24,24 +26,48 @@ from dgl_dgcnhn.store.locks import locked_folder
 _VALUES_AT_A_TIME = 2**22
 
 
+def _of_users(served: Served, numbers: np.ndarray) -> dict[str, Any]:
+    stored, blend = served.run.model.users, served.run.config.blend
+    columns = {"embedding": stored.embedding.take(numbers), "base_embedding": stored.weight.take(numbers)}
+    if served.run.config.is_plain:
+        return columns
+    history = served.history(numbers)
+    lists = {
+        "seen": served.ids["item"].take(history.matrix.indices),
+        "seen_weight": by_age_and_strength(blend, history).data,
+        "seen_score": by_habit(blend, history).data * np.float32(blend.own_weight),
+    }
+    columns |= {name: pa.ListArray.from_arrays(history.matrix.indptr, values) for name, values in lists.items()}
+    return columns | {"cold": served.degree(numbers) == 0}
+
+
+def _of_items(served: Served, numbers: np.ndarray) -> dict[str, Any]:
+    blend, facts, stored = served.run.config.blend, served.facts, numbers[numbers < len(served.stored_items)]
+    base = np.pad(served.run.model.items.weight.take(stored), ((0, len(numbers) - len(stored)), (0, 0)))
+    columns = {"embedding": served.item_vectors[torch.from_numpy(numbers)].cpu().numpy(), "base_embedding": base}
+    if not served.run.config.is_plain:
+        columns |= {"bias": facts.bias(blend)[numbers], "cold_score": facts.cold_scores(blend)[numbers]}
+    if facts.features is not None:
+        rows = facts.features[numbers]
+        columns |= {"source": served.sources(numbers), "profile_weight": facts.profile_weights(blend)[numbers]}
+        for name, values in (("tokens", rows.indices.astype(np.int32)), ("token_values", rows.data)):
+            columns[name] = pa.ListArray.from_arrays(rows.indptr, values)
+    return columns
+
+
 def _write_vectors(served: Served, ntype: str, path: Path) -> None:
-    blend, dim = served.run.config.blend, served.run.config.model.dim
-    ids, stored, step = served.ids[ntype], served.run.model.nodes(ntype), max(1, _VALUES_AT_A_TIME // dim)
-    if not blend.is_plain and ntype == "user":  # their items are values too
-        step = max(1, _VALUES_AT_A_TIME // (dim + served.run.summary["interactions"] // len(ids)))
-    schema = vectors_schema(ntype, {t: known.type for t, known in served.ids.items()}, dim, not blend.is_plain)
-    with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
+    ids, dim, of_nodes = served.ids[ntype], served.run.config.model.dim, _of_users if ntype == "user" else _of_items
+
+    def table(numbers: np.ndarray) -> pa.Table:
+        columns = {"id": ids.take(numbers)} | of_nodes(served, numbers)
+        for name in ("embedding", "base_embedding"):
+            columns[name] = pa.FixedSizeListArray.from_arrays(columns[name].ravel(), dim)
+        return pa.table(columns, metadata=files.VERSION_TAG)
+
+    step = max(1, _VALUES_AT_A_TIME // (dim + served.run.summary["interactions"] // len(served.ids["user"])))
+    with pq.ParquetWriter(path, table(np.arange(1)).schema, use_dictionary=False) as writer:
         for start in range(0, len(ids), step):
-            numbers = np.arange(start, min(start + step, len(ids)))
-            rows = (column.take(numbers).ravel() for column in (stored.embedding, stored.weight))
-            columns = [ids[start : start + step], *(pa.FixedSizeListArray.from_arrays(values, dim) for values in rows)]
-            if not blend.is_plain and ntype == "user":
-                seen = served.seen(numbers)
-                items = pa.ListArray.from_arrays(seen.indptr.astype(np.int32), served.ids["item"].take(seen.indices))
-                columns += [items, served.degree(numbers) == 0]
-            elif not blend.is_plain:
-                columns += [served.facts.bias(blend)[numbers], served.facts.cold_scores(blend)[numbers]]
-            writer.write_table(pa.table(columns, schema=schema))
+            writer.write_table(table(np.arange(start, min(start + step, len(ids)))))
 
 
 def _write_neighbours(served: Served, path: Path) -> None:
@@ -59,11 +85,11 @@ def export(served: Served, out: Path, force: bool) -> None:
     writers = {vectors_file(ntype): partial(_write_vectors, served, ntype) for ntype in NODE_TYPES}
     of_a_blend = {
         NEIGHBOURS_FILE: partial(_write_neighbours, served),
-        BLEND_FILE: partial(files.write_record, record=BlendInfo(blend.embeddings)),
+        BLEND_FILE: partial(files.write_record, record=BlendInfo(blend.embeddings, blend.repeats)),
     }
     with locked_folder(out):
         for name in (names := [*writers, *of_a_blend]):
             files.refuse_to_overwrite(out / name, force)
         with staged_set(out, names) as staging:
-            for name, write in (writers if blend.is_plain else writers | of_a_blend).items():
+            for name, write in (writers if served.run.config.is_plain else writers | of_a_blend).items():
                 write(staging / name)

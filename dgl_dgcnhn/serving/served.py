@@ -1,5 +1,6 @@
 """A finished run's users, items and ranker, under global ids."""
 
+import logging
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -9,15 +10,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 
+from dgl_dgcnhn.data.catalogue import read_catalogue
+from dgl_dgcnhn.data.features import encode
+from dgl_dgcnhn.data.ids import joined
 from dgl_dgcnhn.data.values import FLOAT_ID
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.ranking.blend import ItemFacts
+from dgl_dgcnhn.ranking.content import predicted
 from dgl_dgcnhn.ranking.scorers import DotProduct, Users
 from dgl_dgcnhn.ranking.topk import Ranker
 from dgl_dgcnhn.store.dataset import NODE_TYPES
+from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
+
+log = logging.getLogger(__name__)
 
 Ids = Iterable[Any] | str | int
 
@@ -41,6 +49,26 @@ class Served:
     def __init__(self, run: FinishedRun, device: torch.device) -> None:
         self.run, self.device = run, device
         self.ids = {ntype: run.ids(ntype) for ntype in NODE_TYPES}
+        self.stored_items = np.arange(len(self.ids["item"]))
+        self._added: list[csr_array] = []  # the features of the items past those
+
+    def with_items(self, source: Any) -> "Served":
+        """With the items of that table that it doesn't have yet."""
+        if (vocabulary := self.run.model.vocabulary) is None:
+            raise UserError(f"{self.run.path} has no features to score new items by. Train with data.item_features.")
+        catalogue = read_catalogue(source, self.run.config.data, self.ids["item"])
+        described = catalogue.ids.unique()
+        added = described.filter(self.numbers("item", described) < 0)
+        if len(added) < len(described):
+            log.warning(
+                f"Warning: {len(described) - len(added):,} of the new items are in the run, and stay as they are."
+            )
+        if not len(added):
+            return self
+        numbers, wider = pc.index_in(catalogue.ids, added).fill_null(-1).to_numpy(), Served(self.run, self.device)
+        wider.ids["item"] = joined(self.ids["item"], added)
+        wider._added = [*self._added, encode(catalogue, numbers, len(added), vocabulary)]
+        return wider
 
     @cached_property
     def all_items(self) -> np.ndarray:
@@ -48,14 +76,20 @@ class Served:
 
     @cached_property
     def item_vectors(self) -> torch.Tensor:
-        return torch.from_numpy(self.run.model.items.embedding.take(self.all_items)).to(self.device)
+        vectors = torch.from_numpy(self.run.model.items.embedding.take(self.stored_items))
+        added = [predicted(rows, self.run.model.feature_map()) for rows in self._added]
+        return (torch.cat([vectors, *added]) if added else vectors).to(self.device)
 
     @cached_property
     def facts(self) -> ItemFacts:
-        stored, items = self.run.model.items, self.all_items
-        recent = stored.recent.take(items) if stored.recent.exists() else None
-        neighbours = stored.neighbours.take_sparse(items, len(items)) if stored.neighbours.exists() else None
-        return ItemFacts(stored.degree.take(items), recent, neighbours)
+        model, items, total = self.run.model, self.stored_items, len(self.all_items)
+        stored, added, neighbours, features = model.items, (0, total - len(items)), None, None
+        recent = np.pad(stored.recent.take(items), added) if stored.recent.exists() else None
+        if stored.neighbours.exists():
+            (neighbours := stored.neighbours.take_sparse(items, total)).resize(total, total)
+        if model.vocabulary:
+            features = vstack([stored.features.take_sparse(items, model.vocabulary.size), *self._added], format="csr")
+        return ItemFacts(np.pad(stored.degree.take(items), added), recent, neighbours, features)
 
     @cached_property
     def ranker(self) -> Ranker:
@@ -84,15 +118,17 @@ class Served:
             numbers = self.numbers(ntype, text := _as_text(whole.get(at, value) for at, value in enumerate(values)))
         return text, numbers
 
+    def sources(self, items: np.ndarray) -> pa.Array:
+        """What each item's vector comes from."""
+        return pc.if_else(pa.array(self.facts.new[items]), "features", "model")
+
     def degree(self, users: np.ndarray) -> np.ndarray:
         return self.run.model.users.degree.take(users.clip(min=0)) * (users >= 0)
 
-    def seen(self, users: np.ndarray) -> csr_array:
-        stored = self.run.model.users.seen.take_sparse(users.clip(min=0), len(self.all_items))
-        seen = stored.multiply((users >= 0)[:, None]).tocsr()
-        seen.eliminate_zeros()
-        return seen
+    def history(self, users: np.ndarray) -> Pairs:
+        stored = self.run.model.users.seen.take_pairs(users.clip(min=0), len(self.all_items))
+        return stored if np.all(users >= 0) else stored.where(users[stored.users] >= 0)
 
-    def users(self, numbers: np.ndarray) -> Users:
-        vectors = self.run.model.users.embedding.take(numbers.clip(min=0))
-        return Users(torch.from_numpy(vectors).to(self.device), self.seen(numbers))
+    def users(self, numbers: np.ndarray, new_only: bool = False) -> Users:
+        vectors = torch.from_numpy(self.run.model.users.embedding.take(numbers.clip(min=0))).to(self.device)
+        return Users.of(vectors, self.history(numbers), self.run.config.blend.repeats and not new_only)

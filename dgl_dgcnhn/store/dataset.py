@@ -1,6 +1,7 @@
 """What both parts and runs record of their data: its summary and its raw ids."""
 
 from pathlib import Path
+from typing import NotRequired
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,6 +26,9 @@ class Summary(TypedDict):
     splits: SplitSizes
     unseen_in_training: dict[str, int]
     degrees: dict[str, dict[str, int]]
+    repeat_share: NotRequired[float]  # of the events, those of a pair that had one before. Not in version 1
+    events: NotRequired[dict[str, int]]  # by split, under blend.repeats
+    item_features: NotRequired[dict[str, int]]  # how the features' items meet the log's
 
 
 def ids_file(folder: Path, ntype: str) -> Path:

@@ -13,20 +13,11 @@ BLEND_FILE, NEIGHBOURS_FILE = "blend.json", "neighbours.parquet"
 @dataclass(frozen=True)
 class BlendInfo:
     embeddings: float  # the weight of the dot product
+    repeats: bool  # whether a list may hold what its user has seen
 
 
 def vectors_file(ntype: str) -> str:
     return f"{ntype}s.parquet"
-
-
-def vectors_schema(ntype: str, id_types: dict[str, pa.DataType], dim: int, blended: bool) -> pa.Schema:
-    vector = pa.list_(pa.float32(), dim)
-    fields = {"id": id_types[ntype], "embedding": vector, "base_embedding": vector}
-    if blended and ntype == "user":
-        fields |= {"seen": pa.list_(id_types["item"]), "cold": pa.bool_()}
-    elif blended:
-        fields |= {"bias": pa.float32(), "cold_score": pa.float32()}
-    return pa.schema(fields, metadata=VERSION_TAG)
 
 
 def neighbours_schema(id_type: pa.DataType) -> pa.Schema:

@@ -12,9 +12,11 @@ import numpy as np
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import Rows
+from dgl_dgcnhn.store.features import read_vocabulary
 from dgl_dgcnhn.store.rows import Column, RankFiles, dense_name
 
 INFO_FILE = "model.json"
+FEATURE_MAP = "feature_map"  # the group of the regression from features to vectors
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class NodeRows(Weight[Rows]):
 
 @dataclass(frozen=True)
 class UserRows(NodeRows[Rows]):
-    seen: Rows  # what its lists leave out
+    seen: Rows  # its history, with the marks that the log had
     learned: Rows  # what this model trained on, or one that it started from. Not in version 1
 
 
@@ -47,6 +49,7 @@ class UserRows(NodeRows[Rows]):
 class ItemRows(NodeRows[Rows]):
     recent: Rows  # its recent count, if the data had times
     neighbours: Rows  # its weights toward other items, if the blend has them
+    features: Rows  # its tf-idf row, if the data had features
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class StoredModel:
         self._rows = RankFiles(folder, self.ranks)
         stems = map(layer_stem, range(1, self.config.model.layers))
         self._layers = [files.read_now(partial(RankFiles, folder, self.ranks, stem)) for stem in stems]
+        self.vocabulary = read_vocabulary(folder) if self.config.data.item_features else None
 
     @property
     def users(self) -> UserRows[Column]:
@@ -88,6 +92,9 @@ class StoredModel:
     def dense_weight(self, number: int) -> np.ndarray | None:
         column = self._rows.record(dense_name(number), Weight).weight
         return column.whole() if column.exists() else None
+
+    def feature_map(self) -> np.ndarray:
+        return self._rows.record(FEATURE_MAP, Weight).weight.whole()
 
     def user_metric(self, name: str) -> Column:
         """Each user's own test result, such as recall@20; NaN for a user without test items."""

@@ -1,6 +1,6 @@
 """What a part holds, and its files."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, checksum, write_arrays
 from dgl_dgcnhn.store.dataset import NODE_TYPES, Summary
+from dgl_dgcnhn.store.features import Features, read_features
+from dgl_dgcnhn.store.pairs import STORED_MARKS, Marks, Pairs
 
 MANIFEST_FILE = "parts.json"
 _LOOKUP_FILE = "lookup.arrow"
-_AGES = "train.ages"
 
 
 class Sizes(TypedDict):
@@ -57,14 +58,6 @@ class Nodes:
 
 
 @dataclass(frozen=True)
-class HeldOut:
-    """The global item ids of each owned user."""
-
-    indptr: np.ndarray
-    indices: np.ndarray
-
-
-@dataclass(frozen=True)
 class Lookup:
     """The same in every part: four bytes a node, which let a rank draw and address nodes that it doesn't hold."""
 
@@ -78,18 +71,20 @@ class Lookup:
 @dataclass(frozen=True)
 class Part:
     nodes: dict[str, Nodes]
-    held_out: dict[str, HeldOut]
+    held_out: dict[str, Pairs]  # owned users x all items
     lookup: Lookup
-    ages: np.ndarray | None = None  # of the users' in-edges, if the times were read: see `Dataset.ages`
+    marks: Marks = field(default_factory=dict)  # of the users' in-edges
+    features: Features | None = None  # of all items
 
     @property
     def shape(self) -> tuple[int, int]:
         """Of the whole graph's users x items."""
         return self.nodes["user"].total, self.nodes["item"].total
 
-    def train_items(self) -> np.ndarray:
-        """Global item ids, sorted within each user, under `nodes["user"].indptr`."""
-        return self.nodes["item"].ids[self.nodes["user"].indices]
+    def train_pairs(self) -> Pairs:
+        """Owned users x all items."""
+        users, items = self.nodes["user"], self.nodes["item"]
+        return Pairs.of_rows(users.indptr, items.ids[users.indices], items.total, self.marks)
 
     def piece(self, rows: dict[str, slice]) -> "Part":
         """As if it owned only those of its nodes, to rank and store them. Positions mean nothing in it."""
@@ -107,9 +102,9 @@ class Part:
             indices = (indices - rows[other].start) % len(self.nodes[other].ids)
             ids, degree = np.roll(nodes.ids, -first), np.roll(nodes.degree, -first)
             pieces[ntype] = replace(nodes, ids=ids, degree=degree, indptr=indptr, indices=indices)
-        held_out = {split: HeldOut(*cut(x.indptr, x.indices, "user")) for split, x in self.held_out.items()}
-        ages = None if self.ages is None else cut(self.nodes["user"].indptr, self.ages, "user")[1]
-        return Part(pieces, held_out, self.lookup, ages)
+        held_out = {split: pairs[rows["user"]] for split, pairs in self.held_out.items()}
+        marks = {name: cut(self.nodes["user"].indptr, values, "user")[1] for name, values in self.marks.items()}
+        return replace(self, nodes=pieces, held_out=held_out, marks=marks)
 
     def sizes(self) -> Sizes:
         user, item = self.nodes["user"], self.nodes["item"]
@@ -134,6 +129,7 @@ class Manifest:
     method: str
     parts: list[Sizes]
     checksums: list[int]  # of each part's ids, then of the lookup: they tie the files to this partitioning
+    repeats: bool | None = None  # the blend.repeats of the splits. Not in version 1, which has no counts either
 
 
 def holds_parts(data: Any) -> bool:
@@ -159,21 +155,32 @@ def _part_file(folder: Path, index: int) -> Path:
 
 
 def write_part(folder: Path, index: int, part: Part) -> None:
-    groups: dict[str, Any] = {**part.nodes, **part.held_out}
-    arrays = {f"{group}.{name}": array for group, record in groups.items() for name, array in vars(record).items()}
-    write_arrays(_part_file(folder, index), arrays | ({} if part.ages is None else {_AGES: part.ages}))
+    groups: dict[str, Marks] = {ntype: vars(nodes) for ntype, nodes in part.nodes.items()}
+    groups["train"] = part.marks
+    for split, pairs in part.held_out.items():
+        groups[split] = {"indptr": pairs.matrix.indptr, "indices": pairs.matrix.indices, **pairs.marks}
+    arrays = {f"{group}.{name}": array for group, named in groups.items() for name, array in named.items()}
+    write_arrays(_part_file(folder, index), arrays)
 
 
 def read_part(folder: Path, index: int, manifest: Manifest) -> Part:
     def load(kind: Any, file: ArrayFile, prefix: str) -> Any:
-        return kind(*(file[prefix + field.name].copy() for field in fields(kind)))
+        return kind(*(file[prefix + each.name].copy() for each in fields(kind)))
+
+    def marks(split: str) -> Marks:
+        return {name: file[f"{split}.{name}"].copy() for name in STORED_MARKS if f"{split}.{name}" in file}
+
+    def held_out(split: str) -> Pairs:
+        indptr, indices = (file[f"{split}.{name}"].copy() for name in ("indptr", "indices"))
+        return Pairs.of_rows(indptr, indices, manifest.summary["items"], marks(split))
 
     file = ArrayFile(_part_file(folder, index))
     part = Part(
         {ntype: load(Nodes, file, f"{ntype}.") for ntype in NODE_TYPES},
-        {split: load(HeldOut, file, f"{split}.") for split in ("valid", "test")},
+        {split: held_out(split) for split in ("valid", "test")},
         load(Lookup, ArrayFile(folder / _LOOKUP_FILE), ""),
-        file[_AGES].copy() if _AGES in file else None,
+        marks("train"),
+        read_features(folder) if manifest.data.get("item_features") else None,
     )
     found = [part.sizes(), part.checksum(), part.lookup.checksum()]
     if found != [manifest.parts[index], manifest.checksums[index], manifest.checksums[-1]]:

@@ -13,6 +13,7 @@ from scipy.sparse import csr_array, vstack
 
 from dgl_dgcnhn.store.arrays import ArrayFile
 from dgl_dgcnhn.store.files import DamagedFile, Record
+from dgl_dgcnhn.store.pairs import STORED_MARKS, Pairs
 
 Arrays = dict[str, np.ndarray]
 
@@ -30,10 +31,13 @@ def dense_name(number: int) -> str:
 
 
 def as_arrays(group: str, record: Any, ids: np.ndarray | None = None) -> Arrays:
-    """`record` is a dataclass or a dict of arrays or CSR matrices, with a row for each of `ids`."""
+    """`record` is a dataclass or a dict of arrays, CSR matrices or `Pairs`, with a row for each of `ids`."""
     arrays = {} if ids is None else {f"{group}.ids": ids}
     for field, value in (record if isinstance(record, dict) else vars(record)).items():
         name = f"{group}.{field}"
+        if isinstance(value, Pairs):
+            arrays |= {f"{name}_{mark}": values for mark, values in value.marks.items()}
+            value = value.matrix
         if isinstance(value, csr_array):
             arrays |= {f"{name}_indptr": value.indptr.astype(np.int64), f"{name}_items": value.indices.astype(np.int32)}
             if value.dtype != bool:
@@ -98,11 +102,12 @@ class Column:
                 out[mine[block]] = file[self._name][wanted][rows[block]]
         return out
 
-    def take_sparse(self, ids: np.ndarray, items: int) -> csr_array:
+    def take_sparse(self, ids: np.ndarray, items: int, values_of: str = "values") -> csr_array:
         """ids x items, of a field that was written as a CSR matrix."""
+        valued = f"{self._name}_{values_of}"
         pieces, places = [csr_array((0, items), dtype=bool)], [np.empty(0, np.int64)]
         for file, mine, rows in self.source.locate(self.group, ids):
-            indptr, indices, valued = file[f"{self._name}_indptr"], file[f"{self._name}_items"], f"{self._name}_values"
+            indptr, indices = file[f"{self._name}_indptr"], file[f"{self._name}_items"]
             counts = indptr[rows + 1] - indptr[rows]
             ends = np.cumsum(counts)
             entries = np.repeat(indptr[rows] - ends + counts, counts) + np.arange(ends[-1])
@@ -110,3 +115,8 @@ class Column:
             pieces.append(csr_array((values, indices[entries], np.concatenate([[0], ends])), shape=(len(rows), items)))
             places.append(mine)
         return vstack(pieces, format="csr")[np.argsort(np.concatenate(places))]
+
+    def take_pairs(self, ids: np.ndarray, items: int) -> Pairs:
+        stored = (mark for mark in STORED_MARKS if f"{self._name}_{mark}" in self.source.files[0])
+        marks = {mark: self.take_sparse(ids, items, mark).data.astype(np.float32) for mark in stored}
+        return Pairs(self.take_sparse(ids, items), marks)

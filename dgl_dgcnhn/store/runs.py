@@ -66,6 +66,13 @@ class Comparison(TypedDict):
     verdict: str
 
 
+class NewItems(Comparison):
+    """Of items that a training was denied whole, ranked among themselves from their features."""
+
+    items: int
+    test: Scores
+
+
 class Tested(TypedDict):
     """Empty without test data."""
 
@@ -73,6 +80,8 @@ class Tested(TypedDict):
     popular: Scores
     by_degree: dict[str, dict[str, int | float]]
     comparison: NotRequired[Comparison]
+    by_kind: NotRequired[dict[str, dict[str, int | float]]]  # under blend.repeats: for new and for repeated pairs
+    new_items: NotRequired[NewItems]
 
 
 class Metrics(Tested):

@@ -9,7 +9,7 @@ import numpy as np
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
-from dgl_dgcnhn.store.runs import Job, RunFolder, Scores, Tested
+from dgl_dgcnhn.store.runs import Job, NewItems, RunFolder, Scores, Tested
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,7 @@ class Plan:
     winner: int | None = None  # the trial whose embeddings are stored
     served_baseline: str | None = None
     chosen: Settings | None = None
+    new_items: NewItems | None = None
     tested: Tested | None = None
 
 

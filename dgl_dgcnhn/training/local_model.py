@@ -2,6 +2,7 @@
 
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 
 from dgl_dgcnhn.config import Config
@@ -14,8 +15,9 @@ from dgl_dgcnhn.model.recompute import RecomputingNetwork
 from dgl_dgcnhn.parallel import mode_for
 from dgl_dgcnhn.parallel.grid import ALONE, Grid, Layout
 from dgl_dgcnhn.ranking.blend import ItemFacts
+from dgl_dgcnhn.ranking.content import feature_map, with_features
 from dgl_dgcnhn.ranking.evaluation import Evaluator, Outcome
-from dgl_dgcnhn.ranking.owned import item_facts, rows_from_owners
+from dgl_dgcnhn.ranking.owned import item_degrees, item_facts, rows_from_owners
 from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.store.parts import Part
 from dgl_dgcnhn.store.rows import dense_name
@@ -41,6 +43,7 @@ class LocalModel:
         self.network = (RecomputingNetwork if config.runtime.recompute else Network)(config).to(world.device)
         self.dense: Weights = {dense_name(number): weight for number, weight in enumerate(self.network.parameters())}
         self.parameters: Weights = {**self.mode.tables.weight, **self.dense}
+        self.feature_map: np.ndarray | None = None  # of the vectors that were finished last
 
     def stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """A collective: what this rank stores of a parameter, or of a tensor laid out like it."""
@@ -67,6 +70,13 @@ class LocalModel:
         final = {ntype: self.columns.to_rows(rows) for ntype, rows in final.items()}
         if not all(self.world.gather(all(bool(squared_norms(rows).isfinite().all()) for rows in final.values()))):
             raise Diverged("The scores are not finite")
+        if self.piece.features:
+            items, rows, blend = self.piece.nodes["item"], self.piece.features.rows, self.config.blend
+            vectors_of = partial(rows_from_owners, items, final["item"], self.world)
+            self.feature_map = feature_map(rows, item_degrees(self.piece, self.world), vectors_of, blend.feature_ridge)
+            final["item"] = with_features(
+                final["item"], rows[items.owned_ids], items.owned_degree, self.feature_map, blend.feature_prior
+            )
         return final
 
     @torch.no_grad()

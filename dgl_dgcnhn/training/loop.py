@@ -29,7 +29,12 @@ class Loop:
         self.model, self.world, self.config = trainer.model, trainer.model.world, trainer.model.config
         settings = self.config.eval
         self.validator = evaluator_of(
-            self.model.piece, "valid", [settings.monitor_k], self.world, settings.validation_users
+            self.model.piece,
+            "valid",
+            [settings.monitor_k],
+            self.world,
+            self.config.blend.repeats,
+            settings.validation_users,
         )
         self.progress = Progress()
         self.best: Weights | None = None

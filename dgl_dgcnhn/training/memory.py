@@ -14,6 +14,7 @@ from dgl_dgcnhn.parallel import mode_for
 from dgl_dgcnhn.parallel.grid import Layout, Share
 from dgl_dgcnhn.ranking.topk import SCORES_AT_A_TIME
 from dgl_dgcnhn.training.replay import replays_steps
+from dgl_dgcnhn.training.sampler import COPIES
 
 GIB = 2**30
 _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
@@ -73,6 +74,8 @@ def estimate(share: Share, device: torch.device) -> int:
     held_out = 8 * share.of_users * (splits["valid"] + splits["test"])
     if config.train.user_power:
         graph += 4 * summary["users"] * (splits["train"] / summary["users"]) ** config.train.user_power
+    if config.train.strength:
+        graph += 4 * COPIES * share.of_users * splits["train"]
     if config.blend.neighbours and device.type == "cpu":  # every rank holds all the weights, and once all the pairs
         graph += 16 * (splits["train"] + summary["items"] * min(config.blend.count, summary["items"]))
     state = row * (mode.state_rows(share) + owned * (splits["valid"] > 0))  # with the best weights so far

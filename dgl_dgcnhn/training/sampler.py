@@ -1,5 +1,7 @@
 """The batch of a step: a pure function of the seed and the step, of which each rank gets its own users' slots."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -10,7 +12,11 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.relation import Adjacency
 from dgl_dgcnhn.kernels.interface import kernels_for
 from dgl_dgcnhn.model.losses import Batch
+from dgl_dgcnhn.ranking.history import strengths
+from dgl_dgcnhn.ranking.owned import item_degrees
 from dgl_dgcnhn.store.parts import Part
+
+COPIES = 4  # of an item of its user's mean strength, in the list from which positives are drawn
 
 
 def check_drawable(part: Part) -> None:
@@ -19,7 +25,10 @@ def check_drawable(part: Part) -> None:
 
 
 class Sampler:
-    """A slot draws a user, then one of its items, then negatives uniformly from the other items."""
+    """A slot draws a user, then one of its items, then negatives uniformly from the other items.
+
+    Where there are features, an item without interactions is no negative, or a long catalogue would crowd out the rest.
+    """
 
     def __init__(self, part: Part, config: Config, world: World) -> None:
         check_drawable(part)
@@ -28,9 +37,20 @@ class Sampler:
         if config.train.user_power:  # a uniform draw from a list in which a user stands that many times
             degree = world.concatenate(users.owned_degree)[drawable]
             drawable = np.repeat(drawable, np.rint(degree**config.train.user_power).astype(np.int32))
-        arrays = users.indptr, part.train_items(), drawable, part.lookup.item_position
-        indptr, liked, self.drawable, self.item_position = (torch.from_numpy(a).to(world.device) for a in arrays)
-        self.liked, self.first = Adjacency(indptr, liked), int(users.offsets[world.rank])
+        pairs, position = part.train_pairs(), part.lookup.item_position
+        liked = pairs.matrix.indices.astype(np.int32, copy=False)
+        if part.features:
+            trained = item_degrees(part, world) > 0
+            liked, position = (np.cumsum(trained, dtype=np.int32) - 1)[liked], position[trained]
+
+        put = partial(torch.as_tensor, device=world.device)
+        self.drawable, self.item_position = put(drawable), put(position)
+        self.liked, self.first = Adjacency(put(users.indptr), put(liked)), int(users.offsets[world.rank])
+        self.by_strength = None
+        if config.train.strength:  # likewise
+            copies = np.rint(COPIES * strengths(pairs) ** config.train.strength).clip(min=1).astype(np.int64)
+            indptr = np.concatenate([[0], np.cumsum(copies)])[users.indptr]
+            self.by_strength = Adjacency(put(indptr), put(np.repeat(liked, copies)))
         self.slots = torch.arange(config.train.batch_size, device=world.device)
         self.user_key, self.item_key = (stream_key(config.train.seed, s) for s in (Stream.USERS, Stream.ITEMS))
         self.negatives = config.negatives
@@ -49,4 +69,8 @@ class Sampler:
         items = self.kernels.draw_items(
             self.item_key, step, slots, users, self.liked, self.item_position, self.negatives
         )
+        if self.by_strength is not None:
+            items[:, :1] = self.kernels.draw_items(
+                self.item_key, step, slots, users, self.by_strength, self.item_position, 0
+            )
         return Batch(users, items)

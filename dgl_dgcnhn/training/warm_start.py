@@ -12,9 +12,9 @@ from scipy.sparse import csr_array
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.ranking.owned import LEAKED, held_out
+from dgl_dgcnhn.ranking.owned import LEAKED
 from dgl_dgcnhn.store.dataset import NODE_TYPES
-from dgl_dgcnhn.store.parts import HeldOut, Part
+from dgl_dgcnhn.store.parts import Part
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.training.local_model import LocalModel
@@ -56,7 +56,7 @@ class WarmStart:
 
     def inherited(self, part: Part, fingerprint: str) -> np.ndarray:
         """[pairs, 2] global ids: the owned users' held-out pairs that the earlier run has learned."""
-        rows, items = (held_out(part, "valid") + held_out(part, "test")).nonzero()
+        rows, items = (part.held_out["valid"].matrix + part.held_out["test"].matrix).nonzero()
         pairs = np.stack([part.nodes["user"].ids[rows], items], 1).astype(np.int32)
         old_users, old_items = self._old_number["user"][pairs[:, 0]], self._old_number["item"][pairs[:, 1]]
         both, stored = np.flatnonzero((old_users >= 0) & (old_items >= 0)), self._earlier.model.users
@@ -72,15 +72,16 @@ def without_leaks(part: Part, inherited: np.ndarray, world: World) -> Part:
     """A collective. The pairs leave validation and test, and count as seen, so they neither score nor crowd a list."""
     users, items = part.nodes["user"], part.nodes["item"].total
     leaked = csr_array((np.ones(len(inherited), bool), inherited.T), shape=(users.total, items))[users.owned_ids]
-    matrices = {LEAKED: leaked}
+    held_out, learned = {}, []
     for split, name in (("valid", "validation"), ("test", "test")):
-        before = held_out(part, split)
-        matrices[split] = before > leaked
-        total, left = np.sum(world.gather((before.nnz, matrices[split].nnz)), 0)
+        before = part.held_out[split]
+        held_out[split] = before.where(~(known := before.among(leaked)))
+        learned.append(before.where(known))
+        total, left = np.sum(world.gather((before.matrix.nnz, held_out[split].matrix.nnz)), 0)
         if left < total:
             rest = "" if left else f" None is left, so there are no {name} metrics."
             log.warning(
                 f"Warning: the run of --init-from trained on {total - left:,} of the {total:,} {name} pairs. "
                 f"They are left out of the metrics and the lists.{rest}"
             )
-    return replace(part, held_out={name: HeldOut(m.indptr, m.indices) for name, m in matrices.items()})
+    return replace(part, held_out=held_out | {LEAKED: learned[0] + learned[1]})

@@ -43,7 +43,9 @@ def test_a_written_split_reads_back_and_gives_the_runs_own_test_figures(cli, eve
 def test_a_split_by_time_keeps_its_times(cli, timed_events, tmp_path):
     cli("split", timed_events, "--out", tmp_path, "--set", "data.split=time")
     written, original = (read_dataset(path, DataConfig(split="time")) for path in (tmp_path, timed_events))
-    assert written.fingerprint() == original.fingerprint() and np.array_equal(written.ages(), original.ages())
+    assert written.fingerprint() == original.fingerprint() and np.array_equal(
+        written.aged().marks["ages"], original.aged().marks["ages"]
+    )
 
 
 def test_integer_ids_match_their_text(tmp_path):

@@ -6,7 +6,7 @@ from kernel_checks import network_errors, training_errors
 from scipy.sparse import csr_array
 from support import HELD, TESTS, awkward_matrix, needs_gpu, needs_interpreter, pass_interpreted, trainer_of
 
-from dgl_dgcnhn.kernels.interface import ItemBlock
+from dgl_dgcnhn.kernels.interface import ItemBlock, UserBlock
 
 triton = pytest.importorskip("triton")
 
@@ -43,9 +43,9 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
     network_errors({"layers": 1}, in_halves=True)
     trainer._sampler.kernels = cuda
     trainer._sampler.draw(torch.tensor(0))
-    block = ItemBlock(torch.zeros(1, dtype=torch.int32), torch.ones(1, 64), 1, None, torch.ones(1))
+    block = ItemBlock(torch.zeros(1, dtype=torch.int32), torch.ones(1, 64), 1, one := csr_array([[1.0]]), torch.ones(1))
     cuda.merge_best(
-        torch.ones(1, 64), csr_array([[True]]), block, torch.zeros(1, 20, dtype=torch.int32), torch.ones(1, 20)
+        UserBlock(torch.ones(1, 64), one, one), block, torch.zeros(1, 20, dtype=torch.int32), torch.ones(1, 20)
     )
     assert len(assembly) == 15
     assert [name for name, ptx in assembly.items() if re.search(r"\b(atom|red)\.", ptx)] == [

@@ -9,6 +9,7 @@ from dgl_dgcnhn.ranking import verdict
 from dgl_dgcnhn.ranking.holdout import Holdout, Judge
 from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.ranking.weighing import choose_weights
+from dgl_dgcnhn.store.pairs import Pairs
 
 
 def test_the_weights_recover_a_planted_blend_and_leave_noise_out():
@@ -16,7 +17,7 @@ def test_the_weights_recover_a_planted_blend_and_leave_noise_out():
     first, second, noise = (rng.normal(size=(400, 100)).astype(np.float32) for _ in range(3))
     liked = first + 0.5 * second
     nothing, truth = csr_array((400, 100), dtype=bool), csr_array(liked >= np.sort(liked)[:, -5:-4])
-    judge = Judge(Holdout(nothing, None, nothing, truth), ["recall@5", "ndcg@5"], torch.device("cpu"))
+    judge = Judge(Holdout(Pairs(nothing), Pairs(nothing), truth), ["recall@5", "ndcg@5"], torch.device("cpu"))
     terms = {"embeddings": first, "neighbours": second / 100, "trend": noise}
     scorers = {name: DotProduct.of(torch.tensor(scores.T)) for name, scores in terms.items()}
     weights = choose_weights(scorers, {"embeddings": 1}, judge, torch.eye(400))

@@ -12,6 +12,7 @@ from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.ranking import ease, neighbours
 from dgl_dgcnhn.ranking.blend import recent_counts
 from dgl_dgcnhn.ranking.holdout import Holdout
+from dgl_dgcnhn.store.pairs import Pairs
 
 TRAIN = awkward_matrix()
 ITEMS = TRAIN.shape[1]
@@ -19,7 +20,9 @@ ITEMS = TRAIN.shape[1]
 
 def weights_of(train, **settings):
     """source x target"""
-    return Holdout(csr_array(train), None, None, None).facts(BlendConfig(neighbours=1, **settings)).neighbours.toarray()
+    return (
+        Holdout(Pairs(csr_array(train)), None, None).facts(BlendConfig(neighbours=1, **settings)).neighbours.toarray()
+    )
 
 
 def nearest(similarity, target, count):
@@ -84,4 +87,5 @@ def test_a_long_history_is_sampled(monkeypatch):
 
 
 def test_a_recent_count_halves_with_each_half_life():
-    assert recent_counts(np.array([0, 0, 2]), np.array([0, 0.5, 0.25]), 0.25, 4).tolist() == [1.25, 0, 0.5, 0]
+    pairs = Pairs.of_rows(np.array([0, 1, 3]), np.array([0, 0, 2]), 4, {"ages": np.array([0, 0.5, 0.25])})
+    assert recent_counts(pairs, 0.25).tolist() == [1.25, 0, 0.5, 0]

@@ -9,6 +9,7 @@ from support import DEVICES
 from dgl_dgcnhn.ranking import topk
 from dgl_dgcnhn.ranking.ease import Ease
 from dgl_dgcnhn.ranking.scorers import Blend, DotProduct, ItemItem, Popularity, Users
+from dgl_dgcnhn.store.pairs import Pairs
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -32,7 +33,9 @@ def test_the_cut_off_by_norms_loses_no_item(blended, monkeypatch):
     scores = 2 * vectors.astype(float) @ items.T + blended * (seen @ weights + bias)
     monkeypatch.setitem(topk.SCORES_AT_A_TIME, "cpu", 1)
     monkeypatch.setattr(topk, "_offer", None)
-    lists = topk.top_k(Blend(terms if blended else terms[:1]), Users(torch.tensor(vectors), csr_array(seen)), 20)
+    lists = topk.top_k(
+        Blend(terms if blended else terms[:1]), Users.of(torch.tensor(vectors), Pairs(csr_array(seen))), 20
+    )
     assert lists.items.tolist() == reference.top_k(scores, seen, 20)
     assert (lists.items < 1000).any() == blended
 
@@ -43,8 +46,12 @@ def test_ease_lists_equal_its_closed_form(users, device, monkeypatch):
     """Its scores can't be whole numbers, so the lists are compared by their scores."""
     monkeypatch.setattr(topk, "ITEM_BLOCK", 17)
     seen = np.random.default_rng(0).random((users, ITEMS)) < 0.2
-    lists = topk.top_k(Ease(csr_array(seen), 5), Users(torch.empty(users, 0, device=device), csr_array(seen)), 9)
-    scores = np.where(seen, -np.inf, seen @ reference.ease(seen, 5))
+    lists = topk.top_k(
+        Ease(csr_array(seen), 5),
+        Users.of(torch.empty(users, 0, device=device), Pairs(csr_array(seen)), repeats=True),
+        9,
+    )
+    scores = seen @ reference.ease(seen, 5)
     assert lists.scores.cpu().numpy() == pytest.approx(-np.sort(-scores)[:, :9], abs=1e-5)
     assert lists.scores.cpu().numpy() == pytest.approx(
         np.take_along_axis(scores, lists.items.cpu().numpy(), 1), abs=1e-5

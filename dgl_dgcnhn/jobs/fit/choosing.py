@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -14,19 +15,20 @@ from dgl_dgcnhn.config import BlendConfig, Config, Settings, make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.fit.budget import Budget
 from dgl_dgcnhn.jobs.fit.crew import Crew
-from dgl_dgcnhn.jobs.fit.guesses import NEIGHBOURS, Space
+from dgl_dgcnhn.jobs.fit.guesses import HISTORY, NEIGHBOURS, Space
 from dgl_dgcnhn.jobs.search import next_points, run_trials, score_of, shown
 from dgl_dgcnhn.ranking import baselines
-from dgl_dgcnhn.ranking.baselines import EASE, KNN, Family
+from dgl_dgcnhn.ranking.baselines import EASE, KNN, OWN, Family
 from dgl_dgcnhn.ranking.blend import ItemFacts
-from dgl_dgcnhn.ranking.holdout import Judge, clearly_better
-from dgl_dgcnhn.ranking.scorers import DotProduct, ItemItem, Popularity, Scorer
+from dgl_dgcnhn.ranking.holdout import Judge, clear_best, clearly_better
+from dgl_dgcnhn.ranking.scorers import DotProduct, Popularity, Scorer
 from dgl_dgcnhn.ranking.weighing import choose_weights
 from dgl_dgcnhn.store.search import Costs, FitFolder, Plan, Trial
 
 log = logging.getLogger(__name__)
 
-_WEIGHTS = ("embeddings", "neighbours", "popularity", "trend")
+_WEIGHTS = ("embeddings", "neighbours", "popularity", "trend", "repeats", "own", "profile")
+_WITHOUT_NEW_ITEMS: Settings = {"new_profile": 0.0, "new_bias": 0.0}  # whose settings are chosen afterwards
 _SMALL_TRIALS = 16  # for each baseline, and for the neighbours
 _CLEAR_WIN = 2  # standard errors, for a baseline to be served
 
@@ -64,10 +66,10 @@ class Chooser:
 
     def _tune_baselines(self) -> None:
         plan, holdout = self._plan, self._judge.holdout
-        names = baselines.available(holdout.train.shape, holdout.ages is not None)
+        names = baselines.available(holdout.truth.shape, holdout.has_times, holdout.repeats)
         if EASE not in names:
             log.info("EASE is left out: the log has too many users and items for it.")
-        elif _inversion_seconds(min(holdout.train.shape)) > self._budget.left / 12:
+        elif _inversion_seconds(min(holdout.truth.shape)) > self._budget.left / 12:
             log.info("EASE is left out: it would take too much of the time. Raise --minutes to have it.")
             names.remove(EASE)
         found = baselines.tuned_baselines(names, self._judge, lambda: self._budget.share(0.1, _SMALL_TRIALS))
@@ -81,6 +83,8 @@ class Chooser:
         plan, fixed = self._plan, {key: value for key, value in self._fixed.items() if key not in _WEIGHTS}
         assert plan.baselines is not None
         cold = baselines.cold_settings(plan.baselines, plan.baseline_scores)
+        if OWN in plan.baselines:
+            cold["own_half_life"] = plan.baselines[OWN]["own_half_life"]
         if self._fixed.get("neighbours") == 0:
             return cold
         axes = {key: axis for key, axis in NEIGHBOURS.axes.items() if key not in fixed}
@@ -98,6 +102,20 @@ class Chooser:
         settings = {key: value for key, value in settings.items() if key not in _WEIGHTS}
         log.info("Item neighbours alone: %.4f with %s", score, shown(in_blend(settings)))
         return settings | cold
+
+    def _tune_history(self) -> Settings:
+        """How much a user's items count in the neighbour score, by their age and their strength."""
+        chosen: Settings = {key: values[0] for key, values in HISTORY.items()}
+        known = {"history_half_life": self._judge.holdout.has_times, "strength": self._space.has_strengths}
+        shape = {key: value for key, value in self._blend.items() if key not in _WEIGHTS}
+        alone = shape | _WITHOUT_NEW_ITEMS | {"embeddings": 0, "neighbours": 1}
+        for key in (
+            key for key in HISTORY if known[key] and key not in self._fixed and self._facts.neighbours is not None
+        ):
+            blends = {value: BlendConfig.model_validate(chosen | alone | {key: value}) for value in HISTORY[key]}
+            chosen[key] = clear_best({x: self._judge(self._facts.ranker(blend, None)) for x, blend in blends.items()})
+            log.info("In a user's history, blend.%s %s.", key, f"is {chosen[key]}" if chosen[key] else "adds nothing")
+        return chosen
 
     def _allowed(self, settings: Settings, but: tuple[str, ...] = ()) -> bool:
         """Whether a blend keeps all that the user stated."""
@@ -124,9 +142,12 @@ class Chooser:
 
     def _first_point(self) -> Point:
         """The best guess for which there is memory, and time for one trial."""
-        start = time.perf_counter()
-        self._judge(self._facts.ranker(BlendConfig(embeddings=0, neighbours=1, popularity=1), None))
-        ranking = time.perf_counter() - start - self._costs.neighbours
+        ranker, start = (
+            self._facts.ranker(BlendConfig(embeddings=0, neighbours=1, popularity=1), None),
+            time.perf_counter(),
+        )
+        self._judge(ranker)
+        ranking = time.perf_counter() - start
         self._costs.ranking_a_user, self._costs.around_a_trial = ranking / len(self._judge.evaluator.users), 5 * ranking
         return first_guess(self._space, self._crew, self._costs, self._budget, self._affordable)
 
@@ -139,16 +160,17 @@ class Chooser:
                 raise
             log.info("%s", error)
             return Trial(number, point, settings, None, time.perf_counter() - start)
-        trained = time.perf_counter()
+        trained, blend = time.perf_counter(), self._blend | _WITHOUT_NEW_ITEMS
+        items[torch.from_numpy(facts.new)] = 0
         scorers: dict[str, Scorer] = {
             "embeddings": DotProduct.of(items),
             "popularity": Popularity(np.log1p(facts.degree)),
         }
-        scorers |= {} if facts.neighbours is None else {"neighbours": ItemItem(facts.neighbours)}
+        scorers |= {name: x for name, x in facts.personal(BlendConfig(**blend)).items() if name in _WEIGHTS}
         scorers |= {} if facts.recent is None else {"trend": Popularity(np.log1p(facts.recent))}
         weights = choose_weights(scorers, {"embeddings": 1.0} | self._fixed, judge, users)
         outcome = judge.evaluator.rank(
-            facts.ranker(BlendConfig.model_validate(self._blend | weights), scorers["embeddings"]), users
+            facts.ranker(BlendConfig.model_validate(blend | weights), scorers["embeddings"]), users
         )
         self._folder.write_results(number, results := outcome.values(judge.names).mean(1))
         self._costs.unit_of_work = (trained - start) / self._space.work(point)
@@ -167,7 +189,9 @@ class Chooser:
         trials = [trial for trial in self._plan.trials if trial.score is not None]
         best = self._folder.results(max(trials, key=score_of).number)
         tied = [trial for trial in trials if not clearly_better(best, self._folder.results(trial.number))]
-        return min(tied, key=lambda trial: (self._space.work(trial.point), -score_of(trial)))
+        return min(
+            tied, key=lambda trial: (self._space.work(trial.point), trial.point["train.strength"], -score_of(trial))
+        )
 
     def _clear_baseline(self, winner: Trial) -> str | None:
         """One that beats the winner beyond doubt, in the form in which it would be served."""
@@ -177,7 +201,7 @@ class Chooser:
         if plan.baseline_scores[name] <= score_of(winner) or not self._allowed(plan.baselines[name]):
             return None
         blend = BlendConfig(**plan.baselines[name])
-        theirs = self._judge(self._judge.holdout.facts(blend).ranker(blend, None))
+        theirs = self._judge(replace(self._judge.holdout.facts(blend), features=None).ranker(blend, None))
         return name if clearly_better(theirs, self._folder.results(winner.number), _CLEAR_WIN) else None
 
     def choose(self) -> Settings:
@@ -189,6 +213,7 @@ class Chooser:
             self._save()
         if plan.neighbours is None:
             plan.neighbours = self._tune_neighbours()
+            plan.neighbours |= self._tune_history()
             self._save()
         if plan.start is None:
             plan.start = self._first_point()

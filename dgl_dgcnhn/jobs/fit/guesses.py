@@ -18,12 +18,15 @@ NEIGHBOURS = Family(
         "count": Ladder([50, 100, 200, 400]),
     },
 )
+# How a user's items count. The first value is off.
+HISTORY = {"history_half_life": (None, 0.8, 0.4, 0.2, 0.1, 0.05), "strength": (0.0, 0.125, 0.25, 0.5, 1.0)}
 UNVALIDATED_WEIGHTS = {"embeddings": 1.0, "neighbours": 10.0}
 
 # In the order in which they are tried. L2 and the rate are factors, since their best values follow the depth.
 _AXES: dict[str, Axis] = {
     "train.l2": Ladder([2 ** (n * 0.75) for n in range(-3, 10)]),
     "train.user_power": Ladder([0.0, 0.5, 1.0]),
+    "train.strength": Ladder([0.0, 0.5, 1.0]),
     "model.layers": Ladder([1, 2, 3, 4, 6, 8]),
     "train.loss": Choices(["softmax", "bpr"]),
     "train.negatives": Ladder([1, 4, 8, 16, 32, 64]),
@@ -47,12 +50,14 @@ class Space:
     items: int
     pairs: int  # for training
     stated: Settings
+    has_strengths: bool = False
 
     @property
     def axes(self) -> dict[str, Axis]:
         fixed = {
             *self.stated,
             *["train.attention_gradient"] * (self.stated.get("model.mixing", "attention") != "attention"),
+            *["train.strength"] * (not self.has_strengths),
         }
         return {key: axis for key, axis in _AXES.items() if key not in fixed}
 
@@ -66,6 +71,7 @@ class Space:
         point = {
             "train.l2": 2 ** (0.75 * min(max(round(4 - math.log2(self.pairs / 1e5) * 16 / 15), 0), 5)),
             "train.user_power": 0.5,
+            "train.strength": 0.0,
             "model.layers": 3 if density > 5e-3 else 4 if density > 1e-3 else 6,
             "train.loss": "softmax" if self.pairs < 400_000 else "bpr",
             "train.negatives": 32,

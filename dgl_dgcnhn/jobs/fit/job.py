@@ -7,11 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from dgl_dgcnhn.common.search import Point
 from dgl_dgcnhn.config import Config, Settings, make_config
-from dgl_dgcnhn.data.dataset import SPLITS, Dataset, describe
+from dgl_dgcnhn.data.dataset import Dataset, describe
+from dgl_dgcnhn.data.events import SPLITS
 from dgl_dgcnhn.distributed.folder import claimed
 from dgl_dgcnhn.distributed.rendezvous import own_job
 from dgl_dgcnhn.distributed.world import World, joined
@@ -20,7 +22,9 @@ from dgl_dgcnhn.jobs.fit.budget import Budget, default_minutes
 from dgl_dgcnhn.jobs.fit.choosing import Chooser, first_guess, in_blend
 from dgl_dgcnhn.jobs.fit.crew import Crew
 from dgl_dgcnhn.jobs.fit.guesses import NEIGHBOURS, UNVALIDATED_WEIGHTS, Space
+from dgl_dgcnhn.jobs.fit.new_items import NewItemsTrial
 from dgl_dgcnhn.jobs.fit.splitting import read_for_fit
+from dgl_dgcnhn.jobs.search import shown
 from dgl_dgcnhn.jobs.settings import on_these_ranks, runtime_of, without_runtime
 from dgl_dgcnhn.jobs.testing import against_baselines, tested_by, untested
 from dgl_dgcnhn.jobs.train import check_tensorboard, restarted, train_and_store
@@ -29,6 +33,7 @@ from dgl_dgcnhn.ranking.blend import check_blend
 from dgl_dgcnhn.ranking.holdout import Holdout, Judge
 from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.ranking.verdict import Result, compared_metrics
+from dgl_dgcnhn.store.pairs import WEIGHTS
 from dgl_dgcnhn.store.parts import holds_parts
 from dgl_dgcnhn.store.published import FinishedRun, settle
 from dgl_dgcnhn.store.runs import Metrics, RunFolder, Tested
@@ -54,9 +59,11 @@ class _Fit:
     ) -> None:
         self.dataset, self.plan, self.crew, self.budget, self.device = dataset, plan, crew, budget, device
         self.folder, (users, items) = FitFolder(run), dataset.train.shape
-        self.space = Space(users, items, dataset.train.nnz, plan.stated)
+        self.space = Space(
+            users, items, dataset.train.nnz, plan.stated, np.ptp(dataset.events["train"].mark(WEIGHTS)) > 0
+        )
         self.known = dataset.training_on("train", "valid")
-        whole_test = Holdout(self.known.train, self.known.ages(), self.known.train, dataset.test)
+        whole_test = Holdout.of(self.known, dataset.test)
         self.test = whole_test.sampled(min(MOST_TEST_USERS, max(5000, _SCORES_IN_A_TEST // items)), cold=True)
         self.testable = _user_count(self.test) >= FEWEST_USERS
 
@@ -74,7 +81,8 @@ class _Fit:
 
         test = refit(self.known.train.nnz) + 1.3 * costs.baselines + 3 * costs.ranking_a_user * _user_count(self.test)
         storing = 1 + 6 * costs.unit_of_work * work / self.space.steps(point)
-        return test * self.testable + refit(self.known.train.nnz + dataset.test.nnz) + storing
+        new_items = (refit(dataset.train.nnz) + 3 * costs.around_a_trial) * bool(dataset.features)
+        return new_items + test * self.testable + refit(self.known.train.nnz + dataset.test.nnz) + storing
 
     def _choose(self, config: Config) -> Settings:
         dataset, plan, start = self.dataset, self.plan, time.perf_counter()
@@ -82,11 +90,12 @@ class _Fit:
         self.crew.load(dataset.training_on("train"), typical)
         plan.costs.partition = time.perf_counter() - start
         most = min(_MOST_VALIDATION_USERS, max(1000, _SCORES_IN_A_VALIDATION // self.space.items))
-        validation = Holdout(dataset.train, dataset.ages(), dataset.train, dataset.valid).sampled(most)
+        validation = Holdout.of(dataset, dataset.valid).sampled(most)
         if (users := _user_count(validation)) >= FEWEST_USERS:
             names = [config.eval.monitor] if "eval.monitor" in plan.stated else compared_metrics(config.eval.monitor_k)
             judge = Judge(validation, names, self.device)
-            return Chooser(plan, self.folder, self.space, judge, self.crew, self.budget, self._ending).choose()
+            chosen = Chooser(plan, self.folder, self.space, judge, self.crew, self.budget, self._ending).choose()
+            return chosen | (self._for_new_items(chosen, names, most) if dataset.features else {})
         if config.data.validation:
             log.warning(
                 f"This log is too small to validate on: {users} users can have items held out, and {FEWEST_USERS} are "
@@ -101,6 +110,17 @@ class _Fit:
         )
         return self.space.settings(point) | in_blend(NEIGHBOURS.start | UNVALIDATED_WEIGHTS)
 
+    def _for_new_items(self, chosen: Settings, names: list[str], most_users: int) -> Settings:
+        trial = NewItemsTrial(self.dataset, names, most_users, self.device)
+        if trial.fewest_users < FEWEST_USERS:
+            log.warning(
+                "Warning: the log is too small to hold out items, so new ones are scored by the default settings."
+            )
+            return {}
+        settings, self.plan.new_items = trial.run(self.crew, make_config(chosen | self.plan.stated), self.plan.stated)
+        log.info("New items get %s", shown(in_blend(settings)))
+        return in_blend(settings)
+
     def _test(self, config: Config) -> Tested:
         if not self.testable:
             log.info(f"There is no verdict, since fewer than {FEWEST_USERS} users have test items.")
@@ -113,7 +133,9 @@ class _Fit:
         users, items = self.crew.embeddings(config, tester.users)
         outcome = tester.rank(test.facts(config.blend).ranker(config.blend, DotProduct.of(items)), users)
         tested = tested_by(tester, outcome, test.degree, World(self.device))
-        usual = {n: baselines.FAMILIES[n].start for n in baselines.available(test.train.shape, test.ages is not None)}
+        usual = {
+            n: baselines.FAMILIES[n].start for n in baselines.available(test.truth.shape, test.has_times, test.repeats)
+        }
         ours = Result(tested["test"], outcome.values(compared_metrics(config.eval.monitor_k)))
         tested["comparison"] = against_baselines(ours, test, self.plan.baselines or usual, config.eval, self.device)
         return tested
@@ -126,6 +148,8 @@ class _Fit:
             self._save()
         if plan.tested is None:
             plan.tested = self._test(make_config(plan.chosen | plan.stated))
+            if plan.new_items:
+                plan.tested["new_items"] = plan.new_items
             self._save()
         return plan
 
@@ -169,7 +193,7 @@ def fit(
             dataset, split, why = read_for_fit(data, config.data, stored is not None or "data.split" in stated)
             datasets.append(dataset)
             describe(summary := dataset.summary())
-            check_blend(config.blend, dataset.train.shape, dataset.times is not None)
+            check_blend(config.blend, dataset.train.shape, dataset.has_times)
             usual = None if trials else default_minutes(summary["interactions"], world.device)
             plan = stored or Plan(dataset.fingerprint(), stated, split, usual, None)
             if plan.fingerprint != dataset.fingerprint():

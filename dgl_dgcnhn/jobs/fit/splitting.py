@@ -8,6 +8,7 @@ from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
 from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.store.pairs import TIMES
 
 # The latest events can judge a model only through the users that it has trained on.
 _RETURNING_USERS = 100
@@ -22,11 +23,13 @@ _HELD_OUT = {
 
 def _obstacle(dataset: Dataset) -> str | None:
     """Why a split by time won't do."""
-    assert dataset.times is not None
+    times = {split: pairs.marks[TIMES] for split, pairs in dataset.events.items()}
+    if any(np.any(times[split] < times["train"].max()) for split in ("valid", "test")):
+        return "the given splits are not in the order of time"
+    if dataset.repeats:  # of which it is the very point to know what comes next
+        return None
     if missing := dataset.dropped.get("missing time"):
         return f"{missing:,} rows have no time, and data.split=time would drop them"
-    if any(np.any(dataset.times[split] < dataset.times["train"].max()) for split in ("valid", "test")):
-        return "the given splits are not in the order of time"
     pairs = np.diff(dataset.valid.indptr)[np.diff(dataset.train.indptr) > 0]
     users, share = np.count_nonzero(pairs), pairs.sum() / max(dataset.valid.nnz, 1)
     if dataset.valid.nnz and (users < _RETURNING_USERS or share < _RETURNING_SHARE):
@@ -52,7 +55,7 @@ def read_for_fit(data: Any, config: DataConfig, stated: bool) -> tuple[Dataset, 
     try:
         by_time = _read(data, config, "time")
         if not (obstacle := _obstacle(by_time[0])):
-            return chosen("time", "because the log has times and returning users", by_time)
+            return chosen("time", "because the log has times" + " and returning users" * (not config.repeats), by_time)
         del by_time
     except UserError:  # the other reading repeats it, unless it is about the times
         obstacle = "the log has no usable times (data.split=time would say why)"

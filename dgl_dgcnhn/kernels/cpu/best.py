@@ -15,9 +15,10 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.jit import cached
 from dgl_dgcnhn.kernels.cpu.simd import TILE, lanes_for, load, reaches, store, zeros
-from dgl_dgcnhn.kernels.interface import ItemBlock
+from dgl_dgcnhn.kernels.interface import ItemBlock, UserBlock
 
 Array = np.ndarray
+Sparse = tuple[Array, Array, Array]  # compressed rows: their starts, columns and values
 
 _LANES = lanes_for(TILE)
 _GROUP = 24  # users that meet a panel while it is in the nearest cache
@@ -46,18 +47,19 @@ def _sink(items: Array, scores: Array, user: int, at: int, item: int, score: flo
 
 @njit
 def _spread(
-    user: int, seen_indptr: Array, seen: Array, indptr: Array, targets: Array, weights: Array, place: Array,
-    extra: Array, lift: Array,
+    user: int, hidden: Sparse, sources: Sparse, links: Sparse, place: Array, extra: Array, lift: Array,
 ) -> None:  # fmt: skip
-    """Into `extra`, the user's neighbour scores, and -inf for what it has seen. `lift` bounds each panel's."""
-    for own in range(seen_indptr[user], seen_indptr[user + 1]):
-        source = seen[own]
+    """Into `extra`, the user's neighbour scores, and -inf for its hidden items. `lift` bounds each panel's."""
+    indptr, targets, weights = links
+    for own in range(sources[0][user], sources[0][user + 1]):
+        source, share = sources[1][own], sources[2][own]
         for entry in range(indptr[source], indptr[source + 1]):
             at = place[np.uint32(targets[np.uint64(entry)])]
             if at >= 0:
-                value, panel = extra[np.uint32(at)] + weights[np.uint64(entry)], np.uint32(at // TILE)
+                value, panel = extra[np.uint32(at)] + share * weights[np.uint64(entry)], np.uint32(at // TILE)
                 extra[np.uint32(at)], lift[panel] = value, max(lift[panel], value, _ZERO)
-        at = place[source]
+    for own in range(hidden[0][user], hidden[0][user + 1]):
+        at = place[hidden[1][own]]
         if at >= 0:
             extra[at], lift[at // TILE] = -np.inf, max(lift[at // TILE], _ZERO)
 
@@ -65,8 +67,8 @@ def _spread(
 @partial(cached, nogil=True, error_model="numpy")
 def _scan(
     first: int, last: int, users: Array, user_reach: Array, scale: np.float32, panels: Array, ids: Array, bias: Array,
-    panel_norm: Array, panel_bias: Array, seen_indptr: Array, seen: Array, indptr: Array, targets: Array,
-    weights: Array, place: Array, items: Array, scores: Array,
+    panel_norm: Array, panel_bias: Array, hidden: Sparse, sources: Sparse, links: Sparse, place: Array,
+    items: Array, scores: Array,
 ) -> None:  # fmt: skip
     dim, group = users.shape[1], min(_GROUP, last - first)
     extra, lift = np.zeros((group, ids.size), np.float32), np.full((group, len(ids)), _UNTOUCHED)
@@ -75,7 +77,7 @@ def _scan(
         count = min(group, last - start)
         for n in range(count):
             user = start + n
-            _spread(user, seen_indptr, seen, indptr, targets, weights, place, extra[n], lift[n])
+            _spread(user, hidden, sources, links, place, extra[n], lift[n])
             for at in range(items.shape[1] // 2 - 1, -1, -1):
                 _sink(items, scores, user, at, items[user, at], scores[user, at])
             worst[n] = max(scores[user, 0], _LOWEST)
@@ -120,10 +122,14 @@ def _in_panels(values: torch.Tensor, filling: float) -> torch.Tensor:
     return F.pad(values, (0, -len(values) % TILE), value=filling).view(-1, TILE)
 
 
-def merge_best(
-    users: torch.Tensor, seen: csr_array, block: ItemBlock, items: torch.Tensor, scores: torch.Tensor
-) -> None:
-    dim, everything = users.shape[1], seen.shape[1]
+def _sparse(matrix: csr_array) -> Sparse:
+    arrays = (matrix.indptr, np.int64), (matrix.indices, np.int32), (matrix.data, np.float32)
+    indptr, indices, values = (np.require(x, kind, ["C", "W"]) for x, kind in arrays)
+    return indptr, indices, values
+
+
+def merge_best(rows: UserBlock, block: ItemBlock, items: torch.Tensor, scores: torch.Tensor) -> None:
+    users, dim, everything = rows.vectors, rows.vectors.shape[1], rows.hidden.shape[1]
     norm = block.vectors.double().norm(dim=1)
     order = torch.argsort(norm if dim else block.bias, descending=True, stable=True)
     ids, bias = _in_panels(block.ids[order], -1), _in_panels(block.bias[order], -torch.inf)
@@ -134,16 +140,8 @@ def merge_best(
     reach = users.double().norm(dim=1) * abs(block.scale) * (1 + (dim + 8) * _EPSILON)
     largest = bias.amax(1).double()
     bounds = _in_panels(norm[order], 0).amax(1), largest + largest.abs() * 4 * _EPSILON
-    weights = csr_array((everything, everything), dtype=np.float32) if block.weights is None else block.weights
     dense = [x.contiguous().numpy() for x in (panels, ids, bias, *bounds)]
-    sparse = [
-        np.require(x, kind, ["C", "W"])
-        for x, kind in zip(
-            (seen.indptr, seen.indices, weights.indptr, weights.indices, weights.data),
-            (np.int64, np.int32, np.int64, np.int32, np.float32),
-            strict=True,
-        )
-    ]
+    sparse = map(_sparse, (rows.hidden, rows.sources, block.weights))
     arguments = users.contiguous().numpy(), reach.numpy(), np.float32(block.scale), *dense, *sparse, place
 
     def scan(first: int) -> None:

@@ -9,7 +9,7 @@ import triton.language as tl
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.kernels.cuda.tiles import OPTIONS, my_rows
-from dgl_dgcnhn.kernels.interface import ItemBlock
+from dgl_dgcnhn.kernels.interface import ItemBlock, UserBlock
 
 _USERS, _ITEMS, _COLUMNS = 16, 128, 32  # of a tile; `tl.dot` needs at least 16 of each
 _USERS_AT_A_TIME = 2**13  # bounds the sparse scores that the host makes
@@ -62,24 +62,23 @@ def _scan(
     tl.store(SCORES + entries, scores, listed)
 
 
-def _sparse_terms(seen: csr_array, weights: csr_array | None, ids: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Compressed rows over the block's items: the neighbour scores, and -inf for what a user has seen."""
-    extra = (seen := seen.astype(np.float32))[:, ids]
+def _sparse_terms(hidden: csr_array, sources: csr_array, weights: csr_array, ids: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Compressed rows over the block's items: the neighbour scores, and -inf for a user's hidden items."""
+    extra = hidden.astype(np.float32)[:, ids]
     extra.data[:] = -np.inf
-    if weights is not None:
-        extra = extra + (seen @ weights)[:, ids]
+    extra = extra + (sources @ weights)[:, ids]
     extra.sort_indices()
     return extra.indptr.astype(np.int64), extra.indices.astype(np.int32), extra.data.astype(np.float32)
 
 
-def merge_best(
-    users: torch.Tensor, seen: csr_array, block: ItemBlock, items: torch.Tensor, scores: torch.Tensor
-) -> None:
+def merge_best(rows: UserBlock, block: ItemBlock, items: torch.Tensor, scores: torch.Tensor) -> None:
+    users = rows.vectors
     ids, k, of_items = block.ids.cpu().numpy(), items.shape[1], (block.vectors.contiguous(), block.ids, block.bias)
     shape = {"D": users.shape[1], "K": triton.next_power_of_2(k), "R": _USERS, "T": _ITEMS, "C": _COLUMNS}
     for start in range(0, len(users), _USERS_AT_A_TIME):
-        rows = slice(start, start + _USERS_AT_A_TIME)
-        sparse = (torch.from_numpy(x).to(users.device) for x in _sparse_terms(seen[rows], block.weights, ids))
-        arguments = users[rows].contiguous(), *of_items, *sparse, items[rows], scores[rows], float(block.scale), k
+        some = slice(start, start + _USERS_AT_A_TIME)
+        terms = _sparse_terms(rows.hidden[some], rows.sources[some], block.weights, ids)
+        sparse = (torch.from_numpy(x).to(users.device) for x in terms)
+        arguments = users[some].contiguous(), *of_items, *sparse, items[some], scores[some], float(block.scale), k
         with torch.cuda.device_of(users):
-            _scan[(triton.cdiv(len(users[rows]), _USERS),)](*arguments, len(ids), len(users[rows]), **shape, **OPTIONS)
+            _scan[(triton.cdiv(len(users[some]), _USERS),)](*arguments, len(ids), len(users[some]), **shape, **OPTIONS)

@@ -1,0 +1,102 @@
+"""Turns the items' features into tf-idf rows. Every kind of column becomes tokens."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.sparse import csr_array, hstack
+
+from dgl_dgcnhn.data.catalogue import Catalogue
+from dgl_dgcnhn.data.values import as_numbers
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.store.features import FeatureColumn, Features, Kind, Vocabulary
+
+MOST_TOKENS = 2**15  # of a column: its most frequent ones
+_FINE_BINS, _FINE_IN_A_COARSE = 16, 4
+_NO, _YES = {"0", "0.0", "false"}, {"1", "1.0", "true"}
+
+
+def _kind_of(text: pa.ChunkedArray) -> tuple[Kind, list[float]]:
+    """And for numbers, the edges of bins that hold as many values each."""
+    text = pc.utf8_lower(text.drop_null())
+    if pc.all(pc.is_in(text, pa.array(_NO | _YES, text.type)), min_count=0).as_py():
+        return "flag", []
+    if len(numbers := as_numbers(text).drop_null()) >= 0.9 * len(text):
+        finite = np.nan_to_num(numbers.to_numpy())
+        return "number", np.quantile(finite, np.arange(1, _FINE_BINS) / _FINE_BINS, method="lower").tolist()
+    words, tags = (pc.mean(pc.count_substring_regex(text, pattern)).as_py() for pattern in (r"[^\s|]+", r"[^|]+"))
+    return "text" if words > 1.5 * tags else "tags", []
+
+
+def _tokens(kind: Kind, edges: list[float], values: Iterable[str | float]) -> list[str]:
+    """Of all of one item's values in a column."""
+    tokens = []
+    for value in values:
+        if isinstance(value, float):  # its exact value too, since it may be the code of a category
+            fine = bisect_left(edges, value)
+            tokens += [f"={value!r}", f"fine bin {fine}", f"coarse bin {fine // _FINE_IN_A_COARSE}"]
+        elif kind == "flag":
+            tokens += ["yes"] * (value.lower() in _YES)
+        elif kind == "text":
+            tokens += re.findall(r"\w+", value.casefold())
+        else:
+            tokens += filter(None, map(str.strip, value.casefold().split("|")))
+    return tokens
+
+
+def _by_item(text: pa.ChunkedArray, kind: Kind, numbers: np.ndarray, items: int) -> list[list[str | float]]:
+    documents: list[list[str | float]] = [[] for _ in range(items)]
+    rows = pa.table({"item": numbers, "value": as_numbers(text) if kind == "number" else text}).drop_null()
+    for item, value in zip(*rows.group_by(["item", "value"]).aggregate([]).to_pydict().values(), strict=True):
+        if item >= 0:
+            documents[item].append(value)
+    return documents
+
+
+def _unit_rows(blocks: list[csr_array]) -> csr_array:
+    """Each column that an item has counts alike, however many tokens it has there."""
+    from sklearn.preprocessing import normalize
+
+    rows = csr_array(normalize(hstack(blocks, format="csr")), dtype=np.float32)
+    rows.sort_indices()
+    return rows
+
+
+def learn_features(catalogue: Catalogue, numbers: np.ndarray, items: int) -> Features:
+    """`numbers` gives the item of each of the catalogue's rows, or -1. A token that only one item has is left out."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    columns, blocks = [], []
+    for name, text in sorted(catalogue.columns.items()):
+        kind, edges = _kind_of(text)
+        tfidf = TfidfVectorizer(analyzer=partial(_tokens, kind, edges), binary=True, min_df=2, max_features=MOST_TOKENS)
+        try:
+            blocks.append(tfidf.fit_transform(_by_item(text, kind, numbers, items)))
+        except ValueError:  # no token is left
+            continue
+        idf = dict(zip(tfidf.get_feature_names_out().tolist(), tfidf.idf_.tolist(), strict=True))
+        columns.append(FeatureColumn(name, kind, edges, idf))
+    if not columns:
+        raise UserError("No two items share a feature, so nothing can be learned from data.item_features. Add columns.")
+    return Features(Vocabulary(columns), _unit_rows(blocks))
+
+
+def encode(catalogue: Catalogue, numbers: np.ndarray, items: int, vocabulary: Vocabulary) -> csr_array:
+    """As `learn_features`, for items that came later. A column that they lack counts as empty."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    if not any(column.name in catalogue.columns for column in vocabulary.columns):
+        names = ", ".join(repr(column.name) for column in vocabulary.columns)
+        raise UserError(f"The new items have none of the run's feature columns. Name theirs {names}.")
+    blocks, empty = [], pa.chunked_array([pa.nulls(len(numbers), pa.large_string())])
+    for column in vocabulary.columns:
+        tfidf = TfidfVectorizer(
+            analyzer=partial(_tokens, column.kind, column.edges), binary=True, vocabulary=list(column.idf)
+        )
+        tfidf.idf_ = np.array(list(column.idf.values()))
+        blocks.append(tfidf.transform(_by_item(catalogue.columns.get(column.name, empty), column.kind, numbers, items)))
+    return _unit_rows(blocks)

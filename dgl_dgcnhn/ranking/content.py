@@ -1,0 +1,37 @@
+"""Vectors from the items' features: a ridge regression, fitted to the vectors that training gave."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+
+_MOST_TEACHERS = 50_000  # the items with the most interactions, whose vectors are the surest
+
+
+def feature_map(
+    features: csr_array, degree: np.ndarray, vectors_of: Callable[[np.ndarray], torch.Tensor], ridge: float
+) -> np.ndarray:
+    """[tokens + 1, dim]; the last row is the intercept. `vectors_of` may be a collective."""
+    from sklearn.linear_model import Ridge
+
+    known = degree * (np.diff(features.indptr) > 0)
+    known = known if known.any() else degree  # which leaves only the intercept
+    teachers = np.sort(np.argsort(-known, kind="stable")[: min(np.count_nonzero(known), _MOST_TEACHERS)])
+    trust, vectors = np.sqrt(degree[teachers]), vectors_of(teachers).double().cpu().numpy()
+    rows = features[teachers].astype(np.float64)
+    fitted = Ridge(ridge, solver="sparse_cg", tol=1e-7).fit(rows, vectors, trust / trust.mean())
+    return np.vstack([fitted.coef_.reshape(vectors.shape[1], -1).T, fitted.intercept_]).astype(np.float32)
+
+
+def predicted(features: csr_array, mapping: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(features @ mapping[:-1] + mapping[-1])
+
+
+def with_features(
+    vectors: torch.Tensor, features: csr_array, degree: np.ndarray, mapping: np.ndarray, prior: float
+) -> torch.Tensor:
+    """An item's own vector counts by its interactions, and the predicted one by `prior`, or alone if it has none."""
+    share = np.where(degree > 0, prior * (np.diff(features.indptr) > 0) / (prior + degree.clip(min=1)), 1)
+    shares = torch.from_numpy(share.astype(np.float32)).to(vectors.device)[:, None]
+    return torch.lerp(vectors, predicted(features, mapping).to(vectors.device), shares)

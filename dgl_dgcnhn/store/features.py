@@ -1,0 +1,53 @@
+"""The items' features as tf-idf rows, and what makes such a row of a later item's features."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
+
+VOCABULARY_FILE = "features.json"
+_ROWS_FILE = "features.arrow"
+
+Kind = Literal["tags", "text", "number", "flag"]
+
+
+@dataclass(frozen=True)
+class FeatureColumn:
+    name: str
+    kind: Kind
+    edges: list[float]  # between a number's bins
+    idf: dict[str, float]  # by token, in the order of their places in a row
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    columns: list[FeatureColumn]
+
+    @property
+    def size(self) -> int:
+        return sum(len(column.idf) for column in self.columns)
+
+
+@dataclass(frozen=True)
+class Features:
+    vocabulary: Vocabulary
+    rows: csr_array  # items x tokens, by global id; of length 1, or empty
+
+
+def read_vocabulary(folder: Path) -> Vocabulary:
+    return files.read_record(folder / VOCABULARY_FILE, Vocabulary)
+
+
+def write_features(folder: Path, features: Features) -> None:
+    files.write_record(folder / VOCABULARY_FILE, features.vocabulary)
+    write_arrays(folder / _ROWS_FILE, {name: getattr(features.rows, name) for name in ("data", "indices", "indptr")})
+
+
+def read_features(folder: Path) -> Features:
+    vocabulary, file = read_vocabulary(folder), ArrayFile(folder / _ROWS_FILE)
+    data, indices, indptr = (file[name].copy() for name in ("data", "indices", "indptr"))
+    return Features(vocabulary, csr_array((data, indices, indptr), shape=(len(indptr) - 1, vocabulary.size)))

@@ -1,0 +1,89 @@
+"""Distinct user-item pairs, with what a log knows of each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.sparse import csr_array
+
+# The marks that a pair can have. Of its latest event: the time, and the share of the training pairs that are newer.
+TIMES, AGES = "times", "ages"
+COUNTS, WEIGHTS = "counts", "weights"  # of its events: their number, and the sum of their weights
+STORED_MARKS = (AGES, COUNTS, WEIGHTS)
+
+_JOINED = {TIMES: np.maximum, AGES: np.minimum, COUNTS: np.add, WEIGHTS: np.add}
+
+Marks = Mapping[str, np.ndarray]
+
+
+def starts_of_pairs(users: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Of events that are sorted by user and item: whether each is the first of its pair."""
+    first = np.ones(len(users), bool)
+    first[1:] = (users[1:] != users[:-1]) | (items[1:] != items[:-1])
+    return first
+
+
+@dataclass(frozen=True)
+class Pairs:
+    matrix: csr_array  # of booleans, users x items, with sorted rows
+    marks: Marks = field(default_factory=dict)  # each with a value for each entry
+
+    @staticmethod
+    def of_rows(indptr: np.ndarray, items: np.ndarray, width: int, marks: Marks | None = None) -> "Pairs":
+        matrix = csr_array((np.ones(len(items), bool), items, indptr.astype(np.int32)), shape=(len(indptr) - 1, width))
+        return Pairs(matrix, marks or {})
+
+    @staticmethod
+    def of_sorted(users: np.ndarray, items: np.ndarray, marks: Marks, shape: tuple[int, int]) -> "Pairs":
+        """From events in the order of user and item."""
+        if not (first := starts_of_pairs(users, items)).all():
+            starts = np.flatnonzero(first)
+            marks = {name: _JOINED[name].reduceat(values, starts) for name, values in marks.items()}
+            users, items = users[starts], items[starts]
+        indptr = np.concatenate([[0], np.cumsum(np.bincount(users, minlength=shape[0]))])
+        return Pairs.of_rows(indptr, items, shape[1], marks)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.matrix.indptr)
+
+    @property
+    def users(self) -> np.ndarray:
+        """The row of each entry."""
+        return np.repeat(np.arange(self.matrix.shape[0], dtype=np.int32), self.sizes)
+
+    def mark(self, name: str) -> np.ndarray:
+        """Where the log doesn't say, a pair is one event that has just happened, and weighs as much as its events."""
+        if name in self.marks:
+            return self.marks[name]
+        return self.mark(COUNTS) if name == WEIGHTS else np.full(self.matrix.nnz, name == COUNTS, np.float32)
+
+    def valued(self, values: np.ndarray) -> csr_array:
+        return csr_array((values, self.matrix.indices, self.matrix.indptr), shape=self.matrix.shape)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Pairs":
+        if not self.marks:
+            return Pairs(self.matrix[rows])
+        starts, matrix = self.matrix.indptr[:-1][rows], self.matrix[rows]
+        entries = np.repeat(starts - matrix.indptr[:-1], np.diff(matrix.indptr)) + np.arange(matrix.nnz)
+        return Pairs(matrix, {name: values[entries] for name, values in self.marks.items()})
+
+    def where(self, kept: np.ndarray) -> "Pairs":
+        """Only the entries that the mask picks."""
+        marks = {name: values[kept] for name, values in self.marks.items()}
+        return Pairs.of_sorted(self.users[kept], self.matrix.indices[kept], marks, self.matrix.shape)
+
+    def among(self, others: csr_array) -> np.ndarray:
+        """Whether each entry is also in that matrix of booleans."""
+        return others[self.users, self.matrix.indices] if self.matrix.nnz else np.zeros(0, bool)
+
+    def __add__(self, other: "Pairs") -> "Pairs":
+        if not (self.marks or other.marks):
+            return Pairs(self.matrix + other.matrix)
+        users = np.concatenate([self.users, other.users])
+        items = np.concatenate([self.matrix.indices, other.matrix.indices])
+        order = np.argsort(users.astype(np.int64) << 32 | items, kind="stable")
+        marks = {
+            name: np.concatenate([self.mark(name), other.mark(name)])[order] for name in {**self.marks, **other.marks}
+        }
+        return Pairs.of_sorted(users[order], items[order], marks, self.matrix.shape)
