@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import QUICK, QUICK_FIT, error_lines
+from support import COLOURS, QUICK, QUICK_FIT, error_lines
 
 import dgl_dgcnhn
 from dgl_dgcnhn.cli import main
@@ -50,6 +50,35 @@ def timed_events(tmp_path_factory):
     path.write_text(
         "user,item,time\n" + "".join(f"u{u},i{i},{t}\n" for u, i, t in zip(users, items, times, strict=True))
     )
+    return path
+
+
+@pytest.fixture(scope="session")
+def shop(tmp_path_factory):
+    """A log with times, repeats and quantities, and settings that use them and the items' features.
+
+    A user keeps to one of four colours, of which the item's number is the remainder. Nobody has items 100 to 119.
+    """
+    folder, rng = tmp_path_factory.mktemp("shop"), np.random.default_rng(0)
+    users = rng.integers(300, size=5000)
+    items = 4 * rng.integers(25, size=5000) + np.where(rng.random(5000) < 0.9, users % 4, rng.integers(4, size=5000))
+    again = np.flatnonzero(rng.random(5000) < 0.4)
+    items[again] = (4 * (users[again] % 25 + rng.integers(2, size=len(again))) + users[again] % 4) % 100
+    rows = zip(users, items, rng.permutation(5000), rng.integers(1, 9, 5000), strict=True)
+    (folder / "log.csv").write_text("user,item,time,amount\n" + "".join("u{},i{},{},{}\n".format(*row) for row in rows))
+    tags = (f"i{item},{COLOURS[item % 4]}|size{item % 7}\n" for item in range(1, 120))
+    (folder / "items.csv").write_text("item,tags\n" + "".join(tags))
+    settings = {"data.split": "time", "data.weight_column": "amount", "data.item_features": str(folder / "items.csv")}
+    blend = {"repeats": True, "neighbours": 2, "trend": 0.1, "history_half_life": 0.3, "profile": 0.5, "new_bias": -1}
+    settings |= {f"blend.{key}": value for key, value in (blend | {"feature_prior": 2}).items()}
+    return SimpleNamespace(log=folder / "log.csv", items=folder / "items.csv", settings=settings)
+
+
+@pytest.fixture(scope="session")
+def shop_run(shop, tmp_path_factory):
+    """Tests don't change it."""
+    path = tmp_path_factory.mktemp("runs") / "shop"
+    dgl_dgcnhn.train(shop.log, path, settings=QUICK | shop.settings)
     return path
 
 

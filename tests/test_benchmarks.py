@@ -3,10 +3,11 @@
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import QUICK, ROOT, execute, flags
 
-from benchmarks import own_logs, paper
+from benchmarks import own_logs, paper, signals
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.jobs.settings import gather_settings
 from dgl_dgcnhn.store.published import FinishedRun
@@ -48,3 +49,19 @@ def test_the_peers_are_tuned_and_the_table_sets_fit_against_the_best_of_each_met
     ours = {"test": {"recall@20": 0.33, "ndcg@20": 0.19}, "minutes": 1, "budget": 1, "trials": 1}
     theirs = {"ALS": {"recall@20": 0.3, "ndcg@20": 0.1}, "EASE": {"recall@20": 0.1, "ndcg@20": 0.2}}
     assert "Mean gain: +10.0% / -5.0%" in own_logs.accuracy_table({"a log": (ours, theirs)})
+
+
+def test_a_customers_own_purchases_are_scored_as_worked_by_hand(monkeypatch):
+    monkeypatch.setattr(signals, "_K", 1)
+    rows = [
+        (1, "old", -90),
+        (1, "old", -91),
+        (1, "late", -1),
+        (1, "late", 2),
+        (1, "new", 3),
+        (2, "old", 2),
+        (1, "old", 99),
+    ]
+    log, date = pd.DataFrame(rows, columns=["user", "item", "time"]), pd.Timestamp("2011-06-01")
+    log["time"] = date + pd.to_timedelta(log["time"], "D")
+    assert [signals.own_purchases(log, date, days) for days in (30, 480)] == [0.5, 0]

@@ -82,7 +82,7 @@ def launch(ranks, jobs, folder):
 
 
 @pytest.fixture(scope="module")
-def runs(events, run, timed_events, tmp_path_factory):
+def runs(events, run, timed_events, shop, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
 
     def job(name, settings, data=events, **more):
@@ -110,6 +110,9 @@ def runs(events, run, timed_events, tmp_path_factory):
         jobs = [job(f"{name}-{ranks}-columns", QUICK | CASES[name] | columns) for name in BY_COLUMNS[ranks]]
         jobs.append(job(f"warm-{ranks}-columns", RESPLIT | columns, init_from=run))
         jobs.append(job(f"timed-{ranks}-columns", timed | columns, timed_events))
+        jobs.append(
+            job(f"shop-{ranks}", QUICK | shop.settings | mode | {"runtime.column_ranks": 1 + ranks // 4}, shop.log)
+        )
         jobs.append(job("relay", {"train.epochs": 2 * ranks - 2} | mode | columns, resume=True))
         if ranks < 4:
             jobs += [job(f"{name}-{ranks}", QUICK | settings) for name, settings in CASES.items()]
@@ -245,3 +248,13 @@ def test_two_ranks_on_gpus(events, run, tmp_path):
     launch(2, [{"data": events, "out": tmp_path / mode, "settings": s} for mode, s in modes.items()], tmp_path)
     for mode in modes:
         assert_same_run(tmp_path / mode, run, 1e-4)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_times_repeats_strengths_and_features_give_the_same_model_and_lists(runs, shop_run, ranks):
+    assert_same_run(runs / f"shop-{ranks}", shop_run)
+    ours, theirs = (dgl_dgcnhn.load(run) for run in (runs / f"shop-{ranks}", shop_run))
+    assert ours.recommend()["score"].to_numpy() == pytest.approx(theirs.recommend()["score"].to_numpy(), abs=1e-4)
+    assert ours.metrics["by_kind"]["new"] == pytest.approx(theirs.metrics["by_kind"]["new"])
+    for name, baseline in theirs.metrics["comparison"]["baselines"].items():
+        assert ours.metrics["comparison"]["baselines"][name]["test"] == pytest.approx(baseline["test"])

@@ -142,3 +142,15 @@ def test_it_catches_a_wait_inside_the_captured_step(events, tmp_path, monkeypatc
     with pytest.raises(RuntimeError, match="waits for the device during CUDA graph capture"):
         dgl_dgcnhn.train(events, tmp_path, settings=SMALLEST)
     assert len(losses) == 3  # the eager steps may wait
+
+
+def test_repeats_strengths_and_features_give_the_cpus_model(events, device, tmp_path):
+    (tmp_path / "items.csv").write_text("item,tags\n" + "".join(f"i{n},tag{n % 3}\n" for n in range(99)))
+    settings = TINY | {"model.layers": 0, "blend.repeats": True, "train.strength": 1, "blend.profile": 1}
+    settings |= {"data.item_features": tmp_path / "items.csv"}
+    scores = [
+        dgl_dgcnhn.train(events, tmp_path / name, settings=settings | where).recommend()["score"]
+        for name, where in (("cpu", CPU), ("gpu", GPU))
+    ]
+    assert device.replays == 3 and scores[1].to_numpy() == pytest.approx(scores[0].to_numpy(), abs=1e-4)
+    assert_same_run(tmp_path / "gpu", tmp_path / "cpu")

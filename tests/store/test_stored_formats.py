@@ -49,3 +49,18 @@ def test_a_stored_search_continues(cli, tmp_path):
     assert gather_settings(search / "best.yaml").items() >= refitted.items()
     assert re.findall(r"Trial (\d) of 5", cli(*tune, 5).err) == ["4", "5"]
     cli(*tune, 6, "--set", "train.lr=0.1", fails="other data, settings or ranges")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "blend.repeats=true",
+        "blend.history_half_life=0.2",
+        "blend.strength=0.5",
+        "train.strength=0.5",
+        "data.weight_column=rating",
+        "data.item_features=items.csv",
+    ],
+)
+def test_parts_of_version_1_refuse_what_they_did_not_store(cli, setting, tmp_path):
+    cli("train", VERSIONS[0] / "parts", "--out", tmp_path / "run", "--set", setting, fails="artition again")
