@@ -33,12 +33,10 @@ def _fold_in_table(run: FinishedRun, data: Dataset, new: np.ndarray) -> str:
     run_items, history = np.arange(len(ids)), data.train[new][:, ids]
     stored = run.model.items
     vectors, degree = (torch.from_numpy(column.take(run_items)).float() for column in (stored.embedding, stored.degree))
-    liked, fold_in = np.split(history.indices, history.indptr[1:-1]), FoldIn(run.model)
-    nothing = torch.zeros(1, vectors.shape[1])
     methods = {
-        "layers": (torch.cat([fold_in.embed(items) if len(items) else nothing for items in liked]), vectors),
+        "layers": (FoldIn(run.model).embed(torch.zeros(len(new), vectors.shape[1]), history), vectors),
         "mean of item vectors": (torch.from_numpy(history @ vectors.numpy()), vectors),
-        "most popular": (torch.ones(len(liked), 1), degree[:, None]),
+        "most popular": (torch.ones(len(new), 1), degree[:, None]),
     }
 
     def score(queries: torch.Tensor, keys: torch.Tensor, hidden: csr_array, truth: csr_array) -> str:

@@ -1,4 +1,4 @@
-"""What time, repeats, strength and item features add to `fit`. `own_logs` runs these."""
+"""What time, repeats, strength, item features and fresh history add to `fit`. `own_logs` runs these."""
 
 import sys
 import zlib
@@ -17,6 +17,7 @@ from benchmarks.measure import table
 from dgl_dgcnhn.common.search import Ladder, Point, climb
 from dgl_dgcnhn.config import DataConfig, Settings
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.ranking.verdict import resampled_means
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.published import FinishedRun
 
@@ -48,9 +49,13 @@ def _around(log: pd.DataFrame, date: pd.Timestamp, repeats: bool) -> tuple[pd.Da
     return before, after if repeats else after[~next(pairs).isin(next(pairs))]
 
 
-def recall_of(listed: pd.DataFrame, truth: pd.DataFrame) -> float:
+def recalls_of(listed: pd.DataFrame, truth: pd.DataFrame) -> np.ndarray:
     found = truth[["user", "item"]].drop_duplicates().merge(listed[["user", "item"]], how="left", indicator=True)
-    return float((found["_merge"] == "both").groupby(found["user"]).mean().mean())
+    return (found["_merge"] == "both").groupby(found["user"]).mean().to_numpy()
+
+
+def recall_of(listed: pd.DataFrame, truth: pd.DataFrame) -> float:
+    return float(recalls_of(listed, truth).mean())
 
 
 def own_purchases(log: pd.DataFrame, date: pd.Timestamp, days: int) -> float:
@@ -168,6 +173,25 @@ def strength(name: str, datasets: Path, out: Path, fit: Fit) -> Results:
     return {"off": off[_RECALL], "gains": gains, "chosen": [config.train.strength, config.blend.strength]}
 
 
+def fresh_history(name: str, datasets: Path, out: Path, fit: Fit) -> Results:
+    """Of each user's next new items, the first half is told to the model, and the second half is to be found."""
+    log = _with_catalogue(name, datasets)[0].rename(columns={"timestamp": "time"})
+    if name == "retail":
+        before, after = _around(log, pd.Timestamp(DATES[1]), False)
+    else:  # few of its users return after any one date, so each one's last fifth is held back
+        late = log.groupby("user")["time"].rank(method="first", pct=True) > 0.8
+        before, after = log[~late], log[late]
+    after = after.sort_values("time", kind="stable").drop_duplicates(["user", "item"])[["user", "item"]]
+    told = after.groupby("user").cumcount() < after.groupby("user")["item"].transform("size") // 2
+    fresh, truth = after[told], after[~told & after["user"].isin(after["user"][told])]
+    recommender, users = dgl_dgcnhn.load(_fitted(before, {}, out, fit)), truth["user"].unique()
+    lists = recommender.recommend(users, _K, exclude=fresh), recommender.recommend(users, _K, fresh=fresh)
+    recalls = np.stack([recalls_of(listed.to_pandas(), truth) for listed in lists], 1)
+    samples = resampled_means(recalls)
+    gain = np.quantile(samples[:, 1] / samples[:, 0] - 1, [0.025, 0.975]).tolist()
+    return {"users": len(users), "recalls": recalls.mean(0).tolist(), "gain": gain}
+
+
 # By name: a path that it needs, and what runs it.
 EXPERIMENTS: dict[str, tuple[str, Callable[[Path, Path, Fit], Results]]] = {
     **{f"repeats/{date}": (RETAIL, partial(next_weeks, date, True)) for date in DATES},
@@ -176,6 +200,8 @@ EXPERIMENTS: dict[str, tuple[str, Callable[[Path, Path, Fit], Results]]] = {
     "features/movielens-small": (MOVIES, partial(new_items, "movielens-small")),
     "strength/retail": (RETAIL, partial(strength, "retail")),
     "strength/lastfm": (LASTFM, partial(strength, "lastfm")),
+    "fresh/retail": (RETAIL, partial(fresh_history, "retail")),
+    "fresh/movielens-small": (MOVIES, partial(fresh_history, "movielens-small")),
 }
 _RIVALS = {
     "repeats": ("own purchases alone", "own recent items"),
@@ -215,4 +241,15 @@ def tables(results: Mapping[str, Results]) -> str:
         ]
         header = ["Recall@20", "without", "0.5 in the sampler", "0.5 in the neighbours", "as fit chose", "its choice"]
         texts.append(table(header, rows))
+    if "fresh" in groups:
+        rows = [
+            [
+                name,
+                x["users"],
+                *map(_figure, x["recalls"]),
+                "{:+.1%} [{:+.1%}, {:+.1%}]".format(x["recalls"][1] / x["recalls"][0] - 1, *x["gain"]),
+            ]
+            for name, x in groups["fresh"].items()
+        ]
+        texts.append(table(["Recall@20", "users", "fresh items only left out", "as fresh history", "gain"], rows))
     return "\n".join(texts)

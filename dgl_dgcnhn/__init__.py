@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dgl_dgcnhn.api import evaluate, fit, inspect, load, train
+from dgl_dgcnhn.api import evaluate, fit, inspect, load, publish, rollback, train
 from dgl_dgcnhn.errors import UserError
 
 if TYPE_CHECKING:
@@ -11,7 +11,19 @@ if TYPE_CHECKING:
     from dgl_dgcnhn.model.layer import HybridConv
     from dgl_dgcnhn.serving.recommender import Recommender
 
-__all__ = ["HybridConv", "Recommender", "UserError", "dgl", "evaluate", "fit", "inspect", "load", "train"]
+__all__ = [
+    "HybridConv",
+    "Recommender",
+    "UserError",
+    "dgl",
+    "evaluate",
+    "fit",
+    "inspect",
+    "load",
+    "publish",
+    "rollback",
+    "train",
+]
 
 _LOADED_ON_USE = {"HybridConv": "model.layer", "Recommender": "serving.recommender", "dgl": "graph.dgl_import"}
 

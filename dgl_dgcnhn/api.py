@@ -86,7 +86,22 @@ def evaluate(
     return job.evaluate([Path(runs)] if isinstance(runs, str | Path) else list(map(Path, runs)), on, stated)
 
 
-def load(run: PathLike, device: str = "auto") -> "Recommender":
+def load(run: PathLike, device: str = "auto", *, preload: bool = False) -> "Recommender":
+    """With `preload`, all of it is read and checked now, and not when a call first needs it."""
     from dgl_dgcnhn.serving.recommender import Recommender
 
-    return Recommender(run, device)
+    return Recommender(run, device, preload)
+
+
+def publish(run: PathLike, to: PathLike) -> str:
+    """Makes a copy of a finished run's model the one of the folder `to`, in one step. Gives its version."""
+    from dgl_dgcnhn.jobs import publish as job
+
+    return job.publish(Path(run), Path(to))
+
+
+def rollback(run: PathLike) -> str:
+    """Brings back the model that the folder had before. Gives its version."""
+    from dgl_dgcnhn.jobs import publish as job
+
+    return job.roll_back(Path(run))

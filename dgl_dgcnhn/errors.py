@@ -5,6 +5,10 @@ class UserError(ValueError):
     """Bad input or settings. The message is one line that names the cause and the way out."""
 
 
+class NoEvents(UserError):
+    """A log that is well-formed and empty."""
+
+
 class LostRank(UserError, RuntimeError):
     """Another rank has ended, or didn't answer in time."""
 

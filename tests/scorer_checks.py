@@ -55,14 +55,17 @@ def check_lists(seed, make, fused, monkeypatch, device="cpu"):
     hidden = seen if seed % 2 else rng.random(seen.shape) < 0.1 * (seed % 4 > 0)
     allowed, k = rng.random(ITEMS) < rng.choice([0.5, 1]), int(rng.choice([1, 7, 29, 99]))
     scorer, scores = make(rng, vectors, seen, device)
-    lists = topk.top_k(
-        scorer,
-        Users(torch.tensor(vectors, device=device), Pairs(csr_array(seen)), csr_array(hidden)),
-        k,
-        np.flatnonzero(allowed),
-    )
+    users = Users(torch.tensor(vectors, device=device), Pairs(csr_array(seen)), csr_array(hidden))
+    lists = topk.top_k(scorer, users, k, np.flatnonzero(allowed))
     expected = reference.top_k(scores, hidden | ~allowed, k)
     assert [[item for item in row if item >= 0] for row in lists.items.tolist()] == expected
+    if device == "cpu":
+        for row in range(0, USERS, 9):
+            alone = topk.top_k_of_one(scorer, users[row : row + 1], k, np.flatnonzero(allowed))
+            assert (alone.items.tolist(), alone.scores.tolist()) == (
+                [expected[row]],
+                [scores[row, expected[row]].tolist()],
+            )
     assert all(
         got[: len(items)] == row[items].tolist()
         for got, row, items in zip(lists.scores.tolist(), scores, expected, strict=True)

@@ -4,6 +4,7 @@ import csv
 import re
 
 import pyarrow.parquet as pq
+import pytest
 from support import LOOPBACK, QUICK, ROOT, assert_same_run, execute, flags, free_port
 
 import dgl_dgcnhn
@@ -15,7 +16,14 @@ def blocks(page, language):
 
 
 def test_the_guide(tmp_path):
-    output = execute(["bash", "-euo", "pipefail", "-c", "\n".join(blocks("guide.md", "bash"))], cwd=tmp_path).stdout
+    pytest.importorskip("fastapi")
+    script = "\n".join(["trap 'kill $(jobs -p) 2>/dev/null || :' EXIT", *blocks("guide.md", "bash")])
+    env = {"PORT": str(free_port()), "no_proxy": "127.0.0.1"}
+    output = execute(["bash", "-euo", "pipefail", "-c", script], env=env, cwd=tmp_path).stdout
+    monday, tuesday = (dgl_dgcnhn.load(tmp_path / name) for name in ("monday", "tuesday"))
+    assert re.findall(r'"model":"(\w+)"', output) == [monday.version, monday.version, tuesday.version]
+    assert dgl_dgcnhn.load(tmp_path / "live").version == monday.version
+    assert f"from faiss: {' '.join(monday.recommend('c7', 3)['item'].to_pylist())}" in output
     assert re.search(r"^a-stranger,1,sku-\d+,\d+,popular$", output, re.MULTILINE)
     lists = pq.read_table(tmp_path / "lists.parquet").to_pylist()
     assert len(lists) == 400 * 10 and not {"sku-0", "sku-1"} & {row["item"] for row in lists}
@@ -26,7 +34,7 @@ def test_the_guide(tmp_path):
     since = {("c7", "sku-12"), ("c-new", "sku-5"), ("c-new", "sku-10")}
     assert not (bought - since) & {(row["user"], row["item"]) for row in lists}
     assert output.count("the best baseline") >= 2  # of `fit` and of `evaluate`
-    assert dgl_dgcnhn.load(tmp_path / "tuesday").recommend("c-new", 1)["source"].to_pylist() == ["model"]
+    assert tuesday.recommend("c-new", 1)["source"].to_pylist() == ["model"]
 
 
 def test_the_settings_tables_are_those_of_the_definitions():

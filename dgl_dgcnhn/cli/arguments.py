@@ -64,15 +64,37 @@ def _add_new_items(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--new-items", type=Path, metavar="FILE", help="the features of items added since training")
 
 
-def _add_list_options(parser: argparse.ArgumentParser) -> None:
+def _add_model_options(parser: argparse.ArgumentParser) -> None:
     _add_new_items(parser)
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
+
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, metavar="FILE", help="a .csv or .parquet file, instead of standard output")
+    _add_spreadsheet(parser)
+    _add_force(parser)
+
+
+def _add_user_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--fresh", metavar="LOG", help="the users' events since training")
+    parser.add_argument("--explain", action="store_true", help="add each score's shares, and the items behind it")
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 65535")
+    return int(text)
+
+
+def _add_list_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-k", type=_positive, default=20, help="items in a list (default: 20)")
     parser.add_argument("--items", type=Path, metavar="FILE", help="allow only these items: one id a line")
     parser.add_argument("--exclude-items", type=Path, metavar="FILE", help="block these items: one id a line")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="a .csv or .parquet file, instead of standard output")
-    _add_spreadsheet(parser)
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
-    _add_force(parser)
+    parser.add_argument(
+        "--where", action="append", type=_text, default=[], metavar="COLUMN=VALUE", help="a feature; may be repeated"
+    )
+    _add_model_options(parser)
+    _add_output(parser)
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -134,13 +156,15 @@ def _make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--trace", type=Path, metavar="FILE", help="with --debug: write a torch profiler trace")
 
     parser = command(commands.recommend, run=True)
-    who = parser.add_mutually_exclusive_group(required=True)
+    who = parser.add_mutually_exclusive_group()
     who.add_argument("--user", type=_text, nargs="+", action="extend", metavar="ID")
     who.add_argument("--users", type=Path, metavar="FILE", help="one id a line")
     who.add_argument("--all-users", action="store_true")
-    who.add_argument(
-        "--history", type=_text, nargs="+", action="extend", metavar="ITEM", help="the items of a new user"
+    parser.add_argument(
+        "--history", type=_text, nargs="+", action="extend", metavar="ITEM", help="of a new user, or of one --user"
     )
+    _add_user_options(parser)
+    parser.add_argument("--exclude", metavar="TABLE", help="pairs of a user and an item that its list must not hold")
     _add_list_options(parser)
     parser.add_argument("--new-only", action="store_true", help="under blend.repeats, only items new to the user")
     parser.add_argument(
@@ -152,6 +176,23 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = command(commands.similar, run=True)
     parser.add_argument("--item", type=_text, nargs="+", action="extend", required=True, metavar="ID")
     _add_list_options(parser)
+
+    parser = command(commands.score, run=True)
+    parser.add_argument("--pairs", required=True, metavar="TABLE", help="with a user and an item in each row")
+    _add_user_options(parser)
+    _add_model_options(parser)
+    _add_output(parser)
+
+    parser = command(commands.serve, run=True)
+    parser.add_argument("--port", type=_port, default=8000, metavar="P", help="0 takes a free one (default: 8000)")
+    parser.add_argument("--host", default="127.0.0.1", help="any but loopback needs a token in DGCNHN_TOKEN")
+    parser.add_argument("--no-auth", action="store_true", help="allow any --host without a token")
+    parser.add_argument("--threads", type=_positive, default=1, metavar="N", help="for one request (default: 1)")
+    _add_model_options(parser)
+
+    parser = command(commands.publish, run=True)
+    parser.add_argument("--to", type=Path, required=True, metavar="LIVE", help="the folder that is served")
+    command(commands.rollback, run=True)
 
     parser = command(commands.export, run=True)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")

@@ -6,11 +6,13 @@ import os
 import time
 from argparse import Namespace
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dgl_dgcnhn import api
 from dgl_dgcnhn.cli.printing import print_evaluation, print_parts, print_plan, print_summary, print_test, print_training
-from dgl_dgcnhn.config import Settings, make_config
+from dgl_dgcnhn.config import RuntimeConfig, Settings, make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.settings import gather_settings, parse_assignments
 
@@ -103,15 +105,21 @@ def split(options: Namespace) -> None:
             write_lists(split_tables(dataset, name), staging / f"{name}.{options.format}", options.spreadsheet)
 
 
-def _list_filters(options: Namespace) -> dict[str, Any]:
-    from dgl_dgcnhn.cli.lists import read_id_list
+def _check_output(options: Namespace) -> None:
     from dgl_dgcnhn.store.files import refuse_to_overwrite
 
     if options.out:
         if options.out.suffix.lower() not in (".csv", ".parquet"):
             raise UserError(f"Can't tell the format of {options.out}. End its name in .csv or .parquet.")
         refuse_to_overwrite(options.out, options.force)
-    return {"k": options.k, "items": read_id_list(options.items), "exclude_items": read_id_list(options.exclude_items)}
+
+
+def _list_filters(options: Namespace) -> dict[str, Any]:
+    from dgl_dgcnhn.cli.lists import read_id_list
+    from dgl_dgcnhn.serving.filters import parse_where
+
+    lists = {"items": read_id_list(options.items), "exclude_items": read_id_list(options.exclude_items)}
+    return {"k": options.k, "where": parse_where(options.where), **lists}
 
 
 def _loaded(options: Namespace, device: str) -> "Recommender":
@@ -119,34 +127,80 @@ def _loaded(options: Namespace, device: str) -> "Recommender":
     return recommender.with_items(options.new_items) if options.new_items else recommender
 
 
-def recommend(options: Namespace) -> None:
-    """List the best items for known users, unknown ones, or a new user's history."""
-    from dgl_dgcnhn.cli.lists import read_id_list, write_lists
+def _write_recommended(options: Namespace, recommender: "Recommender", users: Any, out: Path | None) -> None:
+    from dgl_dgcnhn.cli.lists import write_lists
 
-    filters, recommender = _list_filters(options) | {"new_only": options.new_only}, _loaded(options, options.device)
-    if options.history:
-        write_lists([recommender.fold_in(options.history, **filters)], options.out, options.spreadsheet)
+    asked = _list_filters(options) | {"new_only": options.new_only, "explain": options.explain}
+    if options.history and not users:
+        write_lists([recommender.fold_in(options.history, **asked)], out, options.spreadsheet)
         return
-    users = options.user or read_id_list(options.users)
+    fresh = {users[0]: options.history} if options.history else options.fresh
     if cold := recommender.cold_users(users).to_pylist():
-        log.warning("Users unknown to training get popular items: %d, such as %r.", len(cold), cold[0])
+        unless = " unless they have fresh events" * bool(fresh)
+        log.warning("Users unknown to training get popular items%s: %d, such as %r.", unless, len(cold), cold[0])
     marked = options.source
     if marked is None:
-        marked = (
-            bool(cold)
-            or recommender.has_features
-            or (options.out is not None and options.out.suffix.lower() == ".parquet")
-        )
-    tables = recommender.recommend_batches(users, **filters)
-    write_lists((t if marked else t.drop_columns("source") for t in tables), options.out, options.spreadsheet)
+        marked = bool(cold) or recommender.has_features or (out is not None and out.suffix.lower() == ".parquet")
+    tables = recommender.recommend_batches(users, fresh=fresh, exclude=options.exclude, **asked)
+    write_lists((t if marked else t.drop_columns("source") for t in tables), out, options.spreadsheet)
+
+
+def recommend(options: Namespace) -> None:
+    """List the best items for known users, unknown ones, or a new user's history."""
+    from dgl_dgcnhn.cli.lists import read_id_list
+
+    if not (options.user or options.users or options.all_users or options.history):
+        raise UserError("One of --user, --users, --all-users and --history is required. See `dgcnhn recommend --help`.")
+    if options.history and (options.users or options.all_users or options.fresh or len(options.user or ()) > 1):
+        raise UserError("--history is that of a new user, or of one --user. For several users, give --fresh alone.")
+    if options.history and options.exclude and not options.user:
+        raise UserError("--exclude needs to know the user. Name it with --user, or use --exclude-items.")
+    if options.all_users and (int(os.environ.get("WORLD_SIZE", 1)) > 1 or (options.out and not options.out.suffix)):
+        if options.out is None or options.out.suffix.lower() == ".csv":
+            raise UserError("Each rank writes a Parquet file. Name their folder, as in --out lists")
+        from dgl_dgcnhn.jobs.all_users import list_in_parts
+
+        load, write = partial(_loaded, options, options.device), partial(_write_recommended, options)
+        list_in_parts(load, write, options.out, RuntimeConfig(device=options.device), options.force)
+    else:
+        _check_output(options)
+        users = options.user or read_id_list(options.users)
+        _write_recommended(options, _loaded(options, options.device), users, options.out)
 
 
 def similar(options: Namespace) -> None:
     """List the items nearest to some items, by cosine."""
     from dgl_dgcnhn.cli.lists import write_lists
 
-    filters = _list_filters(options)
-    write_lists([_loaded(options, options.device).similar(options.item, **filters)], options.out, options.spreadsheet)
+    _check_output(options)
+    table = _loaded(options, options.device).similar(options.item, **_list_filters(options))
+    write_lists([table], options.out, options.spreadsheet)
+
+
+def score(options: Namespace) -> None:
+    """Score given pairs of a user and an item, to re-rank candidates."""
+    from dgl_dgcnhn.cli.lists import write_lists
+
+    _check_output(options)
+    table = _loaded(options, options.device).score(options.pairs, fresh=options.fresh, explain=options.explain)
+    write_lists([table], options.out, options.spreadsheet)
+
+
+def serve(options: Namespace) -> None:
+    """Answer over HTTP, always from the newest sound model in the folder."""
+    from dgl_dgcnhn.jobs.serve import serve
+
+    serve(options.run, options.host, options.port, options.no_auth, options.device, options.threads, options.new_items)
+
+
+def publish(options: Namespace) -> None:
+    """Copy a finished run's model into a served folder, in one step, and print its version."""
+    print(api.publish(options.run, options.to))
+
+
+def rollback(options: Namespace) -> None:
+    """Bring back the model that a folder had before, and print its version."""
+    print(api.rollback(options.run))
 
 
 def export(options: Namespace) -> None:

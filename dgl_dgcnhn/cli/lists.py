@@ -1,6 +1,7 @@
 """Id lists in, recommendation lists out."""
 
 import csv
+import json
 import logging
 import sys
 from collections.abc import Iterable, Iterator
@@ -33,11 +34,18 @@ def read_id_list(path: Path | None) -> list[str] | None:
         raise UserError(f"Can't read {path}: {first_line(error)}. Give a UTF-8 file with one id a line.") from None
 
 
+def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_list(column.type):
+        return pa.chunked_array([[json.dumps(cell, ensure_ascii=False) for cell in column.to_pylist()]], pa.string())
+    return column.cast(pa.large_string())
+
+
 def _write_csv(tables: Iterator[pa.Table], file: TextIO, spreadsheet: bool) -> None:
     # The writer quotes a carriage return only if its own lines end in one.
     writer, warned = csv.writer(SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n"))), False
     for number, table in enumerate(tables):
-        columns = {name: table[name].cast(pa.large_string()) for name in table.column_names}
+        table = table.flatten()
+        columns = {name: _as_text(table[name]) for name in table.column_names}
         for name in set(_ID_COLUMNS) & set(columns):
             if spreadsheet:
                 columns[name] = pc.replace_substring_regex(columns[name], _FORMULA_START, r"'\1")

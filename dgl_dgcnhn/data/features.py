@@ -66,6 +66,17 @@ def _unit_rows(blocks: list[csr_array]) -> csr_array:
     return rows
 
 
+def _values(catalogue: Catalogue, numbers: np.ndarray) -> pa.Table:
+    tables = []
+    for name, text in catalogue.columns.items():
+        tags = pc.split_pattern(text.combine_chunks(), "|")
+        values = pc.utf8_lower(pc.utf8_trim_whitespace(tags.flatten()))
+        names = pa.DictionaryArray.from_arrays(np.zeros(len(values), np.int32), [name])
+        items = numbers.astype(np.int32)[tags.value_parent_indices().to_numpy()]
+        tables.append(pa.table({"item": items, "column": names, "value": values}).filter(items >= 0))
+    return pa.concat_tables(tables)
+
+
 def learn_features(catalogue: Catalogue, numbers: np.ndarray, items: int) -> Features:
     """`numbers` gives the item of each of the catalogue's rows, or -1. A token that only one item has is left out."""
     from sklearn.feature_extraction.text import TfidfVectorizer
@@ -82,10 +93,10 @@ def learn_features(catalogue: Catalogue, numbers: np.ndarray, items: int) -> Fea
         columns.append(FeatureColumn(name, kind, edges, idf))
     if not columns:
         raise UserError("No two items share a feature, so nothing can be learned from data.item_features. Add columns.")
-    return Features(Vocabulary(columns), _unit_rows(blocks))
+    return Features(Vocabulary(columns), _unit_rows(blocks), _values(catalogue, numbers))
 
 
-def encode(catalogue: Catalogue, numbers: np.ndarray, items: int, vocabulary: Vocabulary) -> csr_array:
+def encode(catalogue: Catalogue, numbers: np.ndarray, items: int, vocabulary: Vocabulary) -> Features:
     """As `learn_features`, for items that came later. A column that they lack counts as empty."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
@@ -99,4 +110,4 @@ def encode(catalogue: Catalogue, numbers: np.ndarray, items: int, vocabulary: Vo
         )
         tfidf.idf_ = np.array(list(column.idf.values()))
         blocks.append(tfidf.transform(_by_item(catalogue.columns.get(column.name, empty), column.kind, numbers, items)))
-    return _unit_rows(blocks)
+    return Features(vocabulary, _unit_rows(blocks), _values(catalogue, numbers))

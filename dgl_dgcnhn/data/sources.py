@@ -21,7 +21,7 @@ from dgl_dgcnhn.data.layout import COMPRESSED, UNREADABLE, Layout, plain_suffix,
 from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.records import Choose
 from dgl_dgcnhn.data.text import read_text
-from dgl_dgcnhn.errors import UserError, first_line
+from dgl_dgcnhn.errors import NoEvents, UserError, first_line
 
 MAX_ROWS = 2**31 - 1
 _FURTHER = ("time", "rating", "weight")  # in the order in which a row is dropped for them
@@ -177,7 +177,7 @@ class _Reader:
         if not any(len(table) for table in tables):
             reasons = ", ".join(f"{count} with {reason}" for reason, count in (+self.reading.dropped).items())
             detail, what = f" (rows dropped: {reasons})" if reasons else "", self.source if files[1:] else files[0]
-            raise UserError(f"{what} is empty: it holds no interactions{detail}. Check the export and the settings.")
+            raise NoEvents(f"{what} is empty: it holds no interactions{detail}. Check the export and the settings.")
         return concatenate(tables)
 
 
@@ -217,7 +217,7 @@ def read_events(data: Any, config: DataConfig, reading: Reading) -> dict[str, pa
         table = _from_memory(demo_events() if isinstance(data, str) else data, config, reading)
         table = _clean(table, config, "the table", reading.dropped)
         if not len(table):
-            raise UserError(f"The table is empty: no row has a usable {' and '.join(roles_needed(config))}. Check it.")
+            raise NoEvents(f"The table is empty: no row has a usable {' and '.join(roles_needed(config))}. Check it.")
         return {"train": table}
     found, reader = find_files(Path(data), reading), _Reader(Path(data), config, reading)
     _check_size(sum(_stated_rows(file, config) for files in found.values() for file in files), data)

@@ -49,7 +49,7 @@ def claimed(folder: Path, world: World) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class SharedFolder:
-    """Both methods are collectives."""
+    """All methods are collectives."""
 
     path: Path
     world: World
@@ -58,10 +58,14 @@ class SharedFolder:
         with self.world.together(), files.writing(self.path):
             write_arrays(rank_file(files.staging_path(self.path), self.world.rank, stem), arrays)
 
-    def write_record(self, name: str, record: Any) -> None:
+    def write(self, writer: Callable[[Path], object]) -> None:
+        """Rank 0 alone calls `writer` with the folder."""
         with self.world.together(), files.writing(self.path):
             if self.world.leads:
-                files.write_record(files.staging_path(self.path) / name, record)
+                writer(files.staging_path(self.path))
+
+    def write_record(self, name: str, record: Any) -> None:
+        self.write(lambda folder: files.write_record(folder / name, record))
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """Finished runs and the baselines, scored on a later log."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import BlendConfig, DataConfig, Settings, make_config
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
+from dgl_dgcnhn.data.later import read_like
 from dgl_dgcnhn.data.splits import hold_out
 from dgl_dgcnhn.distributed.world import World, choose_device
 from dgl_dgcnhn.errors import UserError
@@ -25,30 +26,12 @@ from dgl_dgcnhn.serving.served import Served
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
 
-log = logging.getLogger(__name__)
-
-_WHOLE = {"data.split": "random", "data.validation": 0, "data.test": 0, "data.k_core": 0, "data.item_features": None}
-
-
-def _read_log(data: Any, run: FinishedRun, stated: Settings) -> Dataset:
-    """As the run's own data was read, or if it has another layout, by the stated settings alone."""
-    own = {key: value for key, value in run.config.settings().items() if key.startswith("data.")}
-    like_the_run, plain = (make_config(settings | stated | _WHOLE).data for settings in (own, {}))
-    try:
-        return read_dataset(data, like_the_run)
-    except UserError:
-        if plain == like_the_run:
-            raise
-    dataset = read_dataset(data, plain)
-    log.warning("Warning: the log doesn't fit the data.* settings of %s, so it is read without them.", run.path)
-    return dataset
-
 
 class _Examined:
     """One run before the log's users, under the run's own item numbers."""
 
     def __init__(self, served: Served, later: Dataset, ks: Sequence[int], k: int) -> None:
-        users, items = (served.numbers(ntype, later.ids[ntype]) for ntype in ("user", "item"))
+        users, items = (served.lookup[ntype].numbers(later.ids[ntype]) for ntype in ("user", "item"))
         if np.all(users < 0):
             here, there = (str(ids["user"][0].as_py()) for ids in (later.ids, served.ids))
             raise UserError(
@@ -113,7 +96,11 @@ def evaluate(paths: Sequence[Path], data: Any, stated: Settings) -> dict[str, An
     if not paths:
         raise UserError("There is no run to evaluate. Give at least one.")
     config, runs = make_config(stated), [FinishedRun(path) for path in paths]
-    k, device, later = config.eval.monitor_k, choose_device(config.runtime.device), _read_log(data, runs[0], stated)
+    k, device, later = (
+        config.eval.monitor_k,
+        choose_device(config.runtime.device),
+        read_like(runs[0].config, stated, partial(read_dataset, data)),
+    )
     examined = [_Examined(Served(run, device), later, config.eval.all_k, k) for run in runs]
     (ours, kinds), rivals = zip(*(one.own_result() for one in examined), strict=True), _baselines(examined[0], k)
     names, best, samples = (

@@ -1,5 +1,7 @@
 """Scores the kept model once, and stores what `recommend`, `export` and `report` need."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -8,11 +10,11 @@ from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.jobs.testing import MAX_PAIRS_FOR_BASELINES, against_cheap_baselines, tested_by, untested
 from dgl_dgcnhn.model.readout import Readout
 from dgl_dgcnhn.ranking.metrics import in_groups
-from dgl_dgcnhn.ranking.owned import evaluator_of, history_before
+from dgl_dgcnhn.ranking.owned import LEAKED, evaluator_of, history_before
 from dgl_dgcnhn.ranking.verdict import Result, compared_metrics
 from dgl_dgcnhn.store.arrays import checksum
 from dgl_dgcnhn.store.checkpoints import Progress
-from dgl_dgcnhn.store.features import VOCABULARY_FILE
+from dgl_dgcnhn.store.features import write_all_but_rows
 from dgl_dgcnhn.store.model import (
     FEATURE_MAP,
     INFO_FILE,
@@ -74,9 +76,10 @@ def _rows(model: LocalModel, final: Embeddings) -> Arrays:
     weight = {name: model.stored(name, x).cpu().numpy() for name, x in model.parameters.items()}
     embedding = {ntype: rows.cpu().numpy() for ntype, rows in final.items()}
     seen, learned = history_before(model.piece, "test"), history_before(model.piece, "valid").matrix
+    linked = model.piece.train_pairs().matrix if LEAKED in model.piece.held_out else None
     facts = model.facts.recent, model.facts.neighbours, model.facts.features
     recent, neighbours, features = (x if x is None else x[items.owned_ids] for x in facts)
-    of_users = UserRows(weight["user"], embedding["user"], users.owned_degree, seen, learned)
+    of_users = UserRows(weight["user"], embedding["user"], users.owned_degree, seen, learned, linked)
     of_items = ItemRows(weight["item"], embedding["item"], items.owned_degree, recent, neighbours, features)
     arrays = as_arrays("user", of_users, users.owned_ids) | as_arrays("item", of_items, items.owned_ids)
     for name in model.dense:
@@ -100,7 +103,7 @@ def finish(
         tested, per_user = (tested, {}) if tested else _test(model, final)
         out.write_rows(rows := as_arrays("user", per_user) | _rows(model, final))
         if model.piece.features:
-            out.write_record(VOCABULARY_FILE, model.piece.features.vocabulary)
+            out.write(partial(write_all_but_rows, model.piece.features))
         settings = model.config.settings()
         info = ModelInfo(world.size, settings, model_id(world.gather(checksum(rows.values())), settings))
         out.write_record(INFO_FILE, info)

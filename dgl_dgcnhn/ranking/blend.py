@@ -1,7 +1,7 @@
 """The ranker that the `blend.*` settings describe."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.sparse import csr_array, identity
@@ -45,15 +45,24 @@ class ItemFacts:
     neighbours: csr_array | None = None
     features: csr_array | None = None
 
-    @property
+    @cached_property
     def new(self) -> np.ndarray:
         """Whether an item is known by its features alone."""
         return (self.degree == 0) & (self.features is not None)
 
+    @cached_property
+    def untrained(self) -> np.ndarray:
+        """Whether nothing is known of an item, so that its vector means nothing."""
+        return (self.degree == 0) & (True if self.features is None else np.diff(self.features.indptr) == 0)
+
+    def common(self) -> dict[str, np.ndarray]:
+        """The terms that are the same for every user, before their weights, by the name of that setting."""
+        terms = {"popularity": np.log1p(self.degree)} | ({} if self.features is None else {"new_bias": self.new})
+        return terms | ({} if self.recent is None else {"trend": np.log1p(self.recent)})
+
     def bias(self, blend: BlendConfig) -> np.ndarray:
         """The part of an item's score that is the same for every user."""
-        trend = 0 if self.recent is None else blend.trend * np.log1p(self.recent)
-        return (blend.popularity * np.log1p(self.degree) + trend + blend.new_bias * self.new).astype(np.float32)
+        return np.sum([getattr(blend, name) * x for name, x in self.common().items()], 0).astype(np.float32)
 
     def profile_weights(self, blend: BlendConfig) -> np.ndarray:
         return np.where(self.new, blend.new_profile, blend.profile).astype(np.float32)
@@ -74,10 +83,15 @@ class ItemFacts:
             terms["new_profile"] = Profile(self.features, self.new, weigh)
         return terms
 
+    def scorers(self, blend: BlendConfig, embeddings: Scorer | None) -> dict[str, Scorer]:
+        """All terms, likewise."""
+        common = {name: Popularity(scores.astype(np.float32)) for name, scores in self.common().items()}
+        return {**({"embeddings": embeddings} if embeddings else {}), **self.personal(blend), **common}
+
     def ranker(self, blend: BlendConfig, embeddings: Scorer | None) -> Ranker:
-        terms: list[tuple[float, Scorer]] = [(blend.embeddings, embeddings)] if blend.embeddings and embeddings else []
-        terms += [(getattr(blend, name), term) for name, term in self.personal(blend).items() if getattr(blend, name)]
-        if (bias := self.bias(blend)).any():
+        named = ((getattr(blend, name), term) for name, term in self.scorers(blend, embeddings).items())
+        terms = [(weight, term) for weight, term in named if weight and not isinstance(term, Popularity)]
+        if (bias := self.bias(blend)).any():  # in one term, to spare passes over the scores
             terms.append((1.0, Popularity(bias)))
         alone = len(terms) == 1 and terms[0][0] == 1
         return Ranker(terms[0][1] if alone else Blend(terms), Popularity(self.cold_scores(blend)))

@@ -9,7 +9,7 @@ import torch
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.ranking.history import evenly
-from dgl_dgcnhn.store.pairs import Pairs
+from dgl_dgcnhn.store.pairs import Pairs, entries_of
 
 _PROFILE_VALUES = 2**23  # that are dense at a time
 
@@ -44,6 +44,16 @@ class Scorer(Protocol):
     def against(self, items: np.ndarray) -> AddScores:
         """Readies a block of items, to be scored for any number of users."""
 
+    def of_one(self, user: Users) -> np.ndarray:
+        """One user's scores of all items, on a CPU. The caller doesn't write to them."""
+        scores = torch.zeros(user.hidden.shape)
+        self.against(np.arange(scores.shape[1]))(user, scores, 1.0)
+        return scores[0].numpy()
+
+    def by_source(self, user: Users, items: np.ndarray) -> np.ndarray | float:
+        """[history, items]: what each item of one user's history adds to the scores."""
+        return 0.0
+
     def shortlist(self, items: np.ndarray, length: int) -> np.ndarray:
         """Those of `items` that can be among any user's best `length`."""
         return items
@@ -72,6 +82,9 @@ class DotProduct(Scorer):
         columns = self.vectors_of(items).T
         return lambda users, out, weight: out.addmm_(users.vectors, columns, alpha=weight)
 
+    def of_one(self, user: Users) -> np.ndarray:
+        return torch.mv(self.vectors_of(np.arange(user.hidden.shape[1])), user.vectors[0]).numpy()
+
 
 @dataclass(frozen=True)
 class Popularity(Scorer):
@@ -82,6 +95,9 @@ class Popularity(Scorer):
     def against(self, items: np.ndarray) -> AddScores:
         scores = torch.from_numpy(self.scores[items]).float()
         return lambda _, out, weight: out.add_(scores.to(out.device), alpha=weight)
+
+    def of_one(self, user: Users) -> np.ndarray:
+        return self.scores.astype(np.float32, copy=False)
 
     def shortlist(self, items: np.ndarray, length: int) -> np.ndarray:
         return items[np.sort(np.argsort(-self.scores[items], kind="stable")[:length])]
@@ -106,6 +122,17 @@ class ItemItem(Scorer):
         column[items] = np.arange(len(items))
         return add
 
+    def of_one(self, user: Users) -> np.ndarray:
+        had, weights = self.weigh(user.history), self.weights
+        counts = weights.indptr[had.indices + 1] - weights.indptr[had.indices]
+        entries, scores = entries_of(weights.indptr[had.indices], counts), np.zeros(weights.shape[1], np.float32)
+        np.add.at(scores, weights.indices[entries], had.data.repeat(counts) * weights.data[entries])
+        return scores
+
+    def by_source(self, user: Users, items: np.ndarray) -> np.ndarray:
+        had = self.weigh(user.history)
+        return had.data[:, None] * self.weights[had.indices][:, items].toarray()
+
 
 @dataclass(frozen=True)
 class Profile(Scorer):
@@ -115,14 +142,14 @@ class Profile(Scorer):
     factors: np.ndarray
     weigh: Weigh = evenly
 
-    def of(self, history: Pairs) -> tuple[csr_array, np.ndarray]:
+    def _sums(self, history: Pairs) -> tuple[csr_array, np.ndarray]:
         """The users' sums, and their lengths."""
         sums = self.weigh(history) @ self.features
         return sums, np.sqrt(sums.astype(np.float64).power(2).sum(1)).clip(min=1e-30).astype(np.float32)
 
     def against(self, items: np.ndarray) -> AddScores:
         def add(users: Users, out: torch.Tensor, weight: float) -> None:
-            sums, lengths = self.of(users.history)
+            sums, lengths = self._sums(users.history)
             for start in range(0, len(users), step):
                 some = slice(start, start + step)
                 scores = rows @ (sums[some].T.toarray(order="C") / lengths[some])
@@ -132,6 +159,15 @@ class Profile(Scorer):
         rows = self.features[items[scored]].multiply(self.factors[items[scored], None].astype(np.float32)).tocsr()
         columns, step = torch.from_numpy(scored), max(1, _PROFILE_VALUES // self.features.shape[1])
         return add
+
+    def of_one(self, user: Users) -> np.ndarray:
+        sums, lengths = self._sums(user.history)
+        return self.factors * (self.features @ (sums.toarray()[0] / lengths))
+
+    def by_source(self, user: Users, items: np.ndarray) -> np.ndarray:
+        had, (_, lengths) = self.weigh(user.history), self._sums(user.history)
+        overlaps = (self.features[had.indices] @ self.features[items].T).toarray()
+        return had.data[:, None] / lengths * overlaps * self.factors[items]
 
 
 @dataclass(frozen=True)

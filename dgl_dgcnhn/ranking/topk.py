@@ -16,6 +16,7 @@ SCORES_AT_A_TIME = {"cpu": 2**22, "cuda": 2**27}
 # The kernel must be loaded and its items laid out first, which fewer users or scores don't repay.
 FEWEST_FUSED_USERS = 64
 LONGEST_FUSED_LIST = {"cpu": 2**10, "cuda": 2**7}
+_SAMPLED_ONE_IN = 16
 
 
 def _best_columns(scores: torch.Tensor, k: int) -> torch.Tensor:
@@ -112,6 +113,20 @@ def top_k(scorer: Scorer, users: Users, k: int, items: np.ndarray | None = None)
         else:
             _offer(lists, users, block, scorer.against(block))
     return _in_order(lists.items, lists.scores) if fused else lists
+
+
+def top_k_of_one(scorer: Scorer, user: Users, k: int, items: np.ndarray) -> Lists:
+    """As `top_k`, for one user on a CPU, whose wait would otherwise be mostly for the bookkeeping of blocks."""
+    scores = np.zeros(user.hidden.shape[1], np.float32)
+    for weight, term in scorer.weighted_terms():
+        scores += term.of_one(user) if weight == 1 else np.float32(weight) * term.of_one(user)
+    scores[user.hidden.indices] = -np.inf
+    scores, floor = scores if len(items) == len(scores) else scores[items], np.finfo(np.float32).min
+    if len(sample := scores[::_SAMPLED_ONE_IN]) > k:  # k of all scores reach the k-th best of a sample
+        floor = max(floor, np.partition(sample, -k)[-k])
+    near = np.flatnonzero(scores >= floor)
+    best = near[np.argsort(-scores[near], kind="stable")[:k]][None]
+    return Lists(torch.from_numpy(items[best]), torch.from_numpy(scores[best]))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dgl_dgcnhn.report import charts
 from dgl_dgcnhn.report.examples import examples
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.store.search import FitFolder
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def _read(number: int, path: Path) -> charts.Run:
         run.info().fingerprint,
         run.history(),
         run.metrics(),
-        FitFolder(run).plan(),
+        FitFolder(run).plan() if RunFolder(path).info().fingerprint == run.info().fingerprint else None,
         examples(run),
     )
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import torch
 
 from dgl_dgcnhn.ranking.history import by_age_and_strength, by_habit
-from dgl_dgcnhn.serving.served import Served
+from dgl_dgcnhn.serving.served import MODEL, SOURCES, UNTRAINED, Served
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.dataset import NODE_TYPES
 from dgl_dgcnhn.store.export import (
@@ -49,7 +49,7 @@ def _of_items(served: Served, numbers: np.ndarray) -> dict[str, Any]:
         columns |= {"bias": facts.bias(blend)[numbers], "cold_score": facts.cold_scores(blend)[numbers]}
     if facts.features is not None:
         rows = facts.features[numbers]
-        columns |= {"source": served.sources(numbers), "profile_weight": facts.profile_weights(blend)[numbers]}
+        columns |= {"profile_weight": facts.profile_weights(blend)[numbers]}
         for name, values in (("tokens", rows.indices.astype(np.int32)), ("token_values", rows.data)):
             columns[name] = pa.ListArray.from_arrays(rows.indptr, values)
     return columns
@@ -58,8 +58,13 @@ def _of_items(served: Served, numbers: np.ndarray) -> dict[str, Any]:
 def _write_vectors(served: Served, ntype: str, path: Path) -> None:
     ids, dim, of_nodes = served.ids[ntype], served.run.config.model.dim, _of_users if ntype == "user" else _of_items
 
+    untrained_users = np.where(served.degree(np.arange(len(served.ids["user"]))) == 0, UNTRAINED, MODEL)
+    sources = served.sources if ntype == "item" else untrained_users
+    marked = not served.run.config.is_plain or np.any(sources != MODEL)
+
     def table(numbers: np.ndarray) -> pa.Table:
         columns = {"id": ids.take(numbers)} | of_nodes(served, numbers)
+        columns |= {"source": SOURCES.take(sources[numbers])} if marked else {}
         for name in ("embedding", "base_embedding"):
             columns[name] = pa.FixedSizeListArray.from_arrays(columns[name].ravel(), dim)
         return pa.table(columns, metadata=files.VERSION_TAG)

@@ -33,16 +33,22 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 class ArrayFile:
-    """Read-only, memory-mapped arrays, each checked against its checksum when it is first used."""
+    """Read-only arrays, each checked against its checksum when it is first used."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mapped_above: int = 0) -> None:
+        """A file of at most that many bytes is copied to memory, where nothing that happens to the file reaches it."""
         self.path = path
         self._checked: dict[str, np.ndarray] = {}
         with reading(path):
-            self._batch = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
+            source = pa.memory_map(str(path)) if path.stat().st_size > mapped_above else pa.py_buffer(path.read_bytes())
+            self._batch = pa.ipc.open_file(source).get_batch(0)
             self._batch.validate()
             check_version(path, self._batch.schema.metadata[b"format_version"])
             self._layout = json.loads(self._batch.schema.metadata[b"arrays"])
+
+    def verify(self) -> None:
+        for name in self._layout:
+            self[name]
 
     def __contains__(self, name: str) -> bool:
         return name in self._layout

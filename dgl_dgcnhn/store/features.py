@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
 
-VOCABULARY_FILE = "features.json"
-_ROWS_FILE = "features.arrow"
+_VOCABULARY_FILE, _VALUES_FILE, _ROWS_FILE = "features.json", "features.parquet", "features.arrow"
 
 Kind = Literal["tags", "text", "number", "flag"]
 
@@ -36,18 +37,32 @@ class Vocabulary:
 class Features:
     vocabulary: Vocabulary
     rows: csr_array  # items x tokens, by global id; of length 1, or empty
+    values: pa.Table  # to filter by. `item`, a global id; `column`; `value`, a whole value or tag in lower case
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
-    return files.read_record(folder / VOCABULARY_FILE, Vocabulary)
+    return files.read_record(folder / _VOCABULARY_FILE, Vocabulary)
+
+
+def read_values(folder: Path) -> pa.Table:
+    with files.reading(folder / _VALUES_FILE):
+        return pq.ParquetFile(folder / _VALUES_FILE, page_checksum_verification=True).read()
+
+
+def write_all_but_rows(features: Features, folder: Path) -> None:
+    files.write_record(folder / _VOCABULARY_FILE, features.vocabulary)
+    values = features.values.replace_schema_metadata(files.VERSION_TAG)
+    pq.write_table(values, folder / _VALUES_FILE, write_page_checksum=True)
 
 
 def write_features(folder: Path, features: Features) -> None:
-    files.write_record(folder / VOCABULARY_FILE, features.vocabulary)
+    write_all_but_rows(features, folder)
     write_arrays(folder / _ROWS_FILE, {name: getattr(features.rows, name) for name in ("data", "indices", "indptr")})
 
 
 def read_features(folder: Path) -> Features:
     vocabulary, file = read_vocabulary(folder), ArrayFile(folder / _ROWS_FILE)
     data, indices, indptr = (file[name].copy() for name in ("data", "indices", "indptr"))
-    return Features(vocabulary, csr_array((data, indices, indptr), shape=(len(indptr) - 1, vocabulary.size)))
+    return Features(
+        vocabulary, csr_array((data, indices, indptr), shape=(len(indptr) - 1, vocabulary.size)), read_values(folder)
+    )

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Generic
 
@@ -12,7 +12,7 @@ import numpy as np
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import Rows
-from dgl_dgcnhn.store.features import read_vocabulary
+from dgl_dgcnhn.store.features import read_values, read_vocabulary
 from dgl_dgcnhn.store.rows import Column, RankFiles, dense_name
 
 INFO_FILE = "model.json"
@@ -43,6 +43,7 @@ class NodeRows(Weight[Rows]):
 class UserRows(NodeRows[Rows]):
     seen: Rows  # its history, with the marks that the log had
     learned: Rows  # what this model trained on, or one that it started from. Not in version 1
+    linked: Rows  # what this model trained on, where that is less
 
 
 @dataclass(frozen=True)
@@ -68,21 +69,30 @@ def layer_stem(layer: int) -> str:
 
 
 class StoredModel:
-    """It maps all of its files at once, so it stays the same when the folder is replaced."""
+    """It opens all of its files at once, so it stays the same when the folder is replaced."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, mapped_above: int = 0) -> None:
         info = files.read_record(folder / INFO_FILE, ModelInfo)
-        self.ranks, self.config = info.ranks, make_config(info.settings)
-        self._rows = RankFiles(folder, self.ranks)
+        self.id, self.ranks, self.config = info.id, info.ranks, make_config(info.settings)
+        self._rows = RankFiles(folder, self.ranks, mapped_above=mapped_above)
         stems = map(layer_stem, range(1, self.config.model.layers))
-        self._layers = [files.read_now(partial(RankFiles, folder, self.ranks, stem)) for stem in stems]
+        self._layers = [files.read_now(partial(RankFiles, folder, self.ranks, stem, mapped_above)) for stem in stems]
         self.vocabulary = read_vocabulary(folder) if self.config.data.item_features else None
+        self.feature_values = files.read_now(partial(read_values, folder))
 
-    @property
+    def verify(self) -> None:
+        """Finds any damage now, and not when a request first needs that array."""
+        for rank_files in (self._rows, *(stored() for stored in self._layers)):
+            for file in rank_files.files:
+                file.verify()
+        if self.vocabulary:
+            self.feature_values()
+
+    @cached_property
     def users(self) -> UserRows[Column]:
         return self._rows.record("user", UserRows)
 
-    @property
+    @cached_property
     def items(self) -> ItemRows[Column]:
         return self._rows.record("item", ItemRows)
 

@@ -23,6 +23,12 @@ def starts_of_pairs(users: np.ndarray, items: np.ndarray) -> np.ndarray:
     return first
 
 
+def entries_of(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The places of the entries of some compressed rows, one row after another."""
+    ends = counts.cumsum()
+    return (starts - ends + counts).repeat(counts) + np.arange(ends[-1] if len(ends) else 0)
+
+
 @dataclass(frozen=True)
 class Pairs:
     matrix: csr_array  # of booleans, users x items, with sorted rows
@@ -42,6 +48,11 @@ class Pairs:
             users, items = users[starts], items[starts]
         indptr = np.concatenate([[0], np.cumsum(np.bincount(users, minlength=shape[0]))])
         return Pairs.of_rows(indptr, items, shape[1], marks)
+
+    @staticmethod
+    def of_events(users: np.ndarray, items: np.ndarray, marks: Marks, shape: tuple[int, int]) -> "Pairs":
+        order = np.argsort(users.astype(np.int64) << 32 | items, kind="stable")
+        return Pairs.of_sorted(users[order], items[order], {name: x[order] for name, x in marks.items()}, shape)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -65,7 +76,7 @@ class Pairs:
         if not self.marks:
             return Pairs(self.matrix[rows])
         starts, matrix = self.matrix.indptr[:-1][rows], self.matrix[rows]
-        entries = np.repeat(starts - matrix.indptr[:-1], np.diff(matrix.indptr)) + np.arange(matrix.nnz)
+        entries = entries_of(starts, np.diff(matrix.indptr))
         return Pairs(matrix, {name: values[entries] for name, values in self.marks.items()})
 
     def where(self, kept: np.ndarray) -> "Pairs":
@@ -82,8 +93,5 @@ class Pairs:
             return Pairs(self.matrix + other.matrix)
         users = np.concatenate([self.users, other.users])
         items = np.concatenate([self.matrix.indices, other.matrix.indices])
-        order = np.argsort(users.astype(np.int64) << 32 | items, kind="stable")
-        marks = {
-            name: np.concatenate([self.mark(name), other.mark(name)])[order] for name in {**self.marks, **other.marks}
-        }
-        return Pairs.of_sorted(users[order], items[order], marks, self.matrix.shape)
+        marks = {name: np.concatenate([self.mark(name), other.mark(name)]) for name in {**self.marks, **other.marks}}
+        return Pairs.of_events(users, items, marks, self.matrix.shape)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import Epoch
-from dgl_dgcnhn.store.dataset import NODE_TYPES, ids_file
+from dgl_dgcnhn.store.dataset import NODE_TYPES, ids_file, write_ids
 from dgl_dgcnhn.store.model import INFO_FILE, ModelInfo, StoredModel
 from dgl_dgcnhn.store.runs import Metrics, RunFolder, RunInfo
 
@@ -26,14 +26,26 @@ def _folder_of(run: RunFolder, metrics: Metrics) -> Path:
     return run.model_folder
 
 
+def previous_folder(run: RunFolder) -> Path:
+    folder = run.model_folder.resolve()
+    return folder.with_name(f".{folder.name}.previous")
+
+
 def _move_in(run: RunFolder) -> None:
     folder = run.model_folder.resolve()
     if folder.exists():
-        # Kept for one more round, since on NFS a removed file vanishes even under a reader that has it open.
-        previous = folder.with_name(f".{folder.name}.previous")
-        files.remove(previous)
+        # Kept to go back to, and since on NFS a removed file vanishes even under a reader that has it open.
+        files.remove(previous := previous_folder(run))
         folder.rename(previous)
     files.staging_path(folder).rename(folder)
+
+
+def publish_staged(run: RunFolder, metrics: Metrics) -> None:
+    staging = files.staging_path(run.model_folder)
+    files.write_record(RunFolder(staging).metrics_file, metrics)
+    files.sync(staging)
+    files.write_record(run.metrics_file, metrics)
+    _move_in(run)
 
 
 def publish_model(run: RunFolder, metrics: Metrics) -> None:
@@ -42,9 +54,7 @@ def publish_model(run: RunFolder, metrics: Metrics) -> None:
     with files.writing(run.model_folder):
         for file in (run.info_file, run.history_file, *(ids_file(run.path, ntype) for ntype in NODE_TYPES)):
             shutil.copyfile(file, staging / file.name)
-        files.sync(staging)
-        files.write_record(run.metrics_file, metrics)
-        _move_in(run)
+        publish_staged(run, metrics)
 
 
 def settle(run: RunFolder) -> None:
@@ -61,18 +71,24 @@ def _identity(path: Path) -> tuple[int, int] | None:
         return None
 
 
+def published_state(run: RunFolder) -> list[tuple[int, int] | None]:
+    """It changes whenever a model is published."""
+    return [_identity(run.metrics_file), _identity(run.model_folder)]
+
+
 class FinishedRun(RunFolder):
     """One whole model, as it was when this was made."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, mapped_above: int = 0) -> None:
+        """`path` is a run, or a model's own folder."""
         super().__init__(path)
+        self._mapped_above = mapped_above
+        if (self.path / INFO_FILE).exists():
+            self.model_folder = self.path
         while True:
-            before, opened = self._state(), files.read_now(self._open)
-            if self._state() == before:
+            self.state, opened = published_state(self), files.read_now(self._open)
+            if published_state(self) == self.state:
                 return opened()
-
-    def _state(self) -> list[tuple[int, int] | None]:
-        return [_identity(self.metrics_file), _identity(self.model_folder)]
 
     def _read_metrics(self) -> Metrics:
         self._require(self.metrics_file)
@@ -89,7 +105,7 @@ class FinishedRun(RunFolder):
         with suppress(UserError):  # version 1 served its last model without metrics while it was resumed
             folder = _folder_of(self, self._metrics())
         self._require(folder)
-        self.model = StoredModel(folder)
+        self.opened_folder, self.model = folder, StoredModel(folder, self._mapped_above)
         own = RunFolder(folder if RunFolder(folder).exists() else self.path)  # version 1 has no copies
         self._info, self._history = own.info(), files.read_now(own.history)
         self._ids = {ntype: own.ids(ntype) for ntype in NODE_TYPES}
@@ -106,3 +122,14 @@ class FinishedRun(RunFolder):
 
     def metrics(self) -> Metrics:
         return self._metrics()
+
+    @property
+    def version(self) -> str:
+        """The model's id. Version 1 has none, so that of its data stands in."""
+        return self.model.id or self._info.fingerprint[:16]
+
+    def write_companions(self, folder: RunFolder) -> None:
+        """All that readers need beside the model's own files. The last file tells them that the rest is there."""
+        write_ids(folder.path, self._ids)
+        folder.write_history(self.history())
+        files.write_record(folder.info_file, self._info)

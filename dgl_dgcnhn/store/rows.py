@@ -4,16 +4,17 @@ A record is a dataclass that is generic in its fields' type. The writer fills it
 same class filled with `Column`s, so a field's name is spelled only where the record is defined.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array
 
 from dgl_dgcnhn.store.arrays import ArrayFile
 from dgl_dgcnhn.store.files import DamagedFile, Record
-from dgl_dgcnhn.store.pairs import STORED_MARKS, Pairs
+from dgl_dgcnhn.store.pairs import STORED_MARKS, Pairs, entries_of
 
 Arrays = dict[str, np.ndarray]
 
@@ -48,8 +49,8 @@ def as_arrays(group: str, record: Any, ids: np.ndarray | None = None) -> Arrays:
 
 
 class RankFiles:
-    def __init__(self, folder: Path, ranks: int, stem: str = ROWS) -> None:
-        self.files = [ArrayFile(rank_file(folder, rank, stem)) for rank in range(ranks)]
+    def __init__(self, folder: Path, ranks: int, stem: str = ROWS, mapped_above: int = 0) -> None:
+        self.files = [ArrayFile(rank_file(folder, rank, stem), mapped_above) for rank in range(ranks)]
         self._sorted: dict[tuple[int, str], tuple[np.ndarray, np.ndarray]] = {}
 
     def record(self, group: str, kind: type[Record]) -> Record:
@@ -102,21 +103,29 @@ class Column:
                 out[mine[block]] = file[self._name][wanted][rows[block]]
         return out
 
-    def take_sparse(self, ids: np.ndarray, items: int, values_of: str = "values") -> csr_array:
+    def _compressed(self, ids: np.ndarray, kinds: Iterable[str]) -> tuple[np.ndarray, Arrays]:
+        """The rows' starts, and their entries in the arrays of those kinds that were stored."""
+        first, found = self.source.files[0], self.source.locate(self.group, ids)
+        names = {kind: f"{self._name}_{kind}" for kind in ("items", *kinds) if f"{self._name}_{kind}" in first}
+        starts, indptr = np.empty(len(ids), np.int64), np.zeros(len(ids) + 1, np.int64)
+        for file, mine, rows in found:
+            stored = file[f"{self._name}_indptr"]
+            starts[mine], indptr[mine + 1] = stored[rows], stored[rows + 1] - stored[rows]
+        counts, indptr = indptr[1:], indptr.cumsum()
+        arrays = {kind: np.empty(indptr[-1], first[name].dtype) for kind, name in names.items()}
+        for file, mine, _ in found:
+            for block in (mine[start : start + _ROWS_AT_A_TIME] for start in range(0, len(mine), _ROWS_AT_A_TIME)):
+                here, there = (entries_of(each[block], counts[block]) for each in (indptr, starts))
+                for kind, name in names.items():
+                    arrays[kind][here] = file[name][there]
+        return indptr, arrays
+
+    def take_sparse(self, ids: np.ndarray, items: int) -> csr_array:
         """ids x items, of a field that was written as a CSR matrix."""
-        valued = f"{self._name}_{values_of}"
-        pieces, places = [csr_array((0, items), dtype=bool)], [np.empty(0, np.int64)]
-        for file, mine, rows in self.source.locate(self.group, ids):
-            indptr, indices = file[f"{self._name}_indptr"], file[f"{self._name}_items"]
-            counts = indptr[rows + 1] - indptr[rows]
-            ends = np.cumsum(counts)
-            entries = np.repeat(indptr[rows] - ends + counts, counts) + np.arange(ends[-1])
-            values = file[valued][entries] if valued in file else np.ones(len(entries), bool)
-            pieces.append(csr_array((values, indices[entries], np.concatenate([[0], ends])), shape=(len(rows), items)))
-            places.append(mine)
-        return vstack(pieces, format="csr")[np.argsort(np.concatenate(places))]
+        indptr, arrays = self._compressed(ids, ["values"])
+        pairs = Pairs.of_rows(indptr, arrays["items"], items)
+        return pairs.valued(arrays["values"]) if "values" in arrays else pairs.matrix
 
     def take_pairs(self, ids: np.ndarray, items: int) -> Pairs:
-        stored = (mark for mark in STORED_MARKS if f"{self._name}_{mark}" in self.source.files[0])
-        marks = {mark: self.take_sparse(ids, items, mark).data.astype(np.float32) for mark in stored}
-        return Pairs(self.take_sparse(ids, items), marks)
+        indptr, arrays = self._compressed(ids, STORED_MARKS)
+        return Pairs.of_rows(indptr, arrays.pop("items"), items, arrays)

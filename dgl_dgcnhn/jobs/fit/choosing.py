@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
-import numpy as np
 import torch
 
 from dgl_dgcnhn.common.search import Point
@@ -21,7 +20,7 @@ from dgl_dgcnhn.ranking import baselines
 from dgl_dgcnhn.ranking.baselines import EASE, KNN, OWN, Family
 from dgl_dgcnhn.ranking.blend import ItemFacts
 from dgl_dgcnhn.ranking.holdout import Judge, clear_best, clearly_better
-from dgl_dgcnhn.ranking.scorers import DotProduct, Popularity, Scorer
+from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.ranking.weighing import choose_weights
 from dgl_dgcnhn.store.search import Costs, FitFolder, Plan, Trial
 
@@ -162,12 +161,8 @@ class Chooser:
             return Trial(number, point, settings, None, time.perf_counter() - start)
         trained, blend = time.perf_counter(), self._blend | _WITHOUT_NEW_ITEMS
         items[torch.from_numpy(facts.new)] = 0
-        scorers: dict[str, Scorer] = {
-            "embeddings": DotProduct.of(items),
-            "popularity": Popularity(np.log1p(facts.degree)),
-        }
-        scorers |= {name: x for name, x in facts.personal(BlendConfig(**blend)).items() if name in _WEIGHTS}
-        scorers |= {} if facts.recent is None else {"trend": Popularity(np.log1p(facts.recent))}
+        scorers = facts.scorers(BlendConfig.model_validate(blend), DotProduct.of(items))
+        scorers = {name: scorer for name, scorer in scorers.items() if name in _WEIGHTS}
         weights = choose_weights(scorers, {"embeddings": 1.0} | self._fixed, judge, users)
         outcome = judge.evaluator.rank(
             facts.ranker(BlendConfig.model_validate(blend | weights), scorers["embeddings"]), users

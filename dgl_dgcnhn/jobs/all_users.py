@@ -1,0 +1,50 @@
+"""Every user's list, as a folder in which each rank writes the Parquet file of its own users."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from dgl_dgcnhn.config import RuntimeConfig
+from dgl_dgcnhn.distributed.folder import shared_folder
+from dgl_dgcnhn.distributed.world import joined
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.serving.recommender import Recommender
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.locks import locked_name
+
+_MINUTES_TO_WAIT = 24 * 60  # a rank that is done waits for the slowest; torchrun ends all if one fails
+
+
+def _check_replaceable(out: Path, force: bool) -> None:
+    if out.is_dir() and not all(file.match("part-*.parquet") for file in out.iterdir()):
+        raise UserError(f"{out} holds other files than lists. Choose another --out.")
+    if not force and (out.is_file() or (out.exists() and any(out.iterdir()))):
+        raise UserError(f"{out} already exists. Choose another --out, or pass --force to replace it.")
+
+
+def _replace(out: Path) -> None:
+    """A folder can't be renamed over another, so the old one steps aside until the new one is in its place."""
+    out, staging = out.resolve(), files.staging_path(out)
+    files.sync(staging)
+    files.remove(aside := out.with_name(f".{out.name}.previous"))
+    if out.exists():
+        out.rename(aside)
+    files.publish(staging, out)
+    files.remove(aside)
+
+
+def list_in_parts(
+    load: Callable[[], Recommender], write: Callable[[Recommender, Iterable[object], Path], None], out: Path,
+    runtime: RuntimeConfig, force: bool,
+) -> None:  # fmt: skip
+    """Every rank calls it. `write` puts the lists of some users into a file."""
+    with joined(runtime.model_copy(update={"timeout_minutes": _MINUTES_TO_WAIT})) as world, ExitStack() as held:
+        world.from_leader(lambda: held.enter_context(locked_name(out)))
+        world.from_leader(lambda: _check_replaceable(out, force))
+        with world.together():
+            recommender = load()
+        if len(set(world.gather(recommender.version))) > 1:
+            raise UserError("A newer model was published while the ranks loaded theirs. Run the command again.")
+        first, last = (len(recommender.users) * rank // world.size for rank in (world.rank, world.rank + 1))
+        with shared_folder(out, world, lambda: _replace(out)), world.together():
+            write(recommender, recommender.users[first:last], files.staging_path(out) / f"part-{world.rank:05}.parquet")

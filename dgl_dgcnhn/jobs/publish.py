@@ -1,0 +1,72 @@
+"""Puts another finished model into a served folder, or the one before back."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.locks import locked_folder
+from dgl_dgcnhn.store.model import INFO_FILE, ModelInfo
+from dgl_dgcnhn.store.published import FinishedRun, previous_folder, publish_staged, settle
+from dgl_dgcnhn.store.runs import RunFolder
+
+
+def _copy_in(source: FinishedRun, live: RunFolder) -> str:
+    staging, metrics = files.staging_path(live.model_folder), source.metrics().copy()
+    metrics["model"] = source.version
+    with files.writing(live.model_folder):
+        files.remove(staging)
+        try:
+            shutil.copytree(source.opened_folder, staging, copy_function=shutil.copyfile)
+            staging.chmod(staging.stat().st_mode | 0o700)  # the source may be read-only
+            info = files.read_record(staging / INFO_FILE, ModelInfo)
+            if info.id != source.model.id:
+                raise UserError(f"The model in {source.path} was replaced while it was copied. Publish it again.")
+            files.write_record(staging / INFO_FILE, replace(info, id=source.version))
+            source.write_companions(RunFolder(staging))
+            FinishedRun(staging).model.verify()
+        except BaseException:
+            files.remove(staging)
+            raise
+        if not (live.checkpoints.exists() or live.plan_file.exists()):  # or these are those of its own training
+            source.write_companions(live)
+            live.describe(source.info())
+        publish_staged(live, metrics)
+    return source.version
+
+
+def _make_self_contained(live: RunFolder) -> None:
+    """A model of version 1 leans on the files beside its folder, and couldn't be gone back to."""
+    own = RunFolder(live.model_folder)
+    with suppress(UserError):  # there is none, or it is damaged
+        if not own.finished():
+            (current := FinishedRun(live.path)).write_companions(own)
+            files.write_record(own.metrics_file, current.metrics())
+
+
+def publish(run: Path, to: Path) -> str:
+    """Gives the version that is served from then on."""
+    source, live = FinishedRun(run), RunFolder(to)
+    source.model.verify()
+    with locked_folder(to):
+        if not live.exists():
+            live.check_unused()
+        settle(live)
+        with suppress(UserError):  # again, it would push out the model to go back to
+            if (current := FinishedRun(to)).model.id == source.version:
+                current.model.verify()
+                return source.version
+        _make_self_contained(live)
+        return _copy_in(source, live)
+
+
+def roll_back(to: Path) -> str:
+    (live := RunFolder(to)).info()
+    with locked_folder(to):
+        settle(live)
+        if not RunFolder(previous_folder(live)).finished():
+            raise UserError(f"{to} holds no earlier model to go back to. Use `dgcnhn publish RUN --to {to}`.")
+        (source := FinishedRun(previous_folder(live))).model.verify()
+        return _copy_in(source, live)

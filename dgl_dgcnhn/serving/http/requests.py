@@ -1,0 +1,108 @@
+"""What a request may ask, and its limits. The descriptions appear on the OpenAPI page."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from dgl_dgcnhn.serving.filters import parse_where
+
+MOST_BODY_BYTES = 2**20
+MOST_K = 1000
+MOST_USERS = 1000
+MOST_IDS = 10_000  # in a list, and in all users' lists together
+MOST_LISTED, MOST_EXPLAINED = 100_000, 2000  # items in one answer
+MOST_FILTERS = 20
+
+Id = str | StrictInt
+Ids = Annotated[list[Id], Field(max_length=MOST_IDS)]
+ByUser = Annotated[dict[str, Ids], Field(max_length=MOST_USERS)]
+K = Annotated[int, Field(ge=1, le=MOST_K, description="the length of a list")]
+
+
+def _at_most(limit: int, count: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"{count:,} {what} are past the limit of {limit:,}. Split the request")
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class _Query(_Request):
+    k: K = 20
+    exclude_item: list[str] = []
+    """an item to leave out; may be repeated"""
+    where: Annotated[list[str], Field(max_length=MOST_FILTERS)] = []
+    """`COLUMN=VALUE`, a feature that an item must have; may be repeated"""
+
+    def options(self) -> dict[str, Any]:
+        return {"exclude_items": self.exclude_item or None, "where": parse_where(self.where)}
+
+
+class SimilarQuery(_Query):
+    item: Annotated[str, Field(min_length=1)]
+
+
+class RecommendQuery(_Query):
+    user: Annotated[str, Field(min_length=1)]
+    history: list[str] = []
+    """an item of the user's since training; may be repeated"""
+    new_only: bool = False
+    explain: bool = False
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"new_only": self.new_only, "explain": self.explain}
+
+
+class _Body(_Request):
+    histories: ByUser | None = None
+    """by user: its items since training, with one entry for each event"""
+    explain: bool = False
+    """add each scorer's `shares` of a score, and `because`: the user's items that added most"""
+
+    def _check_sizes(self, answers: int, *more: ByUser | None) -> None:
+        _at_most(
+            MOST_EXPLAINED if self.explain else MOST_LISTED, answers, "explained items" if self.explain else "items"
+        )
+        for lists in (self.histories, *more):
+            _at_most(MOST_IDS, sum(map(len, (lists or {}).values())), "ids of the users' items")
+
+
+class RecommendBody(_Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"users": ["alice"], "histories": {"alice": ["a1"]}}]})
+
+    users: Annotated[list[Id], Field(min_length=1, max_length=MOST_USERS)]
+    """known or not: a new user's list follows its history, or without one is of popular items"""
+    k: K = 20
+    items: Ids | None = None
+    """an allow-list"""
+    exclude_items: Ids | None = None
+    """a block-list"""
+    exclude: ByUser | None = None
+    """by user: a block-list of its own"""
+    where: Annotated[dict[str, Id | Ids], Field(max_length=MOST_FILTERS)] | None = None
+    """by feature column: a value that an item must have, or several of which it must have one"""
+    new_only: bool = False
+    """under blend.repeats, leave out what the user has"""
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        self._check_sizes(len(self.users) * self.k, self.exclude)
+        return self
+
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"users", "k", "histories"}) | {"fresh": self.histories}
+
+
+class ScoreBody(_Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"users": ["alice"], "items": ["a1", "b2"]}]})
+
+    users: Ids
+    """one for all the items, or one for each"""
+    items: Ids
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        _at_most(MOST_USERS, len(set(self.users)), "different users")
+        self._check_sizes(len(self.items))
+        return self

@@ -1,0 +1,65 @@
+import shutil
+
+import pytest
+from support import TESTS
+
+import dgl_dgcnhn
+from dgl_dgcnhn.store import files, published
+from dgl_dgcnhn.store.locks import locked_folder
+
+
+def whole(run):
+    recommender = dgl_dgcnhn.load(run, preload=True)
+    return recommender.version, recommender.recommend(), recommender.metrics["test"]
+
+
+def test_a_published_model_is_a_copy_and_the_one_before_can_come_back(cli, run, shop_run, tmp_path):
+    live, source = tmp_path / "live", shutil.copytree(shop_run, tmp_path / "source")
+    assert cli("publish", run, "--to", live).out.strip() == dgl_dgcnhn.load(run).version
+    cli("rollback", live, fails="no earlier model")
+    for _ in range(2):  # a job that is run again doesn't push out the model to go back to
+        cli("publish", source, "--to", live)
+    shutil.rmtree(source)
+    assert (
+        whole(live) == whole(shop_run) and (live / "config.yaml").read_text() == (shop_run / "config.yaml").read_text()
+    )
+    for expected in (run, shop_run):
+        cli("rollback", live)
+        assert whole(live) == whole(expected)
+
+
+def test_a_run_of_version_1_can_be_published_and_gone_back_to(run, fitted, cli, tmp_path):
+    first = TESTS / "stored/v1/run"
+    for source, folder in ((run, first), (first, fitted)):
+        live = shutil.copytree(folder, tmp_path / folder.name)
+        dgl_dgcnhn.publish(source, live)
+        assert whole(live) == whole(source)
+        cli("report", live, "--out", tmp_path / "page.html", "--force")
+        assert "The search" not in (tmp_path / "page.html").read_text()
+        dgl_dgcnhn.rollback(live)
+        assert whole(live) == whole(folder)
+
+
+@pytest.mark.parametrize("step", [(files, "sync"), (published, "_move_in")], ids=["before", "after"])
+def test_a_publisher_that_dies_leaves_one_whole_model(run, shop_run, step, tmp_path, monkeypatch):
+    live = shutil.copytree(run, tmp_path / "live")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(*step, lambda _: 1 / 0)
+        dgl_dgcnhn.publish(shop_run, live)
+    assert whole(live) == whole(run if step[1] == "sync" else shop_run)
+    dgl_dgcnhn.publish(shop_run, live)
+    dgl_dgcnhn.rollback(live)
+    assert whole(live) == whole(run)
+
+
+def test_what_is_not_published(cli, run, shop_run, tmp_path):
+    live, damaged = shutil.copytree(run, tmp_path / "live"), shutil.copytree(shop_run, tmp_path / "damaged")
+    content = bytearray((damaged / "model/layer1-0.arrow").read_bytes())
+    content[len(content) // 2] ^= 1
+    (damaged / "model/layer1-0.arrow").write_bytes(content)
+    cli("publish", damaged, "--to", live, fails="layer1-0.arrow is damaged")
+    cli("publish", tmp_path, "--to", live, fails="holds no run")
+    cli("publish", run, "--to", TESTS / "support.py", fails="is a file")
+    with locked_folder(live):
+        cli("publish", shop_run, "--to", live, fails="being written")
+    assert whole(live) == whole(run)
