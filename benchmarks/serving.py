@@ -115,12 +115,15 @@ async def _taken_up(port: int, version: str) -> float:
 async def _under_load(
     port: int, server: psutil.Process, runs: list[Path], live: Path, requests: int, reloads: int
 ) -> list[str]:
-    ids = dgl_dgcnhn.load(live).users
-    some = partial(np.random.default_rng(0).choice, ids.to_pylist())
+    ids, draw = dgl_dgcnhn.load(live).users, np.random.default_rng(0).integers
+
+    def some(count: int) -> list[Any]:
+        return ids.take(draw(len(ids), size=count)).to_pylist()
+
     await _load(port, some(100))
     start, waits = time.perf_counter(), await _load(port, some(requests // 5))
     cells = [f"{len(waits) / (time.perf_counter() - start):,.0f}", _milliseconds(waits)]
-    resident, delays, waits = [server.memory_info().rss], [], []
+    resident, delays, waits = [server.memory_info().rss], list[float](), []
     for turn in range(1, reloads + 1):
         version = dgl_dgcnhn.publish(runs[turn % 2], live)
         delay, more = await asyncio.gather(_taken_up(port, version), _load(port, some(requests // reloads)))

@@ -1,6 +1,6 @@
-"""Chooses a blend's weights on validation data, from one pass over the items."""
+"""Chooses a blend's weights on validation data, among a few candidates for each user."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,71 +10,103 @@ from dgl_dgcnhn.ranking.holdout import Judge, clearly_better
 from dgl_dgcnhn.ranking.scorers import Scorer, Users
 from dgl_dgcnhn.ranking.topk import SCORES_AT_A_TIME
 
-_LISTS_DEEP = 4  # a user's candidates are each scorer's best this many times k
-_ROUNDS = 2
-# A term's spread among the candidates, relative to that of the rest of the blend.
-_SHARES = {
-    "own": [2 ** (n / 2) for n in range(-6, 11)],
-    "neighbours": [2 ** (n / 2) for n in range(-6, 11)],
-    "trend": [2 ** (n / 2) for n in range(-8, 5)],
-    "profile": [2 ** (n / 2) for n in range(-8, 3)],
-    "popularity": [sign * 2 ** (n / 2) for sign, ns in ((-1, range(0, -8, -1)), (1, range(-7, 1))) for n in ns],
-}
+_LISTS_DEEP = 4  # a user's candidates are the best this many times k by each of some blends
+_ROUNDS, _PASSES = 2, 3
+
+Weights = Mapping[str, float]  # by the name of its `blend.*` setting
 
 
-def _candidates(scorers: Mapping[str, Scorer], users: Users, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """[users, candidates] items, with -1 for a repeat or a hidden one, and each scorer's scores of them."""
-    items, device = np.arange(users.hidden.shape[1]), users.vectors.device
-    ready, pieces = [scorer.against(items) for scorer in scorers.values()], []
-    step = max(16, SCORES_AT_A_TIME[device.type] // len(items) // 2)
-    for start in range(0, len(users), step):
-        some = users[start : start + step]
-        scores = some.vectors.new_zeros(len(ready), len(some), len(items))
-        for add, out in zip(ready, scores, strict=True):
-            add(some, out, 1.0)
-        rows, columns = (torch.from_numpy(x).long().to(device) for x in some.hidden.nonzero())
-        scores[:, rows, columns] = -torch.inf
-        found = (
-            torch.cat(scores.topk(min(_LISTS_DEEP * k, len(items)), sorted=False).indices.unbind(), 1).sort(1).values
-        )
-        picked = scores.gather(2, found.expand(len(ready), -1, -1))
-        unusable = picked[0].isinf()
-        unusable[:, 1:] |= found[:, 1:] == found[:, :-1]
-        pieces.append((found.masked_fill(unusable, -1), picked.masked_fill(unusable, 0)))
-    return torch.cat([found for found, _ in pieces]), torch.cat([picked for _, picked in pieces], 1)
+def _ladder(lowest: int, highest: int) -> list[float]:
+    return [2 ** (n / 2) for n in range(lowest, highest + 1)]
+
+
+# Each way to move the weights, with the spreads to try for it among the candidates, relative to the rest of the blend.
+_MOVES: list[tuple[Weights, list[float]]] = [
+    ({"own": 1}, _ladder(-6, 10)),
+    ({"neighbours": 1}, _ladder(-6, 10)),
+    # What is on the rise. The two are so alike that neither may seem to help alone.
+    ({"trend": 1, "popularity": -0.6}, _ladder(-8, 4)),
+    ({"trend": 1}, _ladder(-8, 4)),
+    ({"profile": 1}, _ladder(-8, 2)),
+    ({"popularity": 1}, [*(-share for share in reversed(_ladder(-7, 0))), *_ladder(-7, 0)]),
+]
+
+
+class _Candidates:
+    """For each user, the items that lead by one of the `blends`, and each scorer's scores of them."""
+
+    def __init__(self, scorers: Mapping[str, Scorer], blends: Sequence[Weights], judge: Judge, users: Users) -> None:
+        items, device = np.arange(users.hidden.shape[1]), users.vectors.device
+        ready, pieces = {name: scorer.against(items) for name, scorer in scorers.items()}, []
+        step, deep = max(16, SCORES_AT_A_TIME[device.type] // len(items) // 2), min(_LISTS_DEEP * judge.k, len(items))
+        for start in range(0, len(users), step):
+            some = users[start : start + step]
+            scores = {name: some.vectors.new_zeros(len(some), len(items)) for name in ready}
+            for name, add in ready.items():
+                add(some, scores[name], 1.0)
+            barred = some.vectors.new_zeros(len(some), len(items))
+            barred[tuple(torch.from_numpy(x).long().to(device) for x in some.hidden.nonzero())] = -torch.inf
+            best = [_summed(blend, scores, barred).topk(deep, sorted=False).indices for blend in blends]
+            found = torch.cat(best, 1).sort(1).values
+            unusable = barred.gather(1, found).isinf()
+            unusable[:, 1:] |= found[:, 1:] == found[:, :-1]
+            pieces.append([found.masked_fill(unusable, -1), *(x.gather(1, found) * ~unusable for x in scores.values())])
+        self.items, *picked = map(torch.cat, zip(*pieces, strict=True))
+        self.scores, self._judge, truth = dict(zip(scorers, picked, strict=True)), judge, judge.evaluator.truth
+        self._hit, self._relevant = metrics.hits(self.items, truth), torch.from_numpy(np.diff(truth.indptr)).to(device)
+
+    def total(self, weights: Weights) -> torch.Tensor:
+        return _summed(weights, self.scores, torch.zeros_like(self.items, dtype=torch.float32))
+
+    def spread(self, total: torch.Tensor) -> float:
+        usable = self.items >= 0
+        means = total.sum(1, keepdim=True) / usable.sum(1, keepdim=True).clamp(min=1)
+        return float(((total - means) * usable).square().mean().sqrt())
+
+    def per_user(self, total: torch.Tensor) -> np.ndarray:
+        best = total.masked_fill(self.items < 0, -torch.inf).topk(min(self._judge.k, total.shape[1])).indices
+        found = metrics.accuracy(self._hit.gather(1, best), self._relevant, self._judge.k)
+        return torch.stack([found[name.partition("@")[0]] for name in self._judge.names]).mean(0).cpu().numpy()
+
+
+def _summed(weights: Weights, scores: Mapping[str, torch.Tensor], start: torch.Tensor) -> torch.Tensor:
+    for name, weight in weights.items():
+        start = start.add(scores[name], alpha=weight) if weight else start
+    return start
+
+
+def _climbed(candidates: _Candidates, fixed: Weights) -> dict[str, float]:
+    moves = [(move, shares) for move, shares in _MOVES if move.keys() <= candidates.scores.keys() - fixed.keys()]
+    amounts = [0.0] * len(moves)
+
+    def weights() -> dict[str, float]:
+        moved = {
+            n: sum(x * move.get(n, 0) for x, (move, _) in zip(amounts, moves, strict=True)) for n in candidates.scores
+        }
+        return {name: fixed.get(name, float(f"{weight:.3g}")) for name, weight in moved.items()}
+
+    for at, (move, shares) in list(enumerate(moves)) * _ROUNDS:
+        amounts[at] = 0.0
+        rest, term = candidates.total(weights()), candidates.total(move)
+        if not candidates.spread(term):
+            continue
+        tried = [share * (candidates.spread(rest) or 1) / candidates.spread(term) for share in shares]
+        results = [candidates.per_user(rest + amount * term) for amount in tried]
+        # Neighbouring weights differ by little but noise, so each is judged together with them.
+        best = int(np.convolve(np.pad([result.mean() for result in results], 1, "edge"), [1, 2, 1], "valid").argmax())
+        if not candidates.spread(rest) or clearly_better(results[best], candidates.per_user(rest)):
+            amounts[at] = tried[best]
+    return weights()
 
 
 def choose_weights(
-    scorers: Mapping[str, Scorer], fixed: Mapping[str, float], judge: Judge, vectors: torch.Tensor
+    scorers: Mapping[str, Scorer], fixed: Weights, judge: Judge, vectors: torch.Tensor | None
 ) -> dict[str, float]:
-    """By the name of its `blend.*` setting, a weight for each scorer that `fixed` has none for."""
-    evaluator = judge.evaluator
-    items, stacked = _candidates(scorers, evaluator.with_vectors(vectors), judge.k)
-    scores, usable = dict(zip(scorers, stacked, strict=True)), items >= 0
-    hit, relevant = (
-        metrics.hits(items, evaluator.truth),
-        torch.from_numpy(np.diff(evaluator.truth.indptr)).to(items.device),
-    )
-    barred = torch.zeros_like(stacked[0]).masked_fill_(~usable, -torch.inf)
-
-    def spread(values: torch.Tensor) -> float:
-        means = values.sum(1, keepdim=True) / usable.sum(1, keepdim=True).clamp(min=1)
-        return float(((values - means) * usable).square().mean().sqrt())
-
-    def per_user(total: torch.Tensor) -> np.ndarray:
-        best = (total + barred).topk(min(judge.k, total.shape[1])).indices
-        found = metrics.accuracy(hit.gather(1, best), relevant, judge.k)
-        return torch.stack([found[name.partition("@")[0]] for name in judge.names]).mean(0).cpu().numpy()
-
-    weights = {name: fixed.get(name, 0.0) for name in scorers}
-    free = [name for name in _SHARES if name in scorers and name not in fixed and spread(scores[name]) > 0]
-    for name in free * _ROUNDS:
-        rest = sum((weights[other] * scores[other] for other in scorers if other != name), torch.zeros_like(barred))
-        unit = (spread(rest) or 1) / spread(scores[name])
-        tried = [float(f"{share * unit:.3g}") for share in _SHARES[name]]
-        results = [per_user(rest + weight * scores[name]) for weight in tried]
-        # Neighbouring weights differ by little but noise, so each is judged together with them.
-        smoothed = np.convolve(np.pad([result.mean() for result in results], 1, "edge"), [1, 2, 1], "valid")
-        best = int(smoothed.argmax())
-        weights[name] = tried[best] if not spread(rest) or clearly_better(results[best], per_user(rest)) else 0.0
+    """A weight for each scorer that `fixed` has none for."""
+    blends: list[Weights] = [{name: 1} for name in scorers]
+    for _ in range(_PASSES):
+        weights = _climbed(_Candidates(scorers, blends, judge, judge.evaluator.with_vectors(vectors)), fixed)
+        if min(weights.values()) >= 0 or weights in blends:
+            break
+        blends.append(weights)  # a weight below 0 lifts items that lead by no scorer, and these must be judged too
     return weights

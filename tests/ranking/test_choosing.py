@@ -7,7 +7,7 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.ranking import verdict
 from dgl_dgcnhn.ranking.holdout import Holdout, Judge
-from dgl_dgcnhn.ranking.scorers import DotProduct
+from dgl_dgcnhn.ranking.scorers import DotProduct, Popularity
 from dgl_dgcnhn.ranking.weighing import choose_weights
 from dgl_dgcnhn.store.pairs import Pairs
 
@@ -48,3 +48,16 @@ def test_the_words_say_worse_and_admit_a_tie():
     assert verdict.in_words({"ndcg@5": 0.19}, {"ndcg@5": 0.2}, {"ndcg@5": [-0.03, 0.01]}, "EASE") == (
         "NDCG@5 is 5.0% worse than EASE (95% interval -15.0% to +5.0%, so it may be a tie)."
     )
+
+
+def test_a_trend_that_helps_only_against_popularity_is_found_and_holds_over_all_items():
+    rng = np.random.default_rng(0)
+    taste, popularity = rng.normal(size=(400, 500)).astype("f"), 10 * rng.normal(size=500).astype("f")
+    trend = 0.6 * popularity + (rise := rng.normal(size=500).astype("f"))
+    liked, nothing = taste + rise, Pairs(csr_array((400, 500), dtype=bool))
+    judge = Judge(
+        Holdout(nothing, nothing, csr_array(liked >= np.sort(liked)[:, -5:-4])), ["recall@5"], torch.device("cpu")
+    )
+    scorers = {"embeddings": DotProduct.of(torch.tensor(taste.T)), "popularity": Popularity(popularity)}
+    weights = choose_weights(scorers | {"trend": Popularity(trend)}, {"embeddings": 1}, judge, torch.eye(400))
+    assert weights == pytest.approx({"embeddings": 1, "trend": 1, "popularity": -0.6}, rel=0.25)

@@ -78,7 +78,7 @@ class Chooser:
         log.info("Baselines: %s.", ", ".join(f"{name} {each.score:.4f}" for name, each in found.items()))
 
     def _tune_neighbours(self) -> Settings:
-        """The item-to-item weights that do best alone: the regression's, or a baseline's."""
+        """The item-to-item weights: the regression's, or those of a baseline that does better."""
         plan, fixed = self._plan, {key: value for key, value in self._fixed.items() if key not in _WEIGHTS}
         assert plan.baselines is not None
         cold = baselines.cold_settings(plan.baselines, plan.baseline_scores)
@@ -90,17 +90,26 @@ class Chooser:
         best = baselines.tuned(
             Family(NEIGHBOURS.start | fixed, axes), self._judge, self._budget.share(0.12, _SMALL_TRIALS)
         )
-        settings, score = best.settings, best.score
-        for name in (KNN, EASE):
-            if (
-                name in plan.baselines
-                and self._allowed(plan.baselines[name], but=_WEIGHTS)
-                and plan.baseline_scores[name] > score
-            ):
-                settings, score = plan.baselines[name], plan.baseline_scores[name]
-        settings = {key: value for key, value in settings.items() if key not in _WEIGHTS}
-        log.info("Item neighbours alone: %.4f with %s", score, shown(in_blend(settings)))
-        return settings | cold
+        better = [
+            plan.baselines[name]
+            for name in (KNN, EASE)
+            if plan.baseline_scores.get(name, 0) > best.score and self._allowed(plan.baselines[name], but=_WEIGHTS)
+        ]
+        rivals = [
+            {key: x for key, x in each.items() if key not in _WEIGHTS} | cold for each in (best.settings, *better)
+        ]
+        settings = max(rivals, key=self._without_embeddings) if better else rivals[0]
+        log.info("Item neighbours: %s", shown(in_blend(settings)))
+        return settings
+
+    def _without_embeddings(self, settings: Settings) -> float:
+        """The score of those neighbours beside the other cheap terms, which may make up for what they lack alone."""
+        blend = (
+            settings | _WITHOUT_NEW_ITEMS | {"embeddings": 0, "neighbours": 1, "repeats": self._judge.holdout.repeats}
+        )
+        facts = replace(self._judge.holdout.facts(config := BlendConfig.model_validate(blend)), features=None)
+        weights = choose_weights(facts.scorers(config, None), {"neighbours": 1.0}, self._judge, None)
+        return float(self._judge(facts.ranker(BlendConfig.model_validate(blend | weights), None)).mean())
 
     def _tune_history(self) -> Settings:
         """How much a user's items count in the neighbour score, by their age and their strength."""
