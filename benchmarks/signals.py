@@ -142,7 +142,7 @@ def new_items(name: str, datasets: Path, out: Path, fit: Fit) -> Results:
     ours = csr_matrix(data.features.rows), pd.Index(data.ids["item"].to_pylist())
     results = {
         "tf-idf profile of all words": test.by_profile(words, pd.Index(catalogue["item"])),
-        "tf-idf profile by column": test.by_profile(*ours),
+        "tf-idf profile of our tokens": test.by_profile(*ours),
     }
     try:
         validation = partial(_HeldOutItems(test.rest, 1).by_lightfm, *ours)
@@ -206,7 +206,7 @@ EXPERIMENTS: dict[str, tuple[str, Callable[[Path, Path, Fit], Results]]] = {
 _RIVALS = {
     "repeats": ("own purchases alone", "own recent items"),
     "new-only": ("recently popular", "EASE"),
-    "features": ("tf-idf profile of all words", "tf-idf profile by column", "LightFM"),
+    "features": ("tf-idf profile of all words", "tf-idf profile of our tokens", "LightFM"),
 }
 
 

@@ -57,11 +57,22 @@ def _by_item(text: pa.ChunkedArray, kind: Kind, numbers: np.ndarray, items: int)
     return documents
 
 
-def _unit_rows(blocks: list[csr_array]) -> csr_array:
-    """Each column that an item has counts alike, however many tokens it has there."""
-    from sklearn.preprocessing import normalize
+def _rows(columns: list[FeatureColumn], documents: list[list[list[str | float]]]) -> csr_array:
+    """A column counts by how rare an item's tokens there are, not by how many.
 
-    rows = csr_array(normalize(hstack(blocks, format="csr")), dtype=np.float32)
+    A token without a place still counts in the row's length, as the rarest with one does. Otherwise a title of unusual
+    words would be all "the".
+    """
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    blocks, squares = [], np.zeros(len(documents[0]))
+    for column, values in zip(columns, documents, strict=True):
+        tokens, idf = [set(_tokens(column.kind, column.edges, x)) for x in values], np.array([*column.idf.values()])
+        has = csr_array(CountVectorizer(analyzer=iter, vocabulary=list(column.idf)).transform(tokens))
+        counts = np.array([len(some) for some in tokens])
+        squares += (has @ idf**2 + (counts - has.sum(1)) * idf.max() ** 2) / counts.clip(min=1)
+        blocks.append(has * idf / np.sqrt(counts.clip(min=1))[:, None])
+    rows = csr_array(hstack(blocks) / np.sqrt(np.where(squares, squares, 1))[:, None], dtype=np.float32)
     rows.sort_indices()
     return rows
 
@@ -81,33 +92,27 @@ def learn_features(catalogue: Catalogue, numbers: np.ndarray, items: int) -> Fea
     """`numbers` gives the item of each of the catalogue's rows, or -1. A token that only one item has is left out."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    columns, blocks = [], []
+    columns, documents = [], []
     for name, text in sorted(catalogue.columns.items()):
         kind, edges = _kind_of(text)
         tfidf = TfidfVectorizer(analyzer=partial(_tokens, kind, edges), binary=True, min_df=2, max_features=MOST_TOKENS)
         try:
-            blocks.append(tfidf.fit_transform(_by_item(text, kind, numbers, items)))
+            tfidf.fit(values := _by_item(text, kind, numbers, items))
         except ValueError:  # no token is left
             continue
         idf = dict(zip(tfidf.get_feature_names_out().tolist(), tfidf.idf_.tolist(), strict=True))
         columns.append(FeatureColumn(name, kind, edges, idf))
+        documents.append(values)
     if not columns:
         raise UserError("No two items share a feature, so nothing can be learned from data.item_features. Add columns.")
-    return Features(Vocabulary(columns), _unit_rows(blocks), _values(catalogue, numbers))
+    return Features(Vocabulary(columns), _rows(columns, documents), _values(catalogue, numbers))
 
 
 def encode(catalogue: Catalogue, numbers: np.ndarray, items: int, vocabulary: Vocabulary) -> Features:
     """As `learn_features`, for items that came later. A column that they lack counts as empty."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
-
     if not any(column.name in catalogue.columns for column in vocabulary.columns):
         names = ", ".join(repr(column.name) for column in vocabulary.columns)
         raise UserError(f"The new items have none of the run's feature columns. Name theirs {names}.")
-    blocks, empty = [], pa.chunked_array([pa.nulls(len(numbers), pa.large_string())])
-    for column in vocabulary.columns:
-        tfidf = TfidfVectorizer(
-            analyzer=partial(_tokens, column.kind, column.edges), binary=True, vocabulary=list(column.idf)
-        )
-        tfidf.idf_ = np.array(list(column.idf.values()))
-        blocks.append(tfidf.transform(_by_item(catalogue.columns.get(column.name, empty), column.kind, numbers, items)))
-    return Features(vocabulary, _unit_rows(blocks), _values(catalogue, numbers))
+    empty = pa.chunked_array([pa.nulls(len(numbers), pa.large_string())])
+    documents = [_by_item(catalogue.columns.get(x.name, empty), x.kind, numbers, items) for x in vocabulary.columns]
+    return Features(vocabulary, _rows(vocabulary.columns, documents), _values(catalogue, numbers))

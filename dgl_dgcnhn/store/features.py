@@ -36,7 +36,7 @@ class Vocabulary:
 @dataclass(frozen=True)
 class Features:
     vocabulary: Vocabulary
-    rows: csr_array  # items x tokens, by global id; of length 1, or empty
+    rows: csr_array  # items x tokens, by global id; of length 1, less what tokens without a place would add
     values: pa.Table  # to filter by. `item`, a global id; `column`; `value`, a whole value or tag in lower case
 
 

@@ -44,7 +44,8 @@ def test_every_layout_gives_the_tf_idf_worked_by_hand(name, tmp_path):
     assert data.ids["item"].to_pylist() == [7, 8, 9, 10, 30]
     has = np.array([[1, 0, 1], [1, 1, 0], [1, 0, 1], [0, 1, 0]])  # red, silk, wool; only one item is rare
     expected = has * (np.log((1 + 5) / (1 + has.sum(0))) + 1)
-    expected = np.vstack([expected / np.linalg.norm(expected, axis=1, keepdims=True), [0, 0, 0]])
+    rare = np.array([0, 0, expected.max(), 0])
+    expected = np.vstack([expected / np.hypot(np.linalg.norm(expected, axis=1), rare)[:, None], [0, 0, 0]])
     assert data.features.rows.toarray() == pytest.approx(expected)
     assert set(zip(*(data.train + data.valid + data.test).nonzero(), strict=True)) == {(0, 0), (0, 1), (1, 4)}
 
@@ -59,6 +60,13 @@ def test_each_kind_of_column_is_recognized_and_the_items_are_counted(tmp_path):
     assert list(found["reading"]["features"].values()) == kinds
     counts = {"in both": 2, "only in the log": 1, "only in the features": 62, "duplicate rows": 1, "dropped rows": 2}
     assert found["item_features"] == counts
+
+
+def test_a_long_text_does_not_drown_a_tag_that_is_as_rare(tmp_path):
+    rows = "".join(f"{n},shelf{n % 2},{' '.join(f'word{n % 2}x{at}' for at in range(50))}\n" for n in range(7, 11))
+    path = written(tmp_path, "items.csv", "item,shelf,text\n" + rows)
+    row = read_dataset(LOG, DataConfig(item_features=path)).features.rows.toarray()[0]
+    assert [row[:2] @ row[:2], row[2:] @ row[2:]] == pytest.approx([0.5, 0.5])
 
 
 def test_near_numbers_are_more_alike_than_far_ones(tmp_path):
