@@ -24,7 +24,7 @@ def test_the_guide(tmp_path):
     assert re.findall(r'"model":"(\w+)"', output) == [monday.version, monday.version, tuesday.version]
     assert dgl_dgcnhn.load(tmp_path / "live").version == monday.version
     assert f"from faiss: {' '.join(monday.recommend('c7', 3)['item'].to_pylist())}" in output
-    assert re.search(r"^a-stranger,1,sku-\d+,\d+,popular$", output, re.MULTILINE)
+    assert re.search(r"^a-stranger,1,sku-\d+,[\d.]+,popular$", output, re.MULTILINE)
     lists = pq.read_table(tmp_path / "lists.parquet").to_pylist()
     assert len(lists) == 400 * 10 and not {"sku-0", "sku-1"} & {row["item"] for row in lists}
     # The stand-in's customers buy only the SKUs that equal them modulo 5.

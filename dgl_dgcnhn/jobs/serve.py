@@ -11,6 +11,7 @@ import threading
 from pathlib import Path
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from dgl_dgcnhn.errors import UserError, first_line
 
@@ -49,6 +50,7 @@ def serve(run: Path, host: str, port: int, no_auth: bool, device: str, threads: 
     token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
     with _bound(host, port, no_auth or token is not None) as listener:
         torch.set_num_threads(threads)
+        threadpool_limits(threads, "blas")
         live, stop = Live(run, device, new_items), threading.Event()
         gc.freeze()  # the libraries' objects, so that a collection doesn't hold up requests
         for name in ("filters", "recommender"):  # or each client's unknown ids would fill the log

@@ -67,6 +67,7 @@ class DotProduct(Scorer):
     """The embeddings' score. `vectors_of` may be a collective: every rank asks it for the same blocks."""
 
     vectors_of: Callable[[np.ndarray], torch.Tensor]
+    table: torch.Tensor | None = None  # of all items, where one process has that
 
     @staticmethod
     def of(table: torch.Tensor) -> "DotProduct":
@@ -76,14 +77,15 @@ class DotProduct(Scorer):
             unbroken = items[-1] - items[0] + 1 == len(items)
             return table[items[0] : items[-1] + 1] if unbroken else table[torch.from_numpy(items)]
 
-        return DotProduct(rows)
+        return DotProduct(rows, table)
 
     def against(self, items: np.ndarray) -> AddScores:
         columns = self.vectors_of(items).T
         return lambda users, out, weight: out.addmm_(users.vectors, columns, alpha=weight)
 
     def of_one(self, user: Users) -> np.ndarray:
-        return torch.mv(self.vectors_of(np.arange(user.hidden.shape[1])), user.vectors[0]).numpy()
+        table = self.vectors_of(np.arange(user.hidden.shape[1])) if self.table is None else self.table
+        return table.numpy() @ user.vectors.numpy()[0]
 
 
 @dataclass(frozen=True)
@@ -136,9 +138,9 @@ class ItemItem(Scorer):
 
 @dataclass(frozen=True)
 class Profile(Scorer):
-    """The cosine between an item's features and the sum of those of the user's items, times a factor for each item."""
+    """An item's features, along the direction of the sum of those of the user's items, times a factor for each item."""
 
-    features: csr_array  # items x tokens, of length 1
+    features: csr_array  # items x tokens
     factors: np.ndarray
     weigh: Weigh = evenly
 

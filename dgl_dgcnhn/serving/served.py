@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 MODEL, FEATURES, UNTRAINED, POPULAR, UNKNOWN = range(5)
 SOURCES = pa.array(["model", "features", "untrained", "popular", "unknown"])  # of a vector or a score
 
+_ROWS_TRANSPOSED_AT_A_TIME = 2**12
+
 
 class Served:
     """Each piece is read when it is first needed. The number of an unknown user or item is -1."""
@@ -63,9 +65,14 @@ class Served:
 
     @cached_property
     def item_vectors(self) -> torch.Tensor:
-        vectors = torch.from_numpy(self.run.model.items.embedding.take(self.stored_items))
-        added = [predicted(features.rows, self.run.model.feature_map()) for features in self._added]
-        return (torch.cat([vectors, *added]) if added else vectors).to(self.device)
+        """Laid out column by column, in which order a CPU scores one user up to four times as fast."""
+        model, vectors = self.run.model, np.empty((len(self.all_items), self.run.config.model.dim), np.float32, "F")
+        for some in np.array_split(self.stored_items, len(self.stored_items) // _ROWS_TRANSPOSED_AT_A_TIME + 1):
+            vectors[some] = model.items.embedding.take(some)
+        if self._added:
+            added = [predicted(features.rows, model.feature_map()) for features in self._added]
+            vectors[len(self.stored_items) :] = torch.cat(added).numpy()
+        return torch.from_numpy(vectors).to(self.device)
 
     @cached_property
     def directions(self) -> torch.Tensor:

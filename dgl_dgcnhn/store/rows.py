@@ -51,23 +51,29 @@ def as_arrays(group: str, record: Any, ids: np.ndarray | None = None) -> Arrays:
 class RankFiles:
     def __init__(self, folder: Path, ranks: int, stem: str = ROWS, mapped_above: int = 0) -> None:
         self.files = [ArrayFile(rank_file(folder, rank, stem), mapped_above) for rank in range(ranks)]
-        self._sorted: dict[tuple[int, str], tuple[np.ndarray, np.ndarray]] = {}
+        self._places: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def record(self, group: str, kind: type[Record]) -> Record:
         return kind(*(Column(self, group, field.name) for field in fields(kind)))  # type: ignore[arg-type]
 
+    def _places_of(self, group: str) -> tuple[np.ndarray, np.ndarray]:
+        """By id: its file, or -1, and its row there. One more entry stands for all ids past the last."""
+        if group not in self._places:
+            held = [file[f"{group}.ids"] for file in self.files]
+            size = max(int(ids.max(initial=-1)) for ids in held) + 2
+            owner, row = np.full(size, -1, np.int16), np.zeros(size, np.int32)
+            for rank, ids in enumerate(held):
+                owner[ids], row[ids] = rank, np.arange(len(ids))
+            self._places[group] = owner, row
+        return self._places[group]
+
     def locate(self, group: str, ids: np.ndarray) -> list[tuple[ArrayFile, np.ndarray, np.ndarray]]:
         """For each file that holds some of `ids`: which of them, and in which rows."""
-        found = []
+        owner, row = self._places_of(group)
+        owners, found = owner.take(ids, mode="clip"), []
         for rank, file in enumerate(self.files):
-            if (rank, group) not in self._sorted:
-                order = np.argsort(file[f"{group}.ids"]).astype(np.int32)
-                self._sorted[rank, group] = file[f"{group}.ids"][order], order
-            held, order = self._sorted[rank, group]
-            if len(held):
-                at = np.searchsorted(held, ids.astype(held.dtype)).clip(max=len(held) - 1)
-                mine = np.flatnonzero(held[at] == ids)
-                found += [(file, mine, order[at[mine]])] if len(mine) else []
+            if len(mine := (owners == rank).nonzero()[0]):
+                found.append((file, mine, row[ids[mine]]))
         if sum(len(mine) for _, mine, _ in found) != len(ids):
             raise DamagedFile(f"The files in {self.files[0].path.parent} don't belong together. Restore them.")
         return found

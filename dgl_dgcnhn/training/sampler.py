@@ -1,6 +1,5 @@
 """The batch of a step: a pure function of the seed and the step, of which each rank gets its own users' slots."""
 
-from functools import partial
 
 import numpy as np
 import torch
@@ -43,7 +42,9 @@ class Sampler:
             trained = item_degrees(part, world) > 0
             liked, position = (np.cumsum(trained, dtype=np.int32) - 1)[liked], position[trained]
 
-        put = partial(torch.as_tensor, device=world.device)
+        def put(array: np.ndarray) -> torch.Tensor:
+            return torch.from_numpy(array).to(world.device)
+
         self.drawable, self.item_position = put(drawable), put(position)
         self.liked, self.first = Adjacency(put(users.indptr), put(liked)), int(users.offsets[world.rank])
         self.by_strength = None

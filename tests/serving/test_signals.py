@@ -113,7 +113,7 @@ def test_vectors_from_features_are_a_weighted_ridge_regressions(shop, shop_run, 
 
 def test_new_items_are_listed_and_found_by_their_colour(cli, shop_run, tmp_path):
     (tmp_path / "added.csv").write_text(
-        "sku,tags\n" + "".join(f"{c} hat,{c}|size3|unheard-of\n" for c in COLOURS) + "i1,x\n"
+        "sku,tags\n" + "".join(f"{c} hat,{c}|size3|unheard-of\n" for c in COLOURS) + "i1,x\ntwin,red|size3\n"
     )
     recommender = dgl_dgcnhn.load(shop_run)
     wider, hats = recommender.with_items(tmp_path / "added.csv"), [f"{colour} hat" for colour in COLOURS]
@@ -125,9 +125,9 @@ def test_new_items_are_listed_and_found_by_their_colour(cli, shop_run, tmp_path)
         )
         assert wider.recommend(f"u{user}", 1, items=hats)["item"].to_pylist() == [hat]
         assert wider.fold_in(f"i{100 + user}", 1, items=hats)["item"].to_pylist() == [hat]
-    twins = wider.recommend("u0", items=["i108", "red hat"])["score"].to_pylist()  # of the same known tags
+    twins = wider.recommend("u0", items=["i108", "twin"])["score"].to_pylist()
     assert twins[0] == pytest.approx(twins[1], abs=1e-5) and len(recommender.recommend("u0", 999)) == 120
-    found = cli("similar", shop_run, "--item", "red hat", "-k", 1, "--new-items", tmp_path / "added.csv")
+    found = cli("similar", shop_run, "--item", "twin", "-k", 1, "--new-items", tmp_path / "added.csv")
     assert found.out.splitlines()[1].split(",")[2::2] == ["i108", "features"] and "1 of the new items" in found.err
 
 

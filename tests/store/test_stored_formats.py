@@ -1,9 +1,11 @@
 """Each folder in stored/ was written by the release that introduced that format version, and is never written again."""
 
+import io
 import json
 import re
 import shutil
 
+import pandas as pd
 import pytest
 from support import INPUTS, TESTS, assert_same_run, flags
 
@@ -14,13 +16,9 @@ VERSIONS = sorted((TESTS / "stored").iterdir())
 
 @pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
 def test_a_stored_run_gives_its_stored_lists(cli, stored, tmp_path):
-    def without_scores(text):
-        return [line.rpartition(",")[0] for line in text.splitlines()]
-
     for name, who in (("lists.csv", ["--all-users"]), ("fold-in.csv", ["--history", "a1", "d4"])):
-        assert without_scores(cli("recommend", stored / "run", *who).out) == without_scores(
-            (stored / name).read_text("utf-8")
-        )
+        now, then = pd.read_csv(io.StringIO(cli("recommend", stored / "run", *who).out)), pd.read_csv(stored / name)
+        pd.testing.assert_frame_equal(now, then, rtol=0, atol=1e-5)
     cli("export", stored / "run", "--out", tmp_path)
     cli("report", stored / "run", "--out", tmp_path / "report.html")
 

@@ -2,10 +2,10 @@
 
 import re
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Any
 
 import pyarrow as pa
-from fastapi import Depends, FastAPI, Query, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
@@ -51,8 +51,9 @@ def _explain_refusals(app: FastAPI) -> None:
 
 def _add_lists(app: FastAPI, live: Live) -> None:
     # A GET is for one list, and is answered in less time than handing it to a thread would take.
-    @app.get("/recommend", summary="One user's list")
-    async def recommend(asked: Annotated[RecommendQuery, Query()]) -> Response:
+    @app.get("/recommend", summary="One user's list", openapi_extra=RecommendQuery.described())
+    async def recommend(request: Request) -> Response:
+        asked = RecommendQuery.of(request.query_params.multi_items())
         model, fresh = live.model, {asked.user: asked.history} if asked.history else None
         table = model.recommend(asked.user, asked.k, fresh=fresh, **asked.options())
         return JSONResponse({"user": asked.user, "items": _rows(table), "model": model.version})
@@ -66,8 +67,9 @@ def _add_lists(app: FastAPI, live: Live) -> None:
             lists[-1]["items"].append(row)
         return JSONResponse({"lists": _with_empty_ones(lists, asked.users), "model": model.version})
 
-    @app.get("/similar", summary="The items nearest to one")
-    async def similar(asked: Annotated[SimilarQuery, Query()]) -> Response:
+    @app.get("/similar", summary="The items nearest to one", openapi_extra=SimilarQuery.described())
+    async def similar(request: Request) -> Response:
+        asked = SimilarQuery.of(request.query_params.multi_items())
         table = (model := live.model).similar(asked.item, asked.k, **asked.options())
         return JSONResponse({"item": asked.item, "items": _rows(table), "model": model.version})
 

@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
 from dgl_dgcnhn.serving.filters import parse_where
 
@@ -12,6 +13,7 @@ MOST_USERS = 1000
 MOST_IDS = 10_000  # in a list, and in all users' lists together
 MOST_LISTED, MOST_EXPLAINED = 100_000, 2000  # items in one answer
 MOST_FILTERS = 20
+_REPEATABLE = ("exclude_item", "where", "history")  # in a query
 
 Id = str | StrictInt
 Ids = Annotated[list[Id], Field(max_length=MOST_IDS)]
@@ -29,11 +31,38 @@ class _Request(BaseModel):
 
 
 class _Query(_Request):
+    """Read here, since FastAPI's way inspects each field's type anew for every request, at a fifth of its cost."""
+
     k: K = 20
-    exclude_item: list[str] = []
+    exclude_item: tuple[str, ...] = ()
     """an item to leave out; may be repeated"""
-    where: Annotated[list[str], Field(max_length=MOST_FILTERS)] = []
+    where: Annotated[tuple[str, ...], Field(max_length=MOST_FILTERS)] = ()
     """`COLUMN=VALUE`, a feature that an item must have; may be repeated"""
+
+    @classmethod
+    def of(cls, query: list[tuple[str, str]]) -> Self:
+        values: dict[str, Any] = {}
+        for name, value in query:
+            if name in _REPEATABLE:
+                values.setdefault(name, []).append(value)
+            else:
+                values[name] = value
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise RequestValidationError([x | {"loc": ("query", *x["loc"])} for x in error.errors()]) from None
+
+    @classmethod
+    def described(cls) -> dict[str, Any]:
+        """For the OpenAPI page."""
+        schema = cls.model_json_schema()
+        return {
+            "parameters": [
+                {"name": name, "in": "query", "required": name in schema["required"], "schema": field}
+                | {"description": field.get("description", "")}
+                for name, field in schema["properties"].items()
+            ]
+        }
 
     def options(self) -> dict[str, Any]:
         return {"exclude_items": self.exclude_item or None, "where": parse_where(self.where)}
@@ -45,7 +74,7 @@ class SimilarQuery(_Query):
 
 class RecommendQuery(_Query):
     user: Annotated[str, Field(min_length=1)]
-    history: list[str] = []
+    history: tuple[str, ...] = ()
     """an item of the user's since training; may be repeated"""
     new_only: bool = False
     explain: bool = False
