@@ -3,32 +3,37 @@
 import argparse
 import fnmatch
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import dgl_dgcnhn
 from benchmarks.measure import table
 from dgl_dgcnhn.common.progress import log, logging_to_stderr
-from dgl_dgcnhn.config import Settings
+from dgl_dgcnhn.config import BlendConfig, Settings
+from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.jobs.settings import parse_assignments
+from dgl_dgcnhn.ranking.holdout import Holdout
 from dgl_dgcnhn.ranking.metrics import in_groups
+from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.ranking.verdict import resampled_means
+from dgl_dgcnhn.serving.served import Served
 from dgl_dgcnhn.store.published import FinishedRun
 
 METRICS = ("recall@20", "ndcg@20", "coverage@20")
 
 # Recall / NDCG / Coverage@20 as published (DLP-KDD 2021, Tables 3 to 5, Figures 4 and 5). "-" is not published.
-# The best configs stand beside the best published recall: ChebyCF's on Gowalla, and BSL's on Yelp2018.
+# The best configs stand beside the best published recall: SaD's on Gowalla, and AFGCL's on Yelp2018.
 MAIN = {
     "gowalla": {
         "": ".1892 / - / .4968",
         "10-layers": ".1905 / .1606 / .591",
         "lightgcn": ".1830 / .1554 / .432",
-        "best": ".1941 / .1616 / -",
-        "best-64": ".1941 / .1616 / -",
+        "best": ".1969 / .1652 / -",
+        "best-64": ".1969 / .1652 / -",
         "bpr-mf": ".1291 / .1109 / -",
         "lr-gccf": "",
     },
@@ -36,8 +41,8 @@ MAIN = {
         "": ".0695 / - / .3745",
         "10-layers": ".0710 / .0584 / -",
         "lightgcn": ".0649 / .0530 / -",
-        "best": ".0744 / .0617 / -",
-        "best-64": ".0744 / .0617 / -",
+        "best": ".0752 / .0624 / -",
+        "best-64": ".0752 / .0624 / -",
         "bpr-mf": ".0433 / .0354 / -",
         "lr-gccf": "",
     },
@@ -103,29 +108,40 @@ def _finished(out: Path, key: str) -> list[FinishedRun]:
     return [FinishedRun(file.parent) for file in sorted((out / key).glob("seed-*/metrics.json"))]
 
 
-def _section(title: str, out: Path) -> str:
-    rows, not_run = [], []
-    for experiment in (e for e in experiments() if e.section == title):
-        if not (runs := _finished(out, experiment.key)):
-            not_run.append(experiment.key)
-            continue
-        scores = np.array([[run.metrics()["test"][name] for name in METRICS] for run in runs])
-        ours = " / ".join(f"{value:.4f}".removeprefix("0") for value in scores.mean(0))
-        spread = f" (recall sd {scores[:, 0].std(ddof=1):.4f})" if len(runs) > 1 else ""
-        gap = f"{scores[:, 0].mean() / float(experiment.published.split()[0]) - 1:+.1%}" if experiment.published else ""
-        config, seeds = runs[0].config, ", ".join(str(run.config.train.seed) for run in runs)
-        steps = f"{runs[0].history()[-1]['step']:,}"
-        rows.append([experiment.key, ours + spread, experiment.published, gap, steps, config.runtime.precision, seeds])
-    header = (
-        "experiment",
-        "ours: Recall / NDCG / Coverage@20",
-        "published",
-        "recall against it",
-        "steps",
-        "messages",
-        "seeds",
-    )
-    return f"## {title}\n\n{table(header, rows) if rows else ''}\nNot run: {', '.join(not_run) or 'none'}.\n"
+def embeddings_recall(data: Path, run: FinishedRun) -> float:
+    """On the test split, without the blend's other terms."""
+    dataset, served = read_dataset(data, run.config.data), Served(run, cpu := torch.device("cpu"))
+    tester = Holdout.of(dataset, dataset.test).evaluator([20], cpu)
+    ranker = served.facts.ranker(BlendConfig(), DotProduct.of(served.item_vectors))
+    return tester.score(tester.rank(ranker, served.users(tester.users).vectors))[METRICS[0]]
+
+
+def _figures(values: Iterable[float], between: str = " / ") -> str:
+    return between.join(f"{value:.4f}".removeprefix("0") for value in values)
+
+
+def _row(experiment: Experiment, data: Path, runs: list[FinishedRun]) -> dict[str, str]:
+    scores = np.array([[run.metrics()["test"][name] for name in METRICS] for run in runs])
+    recalls, published, config = scores[:, 0], experiment.published, runs[0].config
+    alone = [np.mean([embeddings_recall(data, run) for run in runs])] if config.blend.neighbours else []
+    return {
+        "experiment": experiment.key,
+        "ours: Recall / NDCG / Coverage@20": _figures(scores.mean(0)),
+        "recall's range": _figures([recalls.min(), recalls.max()], " to ") if len(runs) > 1 else "",
+        "the embeddings' own recall": _figures(map(float, alone)),
+        "published": published,
+        "recall against it": f"{recalls.mean() / float(published.split()[0]) - 1:+.1%}" if published else "",
+        "steps": f"{runs[0].history()[-1]['step']:,}",
+        "messages": config.runtime.precision,
+        "seeds": ", ".join(str(run.config.train.seed) for run in runs),
+    }
+
+
+def _section(title: str, datasets: Path, out: Path) -> str:
+    runs = [(e, _finished(out, e.key)) for e in experiments() if e.section == title]
+    rows = [_row(e, datasets / e.data, done) for e, done in runs if done]
+    text = table(list(rows[0]), [list(row.values()) for row in rows]) if rows else ""
+    return f"## {title}\n\n{text}\nNot run: {', '.join(e.key for e, done in runs if not done) or 'none'}.\n"
 
 
 def gain_intervals(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
@@ -181,7 +197,9 @@ def main() -> None:
                 log.info("== %s, seed %d", experiment.key, seed)
                 settings = experiment.settings | {"train.seed": seed} | parse_assignments(options.set)
                 dgl_dgcnhn.train(data, run, config=experiment.config, settings=settings, resume=run.exists())
-    sections = [_section(title, options.out) for title in dict.fromkeys(e.section for e in experiments())]
+    sections = [
+        _section(title, options.datasets, options.out) for title in dict.fromkeys(e.section for e in experiments())
+    ]
     groups = [_degree_groups(options.out, key) for key in ("gowalla/dgcn-hn", "gowalla/10-layers")]
     page = "\n".join([*sections, "## Recall@20 by user degree\n", *groups])
     options.out.mkdir(parents=True, exist_ok=True)

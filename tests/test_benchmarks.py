@@ -38,6 +38,8 @@ def test_the_experiments_continue_and_mark_what_is_not_run(events, tmp_path):
     recall = FinishedRun(tmp_path / "out/gowalla/dgcn-hn/seed-0").metrics()["test"]["recall@20"]
     assert f"| gowalla/dgcn-hn | {recall:.4f}".replace("| 0.", "| .") in result.stdout
     assert "Not run: gowalla/10-layers" in result.stdout and "first less last" in result.stdout
+    unblended = FinishedRun(tmp_path / "out/gowalla/dgcn-hn/seed-0")
+    assert paper.embeddings_recall(tmp_path / "gowalla", unblended) == pytest.approx(recall)
 
 
 def test_the_peers_are_tuned_and_the_table_sets_fit_against_the_best_of_each_metric(events):
