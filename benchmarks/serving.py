@@ -56,7 +56,8 @@ def _of_implicit(run: Path) -> Callable[[int], object]:
     from implicit.cpu.als import AlternatingLeastSquares
 
     served = Served(FinishedRun(run), CPU)
-    users, model = served.users(np.arange(len(served.ids["user"]))), AlternatingLeastSquares()
+    with threadpool_limits(1):  # again, for the BLAS that its import has loaded
+        users, model = served.users(np.arange(len(served.ids["user"]))), AlternatingLeastSquares()
     model.user_factors, model.item_factors = users.vectors.numpy(), served.item_vectors.numpy()
     liked = csr_matrix(users.hidden, dtype=np.float32)
     return lambda user: model.recommend(user, liked[user], N=_K)

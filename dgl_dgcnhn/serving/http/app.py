@@ -1,5 +1,6 @@
 """The routes. Each passes its request on to the `Recommender`."""
 
+import asyncio
 import re
 from importlib.metadata import version
 from typing import Any
@@ -54,6 +55,7 @@ def _add_lists(app: FastAPI, live: Live) -> None:
     @app.get("/recommend", summary="One user's list", openapi_extra=RecommendQuery.described())
     async def recommend(request: Request) -> Response:
         asked = RecommendQuery.of(request.query_params.multi_items())
+        await asyncio.sleep(0)  # lets the loop read the other sockets, or some clients would wait for two rounds
         model, fresh = live.model, {asked.user: asked.history} if asked.history else None
         table = model.recommend(asked.user, asked.k, fresh=fresh, **asked.options())
         return JSONResponse({"user": asked.user, "items": _rows(table), "model": model.version})

@@ -1,5 +1,6 @@
 """The newest sound model of a folder."""
 
+import ctypes
 import gc
 import logging
 import threading
@@ -16,6 +17,14 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _LOOKS_BEFORE_A_RETRY = 6  # of a model that failed to load: it may have been mended, or the fault was the machine's
+
+
+def _release_memory() -> None:
+    """The allocators would otherwise keep the old model's pages, scattered between the new one's."""
+    gc.collect()
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        trim(0)
 
 
 class Live:
@@ -47,12 +56,13 @@ class Live:
             return
         self.model, self._loaded, self.reloads, self.fault = model, state, self.reloads + 1, ""
         log.info("Serving model %s.", model.version)
-        gc.collect()
-        pa.default_memory_pool().release_unused()
 
     def watch(self, stop: threading.Event) -> None:
-        tried, looks = self._loaded, 0
+        tried, looks, released = self._loaded, 0, 0
         while not stop.wait(_SECONDS_BETWEEN_LOOKS):
+            if released != self.reloads:  # a look later, when requests have let go of the old model
+                released = self.reloads
+                _release_memory()
             state, looks = self._state(), looks + 1
             if state != self._loaded and (state != tried or looks >= _LOOKS_BEFORE_A_RETRY):
                 tried, looks = state, 0
