@@ -1,6 +1,7 @@
 """The ranks of one job. With a single rank, every collective is a no-op."""
 
 import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -153,10 +154,12 @@ _ours: list[Any] = []  # the process group, unless the caller made it
 
 
 def _leave() -> None:
+    """Gloo's threads end with their group. One that frees a tensor while Python shuts down aborts the process."""
     if _ours and dist.is_initialized() and not hasattr(sys, "last_value"):  # which an uncaught exception sets
         _ours.clear()
         _group_of.cache_clear()
         dist.destroy_process_group()
+        gc.collect()
 
 
 @contextmanager
@@ -190,6 +193,9 @@ def joined(runtime: RuntimeConfig) -> Iterator[World]:
 
 @_new_threads_wait_their_turn()
 def _form_group(world: World, backend: str) -> None:
+    # Imported later, as DDP does, its default arguments would keep the group alive past `_leave`.
+    import torch.distributed.nn.functional  # noqa: F401
+
     timeout = timedelta(seconds=world.timeout)
     with _naming_the_step(world):
         store = fresh_store(world.rank, world.size, timeout)

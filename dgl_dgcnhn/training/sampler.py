@@ -1,6 +1,5 @@
 """The batch of a step: a pure function of the seed and the step, of which each rank gets its own users' slots."""
 
-
 import numpy as np
 import torch
 

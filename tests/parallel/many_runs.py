@@ -1,5 +1,6 @@
 """Under torchrun: trains each job of a JSON list. One launch for many runs spares the start-up time of each."""
 
+import atexit
 import json
 import logging
 import os
@@ -8,6 +9,13 @@ from pathlib import Path
 
 import dgl_dgcnhn
 from dgl_dgcnhn.model import tables
+
+
+@atexit.register  # first, so it runs last
+def _count_threads():
+    names = [file.read_text() for file in Path("/proc/self/task").glob("*/comm")]
+    sys.stderr.write(f"Gloo threads at the exit: {sum('gloo' in name for name in names)}\n")
+
 
 if os.environ["RANK"] == "0":
     logging.basicConfig(level=logging.INFO)

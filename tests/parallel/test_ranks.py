@@ -133,6 +133,11 @@ def runs(events, run, timed_events, shop, tmp_path_factory):
     return folder
 
 
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_no_thread_of_gloo_is_left_to_abort_a_finished_job(runs, ranks):
+    assert re.findall(r"Gloo threads at the exit: (\d+)", (runs / f"{ranks}.log").read_text()) == ["0"] * ranks
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("name", [*CASES, "warm"])
 def test_the_same_losses_embeddings_and_metrics(runs, name, ranks):
