@@ -3,7 +3,6 @@
 import re
 from bisect import bisect_left
 from collections.abc import Iterable
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -48,31 +47,34 @@ def _tokens(kind: Kind, edges: list[float], values: Iterable[str | float]) -> li
     return tokens
 
 
-def _by_item(text: pa.ChunkedArray, kind: Kind, numbers: np.ndarray, items: int) -> list[list[str | float]]:
+def _by_item(text: pa.ChunkedArray, kind: Kind, edges: list[float], numbers: np.ndarray, items: int) -> list[set[str]]:
+    """Each item's tokens in one column."""
     documents: list[list[str | float]] = [[] for _ in range(items)]
     rows = pa.table({"item": numbers, "value": as_numbers(text) if kind == "number" else text}).drop_null()
     for item, value in zip(*rows.group_by(["item", "value"]).aggregate([]).to_pydict().values(), strict=True):
         if item >= 0:
             documents[item].append(value)
-    return documents
+    return [set(_tokens(kind, edges, values)) for values in documents]
 
 
-def _rows(columns: list[FeatureColumn], documents: list[list[list[str | float]]]) -> csr_array:
-    """A column counts by how rare an item's tokens there are, not by how many.
+def _block(column: FeatureColumn, tokens: list[set[str]]) -> tuple[csr_array, np.ndarray]:
+    """A column's part of the rows, and of their squared lengths. It counts by how rare the tokens are, not how many.
 
     A token without a place still counts in the row's length, as the rarest with one does. Otherwise a title of unusual
     words would be all "the".
     """
     from sklearn.feature_extraction.text import CountVectorizer
 
-    blocks, squares = [], np.zeros(len(documents[0]))
-    for column, values in zip(columns, documents, strict=True):
-        tokens, idf = [set(_tokens(column.kind, column.edges, x)) for x in values], np.array([*column.idf.values()])
-        has = csr_array(CountVectorizer(analyzer=iter, vocabulary=list(column.idf)).transform(tokens))
-        counts = np.array([len(some) for some in tokens])
-        squares += (has @ idf**2 + (counts - has.sum(1)) * idf.max() ** 2) / counts.clip(min=1)
-        blocks.append(has * idf / np.sqrt(counts.clip(min=1))[:, None])
-    rows = csr_array(hstack(blocks) / np.sqrt(np.where(squares, squares, 1))[:, None], dtype=np.float32)
+    has = csr_array(CountVectorizer(analyzer=iter, vocabulary=list(column.idf)).transform(tokens))
+    idf, counts = np.array([*column.idf.values()]), np.array([len(some) for some in tokens])
+    squares = (has @ idf**2 + (counts - has.sum(1)) * idf.max() ** 2) / counts.clip(min=1)
+    return has * idf / np.sqrt(counts.clip(min=1))[:, None], squares
+
+
+def _rows(blocks: list[tuple[csr_array, np.ndarray]]) -> csr_array:
+    squares = np.sum([squares for _, squares in blocks], 0)
+    lengths = np.sqrt(np.where(squares, squares, 1))
+    rows = csr_array(hstack([block for block, _ in blocks]) / lengths[:, None], dtype=np.float32)
     rows.sort_indices()
     return rows
 
@@ -92,20 +94,20 @@ def learn_features(catalogue: Catalogue, numbers: np.ndarray, items: int) -> Fea
     """`numbers` gives the item of each of the catalogue's rows, or -1. A token that only one item has is left out."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    columns, documents = [], []
+    columns, blocks = [], []
     for name, text in sorted(catalogue.columns.items()):
         kind, edges = _kind_of(text)
-        tfidf = TfidfVectorizer(analyzer=partial(_tokens, kind, edges), binary=True, min_df=2, max_features=MOST_TOKENS)
+        tfidf = TfidfVectorizer(analyzer=iter, min_df=2, max_features=MOST_TOKENS)
         try:
-            tfidf.fit(values := _by_item(text, kind, numbers, items))
+            tfidf.fit(tokens := _by_item(text, kind, edges, numbers, items))
         except ValueError:  # no token is left
             continue
         idf = dict(zip(tfidf.get_feature_names_out().tolist(), tfidf.idf_.tolist(), strict=True))
         columns.append(FeatureColumn(name, kind, edges, idf))
-        documents.append(values)
+        blocks.append(_block(columns[-1], tokens))
     if not columns:
         raise UserError("No two items share a feature, so nothing can be learned from data.item_features. Add columns.")
-    return Features(Vocabulary(columns), _rows(columns, documents), _values(catalogue, numbers))
+    return Features(Vocabulary(columns), _rows(blocks), _values(catalogue, numbers))
 
 
 def encode(catalogue: Catalogue, numbers: np.ndarray, items: int, vocabulary: Vocabulary) -> Features:
@@ -114,5 +116,8 @@ def encode(catalogue: Catalogue, numbers: np.ndarray, items: int, vocabulary: Vo
         names = ", ".join(repr(column.name) for column in vocabulary.columns)
         raise UserError(f"The new items have none of the run's feature columns. Name theirs {names}.")
     empty = pa.chunked_array([pa.nulls(len(numbers), pa.large_string())])
-    documents = [_by_item(catalogue.columns.get(x.name, empty), x.kind, numbers, items) for x in vocabulary.columns]
-    return Features(vocabulary, _rows(vocabulary.columns, documents), _values(catalogue, numbers))
+    blocks = [
+        _block(column, _by_item(catalogue.columns.get(column.name, empty), column.kind, column.edges, numbers, items))
+        for column in vocabulary.columns
+    ]
+    return Features(vocabulary, _rows(blocks), _values(catalogue, numbers))
