@@ -1,5 +1,6 @@
 """What a request may ask, and its limits. The descriptions appear on the OpenAPI page."""
 
+from functools import cache
 from typing import Annotated, Any, Self
 
 from fastapi.exceptions import RequestValidationError
@@ -13,7 +14,6 @@ MOST_USERS = 1000
 MOST_IDS = 10_000  # in a list, and in all users' lists together
 MOST_LISTED, MOST_EXPLAINED = 100_000, 2000  # items in one answer
 MOST_FILTERS = 20
-_REPEATABLE = ("exclude_item", "where", "history")  # in a query
 
 Id = str | StrictInt
 Ids = Annotated[list[Id], Field(max_length=MOST_IDS)]
@@ -40,10 +40,15 @@ class _Query(_Request):
     """`COLUMN=VALUE`, a feature that an item must have; may be repeated"""
 
     @classmethod
+    @cache
+    def _repeatable(cls) -> set[str]:
+        return {name for name, field in cls.model_fields.items() if isinstance(field.default, tuple)}
+
+    @classmethod
     def of(cls, query: list[tuple[str, str]]) -> Self:
         values: dict[str, Any] = {}
         for name, value in query:
-            if name in _REPEATABLE:
+            if name in cls._repeatable():
                 values.setdefault(name, []).append(value)
             else:
                 values[name] = value
