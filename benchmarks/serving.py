@@ -22,6 +22,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import torch
+from implicit.cpu.als import AlternatingLeastSquares
 from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
@@ -53,11 +54,8 @@ def _milliseconds(waits: Any) -> str:
 
 def _of_implicit(run: Path) -> Callable[[int], object]:
     """With the same vectors and histories, but none of a blend's other terms."""
-    from implicit.cpu.als import AlternatingLeastSquares
-
     served = Served(FinishedRun(run), CPU)
-    with threadpool_limits(1):  # again, for the BLAS that its import has loaded
-        users, model = served.users(np.arange(len(served.ids["user"]))), AlternatingLeastSquares()
+    users, model = served.users(np.arange(len(served.ids["user"]))), AlternatingLeastSquares()
     model.user_factors, model.item_factors = users.vectors.numpy(), served.item_vectors.numpy()
     liked = csr_matrix(users.hidden, dtype=np.float32)
     return lambda user: model.recommend(user, liked[user], N=_K)
