@@ -81,5 +81,9 @@ def peak_of_a_training(data: str | Path, settings: Settings) -> int:
     return in_a_new_process(_train, data, settings)
 
 
+def figure(value: float) -> str:
+    return f"{value:.4f}".removeprefix("0")
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (header, ["---"] * len(header), *rows))

@@ -20,7 +20,7 @@ from scipy.sparse import csr_array, csr_matrix
 from threadpoolctl import threadpool_limits
 
 from benchmarks import signals
-from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, seconds, table
+from benchmarks.measure import MIB, Peak, figure, hardware, in_a_new_process, seconds, table
 from dgl_dgcnhn.common.search import Ladder, Point, climb
 from dgl_dgcnhn.config import BlendConfig, Settings, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
@@ -111,7 +111,7 @@ def _kept(path: Path, work: Any) -> Any:
 
 def accuracy_table(results: dict[str, tuple[dict[str, Any], dict[str, Scores]]]) -> str:
     def both(scores: Scores | None) -> str:
-        return " / ".join(f"{scores[name]:.4f}".lstrip("0") for name in METRICS) if scores else ""
+        return " / ".join(figure(scores[name]) for name in METRICS) if scores else ""
 
     peers, rows, gains = [*(name for name in baselines.FAMILIES if name != baselines.OWN), "ALS"], [], []
     for split, (ours, theirs) in results.items():

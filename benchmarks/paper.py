@@ -3,7 +3,7 @@
 import argparse
 import fnmatch
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import dgl_dgcnhn
-from benchmarks.measure import table
+from benchmarks.measure import figure, table
 from dgl_dgcnhn.common.progress import log, logging_to_stderr
 from dgl_dgcnhn.config import BlendConfig, Settings
 from dgl_dgcnhn.data.dataset import read_dataset
@@ -116,19 +116,15 @@ def embeddings_recall(data: Path, run: FinishedRun) -> float:
     return tester.score(tester.rank(ranker, served.users(tester.users).vectors))[METRICS[0]]
 
 
-def _figures(values: Iterable[float], between: str = " / ") -> str:
-    return between.join(f"{value:.4f}".removeprefix("0") for value in values)
-
-
 def _row(experiment: Experiment, data: Path, runs: list[FinishedRun]) -> dict[str, str]:
     scores = np.array([[run.metrics()["test"][name] for name in METRICS] for run in runs])
     recalls, published, config = scores[:, 0], experiment.published, runs[0].config
-    alone = [np.mean([embeddings_recall(data, run) for run in runs])] if config.blend.neighbours else []
+    alone = [embeddings_recall(data, run) for run in runs] if config.blend.neighbours else []
     return {
         "experiment": experiment.key,
-        "ours: Recall / NDCG / Coverage@20": _figures(scores.mean(0)),
-        "recall's range": _figures([recalls.min(), recalls.max()], " to ") if len(runs) > 1 else "",
-        "the embeddings' own recall": _figures(map(float, alone)),
+        "ours: Recall / NDCG / Coverage@20": " / ".join(map(figure, scores.mean(0))),
+        "recall's range": f"{figure(recalls.min())} to {figure(recalls.max())}" if len(runs) > 1 else "",
+        "the embeddings' own recall": figure(sum(alone) / len(alone)) if alone else "",
         "published": published,
         "recall against it": f"{recalls.mean() / float(published.split()[0]) - 1:+.1%}" if published else "",
         "steps": f"{runs[0].history()[-1]['step']:,}",

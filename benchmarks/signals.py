@@ -13,7 +13,7 @@ from scipy.sparse import csr_matrix
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 import dgl_dgcnhn
-from benchmarks.measure import table
+from benchmarks.measure import figure, table
 from dgl_dgcnhn.common.search import Ladder, Point, climb
 from dgl_dgcnhn.config import DataConfig, Settings
 from dgl_dgcnhn.data.dataset import read_dataset
@@ -210,10 +210,6 @@ _RIVALS = {
 }
 
 
-def _figure(value: float) -> str:
-    return f"{value:.4f}".lstrip("0")
-
-
 def tables(results: Mapping[str, Results]) -> str:
     groups: dict[str, dict[str, Results]] = {}
     for name, each in results.items():
@@ -223,8 +219,8 @@ def tables(results: Mapping[str, Results]) -> str:
         rows = [
             [
                 name,
-                _figure(x["fit"]),
-                *(f"{_figure(x[r])} ({x['fit'] / x[r] - 1:+.1%})" if r in x else "" for r in rivals),
+                figure(x["fit"]),
+                *(f"{figure(x[r])} ({x['fit'] / x[r] - 1:+.1%})" if r in x else "" for r in rivals),
             ]
             for name, x in groups[group].items()
         ]
@@ -233,7 +229,7 @@ def tables(results: Mapping[str, Results]) -> str:
         rows = [
             [
                 name,
-                _figure(x["off"]),
+                figure(x["off"]),
                 *("{:+.1%} [{:+.1%}, {:+.1%}]".format(*gain) for gain in x["gains"]),
                 "{:g}, {:g}".format(*x["chosen"]),
             ]
@@ -246,7 +242,7 @@ def tables(results: Mapping[str, Results]) -> str:
             [
                 name,
                 x["users"],
-                *map(_figure, x["recalls"]),
+                *map(figure, x["recalls"]),
                 "{:+.1%} [{:+.1%}, {:+.1%}]".format(x["recalls"][1] / x["recalls"][0] - 1, *x["gain"]),
             ]
             for name, x in groups["fresh"].items()
