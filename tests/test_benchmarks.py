@@ -1,45 +1,104 @@
 """The parts of the benchmarks whose results are not times."""
 
-import sys
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
-from support import QUICK, ROOT, execute, flags
+from support import QUICK, flags
 
-from benchmarks import own_logs, paper, signals
+import dgl_dgcnhn
+from benchmarks import own_logs, signals
+from benchmarks.measure import figure
+from benchmarks.paper import validation
+from benchmarks.paper.__main__ import main
+from benchmarks.paper.experiments import experiments
+from benchmarks.paper.tables import gain_intervals
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.jobs.settings import gather_settings
 from dgl_dgcnhn.store.published import FinishedRun
 
 
-def test_every_experiment_has_valid_settings_and_its_own_folder():
-    experiments = list(paper.experiments())
-    configs = [make_config(gather_settings(e.config, e.settings)) for e in experiments]
-    assert len({e.key for e in experiments}) == len(experiments) and {c.data.validation for c in configs} == {0}
+def test_experiments_share_a_folder_only_if_they_are_the_same_model():
+    models = {}
+    for each in experiments():
+        config = make_config(gather_settings(each.config, each.settings))
+        assert models.setdefault(each.key, config) == config and config.data.validation == 0
+        if each.curve:
+            assert (each.curve[0] == "dgcn-hn", each.curve[1]) == (config.model.residual, config.model.layers)
 
 
 def test_the_bootstrap_agrees_with_the_standard_error():
     rng = np.random.default_rng(0)
     theirs = rng.random(4000)
     gain = rng.normal(0.02, 0.1, 4000)
-    absolute, relative = paper.gain_intervals(theirs + gain, theirs).T
+    absolute, relative = gain_intervals(theirs + gain, theirs).T
     assert absolute.std() == pytest.approx(gain.std() / 4000**0.5, rel=0.1)
     assert relative.mean() == pytest.approx(gain.mean() / theirs.mean(), rel=0.02)
 
 
-def test_the_experiments_continue_and_mark_what_is_not_run(events, tmp_path):
+@pytest.fixture
+def paper(events, tmp_path, capsys):
     (tmp_path / "gowalla").mkdir()
     (tmp_path / "gowalla/train.csv").write_text(events.read_text())
-    command = [sys.executable, "-m", "benchmarks.paper", tmp_path, "--out", tmp_path / "out", *flags(QUICK), "--only"]
-    execute([*command, "*/dgcn-hn"], cwd=ROOT)
-    result = execute([*command, "*/dgcn-hn", "*/lightgcn"], cwd=ROOT)
-    assert "== gowalla/lightgcn" in result.stderr and "== gowalla/dgcn-hn" not in result.stderr
-    recall = FinishedRun(tmp_path / "out/gowalla/dgcn-hn/seed-0").metrics()["test"]["recall@20"]
-    assert f"| gowalla/dgcn-hn | {recall:.4f}".replace("| 0.", "| .") in result.stdout
-    assert "Not run: gowalla/10-layers" in result.stdout and "first less last" in result.stdout
-    unblended = FinishedRun(tmp_path / "out/gowalla/dgcn-hn/seed-0")
-    assert paper.embeddings_recall(tmp_path / "gowalla", unblended) == pytest.approx(recall)
+
+    def command(*arguments):
+        main(list(map(str, [tmp_path, "--out", tmp_path / "out", *flags(QUICK), "--only", *arguments])))
+        return capsys.readouterr()
+
+    return command
+
+
+def recall_of(run):
+    return FinishedRun(run).metrics()["test"]["recall@20"]
+
+
+def test_the_experiments_continue_and_mark_what_is_not_run(paper, tmp_path):
+    paper("*/dgcn-hn")
+    out, err = paper("*/dgcn-hn", "*/lightgcn")
+    assert err.count("== gowalla/lightgcn") == 1 and "== gowalla/dgcn-hn" not in err
+    assert f"| gowalla/dgcn-hn | {figure(recall_of(tmp_path / 'out/gowalla/dgcn-hn/seed-0'))}" in out
+    assert "gowalla/best-64, gowalla/10-layers" in out.partition("Not run: ")[2] and "first less last" in out
+
+
+def test_a_blend_stands_with_its_seeds_range_and_what_its_embeddings_reach_alone(paper, tmp_path):
+    row = next(line for line in paper("*/best", "--seeds", 0, 1).out.splitlines() if line.startswith("| gowalla/best"))
+    blended = [recall_of(tmp_path / f"out/gowalla/best/seed-{seed}") for seed in (0, 1)]
+    for seed in (0, 1):
+        settings = QUICK | {"blend.neighbours": 0, "train.seed": seed}
+        dgl_dgcnhn.train(tmp_path / "gowalla", tmp_path / str(seed), config="gowalla-best", settings=settings)
+    alone = np.mean([recall_of(tmp_path / seed) for seed in "01"])
+    assert figure(alone) != figure(np.mean(blended)) == row.split()[3]
+    assert f"| {figure(min(blended))} to {figure(max(blended))} | {figure(alone)} |" in row
+
+
+def test_the_pictures_place_each_run_by_its_figures_and_only_those_that_ran(paper, tmp_path):
+    def markers(picture, name):
+        group = ElementTree.parse(tmp_path / "out" / picture).find(f".//*[@id='{name}']")
+        return [] if group is None else [(float(x.get("x")), -float(x.get("y"))) for x in group.findall(".//{*}use")]
+
+    names = "dgcn-hn", "lightgcn", "bpr-mf"
+    paper(*(f"*/{name}" for name in names))
+    tests = [FinishedRun(tmp_path / f"out/gowalla/{name}/seed-0").metrics()["test"] for name in names]
+    drawn = np.concatenate([markers("recall-coverage.svg", f"gowalla/{name}") for name in names])
+    for axis, metric in enumerate(("coverage@20", "recall@20")):
+        assert np.corrcoef(drawn[:, axis], [test[metric] for test in tests])[0, 1] == pytest.approx(1)
+    assert not markers("recall-coverage.svg", "gowalla/left")
+    (ours,), (theirs,) = (markers("recall-depth.svg", name) for name in names[:2])
+    assert ours[0] > theirs[0] and np.sign(ours[1] - theirs[1]) == np.sign(
+        tests[0]["recall@20"] - tests[1]["recall@20"]
+    )
+
+
+def test_validation_by_runs_holds_out_neighbouring_ids_evenly_and_nothing_of_test(tmp_path):
+    items = [1, 5, 9, 10, 20, 31, 99, 100, 101, 250]
+    (tmp_path / "train.txt").write_text("".join(f"{u} {' '.join(map(str, items))}\n" for u in range(1000)) + "1000 5\n")
+    (tmp_path / "test.txt").write_text("0 7 8 11\n1 7\n")
+    validation.write(tmp_path, tmp_path / "out")
+    train, valid = (pd.read_parquet(tmp_path / f"out/{name}.parquet").astype(int) for name in ("train", "valid"))
+    assert len(train) == 8001 and len(pd.concat([train, valid]).drop_duplicates()) == 10_001
+    runs = valid.groupby("user")["item"].agg(frozenset).value_counts()
+    assert set(runs.index) == {frozenset((items[at - 1], items[at])) for at in range(10)} and runs.min() > 70
 
 
 def test_the_peers_are_tuned_and_the_table_sets_fit_against_the_best_of_each_metric(events):

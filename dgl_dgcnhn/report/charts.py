@@ -20,8 +20,8 @@ from dgl_dgcnhn.store.search import Plan
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_GREY = "#666666"
-_STYLE: Any = {
+GREY = "#666666"
+STYLE: Any = {
     "svg.fonttype": "none",
     "font.size": 10,
     "axes.spines.top": False,
@@ -51,7 +51,7 @@ class Run:
 
 
 def _chart(x_label: str, y_label: str, draw: Callable[[Axes], None], counts: bool = False) -> str:
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(5.2, 3.5), layout="constrained")
         axes = figure.subplots()
         axes.set(xlabel=x_label, ylabel=y_label)
@@ -97,7 +97,7 @@ def gains(run: Run, metric: str) -> str:
         for place, each in enumerate(baselines.values()):
             axes.plot(each["gain"][metric], [place] * 2, color=run.colour, linewidth=2)
             axes.plot(run.metrics["test"][metric] - each["test"][metric], place, "o", color=run.colour)
-        axes.axvline(0, color=_GREY, linewidth=1)
+        axes.axvline(0, color=GREY, linewidth=1)
         axes.set_yticks(range(len(baselines)), list(baselines))
         axes.set_ylim(len(baselines) - 0.5, -0.5)
 
@@ -113,7 +113,7 @@ def search(run: Run, plan: Plan) -> str:
                 trial.number + 1, trial.score or 0, "o", markersize=13, fillstyle="none", color="black", label="taken"
             )
         best = max(plan.baseline_scores, key=plan.baseline_scores.__getitem__)
-        axes.axhline(plan.baseline_scores[best], color=_GREY, linestyle="--", label=best)
+        axes.axhline(plan.baseline_scores[best], color=GREY, linestyle="--", label=best)
 
     return _chart("trial", "validation score", draw, counts=True)
 
@@ -124,7 +124,7 @@ def accuracy_against_coverage(runs: Sequence[Run], k: int) -> str:
             test, popular = run.metrics["test"], run.metrics["popular"]
             axes.plot(test[f"coverage@{k}"], test[f"recall@{k}"], "o", color=run.colour, label=f"run {run.number}")
             label = "most popular" if number == len(runs) - 1 else None
-            axes.plot(popular[f"coverage@{k}"], popular[f"recall@{k}"], "x", color=_GREY, label=label)
+            axes.plot(popular[f"coverage@{k}"], popular[f"recall@{k}"], "x", color=GREY, label=label)
         axes.set(xlim=(-0.03, 1.03), ylim=(0, 1.15 * axes.get_ylim()[1]))
 
     return _chart(f"coverage@{k}", f"recall@{k}", draw)
