@@ -43,6 +43,15 @@ def test_the_settings_tables_are_those_of_the_definitions():
     assert settings_tables.with_current_tables(page.replace("| 0.004 |", "| 4 |")) == page
 
 
+def test_every_link_leads_to_a_file_and_a_heading():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [(page, *link) for page in pages for link in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())]
+    assert len(links) > 50
+    for page, name, anchor in links:
+        headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text().lower(), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], (page, anchor)
+
+
 def test_the_layer_example():
     names = {}
     exec(blocks("reference.md", "python")[-1], names)

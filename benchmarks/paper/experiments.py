@@ -81,19 +81,20 @@ def _own(norms: str, lr: float, l2: float, damping: float) -> Settings:
     return {"model.norms": norms, "train.lr": lr, "train.l2": l2, "train.damping": damping}
 
 
-_NO_RESIDUAL = {"model.residual": False}
-# On top of the data set's config. The rates, L2 values and dampings were chosen on Gowalla's validation data.
+_NO_RESIDUAL = _own("symmetric", 0.15, 5e-5, 0.9) | {"model.residual": False}
+# On top of the data set's config. Those of one normalization follow from short trials on Gowalla's validation data,
+# with a lower rate and L2 for the longer run. Those with right and another normalization are untried.
 _SETTINGS: dict[str, Settings] = {
-    "left": _own("left", 0, 0, 0),
-    "symmetric": _own("symmetric", 0, 0, 0),
-    "right": _own("right", 0, 0, 0),
-    "left+right": _own("left,right", 0, 0, 0),
-    "symmetric+right": _own("symmetric,right", 0, 0, 0),
-    "all-three": _own("left,symmetric,right", 0, 0, 0),
+    "left": _own("left", 0.006, 0.05, 0),
+    "symmetric": _own("symmetric", 0.007, 0.04, 0.85),
+    "right": _own("right", 0.007, 0.6, 0.85),
+    "left+right": _own("left,right", 0.004, 0.2, 0),
+    "symmetric+right": _own("symmetric,right", 0.004, 0.2, 0),
+    "all-three": _own("left,symmetric,right", 0.004, 0.1, 0),
     "learned": {"model.mixing": "learned"},
     "average": {"model.mixing": "average"},
-    "symmetric-no-residual": _own("symmetric", 0, 0, 0) | _NO_RESIDUAL,
-    "symmetric-no-residual-last-layer": _own("symmetric", 0, 0, 0) | _NO_RESIDUAL | {"model.holistic": False},
+    "symmetric-no-residual": _NO_RESIDUAL,
+    "symmetric-no-residual-last-layer": _NO_RESIDUAL | {"model.holistic": False},
 }
 
 
