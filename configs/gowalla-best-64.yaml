@@ -1,11 +1,19 @@
-# Hard negatives on Gowalla at the paper's width: each negative is the hardest of 48.
+# gowalla-best.yaml at the paper's width.
 data:
   validation: 0
 model:
-  layers: 8
+  layers: 6
+  dim: 64
 train:
   batch_size: 131072
-  epochs: 100
-  lr: 0.004
-  l2: 1.0
+  epochs: 65
+  lr: 0.012
+  l2: 0.5
   negatives: 48
+blend:
+  neighbours: 14
+  ridge: 8
+  source_power: -0.25
+  popularity: 0.15
+runtime:
+  precision: bfloat16

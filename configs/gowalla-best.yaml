@@ -1,4 +1,4 @@
-# The best found on Gowalla's validation data: twice the paper's width, and each negative is the hardest of 48.
+# The best found on Gowalla's validation data: wide embeddings with hard negatives, blended with item neighbours.
 data:
   validation: 0
 model:
@@ -10,3 +10,10 @@ train:
   lr: 0.012
   l2: 0.5
   negatives: 48
+blend:
+  neighbours: 14
+  ridge: 8
+  source_power: -0.25
+  popularity: 0.15
+runtime:
+  precision: bfloat16

@@ -1,4 +1,4 @@
-# Hard negatives on Yelp2018 at the paper's width: each negative is the hardest of 32.
+# yelp2018-best.yaml at the paper's width.
 data:
   validation: 0
 model:
@@ -6,7 +6,15 @@ model:
   dim: 64
 train:
   batch_size: 131072
-  epochs: 50
-  lr: 0.015
-  l2: 0.36
-  negatives: 32
+  epochs: 38
+  lr: 0.012
+  l2: 0.28
+  negatives: 24
+blend:
+  neighbours: 14
+  ridge: 16
+  source_power: -0.25
+  target_power: -0.125
+  popularity: 0.1
+runtime:
+  precision: bfloat16

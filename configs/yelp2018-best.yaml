@@ -1,4 +1,4 @@
-# The best found on Yelp2018's validation data: four times the paper's width, and each negative is the hardest of 24.
+# The best found on Yelp2018's validation data: wide embeddings with hard negatives, blended with item neighbours.
 data:
   validation: 0
 model:
@@ -10,3 +10,11 @@ train:
   lr: 0.012
   l2: 0.28
   negatives: 24
+blend:
+  neighbours: 14
+  ridge: 16
+  source_power: -0.25
+  target_power: -0.125
+  popularity: 0.1
+runtime:
+  precision: bfloat16

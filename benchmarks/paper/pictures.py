@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from benchmarks.paper.experiments import BASELINES, METRICS, RECORDS, Experiment, experiments, scores_of
-from dgl_dgcnhn.ranking.baselines import KNN
+from benchmarks.paper.experiments import BASELINES, RECORDS, Experiment, experiments, scores_of
 from dgl_dgcnhn.report.charts import COLOURS, GREY, STYLE
 
 _PAPERS, _BEST, _VARIANT, _BASELINE = "the paper's model", "our best configs", "its variants", "baselines"
@@ -18,6 +17,9 @@ _COLOUR = {_BEST: COLOURS[1], _PAPERS: COLOURS[0], _VARIANT: COLOURS[2], _BASELI
 _LABELS = {"dgcn-hn": "8 layers", "10-layers": "10 layers", "lightgcn": "LightGCN", "bpr-mf": "BPR-MF"}
 _LABELS |= {"lr-gccf": "LR-GCCF", "symmetric-no-residual": "no residual"}
 _LABELS |= {"symmetric-no-residual-last-layer": "no residual, last layer"}
+# In points from the marker, where the usual place to its right is taken.
+_LABEL_AT = {"best-64": (-5, -3), "symmetric": (-5, -3), "average": (4, -9), "left+right": (4, 3)}
+_LABEL_AT |= {"symmetric-no-residual": (4, -9), "lr-gccf": (4, -9)}
 
 
 @contextmanager
@@ -46,15 +48,21 @@ def _mark(axes: Axes, name: str, colour: str, ours: list[float] | None, theirs: 
     if ours:
         axes.plot(*ours, "o", color=colour, gid=f"{axes.get_title()}/{name}")
     if point := ours or theirs:
-        label = _LABELS.get(name, name)
-        axes.annotate(label, (point[0], point[1]), (5, -3), textcoords="offset points", fontsize=8, color=colour)
+        (x, y), label = _LABEL_AT.get(name, (5, -3)), _LABELS.get(name, name)
+        side = "right" if x < 0 else "left"
+        axes.annotate(label, (point[0], point[1]), (x, y), textcoords="offset points", size=8, color=colour, ha=side)
+
+
+def _level(axes: Axes, name: str, recall: float) -> None:
+    """For a recall that was published without its coverage."""
+    axes.axhline(recall, color=GREY, linestyle=":", linewidth=1)
+    axes.annotate(f"published: {name}", (1, recall), (0, 3), textcoords="offset points", fontsize=8, ha="right")
 
 
 def _against_coverage(axes: Axes, data: str, out: Path) -> None:
     axes.set(title=data, xlabel="Coverage@20", ylabel="Recall@20", xlim=(0, 1))
     holder, record = RECORDS[data]
-    axes.axhline(record.recall or 0, color=GREY, linestyle=":", linewidth=1)
-    axes.annotate(f"best published ({holder})", (0, record.recall or 0), (4, 3), textcoords="offset points", fontsize=8)
+    _level(axes, f"the best of any model, {holder}", record.recall or 0)
     first: dict[str, Experiment] = {}
     for experiment in (e for e in experiments() if e.data == data and not e.curve):
         first.setdefault(experiment.name, experiment)
@@ -62,9 +70,8 @@ def _against_coverage(axes: Axes, data: str, out: Path) -> None:
         runs, (recall, _, coverage) = experiment.finished(out), experiment.published
         ours = scores_of(runs).mean(0)[[2, 0]].tolist() if runs else None
         _mark(axes, name, _COLOUR[_kind(name)], ours, [coverage, recall] if coverage and recall else None)
-        if runs and name == "best":  # every run scores this baseline, and all alike
-            knn = runs[0].metrics()["comparison"]["baselines"][KNN]["test"]
-            _mark(axes, "item kNN, untuned", GREY, [knn[METRICS[2]], knn[METRICS[0]]], None)
+        if name in BASELINES and recall and not coverage and not runs:
+            _level(axes, _LABELS[name], recall)
 
 
 def recall_against_coverage(out: Path) -> None:
