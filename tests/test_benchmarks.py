@@ -65,7 +65,7 @@ def test_a_blend_stands_with_its_seeds_range_and_what_its_embeddings_reach_alone
     row = next(line for line in paper("*/best", "--seeds", 0, 1).out.splitlines() if line.startswith("| gowalla/best"))
     blended = [recall_of(tmp_path / f"out/gowalla/best/seed-{seed}") for seed in (0, 1)]
     for seed in (0, 1):
-        settings = QUICK | {"blend.neighbours": 0, "train.seed": seed}
+        settings = QUICK | {"blend.neighbours": 0, "blend.popularity": 0, "train.seed": seed}
         dgl_dgcnhn.train(tmp_path / "gowalla", tmp_path / str(seed), config="gowalla-best", settings=settings)
     alone = np.mean([recall_of(tmp_path / seed) for seed in "01"])
     assert figure(alone) != figure(np.mean(blended)) == row.split()[3]

@@ -19,7 +19,7 @@ _LABELS |= {"lr-gccf": "LR-GCCF", "symmetric-no-residual": "no residual"}
 _LABELS |= {"symmetric-no-residual-last-layer": "no residual, last layer"}
 # In points from the marker, where the usual place to its right is taken.
 _LABEL_AT = {"best-64": (-5, -3), "symmetric": (-5, -3), "average": (4, -9), "left+right": (4, 3)}
-_LABEL_AT |= {"symmetric-no-residual": (4, -9), "lr-gccf": (4, -9)}
+_LABEL_AT |= {"symmetric-no-residual": (4, -9), "lr-gccf": (4, -9), "symmetric+right": (4, -7), "best": (5, -8)}
 
 
 @contextmanager
