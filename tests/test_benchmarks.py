@@ -13,7 +13,7 @@ from benchmarks.measure import figure
 from benchmarks.paper import validation
 from benchmarks.paper.__main__ import main
 from benchmarks.paper.experiments import experiments
-from benchmarks.paper.tables import gain_intervals
+from benchmarks.paper.tables import embeddings_recall, gain_intervals
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.jobs.settings import gather_settings
 from dgl_dgcnhn.store.published import FinishedRun
@@ -59,6 +59,8 @@ def test_the_experiments_continue_and_mark_what_is_not_run(paper, tmp_path):
     assert err.count("== gowalla/lightgcn") == 1 and "== gowalla/dgcn-hn" not in err
     assert f"| gowalla/dgcn-hn | {figure(recall_of(tmp_path / 'out/gowalla/dgcn-hn/seed-0'))}" in out
     assert "gowalla/best-64, gowalla/10-layers" in out.partition("Not run: ")[2] and "first less last" in out
+    unblended = tmp_path / "out/gowalla/dgcn-hn/seed-0"
+    assert embeddings_recall(tmp_path / "gowalla", [FinishedRun(unblended)]) == pytest.approx(recall_of(unblended))
 
 
 def test_a_blend_stands_with_its_seeds_range_and_what_its_embeddings_reach_alone(paper, tmp_path):

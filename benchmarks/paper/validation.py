@@ -8,30 +8,31 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.jobs.split import split_tables
 
 SHARE = 0.2  # as in the test splits
 
 
-def in_runs(pairs: csr_array, seed: int = 0) -> np.ndarray:
+def in_runs(pairs: csr_array) -> np.ndarray:
     """Whether each pair is held out. A run starts anywhere and wraps around, so all of a user's items are as likely."""
     sizes = np.diff(pairs.indptr)
-    starts = pairs.indptr[:-1] + np.random.default_rng(seed).integers(np.maximum(sizes, 1))
+    starts = pairs.indptr[:-1] + np.random.default_rng(0).integers(np.maximum(sizes, 1))
     lengths = np.minimum(np.ceil(SHARE * sizes), sizes - 1)
     return (np.arange(pairs.nnz) - starts.repeat(sizes)) % sizes.repeat(sizes) < lengths.repeat(sizes)
 
 
 def write(data: Path, out: Path) -> None:
     dataset = read_dataset(data, DataConfig(validation=0))
-    rows = zip(("user", "item"), dataset.train.nonzero(), strict=True)
-    pairs, held = pd.DataFrame({name: dataset.ids[name].take(at) for name, at in rows}), in_runs(dataset.train)
+    pairs, held = pa.concat_tables(split_tables(dataset, "train")), in_runs(dataset.train)
     out.mkdir(parents=True)
-    pairs[~held].to_parquet(out / "train.parquet", index=False)
-    pairs[held].to_parquet(out / "valid.parquet", index=False)
+    pq.write_table(pairs.filter(~held), out / "train.parquet")
+    pq.write_table(pairs.filter(held), out / "valid.parquet")
 
 
 if __name__ == "__main__":
