@@ -16,7 +16,7 @@ import torch
 
 import dgl_dgcnhn
 from dgl_dgcnhn.config import Settings
-from dgl_dgcnhn.distributed.world import usable_cores
+from dgl_dgcnhn.distributed.devices import usable_cores
 
 MIB = 2**20
 

@@ -13,7 +13,8 @@ from benchmarks.peer import Peer
 from dgl_dgcnhn.common.buffers import Pool
 from dgl_dgcnhn.config import BlendConfig, Config, Settings, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.distributed.world import choose_device, join
+from dgl_dgcnhn.distributed.devices import choose_device
+from dgl_dgcnhn.distributed.world import join
 from dgl_dgcnhn.graph.partition import Partitioner
 from dgl_dgcnhn.jobs.settings import parse_assignments
 from dgl_dgcnhn.ranking import topk

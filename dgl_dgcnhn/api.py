@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dgl_dgcnhn.config import make_config
-from dgl_dgcnhn.jobs.settings import gather_settings
+from dgl_dgcnhn.config import Settings, make_config
+from dgl_dgcnhn.jobs.settings import gather_settings, runtime_of
+from dgl_dgcnhn.store.runs import RunFolder
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.serving.recommender import Recommender
@@ -29,6 +30,11 @@ def inspect(data: Any, *, config: PathLike | None = None, settings: Mapping[str,
     return {**summary, "reading": reading.decisions()}
 
 
+def _trained(out: PathLike, stated: Settings) -> "Recommender":
+    """Returns the run on the device that the job took, which a resumed one has from its stored settings."""
+    return load(out, runtime_of(stated, RunFolder(Path(out)).info().settings).device)
+
+
 def train(
     data: Any,
     out: PathLike,
@@ -47,7 +53,7 @@ def train(
     from dgl_dgcnhn.jobs import train as job
 
     job.train(data, Path(out), stated, resume, None if init_from is None else Path(init_from))
-    return load(out, stated.get("runtime.device", "auto"))
+    return _trained(out, stated)
 
 
 def fit(
@@ -69,7 +75,7 @@ def fit(
     from dgl_dgcnhn.jobs.fit import job
 
     job.fit(data, Path(out), stated, minutes, trials, resume, started)
-    return load(out, stated.get("runtime.device", "auto"))
+    return _trained(out, stated)
 
 
 def evaluate(

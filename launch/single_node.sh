@@ -7,6 +7,6 @@
 # RESTARTS  how often torchrun resumes a failed job (default: 0)
 set -euo pipefail
 
-ranks=${RANKS:-$(python -c 'import torch; print(torch.cuda.device_count() or 1)')}
+ranks=${RANKS:-$(python -W ignore -c 'import torch; print(torch.cuda.device_count() or 1)')}
 exec torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node "$ranks" --max-restarts "${RESTARTS:-0}" \
     -m dgl_dgcnhn train "$@"

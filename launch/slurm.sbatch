@@ -3,6 +3,9 @@
 #
 #   sbatch --nodes 2 --gpus-per-node 4 launch/slurm.sbatch PARTS --out RUN [more arguments of `dgcnhn train`]
 #
+# PORT                            of the rendezvous (default: a free one)
+# TORCH_ELASTIC_SHUTDOWN_TIMEOUT  seconds for the last checkpoint (default: 110); raise it together with --signal
+#
 #SBATCH --job-name=dgcnhn
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
@@ -14,7 +17,12 @@
 set -euo pipefail
 
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-export NODES=$SLURM_JOB_NUM_NODES JOB_ID=$SLURM_JOB_ID RENDEZVOUS=${hosts%%$'\n'*}:${PORT:-29400}
+# Jobs that shared a port would share a rendezvous, which ends with the first of them. This script runs on the job's
+# first node, where the rendezvous is, so it can ask there for a free one.
+port=${PORT:-$(python -c 'import socket; s = socket.socket(); s.bind(("", 0)); print(s.getsockname()[1])')}
+export NODES=$SLURM_JOB_NUM_NODES JOB_ID=$SLURM_JOB_ID RENDEZVOUS=${hosts%%$'\n'*}:$port
+# The ranks may take all of the notice to save, but for the seconds that the requeue needs.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110}
 
 # Slurm requeues a job after a preemption or a node's failure, but not at its time limit. So shortly before that, it
 # signals this shell, which has the ranks save and then asks for the requeue.

@@ -36,7 +36,9 @@ LOOPBACK["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH'
 LOOPBACK["PYTHONPATH"] = os.pathsep.join([str(TESTS / "startup"), str(TESTS)])
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 _triton = importlib.metadata.version("triton") if importlib.util.find_spec("triton") else "0"
-needs_interpreter = pytest.mark.skipif(Version(_triton) < Version("3.9"), reason="needs Triton 3.9's interpreter")
+# Before 3.7, the interpreter converts arrays to numbers in a way that NumPy 2.4 refuses.
+_oldest_triton = Version("3.7" if Version(np.__version__) >= Version("2.4") else "3.6")
+needs_interpreter = pytest.mark.skipif(Version(_triton) < _oldest_triton, reason=f"needs Triton {_oldest_triton}")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 # Four steps an epoch on the `events` fixture.

@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
-import psutil
 import torch
 import torch.distributed as dist
 
 from dgl_dgcnhn.config import RuntimeConfig
+from dgl_dgcnhn.distributed.devices import choose_device, usable_cores
 from dgl_dgcnhn.distributed.rendezvous import fresh_store
 from dgl_dgcnhn.errors import LostRank, UserError, first_line
 
 T = TypeVar("T")
 
+_BACKENDS = {"gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl"}  # votes and small values always travel as CPU tensors
 _TIMED_OUT = ("Timed out", "timed out", "timeout")
 _CLOSED = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Socket closed")
 
@@ -33,8 +33,9 @@ class World:
     size: int = 1
     local_size: int = 1
     timeout: float = 300  # seconds that a collective waits
+    backends: str = "gloo"  # as torch.distributed names them
     doing: str = "the start of the job"  # for the message when a rank is lost
-    group: dist.ProcessGroup | None = None  # of a world that is some of the job's ranks
+    group: dist.ProcessGroup | None = None  # where that isn't the default one
 
     @property
     def leads(self) -> bool:
@@ -73,7 +74,7 @@ class World:
         own = next(team for team in teams if self.rank in team)
         if len(teams) == 1:
             return self
-        group = _group_of(teams, self.timeout, dist.group.WORLD) if len(own) > 1 else None
+        group = _group_of(teams, self) if len(own) > 1 else None
         return replace(self, rank=own.index(self.rank), size=len(own), group=group)
 
     @contextmanager
@@ -115,19 +116,18 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
         yield
 
 
-@cache
+# Kept, since a search builds many models, and each group holds threads and sockets.
+_subgroups: dict[tuple[Any, ...], dist.ProcessGroup] = {}
+
+
 @_new_threads_wait_their_turn()
-def _group_of(teams: tuple[range, ...], seconds: float, _parent: object) -> dist.ProcessGroup:
-    """Kept, since a search builds many models, and each group holds threads and sockets."""
-    return dist.new_subgroups_by_enumeration(list(map(list, teams)), timedelta(seconds=seconds))[0]
-
-
-def choose_device(request: str) -> torch.device:
-    if request == "cuda" and not torch.cuda.is_available():
-        raise UserError(f"torch {torch.__version__} sees no GPU. Install a CUDA build, or choose the device cpu.")
-    if request == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+def _group_of(teams: tuple[range, ...], world: World) -> dist.ProcessGroup:
+    """A collective: returns the process group of this rank's team."""
+    key = dist.group.WORLD, teams, world.timeout, world.backends
+    if key not in _subgroups:
+        timeout = timedelta(seconds=world.timeout)
+        _subgroups[key] = dist.new_subgroups_by_enumeration(list(map(list, teams)), timeout, world.backends)[0]
+    return _subgroups[key]
 
 
 def choose_backend(request: str, device: torch.device, local_size: int) -> tuple[str, str]:
@@ -145,21 +145,22 @@ def choose_backend(request: str, device: torch.device, local_size: int) -> tuple
     return "gloo", obstacle
 
 
-def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
-
-
-_ours: list[Any] = []  # the process group, unless the caller made it
+_formed: dict[dist.ProcessGroup, str] = {}  # the default group and its backends, unless the caller made it
 
 
 def _leave() -> None:
     """Gloo's threads end with their group. One that frees a tensor while Python shuts down aborts the process."""
-    if _ours and dist.is_initialized() and not hasattr(sys, "last_value"):  # which an uncaught exception sets
-        _ours.clear()
-        _group_of.cache_clear()
+    if hasattr(sys, "last_value") or not (_formed or _subgroups):  # an uncaught exception sets that
+        return
+    if dist.group.WORLD in _formed:
         dist.destroy_process_group()
-        gc.collect()
+    else:  # the caller's own group is the caller's to end
+        for key in _subgroups:
+            if key[0] is dist.group.WORLD:
+                dist.destroy_process_group(_subgroups[key])
+    _formed.clear()
+    _subgroups.clear()
+    gc.collect()
 
 
 @contextmanager
@@ -192,22 +193,21 @@ def joined(runtime: RuntimeConfig) -> Iterator[World]:
 
 
 @_new_threads_wait_their_turn()
-def _form_group(world: World, backend: str) -> None:
+def _form_group(world: World) -> None:
     # Imported later, as DDP does, its default arguments would keep the group alive past `_leave`.
     import torch.distributed.nn.functional  # noqa: F401
 
     timeout = timedelta(seconds=world.timeout)
     with _naming_the_step(world):
         store = fresh_store(world.rank, world.size, timeout)
-    backends = "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo"
     try:
-        dist.init_process_group(backends, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
+        dist.init_process_group(world.backends, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
     except RuntimeError as error:
         raise LostRank(
             f"Rank {world.rank} can't connect to the others: {first_line(error)}. If none of them has ended, "
             "set GLOO_SOCKET_IFNAME to the network interface that they share; `dgcnhn doctor` lists them."
         ) from None
-    _ours.append(dist.group.WORLD)
+    _formed[dist.group.WORLD] = world.backends
 
 
 def join(runtime: RuntimeConfig) -> World:
@@ -222,7 +222,12 @@ def join(runtime: RuntimeConfig) -> World:
         torch.set_num_threads(max(1, usable_cores() // local_size))
     if size == 1:
         return World(device)
-    world = World(device, int(os.environ.get("RANK", 0)), size, local_size, 60 * runtime.timeout_minutes)
+    backends = _BACKENDS[choose_backend(runtime.backend, device, local_size)[0]]
+    world = World(device, int(os.environ.get("RANK", 0)), size, local_size, 60 * runtime.timeout_minutes, backends)
     if not dist.is_initialized():
-        _form_group(world, choose_backend(runtime.backend, device, local_size)[0])
-    return replace(world, rank=dist.get_rank(), size=dist.get_world_size())
+        _form_group(world)
+    world = replace(world, rank=dist.get_rank(), size=dist.get_world_size())
+    if _formed.get(dist.group.WORLD) != backends:
+        # A caller's group may have no backend for CPU tensors, as after init_process_group("nccl"), or for the GPU's.
+        world.group = _group_of((range(world.size),), world)
+    return world

@@ -11,7 +11,8 @@ import psutil
 import torch
 
 from dgl_dgcnhn.config import Config
-from dgl_dgcnhn.distributed.world import choose_backend, choose_device, usable_cores
+from dgl_dgcnhn.distributed.devices import choose_device, usable_cores
+from dgl_dgcnhn.distributed.world import choose_backend
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.kernels.interface import triton_compiler
 

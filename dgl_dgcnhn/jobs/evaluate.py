@@ -13,7 +13,8 @@ from dgl_dgcnhn.config import BlendConfig, DataConfig, Settings, make_config
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
 from dgl_dgcnhn.data.later import read_like
 from dgl_dgcnhn.data.splits import hold_out
-from dgl_dgcnhn.distributed.world import World, choose_device
+from dgl_dgcnhn.distributed.devices import choose_device
+from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.testing import quickly_tuned
 from dgl_dgcnhn.ranking import baselines, verdict

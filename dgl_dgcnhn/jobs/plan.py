@@ -9,7 +9,8 @@ import torch
 from dgl_dgcnhn.config import Config, Settings
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.sources import MAX_ROWS
-from dgl_dgcnhn.distributed.world import World, choose_device
+from dgl_dgcnhn.distributed.devices import choose_device
+from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.assignment import MAX_PARTS
 from dgl_dgcnhn.graph.partition import Partitioner

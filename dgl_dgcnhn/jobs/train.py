@@ -2,11 +2,13 @@
 
 import importlib.util
 import logging
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from dgl_dgcnhn.common.garbage import collect_if_alive
 from dgl_dgcnhn.config import Config, Settings
 from dgl_dgcnhn.data.dataset import describe, read_dataset
 from dgl_dgcnhn.distributed.folder import claimed, seen_by_all
@@ -125,8 +127,14 @@ def train_and_store(
     else:
         loop.fit()
     model, progress = loop.model, loop.progress
+    dropped_trainer = weakref.ref(loop.trainer)
     del loop  # and with it Adam's state and the CUDA graph, to make room for ranking
-    return finish(model, progress, run, tested, validation)
+    collect_if_alive(dropped_trainer)
+    metrics = finish(model, progress, run, tested, validation)
+    dropped_model = weakref.ref(model)
+    del model
+    collect_if_alive(dropped_model)
+    return metrics
 
 
 def restarted(stored: Callable[[], Job | None]) -> bool:

@@ -9,17 +9,17 @@ import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
 from dgl_dgcnhn.common import buffers
-from dgl_dgcnhn.config import Norm
+from dgl_dgcnhn.config import Kernel, Norm
 from dgl_dgcnhn.graph.relation import Relation
-from dgl_dgcnhn.kernels.interface import Halfway, LayerOutputs, Shares, Stage, kernels_for
+from dgl_dgcnhn.kernels.interface import BatchKernels, Halfway, LayerOutputs, Shares, Stage, batch_kernels, kernels_for
 from dgl_dgcnhn.kernels.norms import POWERS
 
 
-def padded(x: torch.Tensor) -> torch.Tensor:
+def padded(x: torch.Tensor, kernels: BatchKernels | None = None) -> torch.Tensor:
     """Zero columns change no sum, and let the kernels work in whole vectors."""
     if x.dtype != torch.float32:
         raise TypeError(f"The fused kernels take float32, not {x.dtype}. Convert it, or use kernel='stock'.")
-    missing = kernels_for(x.device).padded_width(x.shape[1]) - x.shape[1]
+    missing = (kernels or kernels_for(x.device)).padded_width(x.shape[1]) - x.shape[1]
     return (F.pad(x, (0, missing)) if missing else x).contiguous()
 
 
@@ -137,20 +137,20 @@ def average(
 
 class _PairScores(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, kernels: BatchKernels, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.kernels = kernels
         ctx.save_for_backward(*tensors)
-        return kernels_for(tensors[0].device).pair_scores(*tensors)
+        return kernels.pair_scores(*tensors)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        user_rows, item_rows, users, items = ctx.saved_tensors
-        grads = kernels_for(grad.device).pair_gradients(user_rows, item_rows, users, items, grad.contiguous())
-        return *grads, None, None
+        return None, *ctx.kernels.pair_gradients(*ctx.saved_tensors, grad.contiguous()), None, None
 
 
 def pair_scores(
-    user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor
+    user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor, kernel: Kernel = "auto"
 ) -> torch.Tensor:
     """`out[b, n] = user_rows[users[b]] . item_rows[items[b, n]]`, for int32 indices."""
-    return _PairScores.apply(padded(user_rows), padded(item_rows), users, items.contiguous())
+    kernels = batch_kernels(user_rows.device, kernel)
+    return _PairScores.apply(kernels, padded(user_rows, kernels), padded(item_rows, kernels), users, items.contiguous())

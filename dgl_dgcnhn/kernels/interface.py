@@ -14,8 +14,10 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from dgl_dgcnhn.config import Kernel
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.relation import Adjacency, Relation
+from dgl_dgcnhn.kernels import stock
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,31 @@ class ItemBlock:
     bias: Tensor
 
 
-class Kernels(Protocol):
-    """Tables are contiguous, and of a `padded_width`. `dim` counts the columns on all ranks, without padding."""
+class BatchKernels(Protocol):
+    """Those that draw and score a batch. Tables are contiguous, and of a `padded_width`."""
 
     def padded_width(self, width: int) -> int: ...
+
+    def pair_scores(self, user_rows: Tensor, item_rows: Tensor, users: Tensor, items: Tensor) -> Tensor:
+        """`out[b, n] = user_rows[users[b]] . item_rows[items[b, n]]`, for int32 indices."""
+
+    def pair_gradients(
+        self, user_rows: Tensor, item_rows: Tensor, users: Tensor, items: Tensor, grad: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Of `pair_scores`, for the two tables."""
+
+    def draw_from(self, key: int, step: Tensor, choices: Tensor, count: int) -> Tensor:
+        """One of `choices` for each slot."""
+
+    def draw_items(
+        self, key: int, step: Tensor, slots: Tensor, users: Tensor, liked: Adjacency, item_position: Tensor,
+        negatives: int,
+    ) -> Tensor:  # fmt: skip
+        """[slots, 1 + negatives] positions: an item that the slot's user likes, then items that it doesn't."""
+
+
+class Kernels(BatchKernels, Protocol):
+    """Those of the layers and the top k too. `dim` counts the columns on all ranks, without padding."""
 
     def hybrid_forward(
         self, relation: Relation, x: Tensor, h: Tensor, to: LayerOutputs, shares: Shares, residual: bool, bias: float,
@@ -97,45 +120,30 @@ class Kernels(Protocol):
     def weighted_sum(self, rows: Adjacency, weights: Tensor, x: Tensor, start: Tensor | None) -> Tensor:
         """`start`, plus for each row the sum of its neighbours' rows of `x` times their edges' weights."""
 
-    def pair_scores(self, user_rows: Tensor, item_rows: Tensor, users: Tensor, items: Tensor) -> Tensor:
-        """`out[b, n] = user_rows[users[b]] . item_rows[items[b, n]]`, for int32 indices."""
-
-    def pair_gradients(
-        self, user_rows: Tensor, item_rows: Tensor, users: Tensor, items: Tensor, grad: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Of `pair_scores`, for the two tables."""
-
     def merge_best(self, rows: UserBlock, block: ItemBlock, items: Tensor, scores: Tensor) -> None:
         """Offers each user all but its hidden items. Lists are [users, k] in no order, filled up with -1 and -inf.
 
         Of equal scores, the lower id stays. No score is written anywhere unless it enters a list.
         """
 
-    def draw_from(self, key: int, step: Tensor, choices: Tensor, count: int) -> Tensor:
-        """One of `choices` for each slot."""
-
-    def draw_items(
-        self, key: int, step: Tensor, slots: Tensor, users: Tensor, liked: Adjacency, item_position: Tensor,
-        negatives: int,
-    ) -> Tensor:  # fmt: skip
-        """[slots, 1 + negatives] positions: an item that the slot's user likes, then items that it doesn't."""
-
-
 @cache
 def triton_compiler() -> str:
     """The C compiler with which Triton will build its launchers. Slim CUDA images have none."""
     if importlib.util.find_spec("triton") is None:
-        raise UserError("Training on a GPU needs Triton. Install it, or use runtime.device=cpu")
+        raise UserError("The fused kernels need Triton on a GPU. Install it, or use runtime.kernel=stock")
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     compiler = next(filter(None, map(shutil.which, names)), None)
     if compiler is None:
         raise UserError(
             f"Triton needs a C compiler at run time, and there is no {' or '.join(names)}. "
-            "Install gcc, name another in CC, or use runtime.device=cpu"
+            "Install gcc, name another in CC, or use runtime.kernel=stock"
         )
     header = Path(sysconfig.get_path("include", "posix_prefix")) / "Python.h"
     if not header.exists():
-        raise UserError(f"Triton compiles against {header}, which is missing. Install python3-dev or its like.")
+        raise UserError(
+            f"Triton compiles against {header}, which is missing. "
+            "Install python3-dev or its like, or use runtime.kernel=stock"
+        )
     return compiler
 
 
@@ -148,3 +156,8 @@ def kernels_for(device: torch.device) -> Kernels:
     from dgl_dgcnhn.kernels import cpu
 
     return cpu
+
+
+def batch_kernels(device: torch.device, kernel: Kernel) -> BatchKernels:
+    """Returns torch's for `stock` on a GPU, which is the way out when Triton fails, and otherwise the device's own."""
+    return stock if kernel == "stock" and device.type == "cuda" else kernels_for(device)

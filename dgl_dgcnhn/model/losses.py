@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from dgl_dgcnhn.common import buffers
-from dgl_dgcnhn.config import Loss
+from dgl_dgcnhn.config import Kernel, Loss
 from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.kernels.fused import pair_scores
 
@@ -70,6 +70,7 @@ def batch_loss(
     l2: float,
     loss: Loss = "bpr",
     total: Callable[[torch.Tensor], torch.Tensor] = lambda x: x,
+    kernel: Kernel = "auto",
 ) -> torch.Tensor:
     """The sum over slots of softplus(rival - score(u, i)) + l2 / 2 * (|e_u|^2 + |e_i|^2 + |e_j|^2).
 
@@ -78,7 +79,7 @@ def batch_loss(
     """
 
     def score(items: torch.Tensor) -> torch.Tensor:
-        return total(pair_scores(final["user"], final["item"], batch.users, items))
+        return total(pair_scores(final["user"], final["item"], batch.users, items, kernel))
 
     items, scores, rival = _LOSSES[loss](score, batch.items)
     user_norms = norms["user"].flatten().index_select(0, batch.users)

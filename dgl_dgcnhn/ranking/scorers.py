@@ -45,7 +45,7 @@ class Scorer(Protocol):
         """Readies a block of items, to be scored for any number of users."""
 
     def of_one(self, user: Users) -> np.ndarray:
-        """One user's scores of all items, on a CPU. The caller doesn't write to them."""
+        """One user's scores of all items, on the host. The caller doesn't write to them."""
         scores = torch.zeros(user.hidden.shape)
         self.against(np.arange(scores.shape[1]))(user, scores, 1.0)
         return scores[0].numpy()
@@ -85,7 +85,9 @@ class DotProduct(Scorer):
 
     def of_one(self, user: Users) -> np.ndarray:
         table = self.vectors_of(np.arange(user.hidden.shape[1])) if self.table is None else self.table
-        return table.numpy() @ user.vectors.numpy()[0]
+        if table.is_cpu:
+            return table.numpy() @ user.vectors.numpy()[0]
+        return (table @ user.vectors[0]).cpu().numpy()
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,19 @@
 """Exact top-k lists in bounded memory. Equal scores go to the lower item id, however the items arrive."""
 
-from contextlib import suppress
+import logging
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array, hstack, vstack
 
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.errors import first_line
 from dgl_dgcnhn.kernels.interface import ItemBlock, UserBlock, kernels_for
-from dgl_dgcnhn.ranking.scorers import AddScores, DotProduct, ItemItem, Popularity, Scorer, Users
+from dgl_dgcnhn.ranking.scorers import AddScores, Blend, DotProduct, ItemItem, Popularity, Scorer, Users
+from dgl_dgcnhn.store.pairs import Pairs
+
+log = logging.getLogger(__name__)
 
 ITEM_BLOCK = 2**16
 SCORES_AT_A_TIME = {"cpu": 2**22, "cuda": 2**27}
@@ -41,6 +45,11 @@ class Lists:
     scores: torch.Tensor
 
 
+def _empty_lists(users: Users, k: int) -> Lists:
+    scores = users.vectors.new_full((len(users), k), -torch.inf)
+    return Lists(torch.full_like(scores, -1, dtype=torch.int32), scores)
+
+
 def _offer(lists: Lists, users: Users, ids: np.ndarray, add_scores: AddScores) -> None:
     """Merges a block of items into the lists, through a matrix of some users' scores at a time."""
     device, k = lists.items.device, lists.items.shape[1]
@@ -69,9 +78,43 @@ def _fuses(scorer: Scorer, users: Users, items: int, k: int) -> bool:
     device, kinds = users.vectors.device.type, [type(term) for _, term in scorer.weighted_terms()]
     known = kinds.count(DotProduct) < 2 and set(kinds) <= {DotProduct, ItemItem, Popularity}
     large = len(users) >= FEWEST_FUSED_USERS and len(users) * items > SCORES_AT_A_TIME[device]
-    with suppress(UserError):  # a GPU without Triton or its compiler can still serve
-        return known and large and k <= LONGEST_FUSED_LIST[device] and bool(kernels_for(users.vectors.device))
+    if not (known and large and k <= LONGEST_FUSED_LIST[device]):
+        return False
+    return device == "cpu" or _triton_ranks(users.vectors.device, max(users.vectors.shape[1], 1), k)
+
+
+@cache
+def _triton_ranks(device: torch.device, dim: int, k: int) -> bool:
+    """Whether the kernel runs on that GPU, and ranks rightly. Stock training and serving must do without Triton."""
+    try:
+        if kernel_equals_a_sort(device, dim, k):
+            return True
+        fault = "its lists are wrong"
+    except Exception as error:  # Triton's compilers and its driver have no common type of error
+        fault = first_line(error)
+    log.warning("Warning: ranking by a score matrix, which is slower than the GPU's own kernel: %s.", fault)
     return False
+
+
+def kernel_equals_a_sort(device: torch.device, dim: int, k: int) -> bool:
+    """Whether the fused kernel gives the lists of a float64 sort, on whole numbers, whose sums are exact and tie."""
+    rng = np.random.default_rng(0)
+    count, items = 20, k + 150
+    user_vectors = rng.integers(-2, 3, (count, dim)).astype(float)
+    item_vectors = rng.integers(-2, 3, (items, dim)).astype(float)
+    weights = rng.integers(-1, 4, (items, items)) * (rng.random((items, items)) < 0.1)
+    bias = rng.integers(9, size=items)
+    seen = rng.random((count, items)) < 0.1
+    scores = np.where(seen, -np.inf, user_vectors @ item_vectors.T + seen @ weights + bias)
+
+    put = partial(torch.tensor, dtype=torch.float32, device=device)
+    terms = DotProduct.of(put(item_vectors)), ItemItem(csr_array(weights, dtype=np.float32)), Popularity(bias)
+    users = Users.of(put(user_vectors), Pairs(csr_array(seen)))
+    lists = _empty_lists(users, k)
+    _offer_fused(lists, users, np.arange(items), Blend([(1.0, term) for term in terms]))
+    found = _in_order(lists.items, lists.scores)
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    return found.items.tolist() == best.tolist() and found.scores.tolist() == np.take_along_axis(scores, best, 1).tolist()
 
 
 def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, scorer: Scorer) -> None:
@@ -102,10 +145,9 @@ def _in_order(items: torch.Tensor, scores: torch.Tensor) -> Lists:
 def top_k(scorer: Scorer, users: Users, k: int, items: np.ndarray | None = None) -> Lists:
     """Each user's best ones of `items`, which ascend and are all items by default, but not those hidden from it."""
     items = np.arange(users.hidden.shape[1]) if items is None else items
-    scores = users.vectors.new_full((len(users), min(k, len(items))), -torch.inf)
-    lists = Lists(torch.full_like(scores, -1, dtype=torch.int32), scores)
+    lists = _empty_lists(users, min(k, len(items)))
     items = scorer.shortlist(items, k + int(np.diff(users.hidden.indptr).max(initial=0)))
-    fused = _fuses(scorer, users, len(items), scores.shape[1])
+    fused = _fuses(scorer, users, len(items), lists.items.shape[1])
     for start in range(0, len(items), ITEM_BLOCK):
         block = items[start : start + ITEM_BLOCK]
         if fused:
@@ -116,7 +158,7 @@ def top_k(scorer: Scorer, users: Users, k: int, items: np.ndarray | None = None)
 
 
 def top_k_of_one(scorer: Scorer, user: Users, k: int, items: np.ndarray) -> Lists:
-    """As `top_k`, for one user on a CPU, whose wait would otherwise be mostly for the bookkeeping of blocks."""
+    """As `top_k`, for one user, whose wait would otherwise be mostly for the bookkeeping of blocks."""
     scores = np.zeros(user.hidden.shape[1], np.float32)
     for weight, term in scorer.weighted_terms():
         scores += term.of_one(user) if weight == 1 else np.float32(weight) * term.of_one(user)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dgl_dgcnhn.distributed.world import choose_device
+from dgl_dgcnhn.distributed.devices import choose_device
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.ranking.scorers import DotProduct, Users
 from dgl_dgcnhn.ranking.topk import Lists, Ranker, top_k_of_one
@@ -118,7 +118,7 @@ class Recommender:
         return by_user(self._served, users, pairs, items)
 
     def _ranked(self, ranker: Ranker, users: Users, cold: np.ndarray, k: int, eligible: np.ndarray) -> Lists:
-        if len(users) == 1 and users.vectors.is_cpu and len(eligible) > _SHORT_ALLOW_LIST * len(self.items):
+        if len(users) == 1 and len(eligible) > _SHORT_ALLOW_LIST * len(self.items):
             return top_k_of_one(ranker.fallback if cold[0] else ranker.scorer, users, k, eligible)
         return ranker.lists(users, cold, k, eligible)
 

@@ -1,7 +1,6 @@
 """Named arrays in one checksummed, memory-mapped file."""
 
 import json
-import os
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from dgl_dgcnhn.store.files import VERSION_TAG, check_version, reading
+from dgl_dgcnhn.store.files import VERSION_TAG, check_version, reading, sync
 
 
 def checksum(arrays: Iterable[np.ndarray]) -> int:
@@ -25,11 +24,9 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     columns = {name: pa.LargeListArray.from_arrays([0, len(values)], values) for name, values in flat.items()}
     layout = {name: {"shape": arrays[name].shape, "crc32": checksum([values])} for name, values in flat.items()}
     batch = pa.record_batch(columns, metadata={**VERSION_TAG, "arrays": json.dumps(layout)})
-    with pa.OSFile(str(path), "wb") as sink:
-        with pa.ipc.new_file(sink, batch.schema) as writer:
-            writer.write_batch(batch)
-        # A rank's file may sit in another machine's cache when rank 0 publishes the folder.
-        os.fsync(sink.fileno())
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    sync(path)  # or a rank's file might still sit in another machine's cache when rank 0 publishes the folder
 
 
 class ArrayFile:

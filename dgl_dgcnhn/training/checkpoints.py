@@ -33,7 +33,7 @@ def save(folder: Path, trainer: Trainer, progress: Progress, best: Weights | Non
     trainer.free_buffers()
     arrays: Arrays = {}
     for name, weight in model.parameters.items():
-        now, first, second = (model.stored(name, x).cpu().numpy() for x in (weight, *trainer.moments(name)))
+        now, first, second = (model.stored(name, x).cpu().numpy() for x in (weight, *trainer.adam.moments[name]))
         record = Parameter(now, first, second, None if best is None else best[name].cpu().numpy())
         arrays |= as_arrays(name, record, None if name in model.dense else model.piece.nodes[name].owned_ids)
     with shared_folder(checkpoint_path(folder, progress.step), world) as out:
@@ -56,7 +56,7 @@ def _load(path: Path, trainer: Trainer) -> tuple[Progress, Weights | None]:
         record: Parameter[Column] = stored.record(name, Parameter)
         held = model.mode.held_ids.get(name), model.mode.held_columns
         weight.data.copy_(read(record.weight, *held))
-        trainer.restore_moments(name, state.progress.step, read(record.exp_avg, *held), read(record.exp_avg_sq, *held))
+        trainer.adam.restore(name, state.progress.step, read(record.exp_avg, *held), read(record.exp_avg_sq, *held))
         if record.best and state.progress.best_epoch is not None:
             best[name] = read(record.best, None if name in model.dense else model.piece.nodes[name].owned_ids)
     return state.progress, best or None

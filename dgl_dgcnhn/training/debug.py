@@ -116,7 +116,8 @@ def debug_fit(loop: Loop, debug: Debug) -> None:
         _watch(loop)
         with torch.no_grad():  # if values overflow from the start, name the layer rather than blame a kernel
             loop.model.network(loop.model.shard, loop.model.layer_zero())
-        _cross_check(loop.model)
+        if loop.config.runtime.kernel != "stock":  # which may be chosen because the fused kernels can't run
+            _cross_check(loop.model)
         with torch.profiler.profile() if debug.trace else nullcontext() as profiler:
             loop.fit(debug.steps)
         if debug.trace and profiler is not None:

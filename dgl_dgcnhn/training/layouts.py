@@ -12,7 +12,7 @@ from dgl_dgcnhn.config import Config, Settings, make_config
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.assignment import MAX_PARTS
-from dgl_dgcnhn.kernels.interface import kernels_for
+from dgl_dgcnhn.kernels.interface import batch_kernels
 from dgl_dgcnhn.parallel import MODES, all_layouts, traffic
 from dgl_dgcnhn.parallel.grid import Grid, Layout, Share
 from dgl_dgcnhn.store.dataset import Summary
@@ -114,7 +114,8 @@ def _way_out(share: Share, device: torch.device, limit: int) -> str:
 def check(share: Share, world: World) -> int:
     """A collective: this rank's estimate, unless any rank's is refused."""
     with world.together():
-        kernels_for(world.device)  # refuses a GPU without a compiler before anything is written
+        # Refuses a GPU without Triton's compiler before anything is written.
+        batch_kernels(world.device, share.config.runtime.kernel)
         share.layout.check(share.config)
         needed, limit = estimate(share, world.device), available(share.config, world)
         if needed > limit:

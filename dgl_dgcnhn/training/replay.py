@@ -1,20 +1,34 @@
 """Replays a step as a CUDA graph, since an eager step on one GPU mostly waits on kernel launches."""
 
-import warnings
+import gc
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 from dgl_dgcnhn.config import Config
 
-_EAGER_STEPS = 3  # they compile the kernels, and create the index plans and Adam's state
+_EAGER_STEPS = 3  # they compile the kernels, and create the index plans
 # Enough queued steps to keep the device busy. A checkpoint on SIGTERM has to wait for all of them.
 MAX_LEAD = 2
 
 
 def replays_steps(config: Config, ranks: int, device: torch.device) -> bool:
     return device.type == "cuda" and ranks == 1 and config.runtime.cuda_graph
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing another CUDA graph fails a capture, and Python's collector may find an old one at any allocation."""
+    was_enabled = gc.isenabled()
+    gc.collect()  # its memory is then free for the new graph
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Replay:
@@ -30,15 +44,14 @@ class Replay:
         if self._calls <= _EAGER_STEPS:
             # Autograd ties a parameter to the stream that first uses it, and the default stream can't be captured.
             self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*capturable=True")  # Adam can't know that the capture follows
+            with torch.cuda.stream(self._stream):
                 step()
             torch.cuda.current_stream().wait_stream(self._stream)
             return
         if self._graph is None:
             self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph, stream=self._stream):  # records the work without doing it
-                step()
+            with _without_collection(), torch.cuda.graph(self._graph, stream=self._stream):
+                step()  # which is recorded, and not done
         if len(self._queued) == MAX_LEAD:
             self._queued.popleft().synchronize()
         self._graph.replay()

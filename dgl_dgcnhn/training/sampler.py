@@ -8,7 +8,7 @@ from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.relation import Adjacency
-from dgl_dgcnhn.kernels.interface import kernels_for
+from dgl_dgcnhn.kernels.interface import batch_kernels
 from dgl_dgcnhn.model.losses import Batch
 from dgl_dgcnhn.ranking.history import strengths
 from dgl_dgcnhn.ranking.owned import item_degrees
@@ -54,7 +54,8 @@ class Sampler:
         self.slots = torch.arange(config.train.batch_size, device=world.device)
         self.user_key, self.item_key = (stream_key(config.train.seed, s) for s in (Stream.USERS, Stream.ITEMS))
         self.negatives = config.negatives
-        self.alone, self.kernels = world.size == 1, kernels_for(world.device)
+        self.alone = world.size == 1
+        self.kernels = batch_kernels(world.device, config.runtime.kernel)
 
     def draw(self, step: torch.Tensor) -> Batch:
         """Users as this rank's rows, and items as positions. `step` is on the device, where a CUDA graph reads it."""

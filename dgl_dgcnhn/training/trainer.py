@@ -8,6 +8,7 @@ import torch
 
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.model.losses import batch_loss, squared_norms
+from dgl_dgcnhn.training.adam import Adam
 from dgl_dgcnhn.training.damping import Damping
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.replay import Replay, replays_steps
@@ -27,12 +28,11 @@ class Trainer:
         self._pool = buffers.Pool()
         self._replay = Replay() if replays_steps(config, world.size, world.device) else None
         self._on_loss: Callable[[torch.Tensor], None] | None = None
+        self._on_update: Callable[[], None] | None = None
         # On the device, so that a replayed step sees new values and nothing waits for the host.
         self._step = torch.zeros((), dtype=torch.int64, device=world.device)
-        self._rate = torch.tensor(config.train.lr, device=world.device)
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=world.device)
-        weights, betas = model.parameters.values(), (0.9, config.train.beta2)
-        self._adam = torch.optim.Adam(weights, self._rate, betas, fused=True, capturable=self._replay is not None)
+        self.adam = Adam(model.parameters, config.train.beta2, world.device)
         self._damping = Damping(config, model.mode, model.shard) if config.train.damping else None
 
     def rate(self, step: int) -> float:
@@ -45,7 +45,7 @@ class Trainer:
     def step(self, step: int) -> None:
         """Train on batch number `step`."""
         self._step.fill_(step)
-        self._rate.fill_(self.rate(step))
+        self.adam.rate.fill_(self.rate(step))
         with self._pool.active():
             self._replay(self._descend) if self._replay else self._descend()
 
@@ -59,19 +59,11 @@ class Trainer:
         """Makes room for other work between two steps."""
         self._pool.clear()
 
-    def moments(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-        state = self._adam.state[self.model.parameters[name]]
-        return state["exp_avg"], state["exp_avg_sq"]
-
-    def restore_moments(self, name: str, steps: int, first: torch.Tensor, second: torch.Tensor) -> None:
-        step = torch.tensor(steps, dtype=torch.float32, device=first.device)
-        self._adam.state[self.model.parameters[name]] = {"step": step, "exp_avg": first, "exp_avg_sq": second}
-
     def watch(self, on_loss: Callable[[torch.Tensor], None], on_update: Callable[[], None]) -> None:
         """Calls both in every step. No step is replayed from then on, since a replay runs no Python."""
-        self._on_loss, self._replay = on_loss, None
-        self._adam.param_groups[0]["capturable"] = False
-        self._adam.register_step_post_hook(lambda *_: on_update())
+        self._on_loss = on_loss
+        self._on_update = on_update
+        self._replay = None
 
     def _loss(self) -> torch.Tensor:
         """This part's share of the batch's mean."""
@@ -82,7 +74,8 @@ class Trainer:
         norms = {ntype: squared_norms(rows) for ntype, rows in base.items()}
         final = dict(self._network(self.model.shard, base))
         batch, (final["item"], norms["item"]) = mode.with_items(batch, final["item"], norms["item"])
-        loss = batch_loss(final, norms, batch, config.l2, config.train.loss, self.model.columns.total)
+        total = self.model.columns.total
+        loss = batch_loss(final, norms, batch, config.l2, config.train.loss, total, config.runtime.kernel)
         return loss / config.train.batch_size
 
     def _descend(self) -> None:
@@ -91,6 +84,7 @@ class Trainer:
             self._on_loss(loss)
         self.model.mode.backward(loss)
         with self._damping.around_update() if self._damping else nullcontext():
-            self._adam.step()
-        self._adam.zero_grad()
+            self.adam.step()
+        if self._on_update:
+            self._on_update()
         self._loss_sum += loss.detach()

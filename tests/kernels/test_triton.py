@@ -22,7 +22,7 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
     from triton.compiler import ASTSource
     from triton.runtime.jit import JITFunction, mangle_type
 
-    from dgl_dgcnhn.kernels import cuda, fused
+    from dgl_dgcnhn.kernels import cuda, fused, interface
 
     assembly = {}
 
@@ -39,7 +39,9 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
     monkeypatch.setattr(fused, "kernels_for", lambda device: cuda)
     for settings in ({"runtime.precision": "bfloat16"}, HELD, {"model.mixing": "average", "model.dim": 7}):
         trainer = trainer_of(awkward_matrix(), {"model.layers": 1, "train.batch_size": 8} | settings)
-        trainer.step(0)
+        with monkeypatch.context() as patch:  # after the sampler is made, since the step needs real draws
+            patch.setattr(interface, "kernels_for", lambda device: cuda)
+            trainer.step(0)
     network_errors({"layers": 1}, in_halves=True)
     trainer._sampler.kernels = cuda
     trainer._sampler.draw(torch.tensor(0))

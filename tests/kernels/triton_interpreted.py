@@ -6,7 +6,7 @@ from kernel_checks import network_errors, training_errors
 from scorer_checks import blend, check_lists, dot_product, item_item
 from support import awkward_matrix, trainer_of
 
-from dgl_dgcnhn.kernels import cpu, cuda, fused
+from dgl_dgcnhn.kernels import cpu, cuda, fused, interface
 from dgl_dgcnhn.ranking import topk
 
 WITH_HUBS = awkward_matrix(70, 140)  # a user of three chunks, and an item of two
@@ -14,8 +14,8 @@ WITH_HUBS = awkward_matrix(70, 140)  # a user of three chunks, and an item of tw
 
 @pytest.fixture(autouse=True)
 def _triton_everywhere(monkeypatch):
-    monkeypatch.setattr(fused, "kernels_for", lambda device: cuda)
-    monkeypatch.setattr(topk, "kernels_for", lambda device: cuda)
+    for module in (fused, interface, topk):
+        monkeypatch.setattr(module, "kernels_for", lambda device: cuda)
 
 
 @pytest.mark.parametrize(

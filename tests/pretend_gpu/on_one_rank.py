@@ -14,7 +14,6 @@ from dgl_dgcnhn.jobs.fit import job
 from dgl_dgcnhn.kernels import interface
 from dgl_dgcnhn.training import replay, sampler, trainer
 
-pytestmark = pytest.mark.filterwarnings("error:.*capturable")
 SMALLEST = TINY | GPU | {"model.layers": 0}
 
 
@@ -80,7 +79,7 @@ def test_fused_lists_equal_a_full_sort(device, monkeypatch):
     assert device.kernels == {"_scan"}
 
 
-def test_a_warm_start_and_eager_steps_that_dont_warn_of_capture(events, device, tmp_path):
+def test_a_warm_start_and_eager_steps(events, device, tmp_path):
     settings = SMALLEST | {"runtime.cuda_graph": False, "train.epochs": 4}
     dgl_dgcnhn.train(events, tmp_path / "earlier", settings=settings | CPU)
     for name, where in (("cpu", CPU), ("gpu", GPU)):

@@ -1,6 +1,7 @@
 """Rank 0 runs the search as if alone, and calls on all ranks for each training."""
 
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from dgl_dgcnhn.common.garbage import collect_if_alive
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.distributed.leader import Leader, Order
@@ -32,6 +34,7 @@ class Crew:
         self._world, self._leader, self._scratch = world, Leader(world), scratch
         self._dataset: Dataset | None = None  # on rank 0
         self._source: Source | None = None
+        self._last_model: weakref.ref[LocalModel] | None = None
 
     def lead(self, work: Callable[[], T]) -> T:
         """Every rank calls it and gets the result. Only `work`, on rank 0, may call the other methods."""
@@ -44,6 +47,7 @@ class Crew:
         self._world.doing = _SEARCHING
         result = self._leader.lead(work, obey)
         self._dataset = self._source = None
+        collect_if_alive(self._last_model)
         return result
 
     def _call(self, task: Callable[..., T], *arguments: Any) -> T:
@@ -70,12 +74,15 @@ class Crew:
 
     def _check_memory(self, config: Config) -> Source:
         assert self._source is not None
+        collect_if_alive(self._last_model)
         layouts.check(self._source.share(config), self._world)
         return self._source
 
     def _trainer(self, config: Config) -> Trainer:
         source = self._check_memory(config)
-        return Trainer(LocalModel(source.part, config, self._world, source.layout), source.summary["splits"]["train"])
+        model = LocalModel(source.part, config, self._world, source.layout)
+        self._last_model = weakref.ref(model)
+        return Trainer(model, source.summary["splits"]["train"])
 
     def _step_seconds(self, config: Config) -> float:
         trainer, clock = self._trainer(config), []

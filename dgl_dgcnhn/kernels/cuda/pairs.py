@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from dgl_dgcnhn.kernels import stock
 from dgl_dgcnhn.kernels.cuda.tiles import launch, load_rows, my_rows
 
 
@@ -55,12 +56,9 @@ def pair_gradients(
     user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor, grad: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Like torch's own indexing, it adds in no fixed order unless deterministic algorithms are on."""
-    user_grad, item_grad = torch.zeros_like(user_rows), torch.zeros_like(item_rows)
     if torch.are_deterministic_algorithms_enabled():
-        for column, weight in zip(items.unbind(1), grad.split(1, 1), strict=True):
-            user_grad.index_add_(0, users.long(), weight * item_rows[column])
-            item_grad.index_add_(0, column.long(), weight * user_rows[users])
-    else:
-        arguments = user_rows, item_rows, users, items, grad, user_grad, item_grad
-        launch(_gradients, len(users), user_rows.shape[1], *arguments, N=items.shape[1])
+        return stock.pair_gradients(user_rows, item_rows, users, items, grad)
+    user_grad, item_grad = torch.zeros_like(user_rows), torch.zeros_like(item_rows)
+    arguments = user_rows, item_rows, users, items, grad, user_grad, item_grad
+    launch(_gradients, len(users), user_rows.shape[1], *arguments, N=items.shape[1])
     return user_grad, item_grad

@@ -4,10 +4,13 @@ import ctypes
 import gc
 import logging
 import threading
+import time
 from pathlib import Path
+from statistics import median
 
 import pyarrow as pa
 
+from dgl_dgcnhn.distributed.devices import choose_device
 from dgl_dgcnhn.errors import first_line
 from dgl_dgcnhn.serving.recommender import Recommender
 from dgl_dgcnhn.store.published import published_state
@@ -15,6 +18,7 @@ from dgl_dgcnhn.store.runs import RunFolder
 
 log = logging.getLogger(__name__)
 
+_TIMED_LISTS = 15
 _SECONDS_BETWEEN_LOOKS = 0.5
 _LOOKS_BEFORE_A_RETRY = 6  # of a model that failed to load: it may have been mended, or the fault was the machine's
 
@@ -27,28 +31,51 @@ def _release_memory() -> None:
         trim(0)
 
 
+def _seconds_for_a_list(model: Recommender) -> float:
+    """Returns the median over users from all of the model's ids."""
+    seconds = []
+    for turn in range(_TIMED_LISTS):
+        user = model.users.slice(turn * len(model.users) // _TIMED_LISTS, 1)
+        start = time.perf_counter()
+        model.recommend(user)
+        seconds.append(time.perf_counter() - start)
+    return median(seconds)
+
+
 class Live:
     """A request reads `model` once, and so never meets two."""
 
     def __init__(self, run: Path, device: str, new_items: Path | None) -> None:
         self._run, self._device, self._new_items = RunFolder(run), device, new_items
         self._loaded = self._state()
-        self.model = self._load()
+        has_a_choice = device == "auto" and choose_device(device).type == "cuda"
+        self.model = self._load_on_the_quicker_device() if has_a_choice else self._load(device)
         self.reloads, self.failed_reloads, self.fault = 0, 0, ""
 
     def _state(self) -> object:
         added = self._new_items and self._new_items.exists() and self._new_items.stat().st_mtime_ns
         return published_state(self._run), added
 
-    def _load(self) -> Recommender:
-        model = Recommender(self._run.path, self._device, preload=True)
+    def _load_on_the_quicker_device(self) -> Recommender:
+        """A GPU scans the items faster but adds copies and waits, so the catalogue decides. Later models stay there."""
+        models = {device: self._load(device) for device in ("cpu", "cuda")}
+        seconds = {device: _seconds_for_a_list(model) for device, model in models.items()}
+        self._device = min(seconds, key=seconds.__getitem__)
+        log.info(
+            f"A list takes {1e3 * seconds['cpu']:.3g} ms on the CPU and {1e3 * seconds['cuda']:.3g} ms on the GPU, "
+            f"so the device is {self._device}; --device changes it."
+        )
+        return models[self._device]
+
+    def _load(self, device: str) -> Recommender:
+        model = Recommender(self._run.path, device, preload=True)
         if self._new_items:
             (model := model.with_items(self._new_items)).recommend(model.users[:1], 1)
         return model
 
     def _reload(self, state: object) -> None:
         try:
-            model = self._load()
+            model = self._load(self._device)
         except Exception as error:  # whatever it is, the old model goes on serving
             if (fault := first_line(error)) != self.fault:
                 log.error("Still serving model %s, since the newer one failed to load: %s", self.model.version, fault)

@@ -1,0 +1,15 @@
+"""Gives large objects' memory back at once."""
+
+import gc
+import weakref
+from typing import Any
+
+
+def collect_if_alive(dropped: weakref.ref[Any] | None) -> None:
+    """Runs the garbage collector if an object has outlived our last reference to it.
+
+    Importing torch's compiler, as DDP does, or compiling a kernel leaves reference cycles that hold the frames of all
+    callers, and so their tables. That happens once in a process, and a collection takes a tenth of a second.
+    """
+    if dropped is not None and dropped() is not None:
+        gc.collect()
