@@ -1,6 +1,5 @@
 """Clocks, memory gauges and tables that the benchmarks share. Resident memory is read from Linux's /proc."""
 
-import ctypes
 import gc
 import multiprocessing
 import re
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 import dgl_dgcnhn
+from dgl_dgcnhn.common.garbage import release_free_pages
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.distributed.devices import usable_cores
 
@@ -53,7 +53,7 @@ class Peak:
     def __init__(self, device: torch.device) -> None:
         gc.collect()
         self.on_gpu = device.type == "cuda"
-        ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would hide as much new use
+        release_free_pages()  # or memory that was freed earlier would hide as much new use
         self.forget()
         self.idle = torch.cuda.memory_allocated() if self.on_gpu else _status("VmRSS")
 

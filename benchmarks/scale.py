@@ -10,15 +10,17 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import torch
 
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, peak_of_a_training, table
-from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.config import DataConfig, make_config
 from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.jobs.partition import partition
+from dgl_dgcnhn.jobs.settings import parse_assignments
 from dgl_dgcnhn.store.parts import Manifest, read_manifest
 
 CPU = torch.device("cpu")
@@ -47,6 +49,11 @@ VARIANTS = [
     ["runtime.kernel=stock"],
     ["model.mixing=learned"],
 ]
+# Times, repeats, weights and features, with the usual shares held out.
+SIGNALS = ["data.split=time", "data.weight_column=amount", "blend.repeats=true"]
+BLEND = ["blend.neighbours=2", "blend.trend=0.1", "blend.history_half_life=0.3", "blend.profile=0.5"]
+WITH_SIGNALS: list[Job] = [(1, 1, BLEND), (1, 1, [HELD, *BLEND]), (2, 2, [SHARDED, HELD, *BLEND])]
+_WARM_UP_NODES = 2000
 
 
 def _generate(folder: Path, nodes: int) -> None:
@@ -55,6 +62,13 @@ def _generate(folder: Path, nodes: int) -> None:
     folder.mkdir(parents=True)
     pq.write_table(events, folder / "events.parquet")
     pyarrow.csv.write_csv(events, folder / "events.csv")
+    rng = np.random.default_rng(0)
+    marks = {"time": rng.permutation(len(users)), "amount": rng.integers(1, 9, len(users))}
+    pq.write_table(pa.table({"user_id": users, "item_id": items, **marks}), folder / "signals.parquet")
+    words = (20_000 * rng.random((nodes * 3 // 10, 20)) ** 3).astype(int)
+    catalogue = {"item": np.arange(len(words)), "title": [" ".join(f"w{word}" for word in title) for title in words]}
+    catalogue |= {"category": [f"c{n}" for n in rng.integers(200, size=len(words))]}
+    pq.write_table(pa.table(catalogue), folder / "items.parquet")
 
 
 def _partition(file: Path, parts: int, method: str, out: Path) -> tuple[float, int]:
@@ -78,12 +92,32 @@ class Bench:
             out.with_suffix(".json").write_text(json.dumps(cost))
         return out, read_manifest(out), json.loads(out.with_suffix(".json").read_text())
 
+    def with_signals(self, parts: int) -> Path:
+        out = self.folder / f"signals-{parts}"
+        if not out.exists():
+            settings = parse_assignments(SIGNALS) | {"data.item_features": self.folder / "items.parquet"}
+            in_a_new_process(partition, self.folder / "signals.parquet", parts, out, make_config(settings).data)
+        return out
+
     def job(self, ranks: int, parts: int, settings: list[str], steps: int = 3) -> dict[str, Any]:
         result = self.folder / f"job {ranks} {parts} {' '.join(settings)}.json"
         if not result.exists():
-            folder = self.partition(parts, "metis" if parts > 1 else "balanced")[0]
+            warm_up, folder = (
+                bench.with_signals(parts)
+                if BLEND[0] in settings
+                else bench.partition(parts, "metis" if parts > 1 else "balanced")[0]
+                for bench in (Bench(self.folder.parent, _WARM_UP_NODES), self)
+            )
             command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-            command += ["--nproc-per-node", str(ranks), "-m", "benchmarks.scale_rank", str(folder), str(steps)]
+            command += [
+                "--nproc-per-node",
+                str(ranks),
+                "-m",
+                "benchmarks.scale_rank",
+                str(folder),
+                str(warm_up),
+                str(steps),
+            ]
             command += ["train.batch_size=262144", *settings]
             result.write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         return json.loads(result.read_text())
@@ -128,6 +162,11 @@ def _job_table(bench: Bench, jobs: list[Job]) -> str:
     return table(["layout", "settings", "step, s", "peak, MiB", error, "sent, MiB", error], rows)
 
 
+def _small_tables(bench: Bench) -> str:
+    variants = _job_table(bench, [(1, 1, settings) for settings in [[], *VARIANTS]])
+    return f"A tenth of the nodes and edges:\n\n{variants}\nWith every signal:\n\n{_job_table(bench, WITH_SIGNALS)}"
+
+
 def _stages(bench: Bench) -> str:
     _, manifest, partitioning = bench.partition(1, "balanced")
     steps, summary = 8, manifest.summary
@@ -151,7 +190,11 @@ def main() -> None:
     )
     parser.add_argument("--nodes", type=int, default=1_000_000)
     parser.add_argument("--stages", action="store_true", help="only a whole epoch on 2 column ranks, stage by stage")
+    parser.add_argument("--small", action="store_true", help="only the jobs on a tenth of the nodes")
     options = parser.parse_args()
+    if options.small:
+        print(_small_tables(Bench(options.out, options.nodes // 10)))
+        return
     if options.stages:
         print(_stages(Bench(options.out, options.nodes)))
         return
@@ -164,7 +207,7 @@ def main() -> None:
     brief |= {"train.attention_gradient": False, "train.epochs": 2, "train.eval_every": 1, "train.batch_size": 2**21}
     whole = peak_of_a_training(large.folder / "events.parquet", brief)
     print(f"A whole `train` process on the file, with {HELD}: {whole / 2**30:.2f} GiB\n", flush=True)
-    print(f"A tenth of the nodes and edges:\n\n{_job_table(small, [(1, 1, v) for v in [[], *VARIANTS]])}")
+    print(_small_tables(small))
     growth = {name: large.job(1, 1, [])[name] / small.job(1, 1, [])[name] for name in ("step", "peak")}
     print(f"Ten times the graph takes {growth['step']:.1f} times the time and {growth['peak']:.1f} times the memory.")
 

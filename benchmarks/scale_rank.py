@@ -1,5 +1,6 @@
 """One rank of the scale benchmark: a whole job of a few steps, from loading its part to storing the model."""
 
+import gc
 import json
 import sys
 import tempfile
@@ -13,13 +14,14 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.measure import Peak
+from dgl_dgcnhn.common.garbage import release_free_pages
 from dgl_dgcnhn.distributed.world import joined
 from dgl_dgcnhn.jobs import train as job
 from dgl_dgcnhn.jobs.finish import finish
 from dgl_dgcnhn.jobs.settings import parse_assignments, resolve_config
 from dgl_dgcnhn.parallel import traffic
 from dgl_dgcnhn.parallel.grid import Share
-from dgl_dgcnhn.store.parts import read_manifest
+from dgl_dgcnhn.store.features import feature_bytes
 from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.training import memory
 
@@ -31,14 +33,13 @@ class Lap(NamedTuple):
     peak: int  # of the largest rank
 
 
-def main(parts: str, steps: str, *assignments: str) -> None:
+def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
     stated = parse_assignments(assignments)
     config = resolve_config(parts, stated)
     with joined(config.runtime) as world, tempfile.TemporaryDirectory(dir=Path(parts).parent) as folder:
-        scratch, grid = Path(world.gather(folder)[0]), world.size // len(read_manifest(Path(parts)).parts)
+        scratch = Path(world.gather(folder)[0])
         # An idle process has loaded the libraries and kernels, and is connected to its peers.
-        brief = {"train.epochs": 1, "train.batch_size": 20_000, "runtime.column_ranks": grid}
-        job.train("demo", scratch / "warm-up", stated | brief)
+        job.train(warm_up, scratch / "warm-up", stated | {"train.epochs": 1, "train.batch_size": 20_000})
         peak, run, laps = Peak(world.device), RunFolder(scratch / "run"), []
 
         def lap(stage: str) -> None:
@@ -59,10 +60,12 @@ def main(parts: str, steps: str, *assignments: str) -> None:
         loop.trainer.step = measured_step  # type: ignore[method-assign,assignment]
         loop.fit(int(steps))
         del loop, measured_step
+        gc.collect()  # the measuring step refers back to its trainer
+        release_free_pages()
         lap("validation and checkpoint")
         metrics = finish(model, progress, run)
         lap("test and storing")
-        share = Share(config, model.part.sizes(), run.info().summary, model.layout)
+        share = Share(config, model.part.sizes(), run.info().summary, model.layout, feature_bytes(model.part.features))
         estimates, sent = zip(*world.gather((memory.estimate(share, world.device), traffic(share))), strict=True)
     stages: dict[str, tuple[float, int]] = {}
     for before, now in pairwise(laps):

@@ -124,6 +124,7 @@ def _make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--ranks", type=_positive, required=True, metavar="N")
     for name in ("users", "items", "interactions"):
         parser.add_argument(f"--{name}", type=_positive, metavar="N", help="one of three sizes in place of DATA")
+    parser.add_argument("--rates", type=Path, metavar="DIR", help="of `doctor --full`: use the rates that it measured")
     parser.add_argument("--json", action="store_true", help="print JSON")
     _add_settings(parser)
 
@@ -222,7 +223,16 @@ def _make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: your cache folder")
     parser.add_argument("--mirror", metavar="URL", help="another address that holds the same files")
 
-    _add_settings(command(commands.doctor))
+    parser = command(commands.doctor)
+    parser.add_argument("--full", action="store_true", help="prove every kernel, layout and device, in a few minutes")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="with --full: for the report (default: a temporary one)"
+    )
+    parser.add_argument(
+        "--timeout", type=_positive, metavar="SECONDS", help="with --full: for each check (default: 90)"
+    )
+    _add_force(parser)
+    _add_settings(parser)
     return root
 
 

@@ -5,13 +5,23 @@ import logging
 import os
 import time
 from argparse import Namespace
+from collections import Counter
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dgl_dgcnhn import api
-from dgl_dgcnhn.cli.printing import print_evaluation, print_parts, print_plan, print_summary, print_test, print_training
+from dgl_dgcnhn.cli.printing import (
+    print_check,
+    print_evaluation,
+    print_findings,
+    print_parts,
+    print_plan,
+    print_summary,
+    print_test,
+    print_training,
+)
 from dgl_dgcnhn.config import RuntimeConfig, Settings, make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.settings import gather_settings, parse_assignments
@@ -54,7 +64,7 @@ def plan(options: Namespace) -> None:
         raise UserError("`plan` needs either DATA, or all of --users, --items and --interactions. Give one of the two.")
     from dgl_dgcnhn.jobs import plan as job
 
-    forecast = job.plan(options.data or job.Counts(*sizes), options.ranks, stated)
+    forecast = job.plan(options.data or job.Counts(*sizes), options.ranks, stated, options.rates)
     print(json.dumps(asdict(forecast))) if options.json else print_plan(forecast)
 
 
@@ -231,10 +241,29 @@ def download(options: Namespace) -> None:
     print(download(options.name, options.out, options.mirror))
 
 
+def _doctor_in_full(options: Namespace, stated: Settings) -> None:
+    from dgl_dgcnhn.jobs.doctor.full import prove, versions
+
+    print_findings(versions().items())
+    report, file = prove(stated, options.out, options.force, options.timeout or 90, print_check)
+    counts = Counter(check.status for check in report.checks)
+    print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['not run']} not run. The report is {file}")
+    if failed := [check for check in report.checks if check.status == "failed"]:
+        first = failed[0]
+        others = f" So did {len(failed) - 1} more." * (len(failed) > 1)
+        cause = f"The check {first.name!r} failed on {first.on}: {first.finding.rstrip('.')}."
+        raise UserError(f"{cause}{others} The logs are in {file.parent}")
+
+
 def doctor(options: Namespace) -> None:
     """Show versions, devices and what a run would use, and check the kernels' numbers."""
-    config = make_config(_stated(options))
-    from dgl_dgcnhn.jobs.doctor import examine
+    stated = _stated(options)
+    config = make_config(stated)
+    if options.full:
+        _doctor_in_full(options, stated)
+    elif options.out or options.timeout or options.force:
+        raise UserError("--out, --timeout and --force belong to --full. Add it.")
+    else:
+        from dgl_dgcnhn.jobs.doctor.overview import examine
 
-    for name, finding in examine(config):
-        print(f"{name:<12}{finding}")
+        print_findings(examine(config))

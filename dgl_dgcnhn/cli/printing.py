@@ -7,11 +7,13 @@ from dgl_dgcnhn.data.reading import a_few
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.jobs.plan import Forecast
+    from dgl_dgcnhn.store.doctor import CheckResult
     from dgl_dgcnhn.store.parts import Manifest
     from dgl_dgcnhn.store.runs import Metrics
 
 
 _KINDS = {"new": "New to the user", "repeated": "Repeated"}
+_RATES = {"columns_per_second": "arithmetic", "bytes_per_second": "bandwidth", "delay_seconds": "delay"}
 
 
 def _print_reading(reading: dict[str, Any]) -> None:
@@ -49,6 +51,17 @@ def print_parts(manifest: "Manifest") -> None:
     print(f"cut: {cut:,} of {edges:,} training interactions ({cut / edges:.1%}), by {manifest.method}")
 
 
+def _print_best_by_rates(forecast: "Forecast", measured: list[str]) -> None:
+    """`train` goes by the assumed rates, so it must be told of a better layout."""
+    best = forecast.options[0]
+    print(
+        f"Measured rates: {', '.join(measured)}. By them, a step of {best.layout} takes {1e3 * best.seconds:,.1f} ms."
+    )
+    if best.fits and best.layout != forecast.taken:
+        mode = f" --set runtime.parallel={best.layout.mode}" if best.layout.mode else ""
+        print(f"For that layout, train with --set runtime.column_ranks={best.layout.columns}{mode}, on raw data.")
+
+
 def print_plan(forecast: "Forecast") -> None:
     fastest = min(option.seconds for option in forecast.options)
     width = max(len(name) for name in (*(str(option.layout) for option in forecast.options), *forecast.refused))
@@ -62,6 +75,8 @@ def print_plan(forecast: "Forecast") -> None:
         f"A {forecast.device} rank has {forecast.limit / 2**30:.3g} GiB; runtime.memory_limit_gib states another size."
     )
     print(f"Halos are {forecast.halos}.")
+    if measured := [_RATES[name] for name, rate in vars(forecast.measured).items() if rate]:
+        _print_best_by_rates(forecast, measured)
     if next(option.fits for option in forecast.options if option.layout == forecast.taken):
         print(f"`train` would take {forecast.taken}.")
     else:
@@ -124,3 +139,12 @@ def print_evaluation(results: dict[str, Any]) -> None:
             f"  It doesn't know {row['unknown_users']:,} of the users and {row['unknown_items']:,} of the items, and "
             f"can't list {row['seen_pairs']:,} pairs that it has seen. All of them count."
         )
+
+
+def print_findings(findings: Iterable[tuple[str, str]]) -> None:
+    for name, finding in findings:
+        print(f"{name:<12}{finding}", flush=True)
+
+
+def print_check(check: "CheckResult") -> None:
+    print(f"{check.status:<9}{check.on:<9}{check.name:<27}{check.finding}", flush=True)

@@ -1,8 +1,11 @@
 """Gives large objects' memory back at once."""
 
+import ctypes
 import gc
 import weakref
 from typing import Any
+
+import pyarrow as pa
 
 
 def collect_if_alive(dropped: weakref.ref[Any] | None) -> None:
@@ -13,3 +16,10 @@ def collect_if_alive(dropped: weakref.ref[Any] | None) -> None:
     """
     if dropped is not None and dropped() is not None:
         gc.collect()
+
+
+def release_free_pages() -> None:
+    """Hands freed memory to the system. The allocators keep it, and large arrays that follow can't use it."""
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        trim(0)

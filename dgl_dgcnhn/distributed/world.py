@@ -145,7 +145,7 @@ def choose_backend(request: str, device: torch.device, local_size: int) -> tuple
     return "gloo", obstacle
 
 
-_formed: dict[dist.ProcessGroup, str] = {}  # the default group and its backends, unless the caller made it
+_formed: dict[dist.ProcessGroup | None, str] = {}  # the default group and its backends, unless the caller made it
 
 
 def _leave() -> None:

@@ -5,10 +5,12 @@ from functools import partial
 import numpy as np
 import torch
 
+from dgl_dgcnhn.common.garbage import release_free_pages
 from dgl_dgcnhn.distributed.folder import SharedFolder, shared_folder
 from dgl_dgcnhn.graph.shard import Embeddings
-from dgl_dgcnhn.jobs.testing import MAX_PAIRS_FOR_BASELINES, against_cheap_baselines, tested_by, untested
+from dgl_dgcnhn.jobs.testing import against_cheap_baselines, tested_by, untested
 from dgl_dgcnhn.model.readout import Readout
+from dgl_dgcnhn.ranking.baselines import MAX_PAIRS_FOR_BASELINES
 from dgl_dgcnhn.ranking.metrics import in_groups
 from dgl_dgcnhn.ranking.owned import LEAKED, evaluator_of, history_before
 from dgl_dgcnhn.ranking.verdict import Result, compared_metrics
@@ -63,6 +65,7 @@ def _test(model: LocalModel, final: Embeddings) -> tuple[Tested, Arrays]:
     outcome = model.rank(tester, final)
     tested = tested_by(tester, outcome, model.facts.degree, world)
     if model.facts.degree.sum() <= MAX_PAIRS_FOR_BASELINES:
+        release_free_pages()
         ours = Result(tested["test"], outcome.values(compared_metrics(settings.monitor_k)))
         tested["comparison"] = against_cheap_baselines(part, tester.users, ours, settings, world, tester.repeats)
     per_user = {name: np.full(len(final["user"]), np.nan, np.float32) for name in outcome.per_user}
@@ -100,7 +103,9 @@ def finish(
     world.doing = "testing and storing the model"
     with shared_folder(run.model_folder, world, lambda: publish_model(run, metrics)) as out:
         final = _propagate(model, out, attention)
+        release_free_pages()
         tested, per_user = (tested, {}) if tested else _test(model, final)
+        release_free_pages()
         out.write_rows(rows := as_arrays("user", per_user) | _rows(model, final))
         if model.piece.features:
             out.write(partial(write_all_but_rows, model.piece.features))

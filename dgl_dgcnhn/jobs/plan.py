@@ -19,8 +19,12 @@ from dgl_dgcnhn.jobs.source import open_layouts
 from dgl_dgcnhn.parallel import all_layouts, layout_on
 from dgl_dgcnhn.parallel.grid import Layout
 from dgl_dgcnhn.store.dataset import SplitSizes, Summary
-from dgl_dgcnhn.store.parts import holds_parts, read_manifest
+from dgl_dgcnhn.store.doctor import Rates, read_report
+from dgl_dgcnhn.store.features import feature_bytes
+from dgl_dgcnhn.store.parts import Sizes, features_of, holds_parts, read_manifest
 from dgl_dgcnhn.training import layouts, memory
+
+_FEATURES_OF_AN_ITEM = 400  # bytes, for a title of twenty words and a few tags
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Forecast:
     options: list[layouts.Option]  # the best first
     refused: dict[str, str]  # the reason, by layout
     taken: Layout  # by `train`, with the same data and settings
+    measured: Rates  # those that stood in for the assumed ones
 
 
 def _summary(counts: Counts, config: Config) -> Summary:
@@ -57,7 +62,22 @@ def _summary(counts: Counts, config: Config) -> Summary:
     )
 
 
-def plan(data: Any, ranks: int, stated: Settings) -> Forecast:
+def _measured(report: Path | None, device: torch.device) -> Rates:
+    if report is None:
+        return layouts.NOTHING_MEASURED
+    found = read_report(report)
+    if found.rates == layouts.NOTHING_MEASURED:
+        raise UserError(f"{report} holds no rates, since those checks didn't pass. Run `dgcnhn doctor --full` again.")
+    if found.device != device.type:
+        raise UserError(
+            f"{report} has the rates of {found.device} ranks, and the plan is for {device.type}. "
+            f"Add --set runtime.device={found.device}, or leave out --rates."
+        )
+    return found.rates
+
+
+def plan(data: Any, ranks: int, stated: Settings, report: Path | None = None) -> Forecast:
+    """`report` is one of `doctor --full`, whose rates then give the times."""
     if ranks > MAX_PARTS:
         raise UserError(f"{ranks:,} ranks are past the limit of {MAX_PARTS:,}. Plan for fewer.")
     config = resolve_config(data, stated)
@@ -68,22 +88,29 @@ def plan(data: Any, ranks: int, stated: Settings) -> Forecast:
         )
     device = torch.device("cuda") if runtime.device == "cuda" else choose_device(runtime.device)
     limit = memory.available(config, World(device, local_size=ranks if device.type == "cpu" else 1))
+    measured = _measured(report, device)
 
     if holds_parts(data):
         manifest = read_manifest(Path(data))
         stored = len(manifest.parts)
         summary, known = manifest.summary, {stored: manifest.parts}
+        of_features = feature_bytes(features_of(Path(data), manifest))
         halos = f"those of the given parts where there are {stored}, and else guessed"
         allowed = [layout_on(data, stored, runtime, ranks)] if ranks % stored == 0 else open_layouts(config, ranks)
     elif isinstance(data, Counts):
         summary, known, halos, allowed = _summary(data, config), {}, "guessed", open_layouts(config, ranks)
+        of_features = _FEATURES_OF_AN_ITEM * data.items if config.data.item_features else 0
     else:
         allowed, partitioner = open_layouts(config, ranks), Partitioner(read_dataset(data, config.data), 1)
         known = {parts: partitioner.try_out(parts) for parts in {layout.parts for layout in possible}}
         summary, halos = partitioner.dataset.summary(), "those of --method balanced; METIS's are often smaller"
+        of_features = feature_bytes(partitioner.dataset.features)
     allowed[0].check(config)
-    ranked = layouts.options(
-        config, summary, possible, lambda n: known.get(n) or [layouts.projected_sizes(summary, n)], device, limit
-    )
+
+    def sizes_of(parts: int) -> list[Sizes]:
+        return known.get(parts) or [layouts.projected_sizes(summary, parts)]
+
+    taken = layouts.options(config, summary, allowed, sizes_of, device, limit, of_features)[0].layout
+    ranked = layouts.options(config, summary, possible, sizes_of, device, limit, of_features, measured)
     refused = {str(layout): obstacle for layout in all_layouts(ranks) if (obstacle := layout.obstacle(config))}
-    return Forecast(device.type, limit, halos, ranked, refused, next(x.layout for x in ranked if x.layout in allowed))
+    return Forecast(device.type, limit, halos, ranked, refused, taken, measured)

@@ -18,7 +18,8 @@ from dgl_dgcnhn.parallel import layout_on, layouts_for
 from dgl_dgcnhn.parallel.grid import ALONE, Layout, Share
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.dataset import NODE_TYPES, Summary, read_ids
-from dgl_dgcnhn.store.parts import Part, holds_parts, read_manifest, read_part
+from dgl_dgcnhn.store.features import feature_bytes
+from dgl_dgcnhn.store.parts import Part, features_of, holds_parts, read_manifest, read_part
 from dgl_dgcnhn.training import layouts, memory
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class Source:
     layout: Layout
 
     def share(self, config: Config) -> Share:
-        return Share(config, self.part.sizes(), self.summary, self.layout)
+        return Share(config, self.part.sizes(), self.summary, self.layout, feature_bytes(self.part.features))
 
 
 def _from_parts(folder: Path, config: Config, world: World, admit: Admit, layout: Layout | None = None) -> Source:
@@ -43,8 +44,9 @@ def _from_parts(folder: Path, config: Config, world: World, admit: Admit, layout
     with world.together():
         manifest = read_manifest(folder)
         layout = layout or layout_on(folder, len(manifest.parts), config.runtime, world.size)
+        of_features = feature_bytes(features_of(folder, manifest))
     index = layout.part_of(world.rank)
-    admit(Share(config, manifest.parts[index], manifest.summary, layout), world)
+    admit(Share(config, manifest.parts[index], manifest.summary, layout, of_features), world)
     with world.together():
         ids = {t: read_ids(folder, t) for t in NODE_TYPES} if world.leads else {}
         part = read_part(folder, index, manifest)
@@ -68,7 +70,9 @@ def open_source(data: Any, config: Config, world: World, scratch: Path, admit: A
     if world.size == 1:
         dataset = read_dataset(data, config.data)
         summary = dataset.summary()
-        admit(Share(config, layouts.projected_sizes(summary, 1), summary, ALONE), world)
+        admit(
+            Share(config, layouts.projected_sizes(summary, 1), summary, ALONE, feature_bytes(dataset.features)), world
+        )
         return Source(Partitioner(dataset, 1).part(0), dataset.fingerprint(), summary, dataset.ids, ALONE)
     limit = min(world.gather(memory.available(config, world)))
 
@@ -76,7 +80,8 @@ def open_source(data: Any, config: Config, world: World, scratch: Path, admit: A
         log.info("Preparing the data for %d ranks.", world.size)
         layout, partitioner = possible[0], Partitioner(dataset := read_dataset(data, config.data), 1)
         if len(possible) > 1:
-            ranked = layouts.options(config, dataset.summary(), possible, partitioner.try_out, world.device, limit)
+            summary, of_features = dataset.summary(), feature_bytes(dataset.features)
+            ranked = layouts.options(config, summary, possible, partitioner.try_out, world.device, limit, of_features)
             log.info(f"Layout: {(layout := ranked[0].layout)}, because {layouts.reason(ranked)}.")
         partitioner.assign(layout.parts)
         with files.staged(scratch) as staging:

@@ -19,8 +19,6 @@ from dgl_dgcnhn.ranking.verdict import Result, compare, compared_metrics
 from dgl_dgcnhn.store.parts import Part
 from dgl_dgcnhn.store.runs import Comparison, Tested
 
-# `train` tries the baselines that cost little beside it. Past this many pairs, that is only the popular list.
-MAX_PAIRS_FOR_BASELINES = 5_000_000
 QUICK_TRIALS, QUICK_USERS = 6, 2000
 
 
@@ -55,7 +53,7 @@ def quickly_tuned(names: list[str], validation: Holdout, k: int, device: torch.d
     """Without validation data, their usual settings."""
     judge = Judge(validation.sampled(QUICK_USERS), compared_metrics(k), device)
     most = QUICK_TRIALS * judge.evaluator.has_users
-    found = baselines.tuned_baselines(names, judge, lambda: lambda trials: trials < most)
+    found = baselines.tuned_baselines(names, judge, lambda: lambda trials: trials < most, keep_weights=False)
     return {name: each.settings for name, each in found.items()}
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dgl_dgcnhn.common.garbage import collect_if_alive
+from dgl_dgcnhn.common.garbage import collect_if_alive, release_free_pages
 from dgl_dgcnhn.config import Config, Settings
 from dgl_dgcnhn.data.dataset import describe, read_dataset
 from dgl_dgcnhn.distributed.folder import claimed, seen_by_all
@@ -81,6 +81,7 @@ def prepare(
     data: Any, run: RunFolder, config: Config, world: World, resumed: bool, earlier: FinishedRun | None
 ) -> Loop:
     source = open_source(data, config, world, run.scratch_parts, layouts.announce)
+    release_free_pages()  # of reading and partitioning
     describe(source.summary)
     note_a_wasteful_batch(config, sum(source.part.shape), source.summary["splits"]["train"])
     world.doing = "building the model"
@@ -130,10 +131,12 @@ def train_and_store(
     dropped_trainer = weakref.ref(loop.trainer)
     del loop  # and with it Adam's state and the CUDA graph, to make room for ranking
     collect_if_alive(dropped_trainer)
+    release_free_pages()
     metrics = finish(model, progress, run, tested, validation)
     dropped_model = weakref.ref(model)
     del model
     collect_if_alive(dropped_model)
+    release_free_pages()
     return metrics
 
 

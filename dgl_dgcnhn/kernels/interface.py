@@ -126,6 +126,7 @@ class Kernels(BatchKernels, Protocol):
         Of equal scores, the lower id stays. No score is written anywhere unless it enters a list.
         """
 
+
 @cache
 def triton_compiler() -> str:
     """The C compiler with which Triton will build its launchers. Slim CUDA images have none."""

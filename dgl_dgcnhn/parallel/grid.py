@@ -53,6 +53,7 @@ class Share:
     sizes: Sizes
     summary: Summary
     layout: Layout
+    feature_bytes: int = 0  # of all items, which every rank holds
 
     @property
     def width(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+import numpy as np
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.search import Axis, GoOn, Ladder, Point, climb
@@ -12,7 +13,13 @@ from dgl_dgcnhn.config import BlendConfig
 from dgl_dgcnhn.ranking.blend import ItemFacts
 from dgl_dgcnhn.ranking.ease import Ease, ease_allowed
 from dgl_dgcnhn.ranking.holdout import Judge
+from dgl_dgcnhn.ranking.neighbours import Neighbours, by_source
+from dgl_dgcnhn.ranking.scorers import ItemItem
 from dgl_dgcnhn.ranking.topk import Ranker
+
+# `train` tries the baselines that cost little beside it. Past this many pairs, that is only the popular list.
+MAX_PAIRS_FOR_BASELINES = 5_000_000
+WEIGHTS_AT_A_TIME = 2**20
 
 
 @dataclass(frozen=True)
@@ -57,12 +64,30 @@ def available(shape: tuple[int, int], has_times: bool, repeats: bool) -> list[st
     return [name for name in FAMILIES if possible.get(name, True)]
 
 
+class _NeighboursByBlock(ItemItem):
+    """Finds the weights toward a block of items when that is ranked, and keeps none. It serves `top_k` only."""
+
+    def __init__(self, train: csr_array, degree: np.ndarray, blend: BlendConfig) -> None:
+        super().__init__(csr_array((len(degree), len(degree)), dtype=np.float32))
+        self._neighbours = Neighbours(train, blend)
+        self._degree = degree
+        self._blend = blend
+
+    def toward(self, items: np.ndarray) -> csr_array:
+        return by_source(self._neighbours.toward(items), self._degree, self._blend, items)
+
+    def largest_block(self) -> int:
+        return max(1, WEIGHTS_AT_A_TIME // self._neighbours.count)
+
+
 def baseline_ranker(train: csr_array, blend: BlendConfig, facts_of: Callable[[BlendConfig], ItemFacts]) -> Ranker:
-    """EASE keeps all of its weights here. Only a stored one is cut to `blend.count` for each item."""
-    if blend.method != "ease":
-        return replace(facts_of(blend), features=None).ranker(blend, None)
+    """Item kNN takes the same memory at any `blend.count`. EASE keeps all of its weights: only a stored one is cut."""
     counts_alone = blend.model_copy(update={"neighbours": 0})
-    return replace(facts_of(counts_alone).ranker(counts_alone, None), scorer=Ease(train, blend.ridge))
+    facts = replace(facts_of(counts_alone), features=None)
+    ranker = facts.ranker(counts_alone, None)
+    if blend.method == "ease":
+        return replace(ranker, scorer=Ease(train, blend.ridge))
+    return replace(ranker, scorer=_NeighboursByBlock(train, facts.degree, blend)) if blend.neighbours else ranker
 
 
 @dataclass(frozen=True)
@@ -72,24 +97,29 @@ class Tuned:
     seconds: float  # of the longest trial
 
 
-def tuned(family: Family, judge: Judge, go_on: GoOn) -> Tuned:
+def tuned(family: Family, judge: Judge, go_on: GoOn, keep_weights: bool = True) -> Tuned:
+    """With `keep_weights`, a change of the degrees' powers needs no new solution, for the memory of two."""
     holdout, scores, seconds = judge.holdout, [0.0], [0.0]
-    unscaled = lru_cache(2)(holdout.unscaled_weights)  # a change of the degrees' powers needs no new solution
+    unscaled = lru_cache(2)(holdout.unscaled_weights)
 
-    def facts_of(blend: BlendConfig) -> ItemFacts:
+    def ranker(blend: BlendConfig) -> Ranker:
+        if not (keep_weights and blend.neighbours and blend.method != "ease"):
+            return baseline_ranker(holdout.train.matrix, blend, holdout.facts)
         plain = blend.model_copy(update={"source_power": 0, "target_power": 0})
-        return holdout.facts(blend, unscaled(plain) if blend.neighbours else None)
+        return replace(holdout.facts(blend, unscaled(plain)), features=None).ranker(blend, None)
 
     def score(point: Point) -> float:
         start = time.perf_counter()
-        scores.append(float(judge(baseline_ranker(holdout.train.matrix, BlendConfig(**point), facts_of)).mean()))
+        scores.append(float(judge(ranker(BlendConfig(**point))).mean()))
         seconds.append(time.perf_counter() - start)
         return scores[-1]
 
     return Tuned(climb(family.axes, family.start, score, go_on), max(scores), max(seconds))
 
 
-def tuned_baselines(names: Iterable[str], judge: Judge, allowance: Callable[[], GoOn]) -> dict[str, Tuned]:
+def tuned_baselines(
+    names: Iterable[str], judge: Judge, allowance: Callable[[], GoOn], keep_weights: bool = True
+) -> dict[str, Tuned]:
     """The personal ones give cold users the better of the two popular lists, as a model of ours does."""
     found: dict[str, Tuned] = {}
     for name in names:
@@ -97,7 +127,7 @@ def tuned_baselines(names: Iterable[str], judge: Judge, allowance: Callable[[], 
         if name == OWN and RECENT in found:
             filling = {"trend": 1e-3, "half_life": found[RECENT].settings["half_life"]}
             family = replace(family, start=family.start | filling)
-        found[name] = tuned(family, judge, allowance())
+        found[name] = tuned(family, judge, allowance(), keep_weights)
     cold = cold_settings({n: each.settings for n, each in found.items()}, {n: each.score for n, each in found.items()})
     return {
         n: replace(each, settings=each.settings | cold) if n in (OWN, KNN, EASE) else each for n, each in found.items()

@@ -6,10 +6,17 @@ from scipy.sparse import csr_array
 
 # The paper's groups, by training interactions.
 DEGREE_GROUPS = {"0-20": (0, 20), "21-70": (21, 70), "71+": (71, np.inf)}
+_LISTED_AT_A_TIME = 2**18
 
 
 def in_groups(degree: np.ndarray) -> dict[str, np.ndarray]:
     return {name: (degree >= low) & (degree <= high) for name, (low, high) in DEGREE_GROUPS.items()}
+
+
+def row_blocks(lists: torch.Tensor) -> list[slice]:
+    """Returns the lists' rows in blocks, since sorting or searching takes ten times the lists' own memory."""
+    step = max(1, _LISTED_AT_A_TIME // max(1, lists.shape[1]))
+    return [slice(start, start + step) for start in range(0, len(lists), step)]
 
 
 def hits(lists: torch.Tensor, truth: csr_array) -> torch.Tensor:
@@ -19,8 +26,11 @@ def hits(lists: torch.Tensor, truth: csr_array) -> torch.Tensor:
     indptr, indices = (torch.from_numpy(array).to(lists.device) for array in (truth.indptr, truth.indices))
     starts = torch.arange(len(lists), device=lists.device) * truth.shape[1]
     pairs = starts.repeat_interleave(indptr.diff()) + indices
-    listed = starts[:, None] + lists
-    return (pairs[torch.searchsorted(pairs, listed).clamp_(max=len(pairs) - 1)] == listed) & (lists >= 0)
+    hit = lists >= 0
+    for rows in row_blocks(lists):
+        listed = starts[rows, None] + lists[rows]
+        hit[rows] &= pairs[torch.searchsorted(pairs, listed).clamp_(max=len(pairs) - 1)] == listed
+    return hit
 
 
 def accuracy(hit: torch.Tensor, relevant: torch.Tensor, k: int) -> dict[str, torch.Tensor]:
@@ -33,7 +43,7 @@ def accuracy(hit: torch.Tensor, relevant: torch.Tensor, k: int) -> dict[str, tor
 
 def exposure(lists: torch.Tensor, items: int) -> torch.Tensor:
     """How many lists hold each item."""
-    return torch.bincount(lists[lists >= 0], minlength=items)
+    return torch.bincount(lists.flatten() + 1, minlength=items + 1)[1:]  # past the -1 of a short list
 
 
 def diversity(counts: torch.Tensor) -> dict[str, float]:

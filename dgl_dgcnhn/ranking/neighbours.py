@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
 from dgl_dgcnhn.common.jit import cached
@@ -132,33 +132,58 @@ def _pruned_ease_solver(train: csr_array, blend: BlendConfig, count: int) -> Sol
     return solve
 
 
+class Neighbours:
+    """Solves for the weights toward any target items. `train` is users x items."""
+
+    def __init__(self, train: csr_array, blend: BlendConfig) -> None:
+        self._items = train.shape[1]
+        self.count = min(blend.count, self._items)
+        if blend.method == "ease":
+            self._cluster = np.zeros(self._items, np.int32)
+            self._solve = _pruned_ease_solver(train, blend, self.count)
+        else:  # Cluster by cluster, what a target needs is still in cache from the last, however large the log is.
+            clusters = find_clusters({"user": train, "item": train.T.tocsr()})
+            by_user = _with_long_histories_sampled(train)[np.argsort(clusters["user"], kind="stable")]
+            self._cluster = clusters["item"]
+            self._solve = _sparse_solver(by_user, blend, self.count)
+
+    def toward(self, targets: Array) -> csr_array:
+        """Returns targets x source items, before any scaling by degree."""
+        order = np.argsort(self._cluster[targets], kind="stable")
+        near = np.empty((len(targets), self.count), np.int32)
+        weights = np.empty(near.shape, np.float32)
+
+        def solve(start: int) -> None:
+            rows = order[start : start + _TARGETS_AT_A_TIME]
+            near[rows], weights[rows] = self._solve(targets[rows].astype(np.int64))
+
+        starts = range(0, len(targets), _TARGETS_AT_A_TIME)
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            list(progress_bar(threads.map(solve, starts), total=len(starts), desc="item neighbours", unit="block"))
+        indptr = np.arange(0, near.size + 1, self.count, np.int32 if near.size < 2**31 else np.int64)
+        toward = csr_array((weights.ravel(), near.ravel(), indptr), (len(targets), self._items))
+        toward.eliminate_zeros()
+        return toward
+
+
 def weights_toward(train: csr_array, blend: BlendConfig, targets: Array) -> csr_array:
     """targets x source items, before any scaling by degree. `train` is users x items."""
-    items, order = train.shape[1], np.arange(len(targets))
-    if blend.method == "ease":
-        solve = _pruned_ease_solver(train, blend, min(blend.count, items))
-    else:  # Cluster by cluster, what a target needs is still in cache from the last, however large the log is.
-        clusters = find_clusters({"user": train, "item": train.T.tocsr()})
-        by_user = _with_long_histories_sampled(train)[np.argsort(clusters["user"], kind="stable")]
-        solve, order = _sparse_solver(by_user, blend, min(blend.count, items)), np.argsort(clusters["item"][targets])
-
-    def rows(start: int) -> csr_array:
-        near, weights = solve(targets[order[start : start + _TARGETS_AT_A_TIME]].astype(np.int64))
-        kept = weights != 0
-        indptr = np.concatenate([[0], np.cumsum(kept.sum(1))]).astype(np.int32)
-        return csr_array((weights[kept].astype(np.float32), near[kept].astype(np.int32), indptr), (len(near), items))
-
-    starts = range(0, max(len(targets), 1), _TARGETS_AT_A_TIME)
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        blocks = progress_bar(threads.map(rows, starts), total=len(starts), desc="item neighbours", unit="block")
-        return vstack(list(blocks), format="csr")[np.argsort(order)]
+    return Neighbours(train, blend).toward(targets)
 
 
-def by_source(toward: csr_array, degree: Array, blend: BlendConfig) -> csr_array:
-    """From all targets' rows, the source x target weights, scaled by degrees relative to a typical interaction's."""
+def by_source(toward: csr_array, degree: Array, blend: BlendConfig, targets: Array | None = None) -> csr_array:
+    """Returns source x target weights, scaled by degrees relative to a typical interaction's.
+
+    `toward` has a row for each of `targets`, which ascend and are all items by default.
+    """
     logs = np.log(np.maximum(degree, 1))
     logs -= logs @ degree / degree.sum()
     weights = toward.T.tocsr()
-    weights.data *= np.repeat(np.exp(blend.source_power * logs), np.diff(weights.indptr))
-    weights.data *= np.exp(blend.target_power * logs).astype(np.float32)[weights.indices]
+    if targets is not None:
+        columns = targets.astype(np.int32)[weights.indices]
+        weights = csr_array((weights.data, columns, weights.indptr), (len(degree), len(degree)))
+    if blend.source_power:
+        weights.data *= np.repeat(np.exp(blend.source_power * logs), np.diff(weights.indptr))
+    if blend.target_power:
+        weights.data *= np.exp(blend.target_power * logs).astype(np.float32)[weights.indices]
     return weights

@@ -40,7 +40,7 @@ def evaluator_of(
 def all_rows(owned_ids: np.ndarray, owned: csr_array, world: World) -> csr_array:
     """A collective: the whole matrix by global id, when each rank has the rows `owned_ids`."""
     ids, counts, columns = map(
-        world.concatenate, (owned_ids, np.diff(owned.indptr).astype(np.int32), owned.indices.astype(np.int32))
+        world.concatenate, (owned_ids, np.diff(owned.indptr).astype(np.int32), np.asarray(owned.indices, np.int32))
     )
     values = np.ones(len(columns), bool) if owned.dtype == bool else world.concatenate(owned.data)
     indptr = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
@@ -77,5 +77,6 @@ def item_facts(part: Part, blend: BlendConfig, world: World) -> ItemFacts:
         train = all_rows(part.nodes["user"].owned_ids, owned.matrix, world)
         with world.together():
             toward = weights_toward(train, blend, items.owned_ids)
-        weights = by_source(all_rows(items.owned_ids, toward, world), degree, blend)
+        toward = all_rows(items.owned_ids, toward, world)
+        weights = by_source(toward, degree, blend)
     return ItemFacts(degree, recent, weights, part.features and part.features.rows)

@@ -1,5 +1,6 @@
 """The Scorer protocol, and the scorers. Evaluation and serving rank through it alike."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -58,6 +59,10 @@ class Scorer(Protocol):
         """Those of `items` that can be among any user's best `length`."""
         return items
 
+    def largest_block(self) -> int:
+        """The most items that it can ready at a time."""
+        return sys.maxsize
+
     def weighted_terms(self) -> "list[tuple[float, Scorer]]":
         return [(1.0, self)]
 
@@ -114,15 +119,20 @@ class ItemItem(Scorer):
     weights: csr_array  # source item x target item
     weigh: Weigh = evenly
 
+    def toward(self, items: np.ndarray) -> csr_array:
+        """Returns source x target weights, which include all those toward `items`."""
+        return self.weights
+
     def against(self, items: np.ndarray) -> AddScores:
         def add(users: Users, out: torch.Tensor, weight: float) -> None:
-            touched = (self.weigh(users.history) @ self.weights).tocoo()
+            touched = (self.weigh(users.history) @ weights).tocoo()
             kept = np.flatnonzero(column[touched.col] >= 0)
             places = touched.row[kept] * np.int64(len(items)) + column[touched.col[kept]]
             at, scores = (torch.from_numpy(x).to(out.device) for x in (places, touched.data[kept]))
             out.view(-1).index_add_(0, at, scores, alpha=weight)
 
-        column = np.full(self.weights.shape[1], -1, np.int32)
+        weights = self.toward(items)
+        column = np.full(weights.shape[1], -1, np.int32)
         column[items] = np.arange(len(items))
         return add
 

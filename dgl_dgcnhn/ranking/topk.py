@@ -10,6 +10,7 @@ from scipy.sparse import csr_array, hstack, vstack
 
 from dgl_dgcnhn.errors import first_line
 from dgl_dgcnhn.kernels.interface import ItemBlock, UserBlock, kernels_for
+from dgl_dgcnhn.ranking.metrics import row_blocks
 from dgl_dgcnhn.ranking.scorers import AddScores, Blend, DotProduct, ItemItem, Popularity, Scorer, Users
 from dgl_dgcnhn.store.pairs import Pairs
 
@@ -76,7 +77,7 @@ def _offer(lists: Lists, users: Users, ids: np.ndarray, add_scores: AddScores) -
 def _fuses(scorer: Scorer, users: Users, items: int, k: int) -> bool:
     """Whether to rank without a score matrix."""
     device, kinds = users.vectors.device.type, [type(term) for _, term in scorer.weighted_terms()]
-    known = kinds.count(DotProduct) < 2 and set(kinds) <= {DotProduct, ItemItem, Popularity}
+    known = kinds.count(DotProduct) < 2 and all(issubclass(kind, DotProduct | ItemItem | Popularity) for kind in kinds)
     large = len(users) >= FEWEST_FUSED_USERS and len(users) * items > SCORES_AT_A_TIME[device]
     if not (known and large and k <= LONGEST_FUSED_LIST[device]):
         return False
@@ -114,7 +115,9 @@ def kernel_equals_a_sort(device: torch.device, dim: int, k: int) -> bool:
     _offer_fused(lists, users, np.arange(items), Blend([(1.0, term) for term in terms]))
     found = _in_order(lists.items, lists.scores)
     best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
-    return found.items.tolist() == best.tolist() and found.scores.tolist() == np.take_along_axis(scores, best, 1).tolist()
+    return (
+        found.items.tolist() == best.tolist() and found.scores.tolist() == np.take_along_axis(scores, best, 1).tolist()
+    )
 
 
 def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, scorer: Scorer) -> None:
@@ -127,7 +130,7 @@ def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, scorer: Scorer) ->
             vectors, scale = term.vectors_of(ids), weight
         elif isinstance(term, ItemItem):
             sources.append(term.weigh(users.history) * np.float32(weight))
-            weights.append(term.weights)
+            weights.append(term.toward(ids))
         elif isinstance(term, Popularity):
             bias += weight * torch.from_numpy(term.scores[ids]).float()
     links = weights[-1] if len(weights) < 3 else vstack(weights, format="csr")
@@ -148,13 +151,17 @@ def top_k(scorer: Scorer, users: Users, k: int, items: np.ndarray | None = None)
     lists = _empty_lists(users, min(k, len(items)))
     items = scorer.shortlist(items, k + int(np.diff(users.hidden.indptr).max(initial=0)))
     fused = _fuses(scorer, users, len(items), lists.items.shape[1])
-    for start in range(0, len(items), ITEM_BLOCK):
-        block = items[start : start + ITEM_BLOCK]
+    step = min(ITEM_BLOCK, scorer.largest_block())
+    for start in range(0, len(items), step):
+        block = items[start : start + step]
         if fused:
             _offer_fused(lists, users, block, scorer)
         else:
             _offer(lists, users, block, scorer.against(block))
-    return _in_order(lists.items, lists.scores) if fused else lists
+    for rows in row_blocks(lists.items) if fused else ():
+        ordered = _in_order(lists.items[rows], lists.scores[rows])
+        lists.items[rows], lists.scores[rows] = ordered.items, ordered.scores
+    return lists
 
 
 def top_k_of_one(scorer: Scorer, user: Users, k: int, items: np.ndarray) -> Lists:

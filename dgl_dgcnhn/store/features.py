@@ -66,3 +66,8 @@ def read_features(folder: Path) -> Features:
     return Features(
         vocabulary, csr_array((data, indices, indptr), shape=(len(indptr) - 1, vocabulary.size)), read_values(folder)
     )
+
+
+def feature_bytes(features: Features | None) -> int:
+    """Returns the memory that the rows and the values take."""
+    return 8 * features.rows.nnz + features.values.nbytes if features else 0

@@ -150,6 +150,10 @@ def write_lookup(folder: Path, lookup: Lookup) -> None:
     write_arrays(folder / _LOOKUP_FILE, vars(lookup))
 
 
+def features_of(folder: Path, manifest: Manifest) -> Features | None:
+    return read_features(folder) if manifest.data.get("item_features") else None
+
+
 def _part_file(folder: Path, index: int) -> Path:
     return folder / f"part-{index}.arrow"
 
@@ -180,7 +184,7 @@ def read_part(folder: Path, index: int, manifest: Manifest) -> Part:
         {split: held_out(split) for split in ("valid", "test")},
         load(Lookup, ArrayFile(folder / _LOOKUP_FILE), ""),
         marks("train"),
-        read_features(folder) if manifest.data.get("item_features") else None,
+        features_of(folder, manifest),
     )
     found = [part.sizes(), part.checksum(), part.lookup.checksum()]
     if found != [manifest.parts[index], manifest.checksums[index], manifest.checksums[-1]]:

@@ -16,6 +16,7 @@ from dgl_dgcnhn.kernels.interface import batch_kernels
 from dgl_dgcnhn.parallel import MODES, all_layouts, traffic
 from dgl_dgcnhn.parallel.grid import Grid, Layout, Share
 from dgl_dgcnhn.store.dataset import Summary
+from dgl_dgcnhn.store.doctor import Rates
 from dgl_dgcnhn.store.parts import Sizes
 from dgl_dgcnhn.training.memory import GIB, available, computed_width, estimate
 from dgl_dgcnhn.training.work import ROW_OVERHEAD, step_work
@@ -23,9 +24,9 @@ from dgl_dgcnhn.training.work import ROW_OVERHEAD, step_work
 log = logging.getLogger(__name__)
 
 MIB = 2**20
-# Columns that a rank works through in a second, bytes that it sends in one, and the seconds that a collective takes to
-# start. They only put layouts in order: docs/scaling.md says where they come from.
-_SPEEDS = {"cpu": (11e9, 5e8, 1e-3), "cuda": (2e12, 25e9, 3e-5)}
+# In the order of `Rates`. They only put layouts in order: docs/scaling.md says where they come from.
+_ASSUMED_RATES = {"cpu": (11e9, 5e8, 1e-3), "cuda": (2e12, 25e9, 3e-5)}
+NOTHING_MEASURED = Rates()
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,18 @@ class Option:
     fits: bool
 
 
-def step_seconds(share: Share, device: torch.device) -> float:
-    columns, link, latency = _SPEEDS[device.type]
+def step_columns(share: Share, device: torch.device) -> float:
+    """Returns the columns that a rank works through in a step."""
     rows = step_work(share.config, share.owned + share.halo // 4, share.sizes["edges"] // 2, share.of_users)
-    computing = rows * (computed_width(share, device) + ROW_OVERHEAD) / columns
-    return computing + traffic(share) / link + Grid.collectives(share) * latency
+    return rows * (computed_width(share, device) + ROW_OVERHEAD)
+
+
+def step_seconds(share: Share, device: torch.device, measured: Rates = NOTHING_MEASURED) -> float:
+    """Returns a step's time, by the measured rates where there are any."""
+    columns, link, delay = _ASSUMED_RATES[device.type]
+    computing = step_columns(share, device) / (measured.columns_per_second or columns)
+    sending = traffic(share) / (measured.bytes_per_second or link)
+    return computing + sending + Grid.collectives(share) * (measured.delay_seconds or delay)
 
 
 def projected_sizes(summary: Summary, parts: int) -> Sizes:
@@ -62,13 +70,14 @@ def projected_sizes(summary: Summary, parts: int) -> Sizes:
 
 def options(
     config: Config, summary: Summary, layouts: Iterable[Layout], sizes_of: Callable[[int], list[Sizes]],
-    device: torch.device, limit: int,
+    device: torch.device, limit: int, feature_bytes: int, measured: Rates = NOTHING_MEASURED,
 ) -> list[Option]:  # fmt: skip
     """The best first: those that fit by their speed, then the others by their memory."""
     found, sizes_of = [], cache(sizes_of)
     for layout in layouts:
-        shares = [Share(config, sizes, summary, layout) for sizes in sizes_of(layout.parts)]
-        memory, seconds = (max(cost(share, device) for share in shares) for cost in (estimate, step_seconds))
+        shares = [Share(config, sizes, summary, layout, feature_bytes) for sizes in sizes_of(layout.parts)]
+        memory = max(estimate(share, device) for share in shares)
+        seconds = max(step_seconds(share, device, measured) for share in shares)
         found.append(Option(layout, int(memory), max(map(traffic, shares)), seconds, memory <= limit))
     return sorted(found, key=lambda option: (not option.fits, option.seconds if option.fits else option.memory))
 
@@ -92,6 +101,9 @@ def _way_out(share: Share, device: torch.device, limit: int) -> str:
         layout = replace(share.layout, mode=share.layout.mode and change.get("runtime.parallel", share.layout.mode))
         return estimate(replace(share, config=config, layout=layout), device) <= limit
 
+    def guessed_sizes(parts: int) -> list[Sizes]:
+        return [projected_sizes(share.summary, parts)]
+
     modes: list[Settings] = [{"runtime.parallel": name} for name in MODES]
     recompute: Settings = {"runtime.recompute": "true"}
     changes = [*modes, recompute, *(mode | recompute for mode in modes)]
@@ -102,9 +114,7 @@ def _way_out(share: Share, device: torch.device, limit: int) -> str:
     ways = [" ".join(f"--set {key}={value}" for key, value in change.items()) for change in changes if fits(change)][:1]
     for ranks in (2**n for n in range(MAX_PARTS.bit_length()) if 2**n > share.layout.ranks):
         layouts = [layout for layout in all_layouts(ranks) if not layout.obstacle(share.config)]
-        best = options(
-            share.config, share.summary, layouts, lambda n: [projected_sizes(share.summary, n)], device, limit
-        )[0]
+        best = options(share.config, share.summary, layouts, guessed_sizes, device, limit, share.feature_bytes)[0]
         if best.fits:
             ways.append(f"about {ranks} ranks of this much memory each, as {best.layout}")
             break

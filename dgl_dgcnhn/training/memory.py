@@ -12,11 +12,13 @@ from dgl_dgcnhn.model.recompute import recompute_span
 from dgl_dgcnhn.model.stack import is_stacked
 from dgl_dgcnhn.parallel import mode_for
 from dgl_dgcnhn.parallel.grid import Layout, Share
+from dgl_dgcnhn.ranking.baselines import MAX_PAIRS_FOR_BASELINES, WEIGHTS_AT_A_TIME
 from dgl_dgcnhn.ranking.topk import SCORES_AT_A_TIME
 from dgl_dgcnhn.training.replay import replays_steps
 from dgl_dgcnhn.training.sampler import COPIES
 
 GIB = 2**30
+_LISTED_ITEM = 28  # bytes, with those that scoring a list takes
 _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
 
 
@@ -64,33 +66,99 @@ def computed_width(share: Share, device: torch.device) -> int:
     return padded_width(share.width) if device.type == "cpu" else share.width
 
 
-def estimate(share: Share, device: torch.device) -> int:
-    """Peak bytes of one rank, above those of a process that has only loaded the libraries and kernels."""
-    config, sizes, summary, owned = share.config, share.sizes, share.summary, share.owned
-    mode, splits = mode_for(share.layout), summary["splits"]
-    row, padded_row = 4 * share.width, 4 * computed_width(share, device)
+def _marks(share: Share) -> int:
+    """Returns how many of an age, a count and a weight each pair has."""
+    data = share.config.data
+    has_times = data.split != "random" or data.wants_times
+    return has_times + (share.summary.get("repeat_share", 0) > 0) + data.has_weights
 
-    graph: float = _bytes_per_edge(config, share.layout) * sizes["edges"] + 40 * (owned + share.halo) + 4 * share.nodes
+
+def _graph(share: Share) -> float:
+    """Returns the bytes of the indices, the lookups and the held-out pairs."""
+    splits = share.summary["splits"]
+    edges = _bytes_per_edge(share.config, share.layout) * share.sizes["edges"]
     held_out = 8 * share.of_users * (splits["valid"] + splits["test"])
-    if config.train.user_power:
-        graph += 4 * summary["users"] * (splits["train"] / summary["users"]) ** config.train.user_power
-    if config.train.strength:
-        graph += 4 * COPIES * share.of_users * splits["train"]
-    if config.blend.neighbours and device.type == "cpu":  # every rank holds all the weights, and once all the pairs
-        graph += 16 * (splits["train"] + summary["items"] * min(config.blend.count, summary["items"]))
-    state = row * (mode.state_rows(share) + owned * (splits["valid"] > 0))  # with the best weights so far
+    return edges + 40 * (share.owned + share.halo) + 4 * share.nodes + held_out
 
+
+def _sampler(share: Share) -> float:
+    """Returns the bytes of the lists in which a user or an item stands several times."""
+    train, users = share.config.train, share.summary["users"]
+    pairs = share.summary["splits"]["train"]
+    by_degree = 4 * users * (pairs / users) ** train.user_power if train.user_power else 0
+    return by_degree + (4 * COPIES * share.of_users * pairs if train.strength else 0)
+
+
+def _step(share: Share, device: torch.device) -> float:
+    config, sizes = share.config, share.sizes
     per_negative = 20 if config.train.loss == "bpr" else 40  # softmax has a gradient for each
     batch = 12 * config.train.batch_size + share.slots * (56 + per_negative * config.negatives)
-    on_heap = device.type == "cpu" and row * max(sizes["users"], sizes["items"]) < _LARGEST_HEAP_BLOCK
-    step = padded_row * (owned * _tables_in_a_step(share, on_heap) + mode.exchange_rows(share)) + batch
+    on_heap = device.type == "cpu" and 4 * share.width * max(sizes["users"], sizes["items"]) < _LARGEST_HEAP_BLOCK
+    rows = share.owned * _tables_in_a_step(share, on_heap) + mode_for(share.layout).exchange_rows(share)
+    return 4 * computed_width(share, device) * rows + batch
 
-    ranked = min(summary["users"], max(splits["valid"], splits["test"])) * share.of_users / share.layout.columns
-    scores = 8 * min(SCORES_AT_A_TIME[device.type], ranked * summary["items"])
-    ranking = 2 * row * owned + ranked * 24 * min(max(config.eval.k), summary["items"]) + scores + 8 * sizes["edges"]
-    # A CUDA graph keeps the step's memory to itself.
-    replayed = replays_steps(config, share.layout.ranks, device)
-    return int(graph + held_out + state + (step + ranking if replayed else max(step, ranking)))
+
+def _ranking(share: Share, device: torch.device, users: float, k: int) -> float:
+    """Returns the bytes for ranking that many of all users: two tables, the lists, and some users' scores."""
+    config, items = share.config, share.summary["items"]
+    ranked = users * share.of_users / share.layout.columns
+    has_sparse_terms = bool(config.blend.neighbours or config.blend.repeats or config.data.item_features)
+    scores = (8 + 16 * has_sparse_terms) * min(SCORES_AT_A_TIME[device.type], ranked * items)
+    return 8 * share.width * share.owned + _LISTED_ITEM * ranked * min(k, items) + scores
+
+
+def _neighbours(share: Share) -> float:
+    """Returns the bytes of the neighbours' weights, if every item has as many as it may. Each rank holds them all."""
+    blend, items = share.config.blend, share.summary["items"]
+    return 8 * items * min(blend.count, items) if blend.neighbours else 0
+
+
+def _baselines(share: Share) -> float:
+    """Returns the bytes on rank 0, which gathers all pairs, and ranks all users by item kNN a block at a time."""
+    summary, splits = share.summary, share.summary["splits"]
+    if not splits["test"] or splits["train"] > MAX_PAIRS_FOR_BASELINES:
+        return 0
+    pairs = (55 + 24 * _marks(share)) * (splits["train"] + splits["valid"])
+    listed = min(summary["users"], splits["test"]) * min(max(share.config.eval.all_k), summary["items"])
+    return pairs + _LISTED_ITEM * listed + 32 * min(WEIGHTS_AT_A_TIME, summary["items"] ** 2)
+
+
+def stages(share: Share, device: torch.device) -> dict[str, float]:
+    """Returns the bytes at the peak of each stage of a job. Main memory counts only where it is the device's."""
+    config, summary, splits = share.config, share.summary, share.summary["splits"]
+    on_cpu = device.type == "cpu"
+    row = 4 * share.width
+    own_pairs = share.of_users * splits["train"]
+
+    marks = 4 * _marks(share) * share.of_users * (splits["train"] + splits["valid"] + splits["test"])
+    always = _graph(share) + on_cpu * (marks + share.feature_bytes)
+    state = row * mode_for(share.layout).state_rows(share)
+    best_weights = row * share.owned * (splits["valid"] > 0)
+    training = always + _sampler(share) + state + best_weights
+    finishing = always + state / 3  # without Adam's two moments
+
+    neighbours = on_cpu * _neighbours(share)
+    # The weights exist twice while they are transposed, beside all the pairs by user and by item.
+    solving = row * share.owned + 2 * neighbours + 16 * splits["train"] * (neighbours > 0)
+    histories = (16 + 12 * _marks(share) * on_cpu) * own_pairs  # at the peak of adding the validation pairs
+    step = _step(share, device)
+
+    found = {"steps": training + step + neighbours * (splits["valid"] > 0)}
+    if splits["valid"]:
+        users = min(summary["users"], splits["valid"], config.eval.validation_users or math.inf)
+        validation = max(solving, neighbours + 16 * own_pairs + _ranking(share, device, users, config.eval.monitor_k))
+        # A CUDA graph keeps the step's memory to itself.
+        found["validation"] = training + validation + step * replays_steps(config, share.layout.ranks, device)
+    test = _ranking(share, device, min(summary["users"], splits["test"]), max(config.eval.all_k))
+    found["test and storing"] = finishing + max(solving, neighbours + histories + test)
+    if on_cpu:
+        found["baselines"] = finishing + neighbours + 2 * row * share.owned + _baselines(share)
+    return found
+
+
+def estimate(share: Share, device: torch.device) -> int:
+    """Peak bytes of one rank, above those of a process that has only loaded the libraries and kernels."""
+    return int(max(stages(share, device).values()))
 
 
 def available(config: Config, world: World) -> int:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import torch
 
 from dgl_dgcnhn.common import buffers
+from dgl_dgcnhn.common.garbage import release_free_pages
 from dgl_dgcnhn.model.losses import batch_loss, squared_norms
 from dgl_dgcnhn.training.adam import Adam
 from dgl_dgcnhn.training.damping import Damping
@@ -58,6 +59,7 @@ class Trainer:
     def free_buffers(self) -> None:
         """Makes room for other work between two steps."""
         self._pool.clear()
+        release_free_pages()
 
     def watch(self, on_loss: Callable[[torch.Tensor], None], on_update: Callable[[], None]) -> None:
         """Calls both in every step. No step is replayed from then on, since a replay runs no Python."""

@@ -1,6 +1,5 @@
 """The newest sound model of a folder."""
 
-import ctypes
 import gc
 import logging
 import threading
@@ -8,8 +7,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-import pyarrow as pa
-
+from dgl_dgcnhn.common.garbage import release_free_pages
 from dgl_dgcnhn.distributed.devices import choose_device
 from dgl_dgcnhn.errors import first_line
 from dgl_dgcnhn.serving.recommender import Recommender
@@ -21,14 +19,6 @@ log = logging.getLogger(__name__)
 _TIMED_LISTS = 15
 _SECONDS_BETWEEN_LOOKS = 0.5
 _LOOKS_BEFORE_A_RETRY = 6  # of a model that failed to load: it may have been mended, or the fault was the machine's
-
-
-def _release_memory() -> None:
-    """The allocators would otherwise keep the old model's pages, scattered between the new one's."""
-    gc.collect()
-    pa.default_memory_pool().release_unused()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
-        trim(0)
 
 
 def _seconds_for_a_list(model: Recommender) -> float:
@@ -89,7 +79,8 @@ class Live:
         while not stop.wait(_SECONDS_BETWEEN_LOOKS):
             if released != self.reloads:  # a look later, when requests have let go of the old model
                 released = self.reloads
-                _release_memory()
+                gc.collect()
+                release_free_pages()
             state, looks = self._state(), looks + 1
             if state != self._loaded and (state != tried or looks >= _LOOKS_BEFORE_A_RETRY):
                 tried, looks = state, 0

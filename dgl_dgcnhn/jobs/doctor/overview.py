@@ -1,29 +1,25 @@
 """What is installed, what a run would use, and whether the kernels give the right numbers here."""
 
 import os
-import platform
 import socket
+import tempfile
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 import numba
+import numpy as np
 import psutil
 import torch
 
 from dgl_dgcnhn.config import Config
-from dgl_dgcnhn.distributed.devices import choose_device, usable_cores
+from dgl_dgcnhn.distributed.devices import choose_device, find_driver, usable_cores
 from dgl_dgcnhn.distributed.world import choose_backend
 from dgl_dgcnhn.errors import UserError, first_line
+from dgl_dgcnhn.jobs.doctor import dense
+from dgl_dgcnhn.jobs.doctor.check import relative_error
+from dgl_dgcnhn.jobs.doctor.full import versions
 from dgl_dgcnhn.kernels.interface import triton_compiler
-
-_PACKAGES = ("dgl-dgcnhn", "torch", "dgl", "numba", "triton", "numpy", "pyarrow")
-
-
-def _version(package: str) -> str:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return "not installed"
+from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
 
 
 def _network() -> str:
@@ -53,49 +49,61 @@ def _self_check(config: Config, device: torch.device) -> float:
     h, upstream = torch.randn(2, 200, 64, generator=generator).unbind()
 
     exact = h.double().requires_grad_()
-    degree = links.sum(1, keepdim=True).double()
-    aggregates = torch.stack([links.double() / degree @ exact, links.double() / (degree * degree.T).sqrt() @ exact])
-    expected = exact + ((aggregates * (1 + exact)).mean(2, keepdim=True).softmax(0) * aggregates).sum(0)
+    expected = dense.layer(links.double(), exact)
 
     h = h.to(device).requires_grad_()
     layer = HybridConv(kernel=config.runtime.kernel, precision=config.runtime.precision)
     out = layer(dgl.graph(links.nonzero().unbind(1)), h)
     gradients = torch.autograd.grad(out, h, upstream.to(device))[0], torch.autograd.grad(expected, exact, upstream)[0]
-    return float(
-        torch.stack([(a.cpu() - b).detach().norm() / b.detach().norm() for a, b in ((out, expected), gradients)]).max()
-    )
+    return float(np.max([relative_error(out, expected), relative_error(*gradients)]))  # which passes a NaN on
 
 
-def examine(config: Config) -> Iterator[tuple[str, str]]:
-    yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    yield from ((package, _version(package)) for package in _PACKAGES)
+def _check_storing() -> None:
+    """Every job writes and reads such a file, with this pyarrow."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "rows.arrow"
+        write_arrays(path, {"rows": np.eye(3, dtype=np.float32)})
+        ArrayFile(path).verify()
+
+
+def processors(device: torch.device) -> Iterator[tuple[str, str]]:
+    """Yields the CPU, and the GPUs if `device` is one."""
     yield "cpu", f"{usable_cores()} usable cores, {psutil.virtual_memory().total / 2**30:.1f} GiB"
-    for index in range(torch.cuda.device_count()):
+    for index in range(torch.cuda.device_count() if device.type == "cuda" else 0):
         gpu = torch.cuda.get_device_properties(index)
         yield f"gpu {index}", f"{gpu.name}, {gpu.total_memory / 2**30:.1f} GiB"
 
+
+def examine(config: Config) -> Iterator[tuple[str, str]]:
+    yield from versions().items()
+    if driver := find_driver().version:
+        yield "driver", driver
+
     runtime = config.runtime
     device = choose_device(runtime.device)
+    yield from processors(device)
     on_gpu = device.type == "cuda"
-    why = "runtime.device asks for it" if runtime.device != "auto" else f"torch sees {'a' if on_gpu else 'no'} GPU"
+    why = "runtime.device asks for it" if runtime.device != "auto" else f"{'a' if on_gpu else 'no'} GPU is visible"
     yield "device", f"{device}, because {why}"
     if runtime.kernel == "stock":
         kernel = "torch's CSR product" if on_gpu else "DGL's SpMM"
         yield "kernel", f"stock ({kernel}), because runtime.kernel asks for it"
     else:
         yield "kernel", f"fused ({'Triton' if on_gpu else 'Numba'}), because it is the fastest on this device"
-    if on_gpu:
+    if on_gpu and runtime.kernel != "stock":
         yield "compiler", f"{triton_compiler()}, with which Triton builds its launchers"
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count() or 1))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.cuda.device_count() if on_gpu else 1))
     yield "backend", "{} under torchrun, because {}".format(*choose_backend(runtime.backend, device, local_ranks))
     yield "network", _network()
 
+    way_out = "Reinstall in a fresh environment" + ", or use runtime.kernel=stock" * (runtime.kernel != "stock")
     try:
+        _check_storing()
         error = _self_check(config, device)
-    except (ImportError, OSError) as failure:
-        raise UserError(f"A library doesn't load: {first_line(failure)}. Reinstall in a fresh environment.") from None
+    except Exception as failure:  # whatever a library raises, this command is there to name it
+        raise UserError(f"The self-check met {type(failure).__name__}: {first_line(failure)}. {way_out}.") from None
     if not error < (1e-5 if runtime.precision == "float32" else 1e-2):
-        raise UserError(f"The self-check failed, with relative error {error:.1e}. Use runtime.kernel=stock")
+        raise UserError(f"The self-check failed, with relative error {error:.1e}. {way_out}.")
     if not on_gpu and runtime.kernel != "stock":
         yield "threads", f"{torch.get_num_threads()}, on Numba's {numba.threading_layer()} layer"
     yield "self-check", f"ok: relative error {error:.1e} against dense float64 algebra"

@@ -1,0 +1,1 @@
+"""`doctor` describes the machine, and `doctor --full` proves the whole trainer on it."""
