@@ -2,6 +2,7 @@
 
 import csv
 import re
+import socket
 
 import pyarrow.parquet as pq
 import pytest
@@ -73,9 +74,19 @@ def slurm_with(stand_ins, folder):
 
 def test_the_slurm_script_with_stand_ins_for_slurm(events, run, tmp_path):
     env = slurm_with({"scontrol": "echo 127.0.0.1; echo second-host", "srun": 'shift 2; exec "$@"'}, tmp_path)
-    env |= {"PORT": str(free_port()), "RANKS_PER_NODE": "1", "NODE_ADDRESS": "127.0.0.1"}
+    env |= {"RANKS_PER_NODE": "1", "NODE_ADDRESS": "127.0.0.1"}
     execute([ROOT / "launch/slurm.sbatch", events, "--out", tmp_path / "run", *flags(QUICK)], env=env)
     assert_same_run(tmp_path / "run", run)
+
+
+def test_each_slurm_job_gets_its_own_port_and_most_of_its_notice_to_save(tmp_path):
+    env = slurm_with({"scontrol": "echo first", "srun": 'echo "$RENDEZVOUS $TORCH_ELASTIC_SHUTDOWN_TIMEOUT"'}, tmp_path)
+    script = ROOT / "launch/slurm.sbatch"
+    rendezvous, seconds = execute([script], env=env).stdout.split()
+    with socket.create_server(("127.0.0.1", int(rendezvous.removeprefix("first:")))):  # as that job now would
+        assert execute([script], env=env).stdout.split()[0] != rendezvous
+    assert 30 < int(seconds) < int(re.search(r"--signal=B:USR1@(\d+)", script.read_text())[1])
+    assert execute([script], env=env | {"PORT": "7"}).stdout.startswith("first:7 ")
 
 
 def test_the_slurm_script_has_the_ranks_save_and_then_requeues_itself(tmp_path):

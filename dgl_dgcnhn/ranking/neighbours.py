@@ -160,7 +160,7 @@ class Neighbours:
         starts = range(0, len(targets), _TARGETS_AT_A_TIME)
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             list(progress_bar(threads.map(solve, starts), total=len(starts), desc="item neighbours", unit="block"))
-        indptr = np.arange(0, near.size + 1, self.count, np.int32 if near.size < 2**31 else np.int64)
+        indptr = np.arange(0, near.size + 1, self.count, dtype=np.int32 if near.size < 2**31 else np.int64)
         toward = csr_array((weights.ravel(), near.ravel(), indptr), (len(targets), self._items))
         toward.eliminate_zeros()
         return toward

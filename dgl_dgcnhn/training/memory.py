@@ -102,8 +102,12 @@ def _ranking(share: Share, device: torch.device, users: float, k: int) -> float:
     """Returns the bytes for ranking that many of all users: two tables, the lists, and some users' scores."""
     config, items = share.config, share.summary["items"]
     ranked = users * share.of_users / share.layout.columns
-    has_sparse_terms = bool(config.blend.neighbours or config.blend.repeats or config.data.item_features)
-    scores = (8 + 16 * has_sparse_terms) * min(SCORES_AT_A_TIME[device.type], ranked * items)
+    per_score = 8.0
+    if config.data.item_features:  # then all terms go through a matrix, and the neighbours' as sparse entries first
+        mean_degree = share.summary["splits"]["train"] / share.summary["users"]
+        reached = min(1, mean_degree * config.blend.count / items) if config.blend.neighbours else 0
+        per_score += 8 + 20 * reached
+    scores = per_score * min(SCORES_AT_A_TIME[device.type], ranked * items)
     return 8 * share.width * share.owned + _LISTED_ITEM * ranked * min(k, items) + scores
 
 
@@ -118,7 +122,7 @@ def _baselines(share: Share) -> float:
     summary, splits = share.summary, share.summary["splits"]
     if not splits["test"] or splits["train"] > MAX_PAIRS_FOR_BASELINES:
         return 0
-    pairs = (55 + 24 * _marks(share)) * (splits["train"] + splits["valid"])
+    pairs = (25 + 38 * _marks(share)) * (splits["train"] + splits["valid"])
     listed = min(summary["users"], splits["test"]) * min(max(share.config.eval.all_k), summary["items"])
     return pairs + _LISTED_ITEM * listed + 32 * min(WEIGHTS_AT_A_TIME, summary["items"] ** 2)
 

@@ -8,6 +8,8 @@ from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.source import open_layouts
 from dgl_dgcnhn.parallel import layout_on
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.doctor import DoctorReport, Rates
 
 SIZES = "--users", 700_000, "--items", 300_000, "--interactions", 20_000_000
 
@@ -74,3 +76,31 @@ def test_ranks_that_fit_no_grid_are_refused(cli, events, tmp_path):
     with pytest.raises(UserError, match=r"column_ranks is 3, but 4 ranks .* 6, or drop"):
         layout_on("parts", 2, make_config({"runtime.column_ranks": 3}).runtime, 4)
     assert list(map(str, open_layouts(make_config({"runtime.parallel": "ddp"}), 4))) == ["4 parts (ddp)"]
+
+
+def test_measured_rates_give_the_times_and_train_is_told_of_a_better_layout(cli, tmp_path):
+    def report(device="cpu", **rates):
+        files.write_record(tmp_path / "doctor.json", DoctorReport(True, {}, device, [], Rates(**rates)))
+        return *SIZES, "--ranks", 2, "--set", "runtime.device=cpu", "--rates", tmp_path
+
+    by_link = planned(cli, *report(columns_per_second=1e30, bytes_per_second=1e6, delay_seconds=1e-30))["options"]
+    assert all(option["seconds"] == pytest.approx(option["traffic"] / 1e6) for option in by_link.values())
+    free_link = report(bytes_per_second=1e30, delay_seconds=1e-30)
+    printed = cli("plan", *free_link).out
+    assert "Measured rates: bandwidth, delay." in printed and "`train` would take 2 column ranks." in printed
+    assert "--set runtime.column_ranks=1 --set runtime.parallel=" in printed
+    cli("plan", *report("cuda", delay_seconds=1), fails="--set runtime.device=cuda")
+    cli("plan", *report(delay_seconds=0), fails="no report")
+    cli("plan", *SIZES, "--ranks", 2, "--rates", tmp_path / "nothing", fails="no report")
+
+
+def test_the_estimate_counts_the_baselines_the_marks_and_the_features(cli, shop):
+    def memory(interactions, settings=None):
+        sizes = "--users", 70_000, "--items", 30_000, "--interactions", interactions, "--ranks", 1
+        lean = {"model.dim": 8, "runtime.device": "cpu", "data.validation": 0, "data.test": 0.001}
+        return planned(cli, *sizes, *flags(lean | (settings or {})))["options"][1, 1, None]["memory"]
+
+    assert memory(4_900_000) > 1.5 * memory(5_100_000)  # where the baselines end
+    plain = memory(9_000_000)
+    assert memory(9_000_000, {"data.split": "time"}) > plain + 4 * 9_000_000
+    assert memory(9_000_000, {"data.item_features": shop.items}) > plain

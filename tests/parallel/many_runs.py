@@ -1,11 +1,15 @@
 """Under torchrun: trains each job of a JSON list. One launch for many runs spares the start-up time of each."""
 
 import atexit
+import gc
 import json
 import logging
 import os
 import sys
 from pathlib import Path
+
+import torch
+import torch.distributed as dist
 
 import dgl_dgcnhn
 from dgl_dgcnhn.model import tables
@@ -19,8 +23,16 @@ def _count_threads():
 
 if os.environ["RANK"] == "0":
     logging.basicConfig(level=logging.INFO)
+if callers_backend := os.environ.get("CALLERS_BACKEND"):
+    dist.init_process_group(callers_backend)
+gc.disable()  # until DDP has imported torch's compiler, which leaves cycles that hold the job's frames
 keyed_uniform = tables.keyed_uniform
 for job in json.loads(Path(sys.argv[1]).read_text()):
     scale = job.pop("scale", 1)
     tables.keyed_uniform = lambda *arguments, scale=scale: scale * keyed_uniform(*arguments)
     (dgl_dgcnhn.fit if "trials" in job else dgl_dgcnhn.train)(**job)
+    if not gc.isenabled() and "torch._dynamo" in sys.modules:
+        sys.stderr.write(f"Tables left: {sum(type(x) is torch.nn.Parameter for x in gc.get_objects())}\n")
+        gc.enable()
+if callers_backend:
+    dist.destroy_process_group()

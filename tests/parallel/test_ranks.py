@@ -78,7 +78,9 @@ CONSTANT = QUICK | {"train.schedule": "constant"}
 
 def launch(ranks, jobs, folder):
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
-    return execute(torchrun(ranks, TESTS / "parallel/many_runs.py", folder / "jobs.json"))
+    # Four ranks start from a group of their caller's which, like one of NCCL, takes no CPU tensor.
+    env = {"CALLERS_BACKEND": "cuda:gloo"} if ranks == 4 else {}
+    return execute(torchrun(ranks, TESTS / "parallel/many_runs.py", folder / "jobs.json"), env=env)
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +138,11 @@ def runs(events, run, timed_events, shop, tmp_path_factory):
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_no_thread_of_gloo_is_left_to_abort_a_finished_job(runs, ranks):
     assert re.findall(r"Gloo threads at the exit: (\d+)", (runs / f"{ranks}.log").read_text()) == ["0"] * ranks
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_a_process_first_job_leaves_no_table_for_the_garbage_collector(runs, ranks):
+    assert re.findall(r"Tables left: (\d+)", (runs / f"{ranks}.log").read_text()) == ["0"] * ranks
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -1,5 +1,6 @@
 """Run by test_pretend_gpu.py in a process of its own, since the pretence can't be undone."""
 
+import gc
 import shutil
 
 import pretend_cuda
@@ -10,8 +11,13 @@ from support import BLENDED, HELD, assert_same_run, flags
 from tiny import CPU, GPU, TINY, write_events
 
 import dgl_dgcnhn
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.jobs.doctor import kernel_checks, worker
+from dgl_dgcnhn.jobs.doctor.check import Bench
 from dgl_dgcnhn.jobs.fit import job
-from dgl_dgcnhn.kernels import interface
+from dgl_dgcnhn.kernels import cuda, interface
+from dgl_dgcnhn.ranking import topk
+from dgl_dgcnhn.serving.http import live
 from dgl_dgcnhn.training import replay, sampler, trainer
 
 SMALLEST = TINY | GPU | {"model.layers": 0}
@@ -24,6 +30,7 @@ def _installed():
 
 @pytest.fixture(autouse=True)
 def device():
+    topk._triton_ranks.cache_clear()
     pretend_cuda.device = pretend_cuda.Device()
     return pretend_cuda.device
 
@@ -70,7 +77,7 @@ def test_a_resumed_job_gives_the_cpus_model_and_lists(cli, events, device, tmp_p
 def test_replayed_variants_give_the_cpus_model(events, device, tmp_path, settings, tolerance):
     for name, where in (("cpu", CPU), ("gpu", GPU)):
         dgl_dgcnhn.train(events, tmp_path / name, settings=TINY | {"model.layers": 1} | settings | where)
-    assert device.replays == 3
+    assert device.replays == 3 and gc.isenabled()
     assert_same_run(tmp_path / "gpu", tmp_path / "cpu", tolerance)
 
 
@@ -111,7 +118,9 @@ def test_the_host_stays_close_behind_the_device(events, device, tmp_path):
     assert device.replays > 3 * replay.MAX_LEAD and device.longest_lead == replay.MAX_LEAD
 
 
-def test_without_a_c_compiler_one_line_says_so(cli, events, tmp_path, monkeypatch):
+def test_without_a_c_compiler_one_line_says_so_and_stock_does_without_triton(
+    cli, events, device, tmp_path, monkeypatch
+):
     assert shutil.which(interface.triton_compiler())
     interface.triton_compiler.cache_clear()
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -119,6 +128,43 @@ def test_without_a_c_compiler_one_line_says_so(cli, events, tmp_path, monkeypatc
     cli("train", events, "--out", tmp_path / "run", *flags(SMALLEST), fails="needs a C compiler")
     cli("doctor", fails="needs a C compiler")
     assert not (tmp_path / "run").exists()
+
+    stock = TINY | {"runtime.kernel": "stock", "train.negatives": 3}
+    monkeypatch.setattr(topk, "FEWEST_FUSED_USERS", 1)
+    monkeypatch.setitem(topk.SCORES_AT_A_TIME, "cuda", 50)
+    assert "ranking by a score matrix" in cli("train", events, "--out", tmp_path / "gpu", *flags(stock | GPU)).err
+    cli("train", events, "--out", tmp_path / "debug", "--debug", *flags(stock | GPU))
+    cli("doctor", "--set", "runtime.kernel=stock")
+    assert device.replays == 3 and not device.kernels
+    dgl_dgcnhn.train(events, tmp_path / "cpu", settings=stock | CPU)
+    assert_same_run(tmp_path / "gpu", tmp_path / "cpu")
+
+
+def test_a_top_k_kernel_that_is_wrong_ranks_nothing(monkeypatch):
+    monkeypatch.setattr(cuda, "merge_best", lambda *_: None)
+    assert not topk._triton_ranks(pretend_cuda.GPU, 8, 5)
+
+
+def test_one_list_takes_the_quick_path_and_serve_the_quicker_device(events, tmp_path, monkeypatch):
+    expected = dgl_dgcnhn.train(events, tmp_path, settings=TINY | BLENDED | CPU).recommend("u1")
+    monkeypatch.setattr(topk, "top_k", None)
+    assert dgl_dgcnhn.load(tmp_path, "cuda").recommend("u1")["item"] == expected["item"]
+    for seconds, quicker in (({"cpu": 1, "cuda": 2}, "cpu"), ({"cpu": 2, "cuda": 1}, "cuda")):
+        monkeypatch.setattr(live, "_seconds_for_a_list", lambda model, s=seconds: s[model._served.device.type])
+        served = live.Live(tmp_path, "auto", None)
+        served._reload(None)
+        assert served.reloads == 1 and served.model._served.device.type == quicker
+    assert live.Live(tmp_path, "cpu", None).model._served.device.type == "cpu"
+
+
+def test_the_doctors_checks_pass_and_catch_a_step_that_a_replay_freezes(events, tmp_path, monkeypatch):
+    vars(kernel_checks).update(USERS=8, ITEMS=12, DIM=4, LAYERS=1)
+    bench = Bench(World(pretend_cuda.GPU), GPU, tmp_path)
+    dgl_dgcnhn.train(events, tmp_path / "unbroken-0", settings=TINY | CPU)
+    for name in ("layers", "stock operators", "batch scores", "sampler", "training steps", "captured step", "lists"):
+        assert worker.outcome(name, bench)[0] == "passed", name
+    monkeypatch.setattr(pretend_cuda.Graph, "replay", lambda graph: None)
+    assert worker.outcome("captured step", bench)[0] == "failed"
 
 
 def test_it_catches_a_table_left_on_the_host(events, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ It needs TRITON_INTERPRET=1, and `install()` lasts for the process. It can't see
 
 import contextlib
 import functools
+import gc
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -102,6 +103,8 @@ class Graph:
 
 @contextlib.contextmanager
 def capture(graph, stream=None):
+    if gc.isenabled():
+        raise RuntimeError("The garbage collector might free another CUDA graph during this capture")
     device.capturing = graph
     try:
         yield

@@ -9,9 +9,10 @@ from support import awkward_matrix
 from dgl_dgcnhn import UserError
 from dgl_dgcnhn.config import BlendConfig
 from dgl_dgcnhn.data.demo import planted_pairs
-from dgl_dgcnhn.ranking import ease, neighbours
+from dgl_dgcnhn.ranking import baselines, ease, neighbours, topk
 from dgl_dgcnhn.ranking.blend import recent_counts
 from dgl_dgcnhn.ranking.holdout import Holdout
+from dgl_dgcnhn.ranking.scorers import Users
 from dgl_dgcnhn.store.pairs import Pairs
 
 TRAIN = awkward_matrix()
@@ -89,3 +90,19 @@ def test_a_long_history_is_sampled(monkeypatch):
 def test_a_recent_count_halves_with_each_half_life():
     pairs = Pairs.of_rows(np.array([0, 1, 3]), np.array([0, 0, 2]), 4, {"ages": np.array([0, 0.5, 0.25])})
     assert recent_counts(pairs, 0.25).tolist() == [1.25, 0, 0.5, 0]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_item_knn_as_a_baseline_gives_its_whole_weights_lists_block_by_block(monkeypatch, fused):
+    seen = Pairs(csr_array(np.random.default_rng(0).random((80, 90)) < 0.1))
+    holdout, users = Holdout(seen, seen, seen.matrix), Users.of(torch.empty(80, 0), seen)
+    blend = BlendConfig(**baselines.FAMILIES[baselines.KNN].start | {"count": 12, "target_power": 0.25})
+    scores = seen.matrix.toarray() @ holdout.facts(blend).neighbours.toarray().astype(float)
+    monkeypatch.setattr(baselines, "WEIGHTS_AT_A_TIME", 12 * 25)
+    monkeypatch.setitem(topk.SCORES_AT_A_TIME, "cpu", 50 if fused else 10**6)
+    solved, toward = [], neighbours.Neighbours.toward
+    monkeypatch.setattr(neighbours.Neighbours, "toward", lambda self, ids: solved.append(len(ids)) or toward(self, ids))
+    lists = topk.top_k(baselines.baseline_ranker(seen.matrix, blend, holdout.facts).scorer, users, 9)
+    scores[seen.matrix.toarray()] = -np.inf
+    assert lists.scores.numpy() == pytest.approx(-np.sort(-scores)[:, :9], abs=1e-6) and solved == [25, 25, 25, 15]
+    assert lists.scores.numpy() == pytest.approx(np.take_along_axis(scores, lists.items.numpy(), 1), abs=1e-6)

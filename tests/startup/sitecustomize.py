@@ -1,10 +1,16 @@
-"""Spares each process that a test starts the seconds in which the garbage collector would scan torch's objects."""
+"""Spares each process that a test starts the seconds in which the garbage collector would scan torch's objects.
+
+It also plants the faults of the module that PLANT names, which is how they reach the processes of a process.
+"""
 
 import atexit
 import gc
+import importlib
 import os
 
 gc.set_threshold(100_000)
+if "PLANT" in os.environ:
+    importlib.import_module(os.environ["PLANT"]).install()
 
 
 @atexit.register

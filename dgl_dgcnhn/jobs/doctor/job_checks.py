@@ -102,7 +102,7 @@ def lists(bench: Bench) -> Finding:
             if len(table) != len(expected):
                 raise Mismatch(f"{way} on {device}: {len(table)} items are listed, and not {len(expected)}")
             errors[f"the items for {way} on {device}"] = relative_error(exact[rows, items], expected)
-            errors[f"the scores for {way} on {device}"] = relative_error(np.array(table["score"]), expected)
+            errors[f"the scores for {way} on {device}"] = relative_error(table["score"].to_pylist(), expected)
     return within(1e-5, errors, "float64" if bench.device.type == "cpu" else "float64, as on the CPU")
 
 

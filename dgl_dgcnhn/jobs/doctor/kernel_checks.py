@@ -52,7 +52,7 @@ def _model(bench: Bench, settings: Settings) -> LocalModel:
 
 def _by_id(model: LocalModel, rows: Embeddings) -> torch.Tensor:
     """Returns the users' and then the items' rows, in the order of the dense matrix."""
-    return torch.cat([rows[ntype].cpu()[np.argsort(nodes.ids)] for ntype, nodes in model.part.nodes.items()])
+    return torch.cat([rows[ntype][np.argsort(nodes.ids)] for ntype, nodes in model.part.nodes.items()])
 
 
 def layers(bench: Bench, settings: Settings, in_halves: bool = False) -> Finding:
@@ -68,10 +68,10 @@ def layers(bench: Bench, settings: Settings, in_halves: bool = False) -> Finding
     base = {ntype: rows.to(bench.device).requires_grad_() for ntype, rows in base.items()}
     output = _by_id(model, model.network(model.shard, base))
     upstream = torch.randn(output.shape, generator=generator)
-    gradient = dict(zip(base, torch.autograd.grad(output, list(base.values()), upstream), strict=True))
+    gradient = dict(zip(base, torch.autograd.grad(output, list(base.values()), upstream.to(bench.device)), strict=True))
 
     config = model.config
-    exact = _by_id(model, base).detach().double().requires_grad_()
+    exact = _by_id(model, base).detach().cpu().double().requires_grad_()
     expected = dense.network(_links(), exact, LAYERS, config.model.is_hybrid, not config.train.attention_gradient)
     (expected_gradient,) = torch.autograd.grad(expected, exact, upstream.double())
     errors = {
@@ -166,7 +166,7 @@ def _take_steps(trainer: Trainer) -> tuple[list[float], torch.Tensor]:
 def training_steps(bench: Bench) -> Finding:
     trainer = _trainer(bench, captured=False)
     model = trainer.model
-    start = _by_id(model, model.layer_zero()).double()
+    start = _by_id(model, model.layer_zero()).cpu().double()
     losses, change = _take_steps(trainer)
 
     base = start.clone().requires_grad_()

@@ -41,6 +41,10 @@ def _seconds(work: Callable[[], object], times: int, device: torch.device) -> fl
     return (time.perf_counter() - start) / times
 
 
+def _weights(model: LocalModel) -> torch.Tensor:
+    return torch.cat(list(model.layer_zero().values()))
+
+
 def step_against_stock(bench: Bench) -> Finding:
     bench.require_fused_kernels()
     users, items = planted_pairs(**GRAPH)
@@ -51,6 +55,7 @@ def step_against_stock(bench: Bench) -> Finding:
     turn = {}
     for kernel in ("fused", "stock"):
         model = LocalModel(part, bench.config(SETTINGS | {"runtime.kernel": kernel}), bench.world)
+        start = _weights(model)  # the same for both
         trainers[kernel] = Trainer(model, dataset.train.nnz)
         step = partial(lambda trainer, numbers: trainer.step(next(numbers)), trainers[kernel], count())
         turn[kernel] = partial(_seconds, step, _STEPS_IN_A_TURN[bench.device.type], bench.device)
@@ -58,8 +63,8 @@ def step_against_stock(bench: Bench) -> Finding:
     turns = [(turn["fused"](), turn["stock"]()) for _ in range(_TURNS)]
     fused, stock = map(median, zip(*turns, strict=True))
 
-    ours, theirs = (torch.cat(list(trainer.model.layer_zero().values())) for trainer in trainers.values())
-    agreement = within(_TOLERANCE, {"weights": relative_error(ours, theirs)}, "stock")
+    ours, theirs = (_weights(trainer.model) - start for trainer in trainers.values())
+    agreement = within(_TOLERANCE, {"the weights' change": relative_error(ours, theirs)}, "stock")
 
     of_a_rank = fused
     if bench.device.type == "cpu":  # where a plan counts a core for each rank
