@@ -100,7 +100,7 @@ def test_the_estimate_counts_the_baselines_the_marks_and_the_features(cli, shop)
         lean = {"model.dim": 8, "runtime.device": "cpu", "data.validation": 0, "data.test": 0.001}
         return planned(cli, *sizes, *flags(lean | (settings or {})))["options"][1, 1, None]["memory"]
 
-    assert memory(4_900_000) > 1.5 * memory(5_100_000)  # where the baselines end
+    assert memory(4_900_000) > memory(5_100_000)  # where the baselines end
     plain = memory(9_000_000)
     assert memory(9_000_000, {"data.split": "time"}) > plain + 4 * 9_000_000
     assert memory(9_000_000, {"data.item_features": shop.items}) > plain

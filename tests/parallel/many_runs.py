@@ -24,6 +24,8 @@ def _count_threads():
 if os.environ["RANK"] == "0":
     logging.basicConfig(level=logging.INFO)
 if callers_backend := os.environ.get("CALLERS_BACKEND"):
+    import torch.distributed.nn.functional  # imported later, it would keep the caller's own group alive
+
     dist.init_process_group(callers_backend)
 gc.disable()  # until DDP has imported torch's compiler, which leaves cycles that hold the job's frames
 keyed_uniform = tables.keyed_uniform
