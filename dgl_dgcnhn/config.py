@@ -275,9 +275,9 @@ class EvalConfig(Section):
 
 class RuntimeConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`cpu` or `cuda`; `auto` takes a GPU if there is one"""
+    """`cpu` or `cuda`; `auto` takes a GPU if there is one, and fails if that one [can't be used](doctor.md)"""
     kernel: Kernel = "auto"
-    """`fused`, which `auto` always picks, or `stock`"""
+    """`fused`, which `auto` always picks, or `stock`, which needs no Triton on a GPU"""
     parallel: Literal["auto", "ddp", "sharded"] = "auto"
     """`ddp` or `sharded`, across the parts. `auto` is `ddp` on given parts, and on raw data what
     [the cost model](scaling.md) prefers"""

@@ -45,7 +45,7 @@ def test_the_settings_tables_are_those_of_the_definitions():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]
     links = [(page, *link) for page in pages for link in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())]
     assert len(links) > 50
     for page, name, anchor in links:
