@@ -99,11 +99,14 @@ def load(run: PathLike, device: str = "auto", *, preload: bool = False) -> "Reco
     return Recommender(run, device, preload)
 
 
-def publish(run: PathLike, to: PathLike) -> str:
-    """Makes a copy of a finished run's model the one of the folder `to`, in one step. Gives its version."""
+def publish(run: PathLike, to: PathLike, *, force: bool = False) -> str:
+    """Makes a copy of a finished run's model the one of the folder `to`, in one step. Gives its version.
+
+    One that lacks most of the served users or items needs `force`.
+    """
     from dgl_dgcnhn.jobs import publish as job
 
-    return job.publish(Path(run), Path(to))
+    return job.publish(Path(run), Path(to), force)
 
 
 def rollback(run: PathLike) -> str:

@@ -88,8 +88,6 @@ class DataConfig(Section):
     escape: Literal["auto", "double", "backslash"] = "auto"
     """how a quote mark is written inside a quoted value: `double` or `backslash`. Stating it turns off the check for
     stray quote marks"""
-    join_float_ids: bool = False
-    """read an id such as `17850.0` as `17850`"""
     encoding: str = "utf-8"
     """a Python codec name"""
     time_format: str | None = None
@@ -365,6 +363,12 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
 
 
 _KEYS = list(Config().settings())
+_RETIRED = ("data.join_float_ids",)  # which stored runs, parts and their config.yaml name
+
+
+def current(settings: Settings) -> Settings:
+    """Returns the settings without those that earlier releases stored, and that no longer decide anything."""
+    return {key: value for key, value in settings.items() if key not in _RETIRED}
 
 
 def check_key(key: str) -> None:
@@ -376,7 +380,7 @@ def check_key(key: str) -> None:
 
 def make_config(settings: Settings) -> Config:
     tree: dict[str, Settings] = {}
-    for key, value in settings.items():
+    for key, value in current(settings).items():
         check_key(key)
         section, _, name = key.partition(".")
         tree.setdefault(section, {})[name] = value

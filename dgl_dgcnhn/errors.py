@@ -5,7 +5,11 @@ class UserError(ValueError):
     """Bad input or settings. The message is one line that names the cause and the way out."""
 
 
-class NoEvents(UserError):
+class BadEvents(UserError):
+    """A log whose users and items were found, but whose rows can't be taken. No other layout would help."""
+
+
+class NoEvents(BadEvents):
     """A log that is well-formed and empty."""
 
 

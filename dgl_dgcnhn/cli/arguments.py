@@ -57,7 +57,11 @@ def _add_force(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_spreadsheet(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--spreadsheet", action="store_true", help="put ' before ids that would read as formulas")
+    parser.add_argument(
+        "--spreadsheet",
+        action=argparse.BooleanOptionalAction,
+        help="whether a CSV puts ' before ids that would read as formulas (default: it does)",
+    )
 
 
 def _add_new_items(parser: argparse.ArgumentParser) -> None:
@@ -193,6 +197,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
     parser = command(commands.publish, run=True)
     parser.add_argument("--to", type=Path, required=True, metavar="LIVE", help="the folder that is served")
+    parser.add_argument("--force", action="store_true", help="even if it lacks most of the served users or items")
     command(commands.rollback, run=True)
 
     parser = command(commands.export, run=True)

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from dgl_dgcnhn import api
 from dgl_dgcnhn.cli.printing import (
     print_check,
@@ -142,7 +144,12 @@ def _write_recommended(options: Namespace, recommender: "Recommender", users: An
 
     asked = _list_filters(options) | {"new_only": options.new_only, "explain": options.explain}
     if options.history and not users:
-        write_lists([recommender.fold_in(options.history, **asked)], out, options.spreadsheet)
+        table = recommender.fold_in(options.history, **asked)
+        if options.source and "source" not in table.column_names:  # which is left out where all rows are the model's
+            table = table.add_column(table.column_names.index("score") + 1, "source", pa.repeat("model", len(table)))
+        elif options.source is False and "source" in table.column_names:
+            table = table.drop_columns("source")
+        write_lists([table], out, options.spreadsheet)
         return
     fresh = {users[0]: options.history} if options.history else options.fresh
     if cold := recommender.cold_users(users).to_pylist():
@@ -205,7 +212,7 @@ def serve(options: Namespace) -> None:
 
 def publish(options: Namespace) -> None:
     """Copy a finished run's model into a served folder, in one step, and print its version."""
-    print(api.publish(options.run, options.to))
+    print(api.publish(options.run, options.to, force=options.force))
 
 
 def rollback(options: Namespace) -> None:

@@ -21,7 +21,8 @@ from dgl_dgcnhn.store.locks import locked_name
 log = logging.getLogger(__name__)
 
 _ID_COLUMNS = ("user", "query", "item")
-_FORMULA_START = r"^([=+\-@\t\r\n])"
+_FORMULA_START = r"^\s*[=+\-@]|^[\t\r\n]"
+_NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
 
 
 def read_id_list(path: Path | None) -> list[str] | None:
@@ -40,25 +41,36 @@ def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.cast(pa.large_string())
 
 
-def _write_csv(tables: Iterator[pa.Table], file: TextIO, spreadsheet: bool) -> None:
+def _read_as_formulas(ids: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns whether a spreadsheet would run each id."""
+    return pc.and_not(pc.match_substring_regex(ids, _FORMULA_START), pc.match_substring_regex(ids, _NEGATIVE_NUMBER))
+
+
+def _write_csv(tables: Iterator[pa.Table], file: TextIO, spreadsheet: bool | None) -> None:
     # The writer quotes a carriage return only if its own lines end in one.
     writer, warned = csv.writer(SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n"))), False
     for number, table in enumerate(tables):
         table = table.flatten()
         columns = {name: _as_text(table[name]) for name in table.column_names}
-        for name in set(_ID_COLUMNS) & set(columns):
-            if spreadsheet:
-                columns[name] = pc.replace_substring_regex(columns[name], _FORMULA_START, r"'\1")
-            elif not warned and pc.any(pc.starts_with(columns[name], "=")).as_py():
-                log.warning("Warning: some ids start with '='. If a spreadsheet will open this, pass --spreadsheet.")
+        for name in set(_ID_COLUMNS) & set(columns) if spreadsheet is not False else ():
+            formulas = _read_as_formulas(columns[name])
+            if not pc.any(formulas).as_py():
+                continue
+            columns[name] = pc.if_else(formulas, pc.utf8_replace_slice(columns[name], 0, 0, "'"), columns[name])
+            if not (warned or spreadsheet):
+                log.warning("Warning: ids that would read as formulas get a ' before them; --no-spreadsheet omits it.")
                 warned = True
         if number == 0:
             writer.writerow(columns)
         writer.writerows(zip(*(column.to_pylist() for column in columns.values()), strict=True))
 
 
-def write_lists(tables: Iterable[pa.Table], out: Path | None, spreadsheet: bool) -> None:
-    """To Parquet or CSV by the name of `out`, or as CSV to standard output."""
+def write_lists(tables: Iterable[pa.Table], out: Path | None, spreadsheet: bool | None) -> None:
+    """To Parquet or CSV by the name of `out`, or as CSV to standard output.
+
+    Unless `spreadsheet` is False, no id of a CSV reads as a formula. If it is True, a file also starts with the mark
+    by which a spreadsheet knows UTF-8.
+    """
     tables = iter(tables)
     if out is None:
         _write_csv(tables, sys.stdout, spreadsheet)

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import values
 from dgl_dgcnhn.data.columns import candidates, normalize
+from dgl_dgcnhn.data.folders import refuse_table_formats
 from dgl_dgcnhn.data.layout import recognize
 from dgl_dgcnhn.data.records import read_json
 from dgl_dgcnhn.data.sources import check_readable, explaining, is_parquet
@@ -46,6 +47,7 @@ def _every(names: Sequence[str]) -> dict[str, int]:
 
 def _read_file(path: Path, config: DataConfig, known: pa.Array, dropped: Counter[str]) -> list[pa.Table]:
     check_readable(path)
+    refuse_table_formats(path)
     if path.is_dir() or is_parquet(path, config):
         return [pq.read_table(path)]
     if (layout := recognize(path, config, of_items=True)) is None:
@@ -100,8 +102,6 @@ def read_catalogue(source: Any, of_log: DataConfig, known: pa.Array) -> Catalogu
         columns = {name: _text_column(name, table[name]) for name in others}
     except (pa.ArrowException, KeyError) as error:
         raise UserError(f"Can't read {what}: {first_line(error)}. Export text, numbers or lists.") from None
-    if of_log.join_float_ids or pa.types.is_integer(known.type):
-        ids = pc.replace_substring_regex(ids, values.FLOAT_ID, r"\1")
     named = pc.invert(values.is_blank(ids))
     dropped["missing item"] += len(ids) - pc.sum(named).as_py()
     return Catalogue(ids.filter(named), names[at], {k: v.filter(named) for k, v in columns.items()}, +dropped)
@@ -109,12 +109,13 @@ def read_catalogue(source: Any, of_log: DataConfig, known: pa.Array) -> Catalogu
 
 def read_titles(path: Path, items: Iterable[str], config: DataConfig, column: str | None) -> dict[str, str]:
     """Of those `items` that it has, by id as text."""
-    catalogue = read_catalogue(path, config, wanted := pa.array(items, _TEXT))
+    asked = pa.array(items, _TEXT)
+    catalogue = read_catalogue(path, config, wanted := values.canonical_ids(asked))
     usual = [name for ending in _TITLES for name in catalogue.columns if normalize(name).endswith(ending)]
     if column not in catalogue.columns and (column or not usual):
         missing = f"column {column!r}" if column else "title column with a usual name"
         names = ", ".join(map(repr, [catalogue.id_column, *catalogue.columns]))
         raise UserError(f"{path} has no {missing}; its columns are {names}. Use --title-column.")
-    table = pa.table({"id": catalogue.ids, "title": catalogue.columns[column or usual[0]]})
-    table = table.filter(pc.is_in(table["id"], wanted)).drop_null()
-    return dict(zip(reversed(table["id"].to_pylist()), reversed(table["title"].to_pylist()), strict=True))
+    table = pa.table({"id": catalogue.ids, "title": catalogue.columns[column or usual[0]]}).drop_null()
+    titles = table["title"].take(pc.index_in(wanted, table["id"].combine_chunks()))
+    return {item: title for item, title in zip(asked.to_pylist(), titles.to_pylist(), strict=True) if title is not None}

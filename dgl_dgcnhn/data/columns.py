@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.errors import BadEvents, UserError
 
 _ID_STEMS = {
     "user": "user customer visitor member client account reviewer shopper buyer",
@@ -60,15 +60,16 @@ def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[
     for role in roles:
         matches = candidates(names, role, config)
         way_out = f"--set data.{role}_column=NAME"
+        error = UserError if role in _ID_STEMS else BadEvents
         if len(matches) > 1:
             rivals = " and ".join(repr(names[at]) for at in matches)
-            raise UserError(f"In {source}, {rivals} could each be the {role} column. Choose with {way_out}.")
+            raise error(f"In {source}, {rivals} could each be the {role} column. Choose with {way_out}.")
         if not matches:
             chosen = getattr(config, f"{role}_column")
             wanted = f"column {chosen!r}" if chosen else f"{role} column with a usual name"
             why = {"time": f" for data.split={config.split}", "rating": " for data.min_rating"}.get(role, "")
             shown = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
-            raise UserError(f"{source} has no {wanted}{why}; its columns are {shown}. Name one with {way_out}.")
+            raise error(f"{source} has no {wanted}{why}; its columns are {shown}. Name one with {way_out}.")
         found[role] = matches[0]
     if found["user"] == found["item"]:
         raise UserError(f"In {source}, one column is both user and item. Set data.user_column and data.item_column.")

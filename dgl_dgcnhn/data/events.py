@@ -49,8 +49,8 @@ def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events
         marks[TIMES] = time_order(table["time"], config.time_format, reading)
     if "weight" in table.column_names:
         marks[WEIGHTS] = table["weight"].to_numpy()
-    for ntype, known in ids.items():
-        reading.warnings += doubts(known, ntype)
+    for (ntype, known), numbers in zip(ids.items(), (users, items), strict=True):
+        reading.warnings += doubts(known, numbers, ntype)
         reading.examples[ntype] = spread_sample(known, 3).to_pylist()
     del tables, table
     pa.default_memory_pool().release_unused()

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -19,6 +20,7 @@ _ONLY_BESIDE_TRAIN = {"val", "dev", "eval"}  # alone, they may mean anything
 _SPLIT_KEYS = {"split", "set", "subset", "dataset", "fold", "partition"}  # as in split=train/
 _SHARD = r"[-_.]?(\d+-of-\d+(-[0-9a-f]{8,})?|(part|shard|chunk)[-_.]?\d+|(?<!\d)0\d\d+)"
 _PART_SUFFIXES = (".parquet", ".pq", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".inter")
+_TABLE_FORMATS = {"Delta Lake": "_delta_log", "Iceberg": "metadata/*.metadata.json*", "Hudi": ".hoodie"}
 _NO_DATA = r"(?i)^(readme|licen[cs]e)|\.(md|py|sh|ipynb|ya?ml|toml|log|html|pdf|png|crc|md5)$"
 
 
@@ -95,6 +97,24 @@ def _by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
     return {ALL: parts}
 
 
+def _table_format(folder: Path) -> str | None:
+    """Returns the name of the format whose table has its top in that folder."""
+    return next((name for name, pattern in _TABLE_FORMATS.items() if any(folder.glob(pattern))), None)
+
+
+def refuse_table_formats(path: Path) -> None:
+    """Such a table keeps its superseded files, with the rows that were deleted. Only its log tells which they are."""
+    if not path.is_dir():
+        return
+    below = (Path(root) for root, _, _ in os.walk(path, followlinks=True))
+    for folder in chain(path.resolve().parents, below):
+        if name := _table_format(folder):
+            raise UserError(
+                f"{folder} is a table in the {name} format, whose files include rows that were deleted or replaced. "
+                "Export its current version as Parquet or CSV."
+            )
+
+
 def find_files(path: Path, reading: Reading) -> dict[str, list[Path]]:
     """By the split that they fix, or under ALL."""
     if not path.exists():
@@ -104,6 +124,7 @@ def find_files(path: Path, reading: Reading) -> dict[str, list[Path]]:
         return {ALL: [path]}
     if not path.is_dir():
         raise UserError(f"{path} is a pipe or a device, which can be read only once. Save the data to a file first.")
+    refuse_table_formats(path)
     visible = _visible(path)
     data = [file for file in visible if not re.search(_NO_DATA, file.name)]
     found = _by_split(path, [file for file in data if not file.name.startswith("_")])

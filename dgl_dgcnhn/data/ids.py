@@ -7,12 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.data.layout import DATE
-from dgl_dgcnhn.data.values import FLOAT_ID, is_text
+from dgl_dgcnhn.data.values import is_text
 
 MOST_STRING_BYTES = 2**31 - 1  # that Arrow's 32-bit offsets reach
 WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,17})$"  # that int64 holds and gives back as it was typed
 _SAMPLE = 10_000
-_MISSING = ["NULL", "null", r"\N", "None", "NaN", "nan", "<NA>", "#N/A", "undefined"]
+# An id's share is outsized at this many times the rows of the id in that place, since there may be two such ids.
+_OUTSIZED, _RIVAL = 5, 3
 
 
 def number(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
@@ -38,7 +39,8 @@ def _matching(text: pa.Array, pattern: str) -> pa.Array:
     return text.filter(pc.match_substring_regex(text, pattern))
 
 
-def doubts(ids: pa.Array, ntype: str) -> Iterator[str]:
+def doubts(ids: pa.Array, numbers: np.ndarray, ntype: str) -> Iterator[str]:
+    """Yields a warning for ids that look like a mistake. `numbers` has the id of each row."""
     sample = spread_sample(ids, _SAMPLE)
     for pattern, share in ((f"^({DATE})$", 0.1), (r"^(9|1\d)\d{8}(\d{3})?$", 0.4)):
         if len(times := _matching(sample, pattern)) > share * len(sample):
@@ -46,24 +48,15 @@ def doubts(ids: pa.Array, ntype: str) -> Iterator[str]:
                 f"{ntype} ids such as {times[0].as_py()!r} look like times. If they are, name the right column with "
                 f"data.{ntype}_column, or for a file without a header with data.columns."
             )
-    if not is_text(ids.type):
-        return
-    if len(spaced := ids.filter(pc.not_equal(pc.utf8_trim_whitespace(ids), ids))):
-        yield f"{len(spaced)} {ntype} ids start or end with a space, such as {spaced[0].as_py()!r}. They stay as typed."
-    if len(missing := ids.filter(pc.is_in(ids, pa.array(_MISSING, ids.type)))):
-        yield f"{missing[0].as_py()!r} counts as one {ntype}. If it marks a missing id, export those as empty values."
-    dotted = ids.filter(pc.match_substring(ids, "."))
-    if len(rounded := _matching(dotted, r"^\d\.\d+[eE]\+\d\d$")):
-        yield f"{ntype} ids such as {rounded[0].as_py()!r} were rounded, and may have merged. Export them as text."
-    floats = _matching(dotted, FLOAT_ID)
-    if len(floats) and len(
-        twins := ids.filter(pc.is_in(ids, whole := pc.replace_substring_regex(floats, FLOAT_ID, r"\1")))
-    ):
-        twin = floats[pc.index(whole, twins[0]).as_py()].as_py()
-        yield (
-            f"{twin!r} and {twins[0].as_py()!r} count as two {ntype}s, and {len(twins):,} in all have such a twin. "
-            "To join them, use --set data.join_float_ids=true"
-        )
+    counts = np.bincount(numbers)
+    if len(counts) > _RIVAL:
+        usual = np.partition(counts, -_RIVAL)[-_RIVAL]
+        for outsized in np.flatnonzero(counts >= max(_OUTSIZED * usual, 0.02 * len(numbers), 50)):
+            name = str(ids[outsized].as_py())[:80]
+            yield (
+                f"the {ntype} {name!r} has {counts[outsized] / len(numbers):.0%} of the rows. "
+                f"If it stands for a missing {ntype}, export those as empty values."
+            )
 
 
 def joined(known: pa.Array, more: pa.Array) -> pa.Array:

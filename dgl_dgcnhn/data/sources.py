@@ -86,8 +86,6 @@ def _clean(table: pa.Table, config: DataConfig, source: str, dropped: Counter[st
     for role, column in columns.items():
         if role in _FURTHER:
             columns[role] = values.without_placeholders(column)
-        elif config.join_float_ids and values.is_text(column.type):
-            columns[role] = pc.replace_substring_regex(column, values.FLOAT_ID, r"\1")
         else:
             columns[role] = values.as_ids(column, role, source)
     if "rating" in columns:

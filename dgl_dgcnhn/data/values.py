@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.errors import BadEvents, UserError
 
-# What databases and data frames write for a missing value. In an id column they are ids, and get a warning.
+# What databases and data frames write for a missing value, in any letter case.
 _PLACEHOLDERS = [
     "",
     "na",
@@ -23,7 +23,13 @@ _PLACEHOLDERS = [
     "0000-00-00",
     "0000-00-00 00:00:00",
 ]
-FLOAT_ID = r"^(-?\d+)\.0+$"
+# Those that are no id either. Case counts here, and NA is not among them, since names and codes are spelled so.
+_MISSING_IDS = [
+    *("NULL", "null", "(NULL)", "(null)", r"\N", "None", "undefined", "(not set)"),
+    *("NaN", "nan", "<NA>", "N/A", "n/a", "#N/A"),
+]
+_FLOAT_ID = r"^(-?\d+)\.0+$"
+_ROUNDED_ID = r"^-?\d([.,]\d+)?[eE]\+\d\d$"
 NUMBER = r"^[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
 _DECIMAL_COMMA = r"^(-?\d+),(\d{1,2})$"  # 4,5 has one; 1,234 could be either, and is no number
 _HEAVIEST = 1e28  # so that the sum of a pair's weights stays within float32
@@ -57,8 +63,30 @@ def is_blank(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.or_(pc.equal(column, ""), pc.utf8_is_space(column)).fill_null(True)
 
 
+def _any_holds(text: pa.ChunkedArray, sign: str) -> bool:
+    """Whether any value holds that sign, which is far quicker to learn than whether it fits a pattern."""
+    return bool(pc.any(pc.match_substring(text, sign)).as_py())
+
+
+def canonical_ids(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns each id's one spelling: without padding, and a whole number without the .0 of a float."""
+    text = pc.utf8_trim_whitespace(text)
+    return pc.replace_substring_regex(text, _FLOAT_ID, r"\1") if _any_holds(text, ".0") else text
+
+
+def _text_ids(text: pa.ChunkedArray, role: str, source: str) -> pa.ChunkedArray:
+    text = canonical_ids(text)
+    if _any_holds(text, "+") and len(rounded := text.filter(pc.match_substring_regex(text, _ROUNDED_ID))):
+        raise BadEvents(
+            f"In {source}, {role} ids such as {rounded[0].as_py()!r} were rounded by a spreadsheet, and may have "
+            "merged. Export them again from their source, as text."
+        )
+    missing = pc.is_in(text, pa.array(_MISSING_IDS, text.type))
+    return pc.if_else(missing, None, text) if pc.any(missing).as_py() else text
+
+
 def as_ids(column: pa.ChunkedArray, role: str, source: str) -> pa.ChunkedArray:
-    """Integers as int64 where they fit, and all else as text."""
+    """Integers as int64 where they fit, and all else as text in its one spelling, or missing where it only says so."""
     if pa.types.is_floating(column.type):
         # pandas makes floats of an integer column with a gap; past the mantissa, the ids are already lost.
         largest = pc.max(pc.abs(column)).as_py() or 0
@@ -71,7 +99,7 @@ def as_ids(column: pa.ChunkedArray, role: str, source: str) -> pa.ChunkedArray:
     try:
         if isinstance(column.type, pa.BaseExtensionType):  # UUIDs
             return pa.chunked_array([[None if v is None else str(v) for v in column.to_pylist()]], pa.string())
-        return column if is_text(column.type) else column.cast(pa.large_string())
+        return _text_ids(column if is_text(column.type) else column.cast(pa.large_string()), role, source)
     except pa.ArrowException:
         raise UserError(f"The {role} ids in {source} are of type {column.type}. Export text or integers.") from None
 
@@ -83,7 +111,7 @@ def as_ratings(column: pa.ChunkedArray, source: str) -> pa.ChunkedArray:
     try:
         return column.cast(pa.float64())
     except pa.ArrowInvalid as error:
-        raise UserError(
+        raise BadEvents(
             f"A rating in {source} is no plain number ({error}). Correct it or data.rating_column."
         ) from None
 

@@ -5,8 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.dataset import NODE_TYPES
 from dgl_dgcnhn.store.locks import locked_folder
 from dgl_dgcnhn.store.model import INFO_FILE, ModelInfo
 from dgl_dgcnhn.store.published import FinishedRun, previous_folder, publish_staged, settle
@@ -46,7 +51,23 @@ def _make_self_contained(live: RunFolder) -> None:
             files.write_record(own.metrics_file, current.metrics())
 
 
-def publish(run: Path, to: Path) -> str:
+def _refuse_a_great_loss(source: FinishedRun, to: Path) -> None:
+    """Such a model comes from an export that was cut short, or whose ids have changed their form."""
+    try:
+        served = FinishedRun(to)
+    except UserError:  # nothing is served, or what is served is damaged
+        return
+    for ntype in NODE_TYPES:
+        before, now = (canonical_ids(run.ids(ntype).cast(pa.large_string())) for run in (served, source))
+        kept = pc.sum(pc.is_in(before, now)).as_py()
+        if kept < len(before) / 2:
+            raise UserError(
+                f"{source.path} knows only {kept:,} of the {len(before):,} {ntype}s that {to} serves. "
+                "Check its data, or pass --force to publish it."
+            )
+
+
+def publish(run: Path, to: Path, force: bool = False) -> str:
     """Gives the version that is served from then on."""
     source, live = FinishedRun(run), RunFolder(to)
     source.model.verify()
@@ -58,6 +79,8 @@ def publish(run: Path, to: Path) -> str:
             if (current := FinishedRun(to)).model.id == source.version:
                 current.model.verify()
                 return source.version
+        if not force:
+            _refuse_a_great_loss(source, to)
         _make_self_contained(live)
         return _copy_in(source, live)
 

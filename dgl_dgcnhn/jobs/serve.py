@@ -65,7 +65,9 @@ def serve(run: Path, host: str, port: int, no_auth: bool, device: str, threads: 
         try:
             listener.listen(config.backlog)
             name = f"[{host}]" if ":" in host else host
-            log.info(f"Serving model {live.model.version} on http://{name}:{listener.getsockname()[1]}; see /docs.")
+            log.info(
+                f"Serving model {live.model.version} on http://{name}:{listener.getsockname()[1]}; see /openapi.json."
+            )
             server.run([listener])
         finally:
             stop.set()

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from dgl_dgcnhn.config import Config, DataConfig, RuntimeConfig, Settings, check_key, flatten, make_config
+from dgl_dgcnhn.config import Config, DataConfig, RuntimeConfig, Settings, check_key, current, flatten, make_config
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.store.parts import holds_parts, read_manifest
 
@@ -53,7 +53,7 @@ def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None
             raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())[:200]}. Correct it.") from None
         if not isinstance(tree, dict):
             raise UserError(f"{file} holds no settings. Write sections such as `train: {{lr: 0.01}}`.")
-    settings = flatten(tree) | flatten(overrides or {})
+    settings = current(flatten(tree) | flatten(overrides or {}))
     for key in settings:
         check_key(key)
     return settings
@@ -61,12 +61,12 @@ def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None
 
 def without_runtime(settings: Settings) -> Settings:
     """Those that decide the result."""
-    return {key: value for key, value in settings.items() if not key.startswith("runtime.")}
+    return {key: value for key, value in current(settings).items() if not key.startswith("runtime.")}
 
 
 def _first_difference(config: Config, stored: Settings) -> tuple[str, Any, Any] | None:
     now, before = config.settings(), make_config(stored).settings()
-    return next(((key, before[key], now[key]) for key in stored if now[key] != before[key]), None)
+    return next(((key, before[key], now[key]) for key in current(stored) if now[key] != before[key]), None)
 
 
 def runtime_of(stated: Settings, stored: Settings | None = None) -> RuntimeConfig:

@@ -1,6 +1,7 @@
 """Which items a list may hold."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, partial
 
@@ -18,12 +19,22 @@ log = logging.getLogger(__name__)
 Where = Mapping[str, Ids]  # by feature column, the values of which an item must have one
 
 _REMEMBERED_FILTERS = 64
+_OPERATOR = re.compile("[!<>=~^≠≤≥]")
+
+
+def _no_operators(condition: str) -> UserError:
+    return UserError(
+        f"The filter {condition[:80]!r} compares or negates, and filters only match whole values. "
+        "Write COLUMN=VALUE for each value that is wanted, or give an allow-list or a block-list."
+    )
 
 
 def parse_where(conditions: Iterable[str]) -> Where:
     where: dict[str, list[str]] = {}
     for column, equals, value in (condition.partition("=") for condition in conditions):
         if not equals:
+            if _OPERATOR.search(column):
+                raise _no_operators(column)
             raise UserError(f"The filter {column[:80]!r} has no value. Write COLUMN=VALUE, such as genres=Comedy")
         where.setdefault(column, []).append(value)
     return where
@@ -45,13 +56,21 @@ def _having(served: Served, column: str, values: frozenset[str]) -> np.ndarray:
         raise UserError("The run has no features to filter by. Train with data.item_features, or give an allow-list.")
     table = served.feature_values
     names = table["column"].unique().cast(pa.string()).to_pylist()
+    # Or `price<`, of price<=5, would pass for another spelling of `price`.
+    if column not in names and _OPERATOR.search(column):
+        raise _no_operators(f"{column}={min(values, default='')}")
     if not (
         meant := [name for name in names if name == column] or [n for n in names if normalize(n) == normalize(column)]
     ):
         raise UserError(f"The items have no feature {column[:80]!r}. Filter by one of {', '.join(map(repr, names))}.")
     wanted = pc.utf8_lower(pc.utf8_trim_whitespace(pa.array(values, pa.large_string())))
     rows = table.filter(pc.is_in(table["value"], wanted))
-    return np.bincount(rows["item"].filter(pc.equal(rows["column"], meant[0])), minlength=len(served.all_items)) > 0
+    rows = rows.filter(pc.equal(rows["column"], meant[0]))
+    for absent in wanted.filter(pc.invert(pc.is_in(wanted, rows["value"]))).to_pylist():
+        if _OPERATOR.match(absent):
+            raise _no_operators(f"{column}={absent}")
+        log.warning("Warning: no item has %s=%s. A filter matches a whole value or tag.", column[:80], absent[:80])
+    return np.bincount(rows["item"], minlength=len(served.all_items)) > 0
 
 
 class Filters:
@@ -70,11 +89,7 @@ class Filters:
         masks = [] if items is None else [self._mask(items, "allow-list")]
         masks += [] if exclude_items is None else [~self._mask(exclude_items, "block-list")]
         if masks and not np.all(masks, 0).any():
-            raise UserError("The allow-list and block-list leave no item of this run. Check their ids.")
+            log.warning("Warning: the allow-list and block-list leave no item of this run.")
         for column, values in (where or {}).items():
             masks.append(self._having(column, frozenset(as_text(listed(values)).to_pylist())))
-            if not masks[-1].any():
-                raise UserError(
-                    f"No item has {column}={str(values)[:80]}. Give a whole value or tag, as in the features."
-                )
         return np.flatnonzero(np.all(masks, 0)) if masks else self._served.all_items

@@ -1,8 +1,8 @@
 """From raw ids, in any form that training accepts, to their numbers."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.data.ids import WHOLE_NUMBER
-from dgl_dgcnhn.data.values import FLOAT_ID
+from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
 
 Ids = Iterable[Any] | str | int
@@ -18,10 +18,17 @@ Ids = Iterable[Any] | str | int
 _KNOWN_FOR_A_SEARCH = 1000  # a binary search takes about as long as hashing that many ids
 
 
+def _as_python(value: Any) -> Any:
+    """NumPy would write a large float32 with an exponent."""
+    if isinstance(value, np.floating):
+        return float(value)
+    return value.as_py() if isinstance(value, pa.Scalar) else value
+
+
 def listed(ids: Any) -> list[Any]:
     ids = ids.to_pylist() if hasattr(ids, "to_pylist") else ids.tolist() if hasattr(ids, "tolist") else ids
     several = isinstance(ids, Iterable) and not isinstance(ids, str | bytes)
-    return [one.as_py() if isinstance(one, pa.Scalar) else one for one in (ids if several else [ids])]
+    return [_as_python(one) for one in (ids if several else [ids])]
 
 
 def as_text(values: Iterable[Any]) -> pa.Array:
@@ -36,16 +43,17 @@ def _in_stored_order(raw: Any) -> tuple[int, bytes]:
 
 
 class Lookup:
-    """Ids are matched as text. The number of an unknown one is -1."""
+    """Ids are matched as text, in any of their spellings. The number of an unknown one is -1."""
 
-    def __init__(self, ids: pa.Array, in_order: bool, joins_floats: bool) -> None:
-        self._ids, self._in_order, self._joins = ids, in_order, joins_floats or pa.types.is_integer(ids.type)
+    def __init__(self, ids: pa.Array, in_order: bool) -> None:
+        self._ids = ids
+        self._in_order = in_order
 
     def _search(self, text: str) -> int:
         at = bisect_left(self._ids, _in_stored_order(text), key=lambda known: _in_stored_order(known.as_py()))
         return at if at < len(self._ids) and str(self._ids[at].as_py()) == text else -1
 
-    def numbers(self, ids: pa.Array) -> np.ndarray:
+    def _exactly(self, ids: pa.Array) -> np.ndarray:
         if self._in_order and len(ids) <= 1 + len(self._ids) // _KNOWN_FOR_A_SEARCH:
             return np.array([self._search(str(one)) for one in ids.to_pylist()], np.int64)
         # The hash table is built from the few asked for, not from the many known.
@@ -55,19 +63,30 @@ class Lookup:
         numbers[which[which >= 0]] = np.flatnonzero(which >= 0)
         return numbers[asked.indices.to_numpy()]
 
+    @cached_property
+    def _stored_otherwise(self) -> dict[str, int]:
+        """The numbers by canonical id, where a run of an earlier release has kept an id's padding or its .0."""
+        if pa.types.is_integer(self._ids.type):
+            return {}
+        canonical = canonical_ids(self._ids)
+        numbers = np.flatnonzero(pc.not_equal(canonical, self._ids).to_numpy(False))
+        return dict(zip(canonical.take(numbers).to_pylist(), numbers.tolist(), strict=True))
+
+    def numbers(self, ids: pa.Array) -> np.ndarray:
+        numbers = self._exactly(ids)
+        if len(missed := np.flatnonzero(numbers < 0)):
+            canonical = canonical_ids(ids.take(missed).cast(pa.large_string()))
+            found = self._exactly(canonical)
+            if self._stored_otherwise:
+                found = np.maximum(found, [self._stored_otherwise.get(one, -1) for one in canonical.to_pylist()])
+            numbers[missed] = found
+        return numbers
+
     def find(self, ids: Ids) -> tuple[pa.Array, np.ndarray]:
-        """Their text and their numbers. 17850.0 is 17850 wherever training would have read it so."""
-        values = listed(ids)
-        numbers = self.numbers(text := as_text(values))
-        whole: dict[int, Any] = {}
-        for at in np.flatnonzero(numbers < 0).tolist():
-            if isinstance(value := values[at], float | np.floating):
-                whole |= {at: int(value)} if abs(float(value)) < 2**53 and value % 1 == 0 else {}
-            elif self._joins and (match := re.match(FLOAT_ID, str(value))):
-                whole[at] = match[1]
-        if whole:
-            numbers = self.numbers(text := as_text(whole.get(at, value) for at, value in enumerate(values)))
-        return text, numbers
+        """Their text and their numbers. A known id's text is as stored, and another's is canonical."""
+        numbers = self.numbers(text := as_text(listed(ids)))
+        stored = self._ids.take(numbers.clip(min=0)).cast(pa.string())
+        return stored if numbers.min(initial=0) >= 0 else pc.if_else(numbers >= 0, stored, canonical_ids(text)), numbers
 
     def as_stored(self, text: pa.Array, numbers: np.ndarray) -> pa.Array:
         """In the type that the training data had, if they all fit it."""

@@ -43,8 +43,7 @@ class Served:
         """`items` has the run's own ids, and then those of the `added` items."""
         self.run, self.device, self._added = run, device, added
         self.ids = {"user": run.ids("user"), "item": run.ids("item") if items is None else items}
-        joins = run.config.data.join_float_ids
-        self.lookup = {t: Lookup(ids, t == "user" or not added, joins) for t, ids in self.ids.items()}
+        self.lookup = {t: Lookup(ids, t == "user" or not added) for t, ids in self.ids.items()}
         self.all_items = np.arange(len(self.ids["item"]))
         self.stored_items = self.all_items[: len(run.ids("item"))]
 

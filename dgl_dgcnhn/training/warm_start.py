@@ -10,6 +10,7 @@ import torch
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import Config
+from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.ranking.owned import LEAKED
@@ -37,7 +38,8 @@ class WarmStart:
         self._earlier, self._old_number = earlier, {}
         for ntype in NODE_TYPES:
             ids, known = (source.ids(ntype).cast(pa.large_string()) for source in (run, earlier))
-            self._old_number[ntype] = old = pc.index_in(ids, known).fill_null(-1).to_numpy()
+            respelled = pc.index_in(canonical_ids(ids), canonical_ids(known))  # earlier releases kept ids as typed
+            self._old_number[ntype] = old = pc.coalesce(pc.index_in(ids, known), respelled).fill_null(-1).to_numpy()
             log.info(f"{np.sum(old >= 0):,} of {len(ids):,} {ntype}s start from {earlier.path}.")
             if np.sum(old >= 0) < _FEW_MATCHES * min(len(ids), len(known)):
                 here, there = ids.filter(old < 0)[0].as_py(), known.filter(pc.invert(pc.is_in(known, ids)))[0].as_py()

@@ -17,7 +17,7 @@ from support import QUICK, TESTS, execute, flags, pairs_of
 import dgl_dgcnhn
 from dgl_dgcnhn import UserError
 from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.data import ids, sources
+from dgl_dgcnhn.data import ids, sources, values
 from dgl_dgcnhn.data.dataset import read_dataset
 
 MISREAD = TESTS / "misread"
@@ -132,12 +132,55 @@ def test_quote_marks(cli, tmp_path):
     assert pairs_of(read(write(tmp_path, {"a.csv": 'user,item\n"C:\\",b\n'}))) == {("C:\\", "b")}
 
 
-def test_ids_that_look_like_a_mistake(cli, tmp_path):
-    assert "'17850.0' and '17850' count as two users" in (err := cli("inspect", MISREAD / "float-ids").err)
-    assert "data.join_float_ids" in err
-    assert pairs_of(read(MISREAD / "float-ids", join_float_ids=True)) == {("17850", "A"), ("17850", "B")}
-    err = cli("inspect", write(tmp_path, {"a.csv": "user,item\n\\N,9.78044E+12\na,b\n"})).err
-    assert "If it marks a missing id" in err and "were rounded" in err
+def test_ids_that_are_a_mistake_or_look_like_one(cli, tmp_path):
+    assert pairs_of(read(MISREAD / "float-ids")) == {("17850", "A"), ("17850", "B")}
+    for rounded in ("9.78044E+12", "9,78044E+12", "1e+15"):
+        cli("inspect", write(tmp_path, {"a.csv": f'user,item\na,b\nc,"{rounded}"\n'}), fails=[rounded, "as text"])
+    rows = "user,item\n" + "".join(f"{n % 100},{n % 97}\n" for n in range(900))
+    assert "of the rows" not in cli("inspect", write(tmp_path, {"a.csv": rows})).err
+    rows += "".join(f"-1,{n % 97}\n" for n in range(100))
+    assert "the user '-1' has 10% of the rows" in cli("inspect", write(tmp_path, {"a.csv": rows})).err
+
+
+def test_one_id_is_one_id_in_every_file_request_and_filter(cli, tmp_path):
+    log = write(tmp_path, {"log.csv": "user,item\n1.0,i1  \n2.0,i2\n2.0,i3  \n2.0,4.0\n", "block": "i3\n 4\n"})
+    items = write(tmp_path, {"items.csv": "item,tags\n i1,a\ni2 ,a\ni3,b\n4.0,b\nNULL,b\n"})
+    recommender = dgl_dgcnhn.train(log, tmp_path / "run", settings=WHOLE | {"data.item_features": items})
+    assert (recommender.users.to_pylist(), recommender.items.to_pylist()) == (["1", "2"], ["4", "i1", "i2", "i3"])
+    assert recommender.recommend(1) == recommender.recommend(" 1.0") == recommender.recommend(np.float32(1))
+    result = cli("recommend", tmp_path / "run", "--user", 1, "--exclude-items", tmp_path / "block")
+    assert [row.split(",")[2] for row in result.out.splitlines()] == ["item", "i2"] and not result.err
+
+
+def test_a_run_that_stored_its_ids_as_typed_keeps_them_and_knows_their_other_spellings(cli, tmp_path, monkeypatch):
+    log = write(tmp_path, {"log.csv": "user,item\n1.0,a \n2.0,b \n2.0,c \n", "later.csv": "user,item\n1.0,b \n"})
+    with monkeypatch.context() as patch:
+        patch.setattr(values, "canonical_ids", lambda text: text)
+        dgl_dgcnhn.train(log, tmp_path / "old", settings=WHOLE)
+    lists = dgl_dgcnhn.load(tmp_path / "old").recommend([1, "1.0"], exclude={"1": "c"})
+    assert (
+        lists.select(["user", "item", "source"]).to_pylist() == [{"user": "1.0", "item": "b ", "source": "model"}] * 2
+    )
+    (scored,) = dgl_dgcnhn.evaluate(tmp_path / "old", tmp_path / "later.csv")["runs"]
+    assert (scored["recall@20"], scored["unknown_users"], scored["unknown_items"]) == (1, 0, 0)
+    warm = cli("train", log, "--out", tmp_path / "new", "--init-from", tmp_path / "old", *flags(WHOLE)).err
+    assert "2 of 2 users" in warm and "3 of 3 items" in warm
+    cli("publish", tmp_path / "new", "--to", tmp_path / "old")
+
+
+@pytest.mark.parametrize(
+    ("mark", "name"),
+    [
+        ("_delta_log/0.json", "Delta Lake"),
+        ("metadata/v1.metadata.json", "Iceberg"),
+        (".hoodie/hoodie.properties", "Hudi"),
+    ],
+)
+def test_a_table_that_keeps_its_deleted_rows_is_refused_from_above_and_within(cli, events, tmp_path, mark, name):
+    write(tmp_path / "lake/train", {mark: "{}", "data/part-0.csv": "user,item\ndeleted,a\n"})
+    for folder in ("lake", "lake/train", "lake/train/data"):
+        cli("inspect", tmp_path / folder, fails=[name, "current version"])
+    cli("inspect", events, "--set", f"data.item_features={tmp_path / 'lake/train'}", fails=name)
 
 
 @pytest.mark.parametrize(("name", "latest"), [("sec-and-ms.csv", "new"), ("utc.csv", "2"), ("one-bad-time.csv", "y")])

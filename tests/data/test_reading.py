@@ -132,10 +132,13 @@ def test_ragged_and_empty_rows_are_counted(read):
     assert dataset.dropped == {"wrong number of fields": 1, "empty row": 1, "missing user": 1}
 
 
-def test_ids_keep_their_spaces_case_and_signs(read, caplog):
-    ids = {" a", "a", "A", "a ", "1.0", "1", "+1", "1e3", "null", "NaN", "x,y"}
-    assert pairs_of(read("user,item\n" + "".join(f'"{user}",i\n' for user in ids))) == {(user, "i") for user in ids}
-    assert "2 user ids start or end with a space" in caplog.text
+def test_ids_keep_their_case_signs_and_zeros_but_no_padding_and_no_floats_ending(read):
+    kept = {"a", "A", "a b", "1", "01", "+1", "-1", "1.5", "v1.0", "1e3", "NA", "Nan", "x,y"}
+    respelled = [" a", "a\xa0 ", "1.0", "1.00 ", "-1.0"]
+    missing = ["NULL", "null", "\\N", "nan", "NaN", "N/A", "(null)", " (not set)"]
+    dataset = read("user,item\n" + "".join(f'"{user}",i\n' for user in (*kept, *respelled, *missing)))
+    assert pairs_of(dataset) == {(user, "i") for user in kept}
+    assert dataset.dropped == {"repeated pair": len(respelled), "missing user": len(missing)}
 
 
 def test_a_rating_threshold_then_a_k_core(read):

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import random
+import re
 from collections import Counter
 
 import pandas as pd
@@ -50,6 +51,11 @@ def rows_of(seed, banned):
     ids = [text for _ in range(12) if (text := "".join(rng.choices([*pieces, "x"], k=rng.randint(1, 4)))).strip()]
     ids += [""] * (" " not in banned)
     return [("x", "y"), *((rng.choice(ids), rng.choice(ids)) for _ in range(rng.randint(1, 40)))]
+
+
+def as_read(text):
+    text = re.sub(r"^(-?\d+)\.0+$", r"\1", text.strip())
+    return "" if text == "null" else text
 
 
 def frame(rows):
@@ -137,6 +143,7 @@ def test_round_trip(form, tmp_path):
         except UserError as error:
             assert answer and f"data.{next(iter(answer))}" in str(error) and "\n" not in str(error), (seed, error)
             dataset, refused = read_dataset(data, DataConfig(**answer)), refused + 1
+        rows = [tuple(map(as_read, row)) for row in rows]
         reasons = Counter(
             "empty row" if not (u or i) else "missing user" if not u else "missing item"
             for u, i in rows

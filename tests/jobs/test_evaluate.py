@@ -62,3 +62,21 @@ def test_logs_that_cant_be_scored(cli, run, tmp_path):
     log.write_text("user,item\n17,i1\n")
     cli("evaluate", run, "--on", log, fails=["shares no user", "'17'", "'u0'"])
     cli("evaluate", tmp_path, "--on", log, fails="holds no run")
+
+
+def test_a_later_log_may_have_another_layout_but_never_loses_a_setting(cli, shop_run, tmp_path):
+    (log := tmp_path / "log.csv").write_text("who;item;stars\na;x;5\nb;x;5\nb;y;5\nb;z;5\n")
+    settings = {"data.user_column": "who", "data.delimiter": ";", "data.min_rating": 4, "data.test": 0}
+    dgl_dgcnhn.train(log, run := tmp_path / "run", settings=QUICK | settings | {"data.validation": 0})
+    log.write_text("user,item,stars\na,y,5\na,z,1\n")
+    assert dgl_dgcnhn.evaluate(run, log)["pairs"] == 1
+    assert dgl_dgcnhn.load(run).recommend("a", fresh=log)["item"].to_pylist() == ["z"]
+    for path, text, words in (
+        (run, "who;item;stars\na;y;great\na;z;1\n", "great"),
+        (run, "user,item,stars\na,y,great\na,z,1\n", "great"),
+        (run, "who;item\na;z\n", "data.min_rating"),
+        (shop_run, "user,item\nu1,i1\n", "'amount'"),
+    ):
+        log.write_text(text)
+        cli("evaluate", path, "--on", log, fails=words)
+        cli("recommend", path, "--user", "a", "--fresh", log, fails=words)

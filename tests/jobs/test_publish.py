@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from support import TESTS
+from support import QUICK, TESTS
 
 import dgl_dgcnhn
 from dgl_dgcnhn.store import files, published
@@ -32,7 +32,7 @@ def test_a_run_of_version_1_can_be_published_and_gone_back_to(run, fitted, cli, 
     first = TESTS / "stored/v1/run"
     for source, folder in ((run, first), (first, fitted)):
         live = shutil.copytree(folder, tmp_path / folder.name)
-        dgl_dgcnhn.publish(source, live)
+        dgl_dgcnhn.publish(source, live, force=True)
         assert whole(live) == whole(source)
         cli("report", live, "--out", tmp_path / "page.html", "--force")
         assert "The search" not in (tmp_path / "page.html").read_text()
@@ -63,3 +63,14 @@ def test_what_is_not_published(cli, run, shop_run, tmp_path):
     with locked_folder(live):
         cli("publish", shop_run, "--to", live, fails="being written")
     assert whole(live) == whole(run)
+
+
+def test_a_model_that_has_lost_most_users_or_items_needs_force(cli, events, run, tmp_path):
+    live, rows = shutil.copytree(run, tmp_path / "live"), events.read_text().splitlines(keepends=True)
+    for name, kept in (("users", rows[1:200]), ("items", [row.replace(",i", ",j") for row in rows[1:]])):
+        (tmp_path / "log.csv").write_text("".join([rows[0], *kept]))
+        dgl_dgcnhn.train(tmp_path / "log.csv", tmp_path / name, settings=QUICK | {"train.epochs": 1})
+        cli("publish", tmp_path / name, "--to", live, fails=[f"{name} that", "--force"])
+        assert whole(live) == whole(run)
+    cli("publish", tmp_path / "users", "--to", live, "--force")
+    assert whole(live) == whole(tmp_path / "users")

@@ -19,7 +19,7 @@ from support import LOOPBACK, QUICK
 import dgl_dgcnhn
 from dgl_dgcnhn.jobs import serve
 
-pytest.importorskip("fastapi")
+app = pytest.importorskip("dgl_dgcnhn.serving.http.app")
 TOKEN = {"Authorization": "Bearer s3cret"}
 
 
@@ -113,6 +113,9 @@ def test_several_users_similar_items_and_pairs(server, shop_run):
         ("/recommend?user=u1&kk=1", None, 422, "query.kk"),
         ("/recommend?user=u1&where=colour%3Dred", None, 400, "'tags'"),
         ("/recommend?user=" + "u" * 20_000, None, 414, "POST"),
+        ("/similar?item=i1&item=i2", None, 422, "query.item: it takes one value"),
+        ("/recommend?user=u1&user=u2", None, 422, "query.user: it takes one value"),
+        ("/recommend?user=u1&where=tags!%3Dred", None, 400, "compares or negates"),
         ("/similar?item=nothing", None, 400, "'nothing'"),
         ("/recommend", "{", 422, "JSON"),
         ("/recommend", '{"users": [NaN]}', 422, "body.users"),
@@ -131,14 +134,33 @@ def test_a_bad_request_is_told_the_cause(server, path, body, status, words):
     assert found == status and words in answer["error"]
 
 
+def test_no_eligible_item_is_an_empty_list(server):
+    for path in ("/recommend?user=u1&where=tags%3Dpink", "/similar?item=i1&where=tags%3Dpink"):
+        assert server(path)[1]["items"] == []
+    assert server("/recommend", {"users": ["u1", "new"], "items": [], "explain": True})[1]["lists"] == [
+        {"user": user, "items": []} for user in ("u1", "new")
+    ]
+
+
+def test_integers_that_javascript_would_round_are_sent_as_text(server):
+    scores = server("/score", {"users": ["u1 "], "items": ["i1"]})[1]["scores"]
+    lists = server("/recommend", {"users": [2**53 - 1, 2**53 + 1, -(2**60), " u1"], "k": 1})[1]["lists"]
+    assert [each["user"] for each in lists] == [2**53 - 1, str(2**53 + 1), str(-(2**60)), " u1"]
+    assert [len(each["items"]) for each in lists] == [1] * 4 and scores[0]["source"] == "model"
+    nested = {"items": [{"item": 2**63 - 1, "score": 0.1234567890123456789, "because": [{"item": 2**53}]}]}
+    assert json.loads(app._Answer(nested).body) == {
+        "items": [{"item": str(2**63 - 1), "score": 0.1234567890123456789, "because": [{"item": str(2**53)}]}]
+    }
+
+
 def test_a_body_that_states_too_much_is_refused_before_it_is_sent(server):
     assert server("/score", b"", TOKEN | {"Content-Length": str(2**30)})[0] == 413
 
 
-def test_only_health_and_the_openapi_page_need_no_token(server):
+def test_only_health_and_the_openapi_document_need_no_token(server):
     for path in ("/recommend?user=u1", "/metrics"):
         assert server(path, headers={})[0] == server(path, headers={"Authorization": "Bearer s3cre\xe9"})[0] == 401
-    assert server("/health", headers={})[1]["items"] == 120 and server("/docs", headers={})[0] == 200
+    assert server("/health", headers={})[1]["items"] == 120 and server("/docs")[0] == server("/redoc")[0] == 404
     assert set(server("/openapi.json", headers={})[1]["paths"]) == {
         "/recommend",
         "/similar",

@@ -10,6 +10,7 @@ import torch
 from support import DEVICES, INPUTS, QUICK, flags, stored_rows
 
 import dgl_dgcnhn
+from dgl_dgcnhn.cli.lists import write_lists
 from dgl_dgcnhn.serving import recommender as recommender_module
 from dgl_dgcnhn.store.published import FinishedRun
 
@@ -88,16 +89,18 @@ def test_allow_and_block_lists_act_before_the_top_k(cli, run, tmp_path):
         ("3", everything[53]),
     ]
     assert "1 of 11 ids in the allow-list" in result.err
-    cli(
-        "recommend",
-        run,
-        "--all-users",
-        "--items",
-        tmp_path / "block",
-        "--exclude-items",
-        tmp_path / "block",
-        fails="no item",
-    )
+    nothing = cli("recommend", run, "--all-users", "--items", tmp_path / "block", "--exclude-items", tmp_path / "block")
+    assert nothing.out == "user,rank,item,score\n" and "leave no item" in nothing.err
+
+
+@pytest.mark.parametrize("more", [(), ("--explain",)])
+def test_a_history_has_the_column_source_if_it_is_asked_for(cli, run, shop_run, more):
+    for path in (run, shop_run):
+        with_it, without = (
+            cli("recommend", path, "--history", "i1", flag, *more).out for flag in ("--source", "--no-source")
+        )
+        assert with_it.startswith("rank,item,score,source") and parse(with_it)[0]["source"] == "model"
+        assert "source" not in parse(without)[0]
 
 
 def test_an_unknown_user_gets_popular_items_marked_as_such(cli, run, data):
@@ -139,19 +142,19 @@ def test_ids_come_back_as_typed(cli, tmp_path):
     assert FinishedRun(tmp_path / "run").metrics()["test"] == {}
 
 
-def test_integer_ids_stay_integers_and_formulas_can_stay_text(cli, tmp_path):
-    table = pa.table({"user": [2**62 + 1, 5], "item": ['=1+"1"', "a,b"]})
-    recommender = dgl_dgcnhn.train(table, tmp_path, settings=QUICK)
-    assert lists_of(recommender.recommend([2**62 + 1, 5]).to_pylist()) == {2**62 + 1: ["a,b"], 5: ['=1+"1"']}
-    plain = cli("recommend", tmp_path, "--user", 5)
-    assert parse(plain.out)[0]["item"] == '=1+"1"' and "--spreadsheet" in plain.err
-    assert parse(cli("recommend", tmp_path, "--user", 5, "--spreadsheet").out)[0]["item"] == '\'=1+"1"'
+def test_integer_ids_stay_integers_and_formulas_stay_text(cli, tmp_path):
+    table = pa.table({"user": [2**62 + 1] * 5 + [-5], "item": ['=1+"1"', "+1", "@a", "-1+1", "-2.5", "a,b"]})
+    recommender = dgl_dgcnhn.train(table, tmp_path, settings=QUICK | {"data.test": 0, "data.validation": 0})
+    assert lists_of(recommender.recommend([2**62 + 1]).to_pylist()) == {2**62 + 1: ["a,b"]}
+    default, exact = (cli("recommend", tmp_path, "--user=-5", *flag) for flag in ((), ("--no-spreadsheet",)))
+    assert set(lists_of(parse(default.out))["-5"]) == {'\'=1+"1"', "'+1", "'@a", "'-1+1", "-2.5"}
+    assert set(lists_of(parse(exact.out))["-5"]) == set(table["item"][:5].to_pylist())
+    assert "--no-spreadsheet" in default.err and not exact.err
 
 
-@pytest.mark.parametrize("item", ["a\r=1+1", "a\n=1+1", "\r=1+1", "\n=1+1"])
-def test_a_line_break_in_an_id_starts_no_row(cli, tmp_path, item):
-    dgl_dgcnhn.train(pa.table({"user": ["a", "b"], "item": ["x", item]}), tmp_path, settings=QUICK)
-    cli("recommend", tmp_path, "--user", "a", "--spreadsheet", "--out", tmp_path / "lists.csv")
+@pytest.mark.parametrize("item", ["a\r=1+1", "a\n=1+1", "\r=1+1", "\n=1+1", " =1+1"])
+def test_a_line_break_in_an_id_starts_no_row(tmp_path, item):
+    write_lists([pa.table({"item": [item]})], tmp_path / "lists.csv", True)
     with open(tmp_path / "lists.csv", newline="", encoding="utf-8-sig") as file:
         assert [row["item"] for row in csv.DictReader(file)] == ["'" * (item[0] != "a") + item]
 

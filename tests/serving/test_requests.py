@@ -168,7 +168,21 @@ def test_a_filter_by_features_is_the_allow_list_of_the_items_that_have_them(cli,
     assert recommender.recommend("u1", where={"tags": "one-off"})["item"].to_pylist() == ["cap"]
     assert len(recommender.recommend(where={"tags": "red"}, items=["i1"])) == 0
     cli("recommend", shop_run, "--user", "u1", "--where", "colour=red", fails="'tags'")
-    cli("recommend", shop_run, "--user", "u1", "--where", "tags=pink", fails="No item has")
+    nothing = cli("recommend", shop_run, "--user", "u1", "--where", "tags=pink")
+    assert len(nothing.out.splitlines()) == 1 and "no item has tags=pink" in nothing.err
+    for condition in (
+        "tags!=red",
+        "tags != red",
+        "tags<=red",
+        "tags>=red",
+        "tags<red",
+        "tags==red",
+        "tags=!red",
+        "!tags=red",
+    ):
+        cli("recommend", shop_run, "--user", "u1", "--where", condition, fails="compares or negates")
+    with pytest.raises(dgl_dgcnhn.UserError, match="compares or negates"):
+        recommender.recommend("u1", where={"tags!": "red"})
     cli("similar", shop_run, "--item", "i1", "--where", "red", fails="COLUMN=VALUE")
     cli("recommend", run, "--user", "u1", "--where", "tags=red", fails="data.item_features")
 

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dgl_dgcnhn.serving.http.requests import MOST_BODY_BYTES
 
-OPEN_PATHS = ("/health", "/docs", "/openapi.json")  # they tell nothing of any user or item
+OPEN_PATHS = ("/health", "/openapi.json")  # they tell nothing of any user or item
 MOST_QUERY_BYTES = 2**14
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _TOO_LARGE = f"The body is past the limit of {MOST_BODY_BYTES:,} bytes. Split the request."

@@ -1,4 +1,4 @@
-"""What a request may ask, and its limits. The descriptions appear on the OpenAPI page."""
+"""What a request may ask, and its limits. The descriptions appear in /openapi.json."""
 
 from functools import cache
 from typing import Annotated, Any, Self
@@ -50,8 +50,10 @@ class _Query(_Request):
         for name, value in query:
             if name in cls._repeatable():
                 values.setdefault(name, []).append(value)
-            else:
-                values[name] = value
+            elif values.setdefault(name, value) != value:
+                raise RequestValidationError(
+                    [{"loc": ("query", name), "msg": "it takes one value. Ask for each in turn"}]
+                )
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -59,7 +61,7 @@ class _Query(_Request):
 
     @classmethod
     def described(cls) -> dict[str, Any]:
-        """For the OpenAPI page."""
+        """For /openapi.json."""
         schema = cls.model_json_schema()
         return {
             "parameters": [
