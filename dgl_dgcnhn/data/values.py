@@ -70,7 +70,7 @@ def _any_holds(text: pa.ChunkedArray, sign: str) -> bool:
 
 def canonical_ids(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """Returns each id's one spelling: without padding, and a whole number without the .0 of a float."""
-    text = pc.utf8_trim_whitespace(text)
+    text = pc.utf8_trim_whitespace(pc.ascii_trim(text, "\0 "))  # fixed-width exports fill up with either
     return pc.replace_substring_regex(text, _FLOAT_ID, r"\1") if _any_holds(text, ".0") else text
 
 

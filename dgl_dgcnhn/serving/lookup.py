@@ -72,21 +72,27 @@ class Lookup:
         numbers = np.flatnonzero(pc.not_equal(canonical, self._ids).to_numpy(False))
         return dict(zip(canonical.take(numbers).to_pylist(), numbers.tolist(), strict=True))
 
-    def numbers(self, ids: pa.Array) -> np.ndarray:
-        numbers = self._exactly(ids)
-        if len(missed := np.flatnonzero(numbers < 0)):
-            canonical = canonical_ids(ids.take(missed).cast(pa.large_string()))
-            found = self._exactly(canonical)
-            if self._stored_otherwise:
-                found = np.maximum(found, [self._stored_otherwise.get(one, -1) for one in canonical.to_pylist()])
-            numbers[missed] = found
+    def _in_other_spellings(self, ids: pa.Array, numbers: np.ndarray) -> np.ndarray:
+        """Returns `numbers`, with those filled in that weren't found as they were spelled."""
+        missed = np.flatnonzero(numbers < 0)
+        canonical = canonical_ids(ids.take(missed).cast(pa.large_string()))
+        found = self._exactly(canonical)
+        if self._stored_otherwise and len(missed):
+            found = np.maximum(found, [self._stored_otherwise.get(one, -1) for one in canonical.to_pylist()])
+        numbers[missed] = found
         return numbers
+
+    def numbers(self, ids: pa.Array) -> np.ndarray:
+        return self._in_other_spellings(ids, self._exactly(ids))
 
     def find(self, ids: Ids) -> tuple[pa.Array, np.ndarray]:
         """Their text and their numbers. A known id's text is as stored, and another's is canonical."""
-        numbers = self.numbers(text := as_text(listed(ids)))
+        numbers = self._exactly(text := as_text(listed(ids)))
+        if numbers.min(initial=0) >= 0:
+            return text, numbers
+        numbers = self._in_other_spellings(text, numbers)
         stored = self._ids.take(numbers.clip(min=0)).cast(pa.string())
-        return stored if numbers.min(initial=0) >= 0 else pc.if_else(numbers >= 0, stored, canonical_ids(text)), numbers
+        return pc.if_else(numbers >= 0, stored, canonical_ids(text)), numbers
 
     def as_stored(self, text: pa.Array, numbers: np.ndarray) -> pa.Array:
         """In the type that the training data had, if they all fit it."""

@@ -134,7 +134,7 @@ def test_ragged_and_empty_rows_are_counted(read):
 
 def test_ids_keep_their_case_signs_and_zeros_but_no_padding_and_no_floats_ending(read):
     kept = {"a", "A", "a b", "1", "01", "+1", "-1", "1.5", "v1.0", "1e3", "NA", "Nan", "x,y"}
-    respelled = [" a", "a\xa0 ", "1.0", "1.00 ", "-1.0"]
+    respelled = [" a", "a\xa0 ", "a\0\0", "1.0", "1.00 ", "-1.0"]
     missing = ["NULL", "null", "\\N", "nan", "NaN", "N/A", "(null)", " (not set)"]
     dataset = read("user,item\n" + "".join(f'"{user}",i\n' for user in (*kept, *respelled, *missing)))
     assert pairs_of(dataset) == {(user, "i") for user in kept}
