@@ -132,7 +132,7 @@ def stages(share: Share, device: torch.device) -> dict[str, float]:
     config, summary, splits = share.config, share.summary, share.summary["splits"]
     on_cpu = device.type == "cpu"
     row = 4 * share.width
-    own_pairs = share.of_users * splits["train"]
+    ranked_pairs = share.of_users * splits["train"] / share.layout.columns  # of the users whose lists this rank makes
 
     marks = 4 * _marks(share) * share.of_users * (splits["train"] + splits["valid"] + splits["test"])
     always = _graph(share) + on_cpu * (marks + share.feature_bytes)
@@ -144,13 +144,15 @@ def stages(share: Share, device: torch.device) -> dict[str, float]:
     neighbours = on_cpu * _neighbours(share)
     # The weights exist twice while they are transposed, beside all the pairs by user and by item.
     solving = row * share.owned + 2 * neighbours + 16 * splits["train"] * (neighbours > 0)
-    histories = (16 + 12 * _marks(share) * on_cpu) * own_pairs  # at the peak of adding the validation pairs
+    histories = (16 + 12 * _marks(share) * on_cpu) * ranked_pairs  # at the peak of adding the validation pairs
     step = _step(share, device)
 
     found = {"steps": training + step + neighbours * (splits["valid"] > 0)}
     if splits["valid"]:
         users = min(summary["users"], splits["valid"], config.eval.validation_users or math.inf)
-        validation = max(solving, neighbours + 16 * own_pairs + _ranking(share, device, users, config.eval.monitor_k))
+        validation = max(
+            solving, neighbours + 16 * ranked_pairs + _ranking(share, device, users, config.eval.monitor_k)
+        )
         # A CUDA graph keeps the step's memory to itself.
         found["validation"] = training + validation + step * replays_steps(config, share.layout.ranks, device)
     test = _ranking(share, device, min(summary["users"], splits["test"]), max(config.eval.all_k))

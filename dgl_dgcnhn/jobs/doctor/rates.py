@@ -74,7 +74,7 @@ def step_against_stock(bench: Bench) -> Finding:
         torch.set_num_threads(threads)
     columns = step_columns(Share(config, part.sizes(), dataset.summary(), ALONE), bench.device)
     return Finding(
-        f"{1e3 * fused:.3g} ms, {stock / fused:.1f} times as fast, on {dataset.train.nnz:,} pairs; {agreement.text}",
+        f"{1e3 * fused:,.1f} ms, {stock / fused:.1f} times as fast, on {dataset.train.nnz:,} pairs; {agreement.text}",
         {"fused_seconds": fused, "stock_seconds": stock, "rates": {"columns_per_second": columns / of_a_rank}},
     )
 
