@@ -3,6 +3,8 @@
 import os
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import psutil
@@ -26,16 +28,29 @@ class Driver:
     awaits_reboot: bool = False  # the library has been updated, and the loaded kernel module has not
 
 
+@contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
 def find_driver() -> Driver:
     """Returns the machine's driver, with no version if there is none."""
     try:
-        pynvml.nvmlInit()
-        try:
+        with _nvml():
             return Driver(pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlDeviceGetCount())
-        finally:
-            pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         return Driver(awaits_reboot=error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+
+
+def gpus_can_be_shared() -> bool:
+    """Clusters often set their GPUs to take one process each."""
+    with suppress(pynvml.NVMLError), _nvml():
+        return pynvml.nvmlDeviceGetComputeMode(pynvml.nvmlDeviceGetHandleByIndex(0)) == pynvml.NVML_COMPUTEMODE_DEFAULT
+    return True
 
 
 def _gpus_are_hidden() -> bool:

@@ -61,7 +61,7 @@ def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None
 
 def without_runtime(settings: Settings) -> Settings:
     """Those that decide the result."""
-    return {key: value for key, value in current(settings).items() if not key.startswith("runtime.")}
+    return {key: value for key, value in settings.items() if not key.startswith("runtime.")}
 
 
 def _first_difference(config: Config, stored: Settings) -> tuple[str, Any, Any] | None:

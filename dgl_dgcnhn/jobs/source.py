@@ -44,12 +44,12 @@ def _from_parts(folder: Path, config: Config, world: World, admit: Admit, layout
     with world.together():
         manifest = read_manifest(folder)
         layout = layout or layout_on(folder, len(manifest.parts), config.runtime, world.size)
-        of_features = feature_bytes(features_of(folder, manifest))
+        features = features_of(folder, manifest)
     index = layout.part_of(world.rank)
-    admit(Share(config, manifest.parts[index], manifest.summary, layout, of_features), world)
+    admit(Share(config, manifest.parts[index], manifest.summary, layout, feature_bytes(features)), world)
     with world.together():
         ids = {t: read_ids(folder, t) for t in NODE_TYPES} if world.leads else {}
-        part = read_part(folder, index, manifest)
+        part = read_part(folder, index, manifest, features)
     return Source(part, manifest.fingerprint, manifest.summary, ids, layout)
 
 

@@ -75,9 +75,11 @@ class Lookup:
     def _in_other_spellings(self, ids: pa.Array, numbers: np.ndarray) -> np.ndarray:
         """Returns `numbers`, with those filled in that weren't found as they were spelled."""
         missed = np.flatnonzero(numbers < 0)
+        if not len(missed):
+            return numbers
         canonical = canonical_ids(ids.take(missed).cast(pa.large_string()))
         found = self._exactly(canonical)
-        if self._stored_otherwise and len(missed):
+        if self._stored_otherwise:
             found = np.maximum(found, [self._stored_otherwise.get(one, -1) for one in canonical.to_pylist()])
         numbers[missed] = found
         return numbers

@@ -167,7 +167,9 @@ def write_part(folder: Path, index: int, part: Part) -> None:
     write_arrays(_part_file(folder, index), arrays)
 
 
-def read_part(folder: Path, index: int, manifest: Manifest) -> Part:
+def read_part(folder: Path, index: int, manifest: Manifest, features: Features | None = None) -> Part:
+    """A caller that has already read the folder's `features` passes them on."""
+
     def load(kind: Any, file: ArrayFile, prefix: str) -> Any:
         return kind(*(file[prefix + each.name].copy() for each in fields(kind)))
 
@@ -184,7 +186,7 @@ def read_part(folder: Path, index: int, manifest: Manifest) -> Part:
         {split: held_out(split) for split in ("valid", "test")},
         load(Lookup, ArrayFile(folder / _LOOKUP_FILE), ""),
         marks("train"),
-        features_of(folder, manifest),
+        features or features_of(folder, manifest),
     )
     found = [part.sizes(), part.checksum(), part.lookup.checksum()]
     if found != [manifest.parts[index], manifest.checksums[index], manifest.checksums[-1]]:

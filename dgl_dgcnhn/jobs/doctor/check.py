@@ -10,6 +10,8 @@ import torch
 from dgl_dgcnhn.config import Config, Settings, make_config
 from dgl_dgcnhn.distributed.world import World
 
+KERNEL_TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2}  # against float64, by runtime.precision
+
 
 class Mismatch(Exception):
     """A check ran to its end, and its result is wrong."""

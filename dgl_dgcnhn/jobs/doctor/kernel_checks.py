@@ -10,7 +10,15 @@ from dgl_dgcnhn.graph.partition import Partitioner
 from dgl_dgcnhn.graph.relation import Adjacency
 from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.jobs.doctor import dense
-from dgl_dgcnhn.jobs.doctor.check import Bench, Finding, Mismatch, NotApplicable, relative_error, within
+from dgl_dgcnhn.jobs.doctor.check import (
+    KERNEL_TOLERANCE,
+    Bench,
+    Finding,
+    Mismatch,
+    NotApplicable,
+    relative_error,
+    within,
+)
 from dgl_dgcnhn.kernels.fused import pair_scores
 from dgl_dgcnhn.kernels.interface import batch_kernels
 from dgl_dgcnhn.ranking.topk import kernel_equals_a_sort
@@ -25,7 +33,6 @@ DIM = 64
 LAYERS = 3
 STEPS = 6  # on a GPU, the last three are replayed
 
-_TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2}
 _STEP_TOLERANCE = 1e-3  # Adam divides by the gradient's size, which magnifies the rounding of the smallest ones
 _FLOAT64 = "float64"
 
@@ -78,7 +85,7 @@ def layers(bench: Bench, settings: Settings, in_halves: bool = False) -> Finding
         "output": relative_error(output, expected),
         "gradient": relative_error(_by_id(model, gradient), expected_gradient),
     }
-    return within(_TOLERANCE[config.runtime.precision], errors, _FLOAT64)
+    return within(KERNEL_TOLERANCE[config.runtime.precision], errors, _FLOAT64)
 
 
 def batch_scores(bench: Bench) -> Finding:
@@ -100,7 +107,7 @@ def batch_scores(bench: Bench) -> Finding:
         "scores": relative_error(scores, expected),
         "gradient": relative_error(torch.cat(gradients), torch.cat(expected_gradients)),
     }
-    return within(_TOLERANCE["float32"], errors, _FLOAT64)
+    return within(KERNEL_TOLERANCE["float32"], errors, _FLOAT64)
 
 
 def _splitmix(state: int, *values: int) -> int:

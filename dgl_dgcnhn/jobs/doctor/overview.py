@@ -16,7 +16,7 @@ from dgl_dgcnhn.distributed.devices import choose_device, find_driver, usable_co
 from dgl_dgcnhn.distributed.world import choose_backend
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.jobs.doctor import dense
-from dgl_dgcnhn.jobs.doctor.check import relative_error
+from dgl_dgcnhn.jobs.doctor.check import KERNEL_TOLERANCE, relative_error
 from dgl_dgcnhn.jobs.doctor.full import versions
 from dgl_dgcnhn.kernels.interface import triton_compiler
 from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
@@ -102,7 +102,7 @@ def examine(config: Config) -> Iterator[tuple[str, str]]:
         error = _self_check(config, device)
     except Exception as failure:  # whatever a library raises, this command is there to name it
         raise UserError(f"The self-check met {type(failure).__name__}: {first_line(failure)}. {way_out}.") from None
-    if not error < (1e-5 if runtime.precision == "float32" else 1e-2):
+    if not error < KERNEL_TOLERANCE[runtime.precision]:
         raise UserError(f"The self-check failed, with relative error {error:.1e}. {way_out}.")
     if not on_gpu and runtime.kernel != "stock":
         yield "threads", f"{torch.get_num_threads()}, on Numba's {numba.threading_layer()} layer"

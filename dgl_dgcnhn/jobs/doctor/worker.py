@@ -6,17 +6,15 @@ import logging
 import sys
 import time
 import traceback
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-import pynvml
 import torch
 
 from dgl_dgcnhn.common.progress import logging_to_stderr
 from dgl_dgcnhn.config import make_config
-from dgl_dgcnhn.distributed.devices import find_driver
+from dgl_dgcnhn.distributed.devices import find_driver, gpus_can_be_shared
 from dgl_dgcnhn.distributed.world import World, joined
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.doctor import job_checks, kernel_checks, rates
@@ -30,20 +28,12 @@ _HELD = {"train.attention_gradient": False}
 _BFLOAT16 = {"runtime.precision": "bfloat16"}
 
 
-def _gpus_can_be_shared() -> bool:
-    """Clusters often set their GPUs to take one process each."""
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        return pynvml.nvmlDeviceGetComputeMode(pynvml.nvmlDeviceGetHandleByIndex(0)) == pynvml.NVML_COMPUTEMODE_DEFAULT
-    return True
-
-
 def _devices(bench: Bench) -> Finding:
     on_gpu = bench.device.type == "cuda"
     versions = {"torch's CUDA": torch.version.cuda, "NVIDIA driver": find_driver().version}
     details = {
         "gpus": torch.cuda.device_count() if on_gpu else 0,
-        "shareable": _gpus_can_be_shared(),
+        "shareable": gpus_can_be_shared(),
         "versions": {name: version for name, version in versions.items() if version},
     }
     return Finding("; ".join(f"{name}: {text}" for name, text in processors(bench.device)), details)
