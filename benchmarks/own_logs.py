@@ -35,9 +35,11 @@ from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.store.runs import Scores
 from dgl_dgcnhn.store.search import FitFolder
 
-_PURCHASES = {"data.rating_column": "Quantity", "data.min_rating": 1}  # a return has a quantity below zero
+# As is usual in comparisons, low ratings and returns are only dropped, and no list knows of them.
+_LIKES = {"data.min_rating": 4, "data.negative_feedback": False}
+_PURCHASES = _LIKES | {"data.rating_column": "Quantity", "data.min_rating": 1}
 SPLITS: dict[str, tuple[str, Settings]] = {
-    "movielens-small": ("logs/movielens-small/ratings.csv", {"data.min_rating": 4, "data.split": "random"}),
+    "movielens-small": ("logs/movielens-small/ratings.csv", _LIKES | {"data.split": "random"}),
     "lastfm": ("logs/lastfm/user_artists.dat", {}),
     "retail": ("logs/retail.parquet", _PURCHASES | {"data.split": "random"}),
     "retail-by-time": ("logs/retail.parquet", _PURCHASES | {"data.split": "time"}),

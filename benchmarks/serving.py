@@ -12,7 +12,8 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,13 +43,13 @@ MODELS: dict[str, Settings] = {
 _CLIENTS, _RELOADS, _K = 8, 10, 20
 
 
-def _trained(data: Any, out: Path, settings: Settings) -> Path:
+def trained(data: Any, out: Path, settings: Settings) -> Path:
     if not (out / "metrics.json").exists():
         dgl_dgcnhn.train(data() if callable(data) else data, out, settings=_BRIEF | settings, resume=out.exists())
     return out
 
 
-def _milliseconds(waits: Any) -> str:
+def milliseconds(waits: Any) -> str:
     return "{:.2f} / {:.2f}".format(*1000 * np.quantile(waits, [0.5, 0.99]))
 
 
@@ -76,7 +77,7 @@ def in_process(run: Path, calls: int) -> list[str]:
         ]
         for count, way in ways:
             users = np.random.default_rng(0).integers(len(ids), size=count + 20).tolist()
-            cells.append(_milliseconds([seconds(partial(way, user)) for user in users][20:]))
+            cells.append(milliseconds([seconds(partial(way, user)) for user in users][20:]))
     return cells
 
 
@@ -121,26 +122,33 @@ async def _under_load(
 
     await _load(port, some(100))
     start, waits = time.perf_counter(), await _load(port, some(requests // 5))
-    cells = [f"{len(waits) / (time.perf_counter() - start):,.0f}", _milliseconds(waits)]
+    cells = [f"{len(waits) / (time.perf_counter() - start):,.0f}", milliseconds(waits)]
     resident, delays, waits = [server.memory_info().rss], list[float](), []
     for turn in range(1, reloads + 1):
         version = dgl_dgcnhn.publish(runs[turn % 2], live)
         delay, more = await asyncio.gather(_taken_up(port, version), _load(port, some(requests // reloads)))
         resident, delays, waits = [*resident, server.memory_info().rss], [*delays, delay], waits + more
     sizes = (resident[at] / MIB for at in (0, 1, len(resident) // 2, -1))
-    return [*cells, _milliseconds(waits), f"{max(delays):.1f}", ", ".join(f"{size:,.0f}" for size in sizes)]
+    return [*cells, milliseconds(waits), f"{max(delays):.1f}", ", ".join(f"{size:,.0f}" for size in sizes)]
 
 
-def over_http(runs: list[Path], live: Path, requests: int, reloads: int) -> list[str]:
-    dgl_dgcnhn.publish(runs[0], live)
-    command = [sys.executable, "-m", "dgl_dgcnhn", "serve", str(live), "--port", "0", "--device", "cpu"]
+@contextmanager
+def service(run: Path) -> Iterator[tuple[int, psutil.Process]]:
+    """Yields its port on loopback, and its process."""
+    command = [sys.executable, "-m", "dgl_dgcnhn", "serve", str(run), "--port", "0", "--device", "cpu"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             if not (found := re.search(r":(\d+); see", line := next(server.stderr or iter(()), ""))):
                 raise RuntimeError(f"The server didn't start: {line}")
-            return asyncio.run(_under_load(int(found[1]), psutil.Process(server.pid), runs, live, requests, reloads))
+            yield int(found[1]), psutil.Process(server.pid)
         finally:
             server.terminate()
+
+
+def over_http(runs: list[Path], live: Path, requests: int, reloads: int) -> list[str]:
+    dgl_dgcnhn.publish(runs[0], live)
+    with service(live) as (port, server):
+        return asyncio.run(_under_load(port, server, runs, live, requests, reloads))
 
 
 def _catalogue(items: int) -> pa.Table:
@@ -162,7 +170,7 @@ def main() -> None:
     alone, served = [], []
     for number, (name, data, settings, requests, reloads) in enumerate(cases):
         folder = options.out / f"model-{number}"
-        runs = [in_a_new_process(_trained, data, folder / f"seed-{n}", settings | {"train.seed": n}) for n in (0, 1)]
+        runs = [in_a_new_process(trained, data, folder / f"seed-{n}", settings | {"train.seed": n}) for n in (0, 1)]
         alone.append([name, *in_a_new_process(in_process, runs[0], max(requests // 20, 500))])
         served.append([name, *over_http(runs, folder / "live", requests, reloads)])
         print(alone[-1], served[-1], file=sys.stderr)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dgl_dgcnhn.config import Settings, make_config
+from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.jobs.settings import gather_settings, runtime_of
 from dgl_dgcnhn.store.runs import RunFolder
 
@@ -17,17 +17,10 @@ PathLike = str | Path
 
 def inspect(data: Any, *, config: PathLike | None = None, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Sizes, dropped rows by reason, degrees, and how raw data was read. The arguments are those of `train`."""
-    from dgl_dgcnhn.data.dataset import advise_on_repeats, read_dataset
-    from dgl_dgcnhn.data.reading import Reading
-    from dgl_dgcnhn.store.parts import holds_parts, read_manifest
+    stated = gather_settings(config, settings)
+    from dgl_dgcnhn.jobs import inspect as job
 
-    checked, reading = make_config(gather_settings(config, settings)), Reading()
-    if holds_parts(data):
-        return dict(read_manifest(Path(data)).summary)
-    summary = read_dataset(data, checked.data, reading).summary()
-    reading.warn()
-    advise_on_repeats(summary)
-    return {**summary, "reading": reading.decisions()}
+    return job.inspect(data, stated)
 
 
 def _trained(out: PathLike, stated: Settings) -> "Recommender":
@@ -82,14 +75,18 @@ def evaluate(
     runs: PathLike | Iterable[PathLike],
     on: Any,
     *,
+    minutes: float | None = None,
     config: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Scores finished runs and the baselines on a later log, which may be anything that `train` takes as raw data."""
+    """Scores finished runs and the baselines on a later log, which may be anything that `train` takes as raw data.
+
+    The baselines take about `minutes`, by default half of one.
+    """
     stated = gather_settings(config, settings)
     from dgl_dgcnhn.jobs import evaluate as job
 
-    return job.evaluate([Path(runs)] if isinstance(runs, str | Path) else list(map(Path, runs)), on, stated)
+    return job.evaluate([Path(runs)] if isinstance(runs, str | Path) else list(map(Path, runs)), on, stated, minutes)
 
 
 def load(run: PathLike, device: str = "auto", *, preload: bool = False) -> "Recommender":

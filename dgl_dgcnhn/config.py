@@ -73,10 +73,13 @@ class DataConfig(Section):
     """likewise for the time"""
     rating_column: str | None = None
     """likewise for the rating"""
+    quantity_column: str | None = None
+    """likewise for the quantity, which is below 0 for [a return](data.md#dislikes-and-returns)"""
     weight_column: str | None = None
     """a column of [strengths](signals.md#strength), such as play counts or quantities, or of event types"""
-    event_weights: Annotated[dict[str, Weight], BeforeValidator(_as_mapping), Field(min_length=1)] | None = None
-    """the weight of each event type in that column, as in `view:1,cart:3,purchase:5`; other types are dropped"""
+    event_weights: Annotated[dict[str, SignedWeight], BeforeValidator(_as_mapping), Field(min_length=1)] | None = None
+    """the weight of each event type in that column, as in `view:1,cart:3,purchase:5`. One below 0 is a dislike,
+    and other types are dropped"""
     item_features: Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, Path) else x)] | None = None
     """a table of [the items' categories, tags, text and numbers](signals.md#item-features)"""
     columns: Annotated[tuple[str, ...], Listed] | None = None
@@ -93,12 +96,21 @@ class DataConfig(Section):
     time_format: str | None = None
     """as for `strptime`; recognized by default"""
     min_rating: float | None = None
-    """drop rows with a lower rating"""
+    """a lower rating is a dislike; by default, one below the middle of its scale"""
+    negative_feedback: bool = True
+    """`false` knows no [dislikes or returns](data.md#dislikes-and-returns): each row is a like, but for those under
+    `data.min_rating` or with a weight below 0, which are only dropped"""
     k_core: Annotated[int, Field(ge=0)] = 0
     """drop users and items until each has this many interactions"""
     # No settings of their own: `Config` fills them in from the blend.
     repeats: bool = Field(default=False, exclude=True)
     wants_times: bool = Field(default=False, exclude=True)
+    # Nor this: what an earlier log showed of its ratings and dates, which a short one may not.
+    conventions: dict[str, Any] = Field(default_factory=dict, exclude=True)
+
+    @property
+    def uses_times(self) -> bool:
+        return self.split != "random" or self.wants_times
 
     @property
     def has_weights(self) -> bool:
@@ -369,6 +381,11 @@ _RETIRED = ("data.join_float_ids",)  # which stored runs, parts and their config
 def current(settings: Settings) -> Settings:
     """Returns the settings without those that earlier releases stored, and that no longer decide anything."""
     return {key: value for key, value in settings.items() if key not in _RETIRED}
+
+
+def as_stored(settings: Settings) -> Settings:
+    """Returns a stored run's settings, with those off that its release didn't have and that are now on by default."""
+    return {"data.negative_feedback": False} | settings
 
 
 def check_key(key: str) -> None:

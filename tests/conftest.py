@@ -42,6 +42,15 @@ def run(events, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def given_run(events, tmp_path_factory):
+    """The same model from split files, so that its lists may hold its test items."""
+    folder = tmp_path_factory.mktemp("runs")
+    assert main(["split", str(events), "--out", str(folder / "split")]) == 0
+    dgl_dgcnhn.train(folder / "split", folder / "run", settings=QUICK)
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
 def timed_events(tmp_path_factory):
     """Users keep their tastes, while a few items come into fashion near the end."""
     path, rng = tmp_path_factory.mktemp("data") / "timed.csv", np.random.default_rng(0)

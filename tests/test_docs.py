@@ -31,7 +31,7 @@ def test_the_guide(tmp_path):
     # The stand-in's customers buy only the SKUs that equal them modulo 5.
     assert sum(int(row["user"][1:]) % 5 == int(row["item"][4:]) % 5 for row in lists) > 0.95 * len(lists)
     with open(tmp_path / "events.csv") as file:
-        bought = {(row["Customer ID"], row["SKU"]) for row in csv.DictReader(file) if row["rating"] != "1"}
+        bought = {(row["Customer ID"], row["SKU"]) for row in csv.DictReader(file)}
     since = {("c7", "sku-12"), ("c-new", "sku-5"), ("c-new", "sku-10")}
     assert not (bought - since) & {(row["user"], row["item"]) for row in lists}
     assert output.count("the best baseline") >= 2  # of `fit` and of `evaluate`

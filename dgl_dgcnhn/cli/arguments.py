@@ -143,6 +143,7 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = command(commands.evaluate)
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN")
     parser.add_argument("--on", required=True, metavar="LOG", help="what the users did after the runs' data ends")
+    parser.add_argument("--minutes", type=float, metavar="M", help="for the baselines (default: 0.5)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     _add_settings(parser)
 

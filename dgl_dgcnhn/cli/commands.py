@@ -20,6 +20,7 @@ from dgl_dgcnhn.cli.printing import (
     print_findings,
     print_parts,
     print_plan,
+    print_share_trained,
     print_summary,
     print_test,
     print_training,
@@ -27,6 +28,7 @@ from dgl_dgcnhn.cli.printing import (
 from dgl_dgcnhn.config import RuntimeConfig, Settings, make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.settings import gather_settings, parse_assignments
+from dgl_dgcnhn.store.runs import RunFolder
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.serving.recommender import Recommender
@@ -82,6 +84,7 @@ def train(options: Namespace) -> None:
     metrics = job.train(options.data, options.out, stated, options.resume, options.init_from, debug)
     if leads():
         print_training(metrics)
+        print_share_trained(RunFolder(options.out).info().summary)
 
 
 def fit(options: Namespace) -> None:
@@ -96,7 +99,7 @@ def fit(options: Namespace) -> None:
 
 def evaluate(options: Namespace) -> None:
     """Score finished runs on a later log, beside the baselines."""
-    results = api.evaluate(options.runs, options.on, settings=_stated(options))
+    results = api.evaluate(options.runs, options.on, minutes=options.minutes, settings=_stated(options))
     print(json.dumps(results)) if options.json else print_evaluation(results)
 
 
@@ -104,8 +107,8 @@ def split(options: Namespace) -> None:
     """Write the train, validation and test pairs, for other tools."""
     from dgl_dgcnhn.cli.lists import write_lists
     from dgl_dgcnhn.data.dataset import describe, read_dataset
-    from dgl_dgcnhn.data.events import SPLITS
-    from dgl_dgcnhn.jobs.split import split_tables
+    from dgl_dgcnhn.jobs.split import dislikes_table, split_tables
+    from dgl_dgcnhn.store.dataset import SPLITS
     from dgl_dgcnhn.store.locks import new_folder
 
     config = make_config(_stated(options))
@@ -115,6 +118,8 @@ def split(options: Namespace) -> None:
         staging.mkdir()
         for name in (name for name in SPLITS if getattr(dataset, name).nnz):
             write_lists(split_tables(dataset, name), staging / f"{name}.{options.format}", options.spreadsheet)
+        if dataset.dislikes:
+            write_lists([dislikes_table(dataset)], staging / f"dislikes.{options.format}", options.spreadsheet)
 
 
 def _check_output(options: Namespace) -> None:

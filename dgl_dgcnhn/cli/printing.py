@@ -7,6 +7,7 @@ from dgl_dgcnhn.data.reading import a_few
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.jobs.plan import Forecast
+    from dgl_dgcnhn.store.dataset import Summary
     from dgl_dgcnhn.store.doctor import CheckResult
     from dgl_dgcnhn.store.parts import Manifest
     from dgl_dgcnhn.store.runs import Metrics
@@ -24,7 +25,10 @@ def _print_reading(reading: dict[str, Any]) -> None:
         "files" if split == "all" else f"{split} files": a_few(names, 20) for split, names in reading["files"].items()
     }
     lines |= {"skipped files": a_few(reading["skipped"], 20)} if reading["files"] else {}
-    lines |= {f"{role} column": quoted(names) for role, names in reading["columns"].items()}
+    lines |= {
+        f"{'event type' if role == 'kind' else role} column": quoted(names)
+        for role, names in reading["columns"].items()
+    }
     lines |= {"ignored columns": quoted(reading["ignored"])}
     lines |= {f"some {ntype} ids": quoted(ids) for ntype, ids in reading["examples"].items()}
     if reading["features"]:
@@ -37,9 +41,15 @@ def print_summary(summary: dict[str, Any]) -> None:
     if "reading" in summary:
         _print_reading(summary.pop("reading"))
     degrees = summary.pop("degrees")
+    of_fit = summary.pop("fit", None)
+    for name in ("conventions", "last_second", "given_splits"):  # the lines above and the log have told them
+        summary.pop(name, None)
     for name, value in (summary | {f"{kind[:-1]} degrees": row for kind, row in degrees.items()}).items():
         text = ", ".join(f"{key} {n:,}" for key, n in value.items()) if isinstance(value, dict) else f"{value:,}"
         print(f"{name.replace('_', ' '):<20}{text or 'none'}")
+    if of_fit:
+        sizes = ", ".join(f"{name} {count:,}" for name, count in of_fit["splits"].items())
+        print(f"{'split of fit':<20}{of_fit['split']}: {sizes}. {of_fit['why']}")
 
 
 def print_parts(manifest: "Manifest") -> None:
@@ -116,6 +126,18 @@ def print_training(metrics: "Metrics") -> None:
         print("A baseline does better than these settings. `dgcnhn fit DATA --out RUN` searches for better ones.")
 
 
+def print_share_trained(summary: "Summary") -> None:
+    sizes = summary["splits"]
+    total = sizes["train"] + sizes["valid"] + sizes["test"]
+    if sizes["train"] == total:
+        print(f"Trained on all {total:,} interactions.")
+    else:
+        print(
+            f"Trained on {sizes['train'] / total:.0%} of the {total:,} interactions, and held out the rest. To train "
+            "on all, add --set data.validation=0 --set data.test=0 where the data is read."
+        )
+
+
 def print_evaluation(results: dict[str, Any]) -> None:
     print(f"{results['users']:,} users, {results['items']:,} items, {results['pairs']:,} pairs; [95% interval]")
     rows = [(row["run"], row) for row in results["runs"]] + [(row["name"], row) for row in results["baselines"]]
@@ -135,10 +157,10 @@ def print_evaluation(results: dict[str, Any]) -> None:
                 "{} {:+.4f} [{:+.4f}, {:+.4f}]".format(n, row[n] - first[n], *row["gain_over_first"][n]) for n in names
             )
             print(f"  Against {first['run']}: {', '.join(gains)}.")
-        print(
-            f"  It doesn't know {row['unknown_users']:,} of the users and {row['unknown_items']:,} of the items, and "
-            f"can't list {row['seen_pairs']:,} pairs that it has seen. All of them count."
-        )
+        users, items = row["unknown_users"], row["unknown_items"]
+        print(f"  It doesn't know {users:,} of the users and {items:,} of the items, which count.")
+    if results["seen_events"]:
+        print(f"{results['seen_events']:,} events of the log are left out, since a run has seen them.")
 
 
 def print_findings(findings: Iterable[tuple[str, str]]) -> None:

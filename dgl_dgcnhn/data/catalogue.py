@@ -102,9 +102,14 @@ def read_catalogue(source: Any, of_log: DataConfig, known: pa.Array) -> Catalogu
         columns = {name: _text_column(name, table[name]) for name in others}
     except (pa.ArrowException, KeyError) as error:
         raise UserError(f"Can't read {what}: {first_line(error)}. Export text, numbers or lists.") from None
+    del table
     named = pc.invert(values.is_blank(ids))
-    dropped["missing item"] += len(ids) - pc.sum(named).as_py()
-    return Catalogue(ids.filter(named), names[at], {k: v.filter(named) for k, v in columns.items()}, +dropped)
+    if nameless := len(ids) - pc.sum(named).as_py():
+        dropped["missing item"] += nameless
+        ids = ids.filter(named)
+        columns = {name: column.filter(named) for name, column in columns.items()}
+    pa.default_memory_pool().release_unused()
+    return Catalogue(ids, names[at], columns, +dropped)
 
 
 def read_titles(path: Path, items: Iterable[str], config: DataConfig, column: str | None) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Which column holds the user, the item, the time, the rating and the weight."""
+"""Which column plays which role, such as the user, the item or the time."""
 
 import re
 from collections.abc import Sequence
@@ -10,21 +10,28 @@ _ID_STEMS = {
     "user": "user customer visitor member client account reviewer shopper buyer",
     "item": "item product movie article book song track business artist anime video content listing",
 }
+_EVENT_TYPES = "event eventtype eventname action actiontype behavior behaviortype behaviour interactiontype"
 _NAMES = {
     "user": "uid username",
     "item": "iid sku asin parentasin isbn stockcode",
     "time": "timestamp time ts datetime date eventtime eventtimestamp eventdate createdat timems unixreviewtime "
     "invoicedate orderdate purchasedate tdat",
-    "rating": "rating stars score overall bookrating",
-    "weight": "event eventtype eventname action actiontype behavior behaviortype behaviour interactiontype",
+    "rating": "rating stars overall bookrating score",
+    "quantity": "quantity qty",
+    "weight": _EVENT_TYPES,
+    "kind": _EVENT_TYPES,
+    "status": "orderstatus linestatus itemstatus financialstatus status",
 }
 # These count only where no usual name does.
 _RARER = {
     "user": "custid personid profileid playerid listenerid subscriberid studentid sessionid",
     "item": "prodid skuid gameid appid recipeid newsid venueid poiid placeid locationid albumid courseid postid",
     "time": "unixtime unixtimestamp timestampms epoch created createdon checkintime transactiondate reviewtime",
-    "rating": "starrating userrating",
+    "rating": "starrating userrating reviewscore reviewrating liked thumbs",
+    "quantity": "itemquantity lineitemquantity productquantity orderquantity quantityordered qtyordered units",
     "weight": "type interaction",
+    "kind": "transactiontype ordertype activity activitytype feedback feedbacktype type interaction",
+    "status": "",
 }
 
 
@@ -34,15 +41,20 @@ def normalize(name: str) -> str:
 
 
 def roles_needed(config: DataConfig) -> list[str]:
-    """Other columns are not read, so nothing in them can get a file refused."""
-    further = {"time": config.split != "random", "rating": config.min_rating is not None, "weight": config.has_weights}
+    """Returns the roles that a log must have a column for."""
+    further = {
+        "time": config.split != "random",
+        "rating": config.min_rating is not None or (config.negative_feedback and config.rating_column is not None),
+        "quantity": config.negative_feedback and config.quantity_column is not None,
+        "weight": config.has_weights,
+    }
     return ["user", "item", *(role for role, needed in further.items() if needed)]
 
 
 def candidates(names: Sequence[str], role: str, config: DataConfig) -> list[int]:
     """The positions of the columns that could play `role`."""
     plain = [normalize(name) for name in names]
-    chosen = getattr(config, f"{role}_column")
+    chosen = getattr(config, f"{role}_column", None)
     if chosen is not None:
         exact = [at for at, name in enumerate(names) if name == chosen]
         return exact or [at for at, name in enumerate(plain) if name == normalize(chosen)]
@@ -51,6 +63,22 @@ def candidates(names: Sequence[str], role: str, config: DataConfig) -> list[int]
     # Beside `product_id`, a column `product` or `product_name` is a label.
     usual = [at for at, name in enumerate(plain) if name in known and name.removesuffix("name") + "id" not in plain]
     return usual or [at for at, name in enumerate(plain) if name in _RARER[role].split()]
+
+
+def _feedback_columns(names: Sequence[str], config: DataConfig, found: dict[str, int]) -> dict[str, int]:
+    """Returns the further columns that may show a row to be no like, and the time that puts such rows in order."""
+
+    def likeliest(role: str) -> int | None:
+        usual = _NAMES[role].split()
+        free = [at for at in candidates(names, role, config) if at not in (found["user"], found["item"])]
+        return min(free, key=lambda at: [*usual, normalize(names[at])].index(normalize(names[at])), default=None)
+
+    roles = ("rating", "quantity", "status") if config.event_weights else ("rating", "quantity", "status", "kind")
+    more = {role: at for role in roles if role not in found and (at := likeliest(role)) is not None}
+    may_need_order = more or "rating" in found or "quantity" in found or "weight" in found
+    if may_need_order and "time" not in found and (at := likeliest("time")) is not None:
+        more["time"] = at
+    return more
 
 
 def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[str, int]:
@@ -67,10 +95,14 @@ def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[
         if not matches:
             chosen = getattr(config, f"{role}_column")
             wanted = f"column {chosen!r}" if chosen else f"{role} column with a usual name"
-            why = {"time": f" for data.split={config.split}", "rating": " for data.min_rating"}.get(role, "")
+            why = (
+                ""
+                if chosen
+                else {"time": f" for data.split={config.split}", "rating": " for data.min_rating"}.get(role, "")
+            )
             shown = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
             raise error(f"{source} has no {wanted}{why}; its columns are {shown}. Name one with {way_out}.")
         found[role] = matches[0]
     if found["user"] == found["item"]:
         raise UserError(f"In {source}, one column is both user and item. Set data.user_column and data.item_column.")
-    return found
+    return found | _feedback_columns(names, config, found) if config.negative_feedback else found

@@ -13,14 +13,14 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.catalogue import read_catalogue
-from dgl_dgcnhn.data.events import SPLITS, in_k_core, labelled, read_sorted
+from dgl_dgcnhn.data.events import Events, dated, in_k_core, labelled, read_sorted
 from dgl_dgcnhn.data.features import learn_features
 from dgl_dgcnhn.data.ids import joined, number
 from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.store.dataset import SplitSizes, Summary
+from dgl_dgcnhn.store.dataset import SPLITS, SplitSizes, Summary
 from dgl_dgcnhn.store.features import Features
-from dgl_dgcnhn.store.pairs import AGES, COUNTS, TIMES, WEIGHTS, Pairs
+from dgl_dgcnhn.store.pairs import AGES, COUNTS, SECONDS, SINCE, TIMES, WEIGHTS, Pairs
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,9 @@ class Dataset:
     repeats: bool = False  # whether a held-out pair counts although an earlier split has it
     features: Features | None = None
     catalogue: dict[str, int] = field(default_factory=dict)  # how the features' items meet the log's
+    dislikes: Pairs | None = None  # and returns: what no list may hold, each with its SINCE
+    given_splits: tuple[str, ...] = ()  # those of validation and test that came as files
+    conventions: dict[str, Any] = field(default_factory=dict)  # what the log showed of its ratings and dates
 
     @cached_property
     def pairs(self) -> dict[str, Pairs]:
@@ -69,7 +72,11 @@ class Dataset:
 
         That needs no unit, no outlier can skew it, and "now" is the end of the training data.
         """
-        marks = {name: values.astype(np.float32) for name, values in self.pairs[split].marks.items() if name != TIMES}
+        marks = {
+            name: values.astype(np.float32)
+            for name, values in self.pairs[split].marks.items()
+            if name not in (TIMES, SECONDS)
+        }
         if self.has_times:
             times, trained = self.pairs[split].marks[TIMES], np.sort(self.events["train"].marks[TIMES])
             marks[AGES] = (1 - np.searchsorted(trained, times, "right") / len(trained)).astype(np.float32)
@@ -81,7 +88,11 @@ class Dataset:
         nothing = Pairs(
             csr_array(self.train.shape, dtype=bool), {name: x[:0].copy() for name, x in train.marks.items()}
         )
-        return replace(self, events={"train": train, "valid": nothing, "test": nothing})
+        dislikes = self.dislikes
+        if dislikes:
+            known = np.isin(dislikes.marks[SINCE], [SPLITS.index(split) for split in (first, *more)])
+            dislikes = Pairs(dislikes.where(known).matrix, {SINCE: np.zeros(known.sum(), np.int8)})
+        return replace(self, events={"train": train, "valid": nothing, "test": nothing}, dislikes=dislikes)
 
     def degrees(self, *splits: str) -> dict[str, np.ndarray]:
         matrices = [self.pairs[split].matrix for split in splits]
@@ -90,6 +101,20 @@ class Dataset:
             "item": np.sum([np.bincount(m.indices, minlength=m.shape[1]) for m in matrices], axis=0),
         }
 
+    @cached_property
+    def event_digest(self) -> str:
+        digest = hashlib.sha256()
+        for pairs in (*self.events.values(), *([self.dislikes] if self.dislikes else [])):
+            digest.update(pairs.matrix.indptr.astype("<i8").data)
+            digest.update(np.ascontiguousarray(pairs.matrix.indices, "<i4").data)
+            for name in (name for name in (COUNTS, WEIGHTS, SINCE) if name in pairs.marks):
+                digest.update(pairs.marks[name].astype("<f4").data)
+        if self.has_times:  # by their order alone, which is all that a model takes from them
+            times = np.concatenate([pairs.marks[TIMES] for pairs in self.events.values()])
+            digest.update(np.unique(times, return_inverse=True)[1].astype("<i8").data)
+        return digest.hexdigest()[:16]
+
+    @cached_property
     def fingerprint(self) -> str:
         """Of the ids, the splits, and what a setting added, so the format and the order of rows don't enter it."""
         digest = hashlib.sha256()
@@ -132,14 +157,46 @@ class Dataset:
         }
         if self.repeats:
             summary["events"] = events
+        if SECONDS in self.events["train"].marks:
+            known = (self.events[split].marks[SECONDS] for split in ("train", "valid"))
+            summary["last_second"] = float(max(seconds.max(initial=-np.inf) for seconds in known))
+        if self.dislikes:
+            summary["dislikes"] = int(self.dislikes.matrix.nnz)
+        if self.given_splits:
+            summary["given_splits"] = list(self.given_splits)
+        if self.conventions:
+            summary["conventions"] = self.conventions
         if self.features:
             summary["item_features"] = self.catalogue
         return summary
 
 
-def _close_gaps(numbers: np.ndarray, ids: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    used = np.bincount(numbers, minlength=len(ids)) > 0
-    return (np.cumsum(used, dtype=np.int32) - 1)[numbers], ids.filter(used)
+def _without_unused_ids(
+    likes: Events, dislikes: Events, ids: dict[str, pa.Array], config: DataConfig
+) -> tuple[Events, Events, dict[str, pa.Array]]:
+    """A user with nothing but dislikes stays, so that its lists can leave them out. Their items keep their numbers."""
+    has_user = np.bincount(likes.users, minlength=len(ids["user"])) > 0
+    has_item = np.bincount(likes.items, minlength=len(ids["item"])) > 0
+    if config.k_core <= 1:
+        has_user[dislikes.users] = True
+    user_number, item_number = (np.cumsum(mask, dtype=np.int32) - 1 for mask in (has_user, has_item))
+    dislikes = dislikes[has_user[dislikes.users]]
+    return (
+        replace(likes, users=user_number[likes.users], items=item_number[likes.items]),
+        replace(dislikes, users=user_number[dislikes.users]),
+        {"user": ids["user"].filter(has_user), "item": ids["item"].filter(has_item)},
+    )
+
+
+def _with_dislikes(dataset: Dataset, dislikes: Events, item_ids: pa.Array) -> Dataset:
+    """`item_ids` are those that the dislikes' items are numbered by. One that no list could hold needs no entry."""
+    known = dataset.ids["item"].cast(pa.large_string())
+    items = pc.index_in(item_ids.cast(known.type), known).fill_null(-1).to_numpy()[dislikes.items]
+    kept = items >= 0
+    if not kept.any():
+        return dataset
+    marks = {SINCE: dislikes.split[kept]}
+    return replace(dataset, dislikes=Pairs.of_events(dislikes.users[kept], items[kept], marks, dataset.train.shape))
 
 
 def _with_features(dataset: Dataset, read: pa.Array, config: DataConfig, reading: Reading) -> Dataset:
@@ -182,30 +239,50 @@ def read_dataset(data: Any, config: DataConfig, reading: Reading | None = None) 
         dataset = read_dataset(data, config, reading := Reading())
         reading.announce()
         return dataset
-    (events, ids, given), dropped = read_sorted(data, config, reading), reading.dropped
+    events, dislikes, ids = read_sorted(data, config, reading)
+    given = {SPLITS[label] for label in np.flatnonzero(np.bincount(events.split))}
+    dropped = reading.dropped
     counted = np.ones(len(events.users), bool) if config.repeats else events.first
     dropped["repeated pair"] += int(np.sum(~counted))
-    items_read = ids["item"]
+    all_items = ids["item"]
+    liked_items = all_items.filter(np.bincount(events.items, minlength=len(all_items)) > 0)
     if config.k_core > 1:
-        events = events[kept := in_k_core(events, config.k_core)]
+        kept = in_k_core(events, config.k_core)
         dropped["outside data.k_core"] += int(np.sum(counted & ~kept))
-        (users, user_ids), (items, item_ids) = (
-            _close_gaps(events.users, ids["user"]),
-            _close_gaps(events.items, ids["item"]),
-        )
-        events, ids = replace(events, users=users, items=items), {"user": user_ids, "item": item_ids}
+        events = events[kept]
+    if config.k_core > 1 or len(dislikes.users):
+        events, dislikes, ids = _without_unused_ids(events, dislikes, ids, config)
 
-    events, by_split = labelled(events, given, config), {}
+    events = labelled(events, given, config)
     repeated = not events.first.all()
+    by_split = {}
     for label, split in enumerate(SPLITS):
         some = events[events.split == label]
         marks = some.marks | ({COUNTS: np.ones(len(some.users), np.int32)} if repeated else {})
         by_split[split] = Pairs.of_sorted(some.users, some.items, marks, (len(ids["user"]), len(ids["item"])))
-    dataset = Dataset(ids, by_split, dict(+dropped), config.repeats)
-    return dataset if config.item_features is None else _with_features(dataset, items_read, config, reading)
+    given_splits = tuple(split for split in SPLITS[1:] if split in given)
+    dataset = Dataset(
+        ids, by_split, dict(+dropped), config.repeats, given_splits=given_splits, conventions=reading.conventions
+    )
+    if config.item_features is not None:
+        dataset = _with_features(dataset, liked_items, config, reading)
+    return (
+        _with_dislikes(dataset, dated(dislikes, events, given, config), all_items) if len(dislikes.users) else dataset
+    )
 
 
-def advise_on_repeats(summary: Summary) -> None:
+def advise(summary: Summary) -> None:
+    """Says what was made of ratings, returns and repeats, and how to change that."""
+    if scale := summary.get("conventions", {}).get("rating_scale"):
+        unrated = "" if scale["unrated"] is None else f", and {scale['unrated']:g} is no rating"
+        log.info(
+            f"A rating under {scale['middle']:g} is a dislike{unrated}. To change that, use --set data.min_rating=N"
+        )
+    if dislikes := summary.get("dislikes"):
+        log.info(
+            f"{dislikes:,} pairs were disliked or returned: they are not trained on, and never listed to their users. "
+            "To take each row for a like, use --set data.negative_feedback=false"
+        )
     if (share := summary.get("repeat_share", 0)) >= MANY_REPEATS and "events" not in summary:
         log.info(
             f"{share:.0%} of the events repeat a pair. To list items that a user has, use --set blend.repeats=true"
@@ -223,10 +300,11 @@ def describe(summary: Summary) -> None:
     for title, counts in (("Dropped rows", summary["dropped"]), ("Item features", summary.get("item_features"))):
         if counts:
             log.info("%s: %s.", title, ", ".join(f"{name} {count:,}" for name, count in counts.items()))
-    advise_on_repeats(summary)
+    advise(summary)
     users, items = unseen["users"], unseen["items"] - summary.get("item_features", {}).get(_ONLY_IN_FEATURES, 0)
     if users or items:
+        or_dislikes = " or in dislikes" if "dislikes" in summary else ""
         log.info(
-            f"{users:,} users and {items:,} items occur only in held-out data. "
+            f"{users:,} users and {items:,} items occur only in held-out data{or_dislikes}. "
             "They stay in the metrics, and those users get popular items."
         )

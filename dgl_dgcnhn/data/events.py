@@ -1,21 +1,24 @@
 """A log's events under dense numbers, each labelled with its split."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.feedback import CHANGE, LIKE
 from dgl_dgcnhn.data.ids import doubts, number, spread_sample
 from dgl_dgcnhn.data.reading import Reading
-from dgl_dgcnhn.data.sources import concatenate, read_events
+from dgl_dgcnhn.data.sources import no_events, read_events
 from dgl_dgcnhn.data.splits import hold_out
-from dgl_dgcnhn.data.times import time_order
+from dgl_dgcnhn.data.times import in_order, in_seconds, read_times
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.store.pairs import TIMES, WEIGHTS, starts_of_pairs
+from dgl_dgcnhn.store.dataset import SPLITS
+from dgl_dgcnhn.store.pairs import SECONDS, TIMES, WEIGHTS, starts_of_pairs
 
-SPLITS = ("train", "valid", "test")
 _TRAIN, _VALID, _TEST = range(3)
 
 
@@ -37,22 +40,34 @@ class Events:
         return starts_of_pairs(self.users, self.items)
 
 
-def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events, dict[str, pa.Array], set[str]]:
-    """The events, the ids by node type, and the splits that DATA fixes."""
-    tables = read_events(data, config, reading)
-    given = set(tables)
-    split = np.repeat(np.array([SPLITS.index(name) for name in tables], np.int8), [len(t) for t in tables.values()])
-    table = concatenate(tables.values())
-    (users, user_ids), (items, item_ids) = number(table["user"]), number(table["item"])
-    ids, marks = {"user": user_ids, "item": item_ids}, {}
-    if "time" in table.column_names:
-        marks[TIMES] = time_order(table["time"], config.time_format, reading)
+def _time_marks(table: pa.Table, config: DataConfig, reading: Reading) -> dict[str, np.ndarray]:
+    known = pc.is_valid(table["time"]).to_numpy()
+    times = read_times(table["time"].drop_null(), config, reading)
+    marks = {TIMES: in_order(times), SECONDS: in_seconds(times)} if config.repeats else {TIMES: in_order(times)}
+    if not known.all():  # dislikes, which then hold from the start
+        for name, values in marks.items():
+            marks[name] = np.full(len(known), values.min())
+            marks[name][known] = values
+    return marks
+
+
+def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events, Events, dict[str, pa.Array]]:
+    """Returns the likes, the dislikes and returns, and the ids by node type. Each event has the split of its file."""
+    table = read_events(data, config, reading)
+    split = table["split"].to_numpy()
+    liked = table[CHANGE].to_numpy() == LIKE
+    if not np.any(liked & (split == _TRAIN)):
+        raise no_events(data if isinstance(data, str | Path) else "The table", reading)
+    users, user_ids = number(table["user"])
+    items, item_ids = number(table["item"])
+    ids = {"user": user_ids, "item": item_ids}
+    marks = _time_marks(table, config, reading) if "time" in table.column_names else {}
     if "weight" in table.column_names:
         marks[WEIGHTS] = table["weight"].to_numpy()
     for (ntype, known), numbers in zip(ids.items(), (users, items), strict=True):
         reading.warnings += doubts(known, numbers, ntype)
         reading.examples[ntype] = spread_sample(known, 3).to_pylist()
-    del tables, table
+    del table
     pa.default_memory_pool().release_unused()
 
     pairs = users.astype(np.int64) << 32 | items
@@ -65,7 +80,9 @@ def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events
     else:
         order = np.argsort(pairs, kind="stable")
     del pairs
-    return Events(users, items, split, marks)[order], ids, given
+    events = Events(users, items, split, marks)
+    dislikes = events[order[~liked[order]]]
+    return events[order[liked[order]] if len(dislikes.users) else order], dislikes, ids
 
 
 def in_k_core(events: Events, k: int) -> np.ndarray:
@@ -103,6 +120,13 @@ def _held_out(events: Events, given: set[str], config: DataConfig) -> np.ndarray
     return _in_use(split, config)
 
 
+def _after_the_cut(events: Events, held_out: Events, config: DataConfig) -> np.ndarray:
+    """Returns whether each event is as late as the first that is held out: of all, or for leave_last of its user."""
+    cuts = np.full(max(each.users.max(initial=0) for each in (events, held_out)) + 1, np.iinfo(np.int64).max)
+    np.minimum.at(cuts, held_out.users, held_out.marks[TIMES])
+    return events.marks[TIMES] >= (cuts.min() if config.split == "time" else cuts[events.users])
+
+
 def _after_their_pairs(events: Events, given: set[str], config: DataConfig) -> np.ndarray:
     """Pairs are split by their first event. A later one goes with its pair, or with a later period if it is in one."""
     firsts = events[first := events.first]
@@ -110,9 +134,7 @@ def _after_their_pairs(events: Events, given: set[str], config: DataConfig) -> n
     split = np.maximum(_in_use(events.split, config), of_pairs[np.cumsum(first, dtype=np.int32) - 1])
     for label in (_VALID, _TEST) if config.split != "random" else ():
         if SPLITS[label] not in given:
-            held, cuts = of_pairs == label, np.full(events.users[-1] + 1, np.iinfo(np.int64).max)
-            np.minimum.at(cuts, firsts.users[held], firsts.marks[TIMES][held])
-            later = events.marks[TIMES] >= (cuts.min() if config.split == "time" else cuts[events.users])
+            later = _after_the_cut(events, firsts[of_pairs == label], config)
             split[later & ~first] = np.maximum(split[later & ~first], label)
     return split
 
@@ -120,3 +142,13 @@ def _after_their_pairs(events: Events, given: set[str], config: DataConfig) -> n
 def labelled(events: Events, given: set[str], config: DataConfig) -> Events:
     alone = config.repeats or events.first.all()
     return replace(events, split=(_held_out if alone else _after_their_pairs)(events, given, config))
+
+
+def dated(dislikes: Events, likes: Events, given: set[str], config: DataConfig) -> Events:
+    """Returns the dislikes, each with the split in whose period it falls, so that no score knows of a later one."""
+    split = _in_use(dislikes.split, config)
+    for label in (_VALID, _TEST) if config.split != "random" and len(split) else ():
+        if SPLITS[label] not in given:
+            later = _after_the_cut(dislikes, likes[likes.split == label], config)
+            split[later] = np.maximum(split[later], label)
+    return replace(dislikes, split=split)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from itertools import combinations
 from typing import TypeVar
 
-from dgl_dgcnhn.config import Config, DataConfig, Settings, make_config
+from dgl_dgcnhn.config import DataConfig, Settings, make_config
 from dgl_dgcnhn.errors import BadEvents, UserError
+from dgl_dgcnhn.store.published import FinishedRun
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +25,9 @@ def _attempts(own: Settings) -> list[Settings]:
     return [{key: value for key, value in own.items() if key.removeprefix("data.") not in names} for names in left_out]
 
 
-def read_like(run: Config, stated: Settings, read: Callable[[DataConfig], T]) -> T:
+def read_like(run: FinishedRun, stated: Settings, read: Callable[[DataConfig], T]) -> T:
     """Reads as the run's own data was read. The log may be laid out otherwise, but its rows always mean the same."""
-    own = {key: value for key, value in run.settings().items() if key.startswith("data.")}
+    own = {key: value for key, value in run.config.settings().items() if key.startswith("data.")}
     configs: list[DataConfig] = []
     errors: list[UserError] = []
     for config in (make_config(settings | stated | _WHOLE).data for settings in _attempts(own)):
@@ -34,7 +35,7 @@ def read_like(run: Config, stated: Settings, read: Callable[[DataConfig], T]) ->
             continue
         configs.append(config)
         try:
-            result = read(config)
+            result = read(config.model_copy(update={"conventions": run.summary.get("conventions", {})}))
         except BadEvents:
             raise
         except UserError as error:

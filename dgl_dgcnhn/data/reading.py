@@ -23,6 +23,7 @@ class Reading:
     examples: dict[str, list[str]] = field(default_factory=dict)  # of ids, by node type
     features: dict[str, str] = field(default_factory=dict)  # what each column of data.item_features is taken for
     warnings: list[str] = field(default_factory=list)
+    conventions: dict[str, Any] = field(default_factory=dict)  # what a later log is to be read by
 
     def took(self, names: Sequence[str], found: dict[str, int]) -> None:
         for role, at in found.items():
@@ -30,8 +31,12 @@ class Reading:
         others = (name for at, name in enumerate(names) if name and at not in found.values())
         self.ignored = list(dict.fromkeys([*self.ignored, *others]))
 
+    def pass_over(self, role: str) -> None:
+        """For a column that was found by its name, and turned out to hold something else."""
+        self.ignored += self.columns.pop(role, [])
+
     def decisions(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "dropped"}
+        return {key: value for key, value in vars(self).items() if key not in ("dropped", "conventions")}
 
     def warn(self) -> None:
         for warning in dict.fromkeys(self.warnings):

@@ -13,18 +13,20 @@ import pyarrow.parquet as pq
 import scipy.sparse
 
 from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.data import values
+from dgl_dgcnhn.data import feedback, values
 from dgl_dgcnhn.data.columns import find_columns, normalize, roles_needed
 from dgl_dgcnhn.data.demo import demo_events
+from dgl_dgcnhn.data.event_types import as_kinds
 from dgl_dgcnhn.data.folders import ALL, find_files, path_keys
 from dgl_dgcnhn.data.layout import COMPRESSED, UNREADABLE, Layout, plain_suffix, recognize
+from dgl_dgcnhn.data.ratings import as_ratings
 from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.records import Choose
 from dgl_dgcnhn.data.text import read_text
 from dgl_dgcnhn.errors import NoEvents, UserError, first_line
+from dgl_dgcnhn.store.dataset import SPLITS
 
 MAX_ROWS = 2**31 - 1
-_FURTHER = ("time", "rating", "weight")  # in the order in which a row is dropped for them
 
 
 def _check_size(rows: int, source: object) -> None:
@@ -74,42 +76,72 @@ def _parquet(path: Path, choose: Choose) -> pa.Table:
     return file.read(list(set(names.values()))).select(list(names.values())).rename_columns(list(names))
 
 
-def _clean(table: pa.Table, config: DataConfig, source: str, dropped: Counter[str]) -> pa.Table:
-    """Without the rows that lack a needed value or fall under the rating threshold."""
+def _drop(table: pa.Table, mask: pa.ChunkedArray, reason: str, dropped: Counter[str]) -> pa.Table:
+    count = pc.sum(mask).as_py() or 0
+    dropped[reason] += count
+    return table.filter(pc.invert(mask)) if count else table
 
-    def drop(table: pa.Table, mask: pa.ChunkedArray, reason: str) -> pa.Table:
-        count = pc.sum(mask).as_py() or 0
-        dropped[reason] += count
-        return table.filter(pc.invert(mask)) if count else table
 
-    columns = {role: values.plain(table[role]) for role in ("user", "item", *_FURTHER) if role in table.column_names}
-    for role, column in columns.items():
-        if role in _FURTHER:
-            columns[role] = values.without_placeholders(column)
-        else:
-            columns[role] = values.as_ids(column, role, source)
+def _typed(table: pa.Table, config: DataConfig, source: str) -> pa.Table:
+    """Returns each role's column as ids, numbers or kinds of events."""
+    columns = {}
+    for role in table.column_names:
+        column = values.plain(table[role])
+        is_id = role in ("user", "item")
+        columns[role] = values.as_ids(column, role, source) if is_id else values.without_placeholders(column)
     if "rating" in columns:
-        columns["rating"] = values.as_ratings(columns["rating"], source)
+        is_certain = "rating" in roles_needed(config) or "rating_scale" in config.conventions
+        columns["rating"] = as_ratings(columns["rating"], source, is_certain)
+    if "quantity" in columns:
+        columns["quantity"] = values.as_quantities(columns["quantity"])
+    for role in {"kind", "status"} & set(columns):
+        columns[role] = as_kinds(columns[role])
+    if config.event_weights and config.negative_feedback:
+        columns["kind"] = as_kinds(columns["weight"], config.event_weights)
     if "weight" in columns:
         columns["weight"] = values.as_weights(columns["weight"], config.event_weights)
-    table = pa.table(columns)
-    table = drop(table, pc.and_(values.is_blank(table["user"]), values.is_blank(table["item"])), "empty row")
-    unweighed = "type not in data.event_weights" if config.event_weights else "weight negative or not a number"
-    for role in columns:
-        table = drop(table, values.is_blank(table[role]), unweighed if role == "weight" else f"missing {role}")
-    if "rating" in columns:
-        table = drop(table, pc.less(table["rating"], config.min_rating), "rating under data.min_rating")
-        table = table.drop_columns("rating")
+    return pa.table(columns)
+
+
+def _clean(table: pa.Table, config: DataConfig, source: str, dropped: Counter[str]) -> pa.Table:
+    """Returns the rows that have the values which they need, typed."""
+    table = _typed(table, config, source)
+    no_ids = pc.and_(values.is_blank(table["user"]), values.is_blank(table["item"]))
+    table = _drop(table, no_ids, "empty row", dropped)
+    for role in ("user", "item") if config.min_rating is None else ("user", "item", "rating"):
+        missing = values.is_blank(table[role])
+        if role == "rating" and "kind" in table.column_names:
+            missing = pc.and_(missing, pc.greater_equal(table["kind"], 0))  # a refund needs no rating to count
+        table = _drop(table, missing, f"missing {role}", dropped)
+    if config.has_weights:
+        unusable = pc.is_null(table["weight"])
+        if not config.negative_feedback:
+            unusable = pc.or_kleene(unusable, pc.less(table["weight"], 0))
+        elif "kind" in table.column_names:
+            unusable = pc.and_(unusable, pc.greater_equal(table["kind"], 0))  # nor a weight
+        reason = "type not in data.event_weights" if config.event_weights else "weight negative or not a number"
+        table = _drop(table, unusable, reason, dropped)
+    if config.min_rating is not None and not config.negative_feedback:
+        table = _drop(table, pc.less(table["rating"], config.min_rating), "rating under data.min_rating", dropped)
     return table
 
 
-def concatenate(tables: Iterable[pa.Table]) -> pa.Table:
-    """Where files disagree on a column's type, text holds them all."""
+def _concatenate(tables: Iterable[pa.Table]) -> pa.Table:
+    """Where files disagree on a column's type, text holds them all. A column that a file lacks is missing there."""
     tables = list(tables)
     tables = [table for table in tables if len(table)] or tables
-    kinds = {role: {table[role].type for table in tables} for role in tables[0].column_names}
-    schema = pa.schema({role: found.pop() if len(found) == 1 else pa.large_string() for role, found in kinds.items()})
-    return pa.concat_tables(table.cast(schema) for table in tables)
+    kinds: dict[str, set[pa.DataType]] = {}
+    for field in (field for table in tables for field in table.schema):
+        kinds.setdefault(field.name, set()).add(field.type)
+    common = {role: found.pop() if len(found) == 1 else pa.large_string() for role, found in kinds.items()}
+    alike = (table.cast(pa.schema({role: common[role] for role in table.column_names})) for table in tables)
+    return pa.concat_tables(alike, promote_options="default")
+
+
+def no_events(what: object, reading: Reading) -> NoEvents:
+    reasons = ", ".join(f"{count} with {reason}" for reason, count in (+reading.dropped).items())
+    detail = f" (rows dropped: {reasons})" if reasons else ""
+    return NoEvents(f"{what} is empty: it holds no interactions{detail}. Check the export and the settings.")
 
 
 class _Reader:
@@ -173,18 +205,25 @@ class _Reader:
             with explaining(file, self.config):
                 tables += self._tables(file, split)
         if not any(len(table) for table in tables):
-            reasons = ", ".join(f"{count} with {reason}" for reason, count in (+self.reading.dropped).items())
-            detail, what = f" (rows dropped: {reasons})" if reasons else "", self.source if files[1:] else files[0]
-            raise NoEvents(f"{what} is empty: it holds no interactions{detail}. Check the export and the settings.")
-        return concatenate(tables)
+            raise no_events(self.source if files[1:] else files[0], self.reading)
+        return _concatenate(tables)
 
 
 def _from_matrix(matrix: Any, config: DataConfig, dropped: Counter[str]) -> pa.Table:
-    """Other recommenders mark a dislike by a value below 0. `data.min_rating` takes the place of that rule."""
-    ratings = matrix.data.astype(np.float64)
-    unliked = ratings == 0 if config.min_rating is not None else ~(ratings > 0)
-    dropped["value not above 0"] += int(unliked.sum())
-    return pa.table({"user": matrix.row, "item": matrix.col, "rating": ratings}).filter(~unliked)
+    """Its values are ratings if there is a `data.min_rating`. Otherwise one below 0 is a dislike, as in other tools."""
+    numbers = matrix.data.astype(np.float64)
+    columns = {"user": matrix.row, "item": matrix.col}
+    kept = numbers > 0
+    if config.min_rating is not None:
+        kept = numbers != 0
+    elif config.negative_feedback:
+        kept |= numbers < 0
+    if "rating" in roles_needed(config) or config.has_weights:
+        columns["rating"] = numbers
+    if config.min_rating is None and np.any(numbers < 0):
+        columns["event"] = pa.array(["", "dislike"]).take((numbers < 0).astype(np.int8))
+    dropped["value not above 0"] += int(np.sum(~kept))
+    return pa.table(columns).filter(kept)
 
 
 def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
@@ -196,7 +235,7 @@ def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
         names = list(map(str, data.columns)) if is_frame else data.column_names
         reading.took(names, found := find_columns(names, config, "the DataFrame" if is_frame else kind))
         if not is_frame:
-            return data.select(list(found.values())).rename_columns(list(found))
+            return pa.table({role: data[at] for role, at in found.items()})
         series = {role: data.iloc[:, at] for role, at in found.items()}  # the other columns need not be convertible
         series |= {role: column.astype("string") for role, column in series.items() if column.dtype == object}
         return pa.table({role: pa.array(column, from_pandas=True) for role, column in series.items()})
@@ -209,8 +248,8 @@ def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
         ) from None
 
 
-def read_events(data: Any, config: DataConfig, reading: Reading) -> dict[str, pa.Table]:
-    """With columns user, item and perhaps time and weight: a table for "train" and each split that DATA fixes."""
+def _read_splits(data: Any, config: DataConfig, reading: Reading) -> dict[str, pa.Table]:
+    """Returns a table for "train", and for each other split that DATA fixes."""
     if not isinstance(data, str | Path) or data == "demo":
         table = _from_memory(demo_events() if isinstance(data, str) else data, config, reading)
         table = _clean(table, config, "the table", reading.dropped)
@@ -220,3 +259,25 @@ def read_events(data: Any, config: DataConfig, reading: Reading) -> dict[str, pa
     found, reader = find_files(Path(data), reading), _Reader(Path(data), config, reading)
     _check_size(sum(_stated_rows(file, config) for files in found.values() for file in files), data)
     return {"train" if split == ALL else split: reader.read(files, split != ALL) for split, files in found.items()}
+
+
+def read_events(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
+    """Returns the columns user, item, split and `feedback.CHANGE`, and time and weight if the settings use them.
+
+    A row's split is the place in SPLITS of its file's. Only a row that is no like may lack its time.
+    """
+    table = _concatenate(
+        rows.append_column("split", pa.repeat(pa.scalar(SPLITS.index(name), pa.int8()), len(rows)))
+        for name, rows in _read_splits(data, config, reading).items()
+    )
+    for role in ("rating", "quantity"):
+        if role in table.column_names and table[role].null_count == len(table):
+            reading.pass_over(role)
+            table = table.drop_columns(role)
+    table = feedback.judged(table, config, reading)
+    if "time" not in table.column_names:
+        return table
+    if not config.uses_times:
+        return table.drop_columns("time")
+    timeless = pc.and_(pc.is_null(table["time"]), pc.equal(table[feedback.CHANGE], feedback.LIKE))
+    return _drop(table, timeless, "missing time", reading.dropped)

@@ -40,7 +40,7 @@ def _adjacency(path: Path, layout: Layout, config: DataConfig, dropped: Counter[
     if len(roles_needed(config)) > 2:
         raise UserError(
             f"{path} lists users and items, without times or ratings. "
-            "Use data.split=random, and no data.min_rating or data.weight_column."
+            "Use data.split=random, and no setting of ratings, quantities or weights."
         )
     for lines in _split_lines(path, layout, config):
         items = pc.list_slice(lines, 1)
@@ -66,6 +66,7 @@ def _csv(path: Path, layout: Layout, columns: Columns, config: DataConfig, dropp
             reasons.append("wrong number of fields" if row.text.strip(f" \t{layout.delimiter}") else "empty row")
         return "skip"
 
+    read = [str(at) for at in set(columns.values())]  # a column may play two roles
     table = pyarrow.csv.read_csv(
         pa.input_stream(str(path)),
         pyarrow.csv.ReadOptions(
@@ -81,13 +82,10 @@ def _csv(path: Path, layout: Layout, columns: Columns, config: DataConfig, dropp
             newlines_in_values=quoting != "plain",
             invalid_row_handler=skip,
         ),
-        pyarrow.csv.ConvertOptions(
-            include_columns=[str(at) for at in columns.values()],
-            column_types={str(at): pa.string() for at in columns.values()},
-        ),
+        pyarrow.csv.ConvertOptions(include_columns=read, column_types=dict.fromkeys(read, pa.string())),
     )
     dropped.update(reasons)
-    yield table.rename_columns(list(columns))
+    yield pa.table({role: table[str(at)] for role, at in columns.items()})
 
 
 def _without_repeated_headers(table: pa.Table, names: dict[str, str], dropped: Counter[str]) -> pa.Table:

@@ -1,9 +1,10 @@
-"""Puts times of any usual form in order."""
+"""Reads times of any usual form, and puts them in order."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.values import NUMBER, is_text
 from dgl_dgcnhn.errors import UserError
@@ -32,10 +33,11 @@ def _misfit(text: str, form: str) -> UserError:
     )
 
 
-def _parse_dates(texts: pa.Array, time_format: str | None) -> np.ndarray:
+def _parse_dates(texts: pa.Array, config: DataConfig, reading: Reading) -> pa.Array:
     """Dates that are not all in one ISO 8601 form. Every known format that fits must give the same order."""
     import pandas as pd
 
+    time_format = config.time_format
     spelled = texts
     if not time_format:
         if 0.5 <= (numeric := pc.match_substring_regex(texts, NUMBER).to_numpy(False)).mean() < 1:
@@ -51,18 +53,22 @@ def _parse_dates(texts: pa.Array, time_format: str | None) -> np.ndarray:
             raise UserError(f"data.time_format can't be {form!r}: {error}. Write it as for strptime.") from None
         dates = pd.to_datetime(series, format=form, utc=True, errors="coerce")
         if (fits := dates.notna().to_numpy()).all():
-            readings[form] = dates.rank(method="dense").to_numpy(np.int64)
+            readings[form] = dates
         nearest = max(nearest, (int(fits.sum()), int(fits.argmin()), f"{form}, as others do"))
     if not readings:
         raise _misfit(texts[nearest[1]].as_py(), nearest[2])
-    (form, order), *others = readings.items()
+    usual = config.conventions.get("time_format")
+    if usual in readings:
+        return pa.array(readings[usual])
+    (form, dates), *others = readings.items()
     for rival, other in others:
-        if not np.array_equal(order, other):
+        if not dates.rank(method="dense").equals(other.rank(method="dense")):
             raise UserError(
                 f"Times such as {texts[0].as_py()!r} read both as {form} and as {rival}. "
                 f"Choose with --set 'data.time_format={form}' or --set 'data.time_format={rival}'"
             )
-    return order
+    reading.conventions["time_format"] = form
+    return pa.array(dates)
 
 
 def _in_one_unit(column: pa.ChunkedArray, reading: Reading) -> pa.ChunkedArray:
@@ -82,11 +88,11 @@ def _in_one_unit(column: pa.ChunkedArray, reading: Reading) -> pa.ChunkedArray:
     return pa.chunked_array([exact * 1000 ** np.where(plausible, found[-1] - units, 0)])
 
 
-def time_order(column: pa.ChunkedArray, time_format: str | None, reading: Reading) -> np.ndarray:
-    """int64 values in the order of the times. No time of one unit passes through a float, so no two merge."""
+def read_times(column: pa.ChunkedArray, config: DataConfig, reading: Reading) -> pa.ChunkedArray:
+    """Returns them as dates, or as numbers of one unit. None passes through a float, so no two merge."""
     if is_text(column.type):
         exact = (pa.int64(), pa.decimal128(38, 18), pa.timestamp("ns"), pa.timestamp("ns", "UTC"))
-        for kind in () if time_format else exact:
+        for kind in () if config.time_format else exact:
             try:
                 column[:100].cast(kind)
                 column = column.cast(kind)
@@ -95,9 +101,30 @@ def time_order(column: pa.ChunkedArray, time_format: str | None, reading: Readin
                 continue
         else:
             encoded = column.cast(pa.large_string()).dictionary_encode().combine_chunks()
-            return _parse_dates(encoded.dictionary, time_format)[encoded.indices.to_numpy()]
+            return pa.chunked_array([_parse_dates(encoded.dictionary, config, reading).take(encoded.indices)])
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
-        column = _in_one_unit(column, reading)
-    if pa.types.is_timestamp(column.type) or pa.types.is_signed_integer(column.type):
-        return column.cast(pa.int64()).to_numpy()
-    return pc.rank(column, tiebreaker="dense").to_numpy().astype(np.int64)
+        return _in_one_unit(column, reading)
+    return column
+
+
+def in_order(times: pa.ChunkedArray) -> np.ndarray:
+    """Returns int64 values in the order of the times."""
+    if pa.types.is_timestamp(times.type) or pa.types.is_signed_integer(times.type):
+        return times.cast(pa.int64()).to_numpy()
+    try:
+        return pc.rank(times, tiebreaker="dense").to_numpy().astype(np.int64)
+    except pa.ArrowException:
+        raise UserError(f"The times are of type {times.type}. Export dates or numbers.") from None
+
+
+def in_seconds(times: pa.ChunkedArray) -> np.ndarray:
+    """Returns Unix seconds, by which two logs compare whatever their forms. Other numbers stay as they are."""
+    if pa.types.is_timestamp(times.type) or pa.types.is_date(times.type):
+        zone = getattr(times.type, "tz", None)
+        return times.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).to_numpy() / 1e6
+    if pa.types.is_temporal(times.type):  # a time of day, or a duration
+        times = times.cast(pa.int32() if times.type.bit_width == 32 else pa.int64())
+    numbers = times.cast(pa.float64(), safe=False).to_numpy()
+    low, high = _PLAUSIBLE_SECONDS
+    per_second = (1000.0**unit for unit in range(len(_UNITS)))
+    return numbers / next((many for many in per_second if low <= numbers.max(initial=0) / many <= high), 1)

@@ -1,4 +1,4 @@
-"""Turns raw columns into ids, ratings and weights."""
+"""Turns raw columns into ids, quantities and weights."""
 
 from collections.abc import Mapping
 
@@ -50,11 +50,15 @@ def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def without_placeholders(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Of times or ratings: trimmed, and missing where the text only says so."""
+    """Returns text trimmed, and missing where it only says so."""
     if not is_text(column.type):
         return column
-    column = pc.utf8_trim_whitespace(column)
-    return pc.if_else(pc.is_in(pc.ascii_lower(column), pa.array(_PLACEHOLDERS, column.type)), None, column)
+    placeholders = pa.array(_PLACEHOLDERS, column.type)
+    chunks = []
+    for chunk in column.chunks:  # one at a time, since each step makes a copy
+        chunk = pc.utf8_trim_whitespace(chunk)
+        chunks.append(pc.if_else(pc.is_in(pc.ascii_lower(chunk), placeholders), None, chunk))
+    return pa.chunked_array(chunks, column.type)
 
 
 def is_blank(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -104,28 +108,26 @@ def as_ids(column: pa.ChunkedArray, role: str, source: str) -> pa.ChunkedArray:
         raise UserError(f"The {role} ids in {source} are of type {column.type}. Export text or integers.") from None
 
 
-def as_ratings(column: pa.ChunkedArray, source: str) -> pa.ChunkedArray:
-    if not is_text(column.type):
-        return column.cast(pa.float64(), safe=False)
-    column = pc.replace_substring_regex(column, _DECIMAL_COMMA, r"\1.\2")
-    try:
-        return column.cast(pa.float64())
-    except pa.ArrowInvalid as error:
-        raise BadEvents(
-            f"A rating in {source} is no plain number ({error}). Correct it or data.rating_column."
-        ) from None
-
-
 def as_numbers(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """Missing where the text is no number."""
     text = pc.replace_substring_regex(text, _DECIMAL_COMMA, r"\1.\2")
     return pc.if_else(pc.match_substring_regex(text, NUMBER), text, None).cast(pa.float64())
 
 
+def as_quantities(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns them as numbers. Accounts write -2 also as (2) or 2-, and a return of an unreadable size counts as 1."""
+    if not is_text(column.type):
+        is_number = not (pa.types.is_nested(column.type) or pa.types.is_temporal(column.type))
+        return column.cast(pa.float64(), safe=False) if is_number else pa.nulls(len(column), pa.float64())
+    sizes = as_numbers(pc.utf8_trim(column, "()-\u2212 "))
+    is_return = pc.match_substring_regex(column, r"^[-\x{2212}(] ?\d|\d-$")
+    return pc.if_else(is_return, pc.negate(sizes.fill_null(1)), sizes)
+
+
 def as_weights(column: pa.ChunkedArray, of_types: Mapping[str, float] | None) -> pa.ChunkedArray:
-    """Missing for a type that has no weight, and for a weight that is negative or no number."""
+    """Missing for a type that has no weight, and for a weight that is no number."""
     if of_types is not None:
         types = pc.utf8_lower(pa.array(of_types, pa.large_string()))
         return pa.array(of_types.values()).take(pc.index_in(pc.utf8_lower(column.cast(types.type)), types))
     weights = as_numbers(column) if is_text(column.type) else column.cast(pa.float64(), safe=False)
-    return pc.if_else(pc.and_(pc.greater_equal(weights, 0), pc.less(weights, _HEAVIEST)), weights, None)
+    return pc.if_else(pc.less(pc.abs(weights), _HEAVIEST), weights, None)

@@ -10,9 +10,11 @@ from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.graph import assignment
 from dgl_dgcnhn.graph.locality import find_clusters
+from dgl_dgcnhn.store.contents import contents_of
 from dgl_dgcnhn.store.dataset import NODE_TYPES, write_ids
 from dgl_dgcnhn.store.features import write_features
 from dgl_dgcnhn.store.parts import (
+    DISLIKES,
     Lookup,
     Manifest,
     Nodes,
@@ -80,7 +82,9 @@ class Partitioner:
         }
         held_out, train = {split: self.pairs[split][owned["user"]] for split in ("valid", "test")}, self.pairs["train"]
         marks = train.marks and train[owned["user"]].marks
-        return Part(nodes, held_out, self.lookup, marks, self.dataset.features)
+        if self.dataset.dislikes:
+            held_out[DISLIKES] = self.dataset.dislikes[owned["user"]]
+        return Part(nodes, held_out, self.lookup, marks, self.dataset.features, "test" in self.dataset.given_splits)
 
 
 def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> Manifest:
@@ -97,6 +101,17 @@ def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> M
     if dataset.features:
         write_features(folder, dataset.features)
     settings, summary = config.model_dump(mode="json"), dataset.summary()
-    manifest = Manifest(dataset.fingerprint(), settings, summary, partitioner.method, sizes, checksums, dataset.repeats)
+    contents = contents_of([*folder.glob("*-ids.*"), *folder.glob("features.*")])
+    manifest = Manifest(
+        dataset.fingerprint,
+        settings,
+        summary,
+        partitioner.method,
+        sizes,
+        checksums,
+        dataset.repeats,
+        contents,
+        dataset.event_digest,
+    )
     write_manifest(folder, manifest)
     return manifest

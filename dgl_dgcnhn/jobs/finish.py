@@ -14,21 +14,18 @@ from dgl_dgcnhn.ranking.baselines import MAX_PAIRS_FOR_BASELINES
 from dgl_dgcnhn.ranking.metrics import in_groups
 from dgl_dgcnhn.ranking.owned import LEAKED, evaluator_of, history_before
 from dgl_dgcnhn.ranking.verdict import Result, compared_metrics
-from dgl_dgcnhn.store.arrays import checksum
 from dgl_dgcnhn.store.checkpoints import Progress
 from dgl_dgcnhn.store.features import write_all_but_rows
 from dgl_dgcnhn.store.model import (
     FEATURE_MAP,
-    INFO_FILE,
     ItemRows,
     LayerRows,
-    ModelInfo,
     UserRows,
     Weight,
     layer_stem,
-    model_id,
 )
-from dgl_dgcnhn.store.published import publish_model
+from dgl_dgcnhn.store.parts import DISLIKES
+from dgl_dgcnhn.store.published import publish_staged, seal_model
 from dgl_dgcnhn.store.rows import Arrays, as_arrays
 from dgl_dgcnhn.store.runs import Attention, Metrics, RunFolder, Scores, Tested
 from dgl_dgcnhn.training.local_model import LocalModel
@@ -82,7 +79,12 @@ def _rows(model: LocalModel, final: Embeddings) -> Arrays:
     linked = model.piece.train_pairs().matrix if LEAKED in model.piece.held_out else None
     facts = model.facts.recent, model.facts.neighbours, model.facts.features
     recent, neighbours, features = (x if x is None else x[items.owned_ids] for x in facts)
-    of_users = UserRows(weight["user"], embedding["user"], users.owned_degree, seen, learned, linked)
+    dislikes = model.piece.held_out[DISLIKES].matrix if DISLIKES in model.piece.held_out else None
+    test = model.piece.held_out["test"].matrix
+    held_out = test if any(model.world.gather(test.nnz)) and not model.piece.test_is_given else None
+    of_users = UserRows(
+        weight["user"], embedding["user"], users.owned_degree, seen, learned, linked, dislikes, held_out
+    )
     of_items = ItemRows(weight["item"], embedding["item"], items.owned_degree, recent, neighbours, features)
     arrays = as_arrays("user", of_users, users.owned_ids) | as_arrays("item", of_items, items.owned_ids)
     for name in model.dense:
@@ -101,17 +103,15 @@ def finish(
     world, kept = model.world, progress.history[(progress.best_epoch or len(progress.history)) - 1]
     attention: Attention = {ntype: {} for ntype in model.part.nodes}
     world.doing = "testing and storing the model"
-    with shared_folder(run.model_folder, world, lambda: publish_model(run, metrics)) as out:
+    with shared_folder(run.model_folder, world, lambda: publish_staged(run, metrics)) as out:
         final = _propagate(model, out, attention)
         release_free_pages()
         tested, per_user = (tested, {}) if tested else _test(model, final)
         release_free_pages()
-        out.write_rows(rows := as_arrays("user", per_user) | _rows(model, final))
+        out.write_rows(as_arrays("user", per_user) | _rows(model, final))
         if model.piece.features:
             out.write(partial(write_all_but_rows, model.piece.features))
-        settings = model.config.settings()
-        info = ModelInfo(world.size, settings, model_id(world.gather(checksum(rows.values())), settings))
-        out.write_record(INFO_FILE, info)
+        version = world.from_leader(lambda: seal_model(run, world.size, model.config.settings()))
         metrics: Metrics = {
             **tested,
             "validation": validation or kept.get("validation", {}),
@@ -121,6 +121,6 @@ def finish(
             "ranks": world.size,
             "device": torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu",
             "attention": attention,
-            "model": str(info.id),
+            "model": version,
         }
     return metrics

@@ -14,11 +14,11 @@ from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.dataset import NODE_TYPES
 from dgl_dgcnhn.store.locks import locked_folder
 from dgl_dgcnhn.store.model import INFO_FILE, ModelInfo
-from dgl_dgcnhn.store.published import FinishedRun, previous_folder, publish_staged, settle
+from dgl_dgcnhn.store.published import PUBLISHED_MARK, FinishedRun, previous_folder, publish_staged, settle
 from dgl_dgcnhn.store.runs import RunFolder
 
 
-def _copy_in(source: FinishedRun, live: RunFolder) -> str:
+def _copy_in(source: FinishedRun, live: RunFolder, is_foreign: bool) -> str:
     staging, metrics = files.staging_path(live.model_folder), source.metrics().copy()
     metrics["model"] = source.version
     with files.writing(live.model_folder):
@@ -31,6 +31,8 @@ def _copy_in(source: FinishedRun, live: RunFolder) -> str:
                 raise UserError(f"The model in {source.path} was replaced while it was copied. Publish it again.")
             files.write_record(staging / INFO_FILE, replace(info, id=source.version))
             source.write_companions(RunFolder(staging))
+            if is_foreign:
+                (staging / PUBLISHED_MARK).touch()
             FinishedRun(staging).model.verify()
         except BaseException:
             files.remove(staging)
@@ -76,13 +78,15 @@ def publish(run: Path, to: Path, force: bool = False) -> str:
             live.check_unused()
         settle(live)
         with suppress(UserError):  # again, it would push out the model to go back to
-            if (current := FinishedRun(to)).model.id == source.version:
+            current = FinishedRun(to)
+            # Before version 3, a model's id didn't cover the raw ids.
+            if current.model.id == source.version and all(current.ids(t).equals(source.ids(t)) for t in NODE_TYPES):
                 current.model.verify()
                 return source.version
         if not force:
             _refuse_a_great_loss(source, to)
         _make_self_contained(live)
-        return _copy_in(source, live)
+        return _copy_in(source, live, is_foreign=run.resolve() != to.resolve())
 
 
 def roll_back(to: Path) -> str:
@@ -92,4 +96,4 @@ def roll_back(to: Path) -> str:
         if not RunFolder(previous_folder(live)).finished():
             raise UserError(f"{to} holds no earlier model to go back to. Use `dgcnhn publish RUN --to {to}`.")
         (source := FinishedRun(previous_folder(live))).model.verify()
-        return _copy_in(source, live)
+        return _copy_in(source, live, is_foreign=False)

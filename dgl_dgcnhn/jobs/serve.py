@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from pathlib import Path
 
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 
 TOKEN_VARIABLE = "DGCNHN_TOKEN"
 _SECONDS_TO_FINISH = 25  # less than the 30 that Kubernetes allows after SIGTERM
+# A light request gives up the interpreter hundreds of times, and each time waits this long for a heavy one.
+_SECONDS_OF_A_TURN = 1e-4
 
 
 def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
@@ -40,11 +43,12 @@ def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
 
 
 def serve(run: Path, host: str, port: int, no_auth: bool, device: str, threads: int, new_items: Path | None) -> None:
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "httptools", "prometheus_client"))):
         raise UserError("`serve` needs the serve extra. Install dgl-dgcnhn[serve].")
     import uvicorn
 
     from dgl_dgcnhn.serving.http.app import make_app
+    from dgl_dgcnhn.serving.http.connection import Connection
     from dgl_dgcnhn.serving.http.live import Live
 
     token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
@@ -53,10 +57,16 @@ def serve(run: Path, host: str, port: int, no_auth: bool, device: str, threads: 
         threadpool_limits(threads, "blas")
         live, stop = Live(run, device, new_items), threading.Event()
         gc.freeze()  # the libraries' objects, so that a collection doesn't hold up requests
+        sys.setswitchinterval(_SECONDS_OF_A_TURN)
         for name in ("filters", "recommender"):  # or each client's unknown ids would fill the log
             logging.getLogger(f"dgl_dgcnhn.serving.{name}").setLevel(logging.ERROR)
         config = uvicorn.Config(
-            make_app(live, token), log_level="warning", access_log=False, timeout_graceful_shutdown=_SECONDS_TO_FINISH
+            make_app(live, token),
+            http=Connection,
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
         )
         (watcher := threading.Thread(target=live.watch, args=[stop])).start()
         server = uvicorn.Server(config)

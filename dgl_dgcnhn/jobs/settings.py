@@ -6,11 +6,22 @@ from typing import Any
 
 import yaml
 
-from dgl_dgcnhn.config import Config, DataConfig, RuntimeConfig, Settings, check_key, current, flatten, make_config
+from dgl_dgcnhn.config import (
+    Config,
+    DataConfig,
+    RuntimeConfig,
+    Settings,
+    as_stored,
+    check_key,
+    current,
+    flatten,
+    make_config,
+)
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.store.parts import holds_parts, read_manifest
 
-_FREE_ON_RESUME = ("runtime.", "eval.k", "train.epochs", "train.patience", "train.eval_every", "train.checkpoint_")
+_CATALOGUE = "data.item_features"
+_FREE_ON_RESUME = ("eval.k", "train.epochs", "train.patience", "train.eval_every", "train.checkpoint_")
 
 
 def ready_configs() -> dict[str, Path]:
@@ -56,6 +67,8 @@ def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None
     settings = current(flatten(tree) | flatten(overrides or {}))
     for key in settings:
         check_key(key)
+    if isinstance(settings.get(_CATALOGUE), str | Path):  # so that the stored settings work from any folder
+        settings[_CATALOGUE] = str(Path(settings[_CATALOGUE]).absolute())
     return settings
 
 
@@ -64,9 +77,16 @@ def without_runtime(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if not key.startswith("runtime.")}
 
 
+def deciding(settings: Settings) -> Settings:
+    """Returns those that a continued job must repeat. A catalogue may move, since the fingerprint covers it."""
+    moved = {_CATALOGUE: "a table"} if settings.get(_CATALOGUE) else {}
+    return without_runtime(settings) | moved
+
+
 def _first_difference(config: Config, stored: Settings) -> tuple[str, Any, Any] | None:
-    now, before = config.settings(), make_config(stored).settings()
-    return next(((key, before[key], now[key]) for key in current(stored) if now[key] != before[key]), None)
+    now = deciding(config.settings())
+    before = deciding(make_config(stored).settings())
+    return next(((key, before[key], now[key]) for key in deciding(current(stored)) if now[key] != before[key]), None)
 
 
 def runtime_of(stated: Settings, stored: Settings | None = None) -> RuntimeConfig:
@@ -86,10 +106,10 @@ def resolve_config(data: Any, stated: Settings, resumed: Settings | None = None)
     """What the user stated, over what the parts and a resumed run fix, over the defaults."""
     manifest, of_parts = read_manifest(Path(data)) if holds_parts(data) else None, {}
     if manifest:
-        fixed = DataConfig().model_dump(mode="json") | manifest.data
-        of_parts = {f"data.{key}": value for key, value in fixed.items()} | {"blend.repeats": bool(manifest.repeats)}
+        of_parts = flatten({"data": DataConfig().model_dump(mode="json")}) | as_stored(flatten({"data": manifest.data}))
+        of_parts["blend.repeats"] = bool(manifest.repeats)
     # A run from before the sample compares its scores over all users.
-    of_run = make_config({"eval.validation_users": 0} | resumed).settings() if resumed else {}
+    of_run = make_config({"eval.validation_users": 0} | as_stored(resumed)).settings() if resumed else {}
     config = make_config(of_run | of_parts | stated)
     if difference := _first_difference(config, of_parts):
         key, before, now = difference

@@ -17,6 +17,7 @@ from dgl_dgcnhn.graph.partition import Partitioner, write_parts
 from dgl_dgcnhn.parallel import layout_on, layouts_for
 from dgl_dgcnhn.parallel.grid import ALONE, Layout, Share
 from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.contents import check_contents
 from dgl_dgcnhn.store.dataset import NODE_TYPES, Summary, read_ids
 from dgl_dgcnhn.store.features import feature_bytes
 from dgl_dgcnhn.store.parts import Part, features_of, holds_parts, read_manifest, read_part
@@ -31,6 +32,7 @@ Admit = Callable[[Share, World], object]  # may refuse a job by its sizes, befor
 class Source:
     part: Part
     fingerprint: str
+    event_digest: str | None
     summary: Summary
     ids: dict[str, pa.Array]  # on rank 0 only
     layout: Layout
@@ -45,12 +47,14 @@ def _from_parts(folder: Path, config: Config, world: World, admit: Admit, layout
         manifest = read_manifest(folder)
         layout = layout or layout_on(folder, len(manifest.parts), config.runtime, world.size)
         features = features_of(folder, manifest)
+        if world.leads:
+            check_contents(folder, manifest.contents)
     index = layout.part_of(world.rank)
     admit(Share(config, manifest.parts[index], manifest.summary, layout, feature_bytes(features)), world)
     with world.together():
         ids = {t: read_ids(folder, t) for t in NODE_TYPES} if world.leads else {}
         part = read_part(folder, index, manifest, features)
-    return Source(part, manifest.fingerprint, manifest.summary, ids, layout)
+    return Source(part, manifest.fingerprint, manifest.event_digest, manifest.summary, ids, layout)
 
 
 def open_layouts(config: Config, ranks: int) -> list[Layout]:
@@ -73,7 +77,9 @@ def open_source(data: Any, config: Config, world: World, scratch: Path, admit: A
         admit(
             Share(config, layouts.projected_sizes(summary, 1), summary, ALONE, feature_bytes(dataset.features)), world
         )
-        return Source(Partitioner(dataset, 1).part(0), dataset.fingerprint(), summary, dataset.ids, ALONE)
+        return Source(
+            Partitioner(dataset, 1).part(0), dataset.fingerprint, dataset.event_digest, summary, dataset.ids, ALONE
+        )
     limit = min(world.gather(memory.available(config, world)))
 
     def partition() -> Layout:

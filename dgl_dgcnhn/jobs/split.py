@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from dgl_dgcnhn.data.dataset import Dataset
+from dgl_dgcnhn.store.dataset import SPLITS
 from dgl_dgcnhn.store.pairs import COUNTS, TIMES, WEIGHTS
 
 _ROWS_AT_A_TIME = 2**18
@@ -26,3 +27,10 @@ def split_tables(dataset: Dataset, split: str) -> Iterator[pa.Table]:
         }
         columns |= {"time": pairs.marks[TIMES][at]} if TIMES in pairs.marks else {}
         yield pa.table(columns | ({"weight": pairs.marks[WEIGHTS][at] / rows[at]} if WEIGHTS in pairs.marks else {}))
+
+
+def dislikes_table(dataset: Dataset) -> pa.Table:
+    """Returns user and item of the dislikes and returns that lists for the test split leave out."""
+    assert dataset.dislikes is not None
+    users, items = dataset.dislikes.known_before(SPLITS.index("test")).nonzero()
+    return pa.table({"user": dataset.ids["user"].take(users), "item": dataset.ids["item"].take(items)})

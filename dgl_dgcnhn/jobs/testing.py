@@ -1,10 +1,13 @@
 """Scores a model on test data, beside the baselines."""
 
+import math
+import time
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 
+from dgl_dgcnhn.common.search import GoOn
 from dgl_dgcnhn.config import BlendConfig, EvalConfig, Settings
 from dgl_dgcnhn.distributed.leader import Leader
 from dgl_dgcnhn.distributed.world import World
@@ -12,7 +15,7 @@ from dgl_dgcnhn.ranking import baselines
 from dgl_dgcnhn.ranking.evaluation import Evaluator, Outcome
 from dgl_dgcnhn.ranking.holdout import Holdout, Judge
 from dgl_dgcnhn.ranking.metrics import in_groups
-from dgl_dgcnhn.ranking.owned import all_pairs, all_rows, history_before
+from dgl_dgcnhn.ranking.owned import all_pairs, all_rows, dislikes_before, history_before
 from dgl_dgcnhn.ranking.scorers import Popularity
 from dgl_dgcnhn.ranking.topk import Ranker
 from dgl_dgcnhn.ranking.verdict import Result, compare, compared_metrics
@@ -49,11 +52,23 @@ def against_baselines(
     return compare(ours, rivals, settings, config.monitor_k)
 
 
-def quickly_tuned(names: list[str], validation: Holdout, k: int, device: torch.device) -> dict[str, Settings]:
-    """Without validation data, their usual settings."""
+def quickly_tuned(
+    names: list[str], validation: Holdout, k: int, device: torch.device, seconds: float = math.inf
+) -> dict[str, Settings]:
+    """Returns each baseline's settings after a few trials, which may take that long, or else its usual ones."""
     judge = Judge(validation.sampled(QUICK_USERS), compared_metrics(k), device)
     most = QUICK_TRIALS * judge.evaluator.has_users
-    found = baselines.tuned_baselines(names, judge, lambda: lambda trials: trials < most, keep_weights=False)
+
+    def allowance() -> GoOn:
+        start = time.perf_counter()
+
+        def go_on(trials: int) -> bool:
+            with_one_more = (time.perf_counter() - start) * (trials + 1) / max(trials, 1)
+            return trials < most and with_one_more < seconds
+
+        return go_on
+
+    found = baselines.tuned_baselines(names, judge, allowance, keep_weights=False)
     return {name: each.settings for name, each in found.items()}
 
 
@@ -70,6 +85,7 @@ def against_cheap_baselines(
             all_pairs(ids, history_before(part, split), world),
             all_rows(ids, part.held_out[split].matrix, world),
             repeats,
+            dislikes=all_rows(ids, dislikes_before(part, split), world),
         )
         for split in ("valid", "test")
     )

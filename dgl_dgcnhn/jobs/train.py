@@ -17,15 +17,15 @@ from dgl_dgcnhn.distributed.rendezvous import own_job
 from dgl_dgcnhn.distributed.world import World, joined
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.finish import finish
-from dgl_dgcnhn.jobs.settings import on_these_ranks, resolve_config, runtime_of, without_runtime
+from dgl_dgcnhn.jobs.settings import deciding, on_these_ranks, resolve_config, runtime_of
 from dgl_dgcnhn.jobs.source import Source, open_source
 from dgl_dgcnhn.parallel.grid import Grid
 from dgl_dgcnhn.ranking.blend import check_blend
 from dgl_dgcnhn.store.checkpoints import newest_first
-from dgl_dgcnhn.store.dataset import write_ids
+from dgl_dgcnhn.store.dataset import OfData, same_data, write_ids
 from dgl_dgcnhn.store.pairs import AGES
 from dgl_dgcnhn.store.parts import Part, holds_parts, read_manifest
-from dgl_dgcnhn.store.published import FinishedRun, settle
+from dgl_dgcnhn.store.published import FinishedRun, check_own_model, settle
 from dgl_dgcnhn.store.runs import Job, Metrics, Origin, RunFolder, RunInfo, Scores, Tested
 from dgl_dgcnhn.training import checkpoints, layouts
 from dgl_dgcnhn.training.debug import Debug, debug_fit
@@ -48,7 +48,7 @@ def check_tensorboard(config: Config, world: World) -> None:
 def _start(run: RunFolder, source: Source, config: Config, resumed: bool, earlier: FinishedRun | None) -> RunInfo:
     """Stores what the run is of. A resumed run's new settings wait until its checkpoint has been accepted."""
     before = run.info() if resumed else None
-    if before and before.fingerprint != source.fingerprint:
+    if before and not same_data(before, source):
         raise UserError(
             f"{run.path} was trained on other data. Give the same data, or use --init-from with a new --out."
         )
@@ -56,7 +56,7 @@ def _start(run: RunFolder, source: Source, config: Config, resumed: bool, earlie
     source.ids.clear()
     origin = Origin(str(earlier.path.resolve()), earlier.info().fingerprint) if earlier else None
     origin = origin or (before.init_from if before else None)
-    info = RunInfo(source.fingerprint, source.summary, config.settings(), origin, own_job())
+    info = RunInfo(source.fingerprint, source.summary, config.settings(), origin, own_job(), source.event_digest)
     if not resumed:
         run.describe(info)
     return info
@@ -151,6 +151,8 @@ def _continued(run: RunFolder, resume: bool) -> RunInfo | None:
     """On rank 0: the stored run, if it is to go on."""
     if run.exists() and (resume or restarted(lambda: run.info().job)):
         settle(run)
+        if newest_first(run.checkpoints):
+            check_own_model(run)
         return run.info()
     run.check_unused()
     if resume:
@@ -161,12 +163,8 @@ def _continued(run: RunFolder, resume: bool) -> RunInfo | None:
 def _already_done(data: Any, run: RunFolder, config: Config) -> Metrics:
     """For a run with a model and no checkpoint, which could only be trained again from the start."""
     done = FinishedRun(run.path)
-    fingerprint = (
-        read_manifest(Path(data)).fingerprint if holds_parts(data) else read_dataset(data, config.data).fingerprint()
-    )
-    if fingerprint != done.info().fingerprint or without_runtime(config.settings()) != without_runtime(
-        done.config.settings()
-    ):
+    given: OfData = read_manifest(Path(data)) if holds_parts(data) else read_dataset(data, config.data)
+    if not same_data(given, done.info()) or deciding(config.settings()) != deciding(done.config.settings()):
         raise UserError(
             f"The run in {run.path} has finished with other data or settings, and has no checkpoint to go on from. "
             f"Use --init-from {run.path} with a new --out."

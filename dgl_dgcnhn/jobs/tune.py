@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from dgl_dgcnhn.common.search import Axis, Choices, Point, Range
-from dgl_dgcnhn.config import Config, Settings, check_key, make_config
+from dgl_dgcnhn.config import Config, Settings, as_stored, check_key, make_config
 from dgl_dgcnhn.data.dataset import describe
 from dgl_dgcnhn.distributed.world import World, join
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.search import next_points, run_trials, score_of
-from dgl_dgcnhn.jobs.settings import without_runtime
+from dgl_dgcnhn.jobs.settings import deciding, without_runtime
 from dgl_dgcnhn.jobs.source import Source, open_source
 from dgl_dgcnhn.jobs.train import train
 from dgl_dgcnhn.ranking.blend import check_blend
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import Progress
+from dgl_dgcnhn.store.dataset import same_data
 from dgl_dgcnhn.store.locks import is_unused, locked_folder
 from dgl_dgcnhn.store.pairs import AGES
 from dgl_dgcnhn.store.parts import holds_parts
@@ -60,7 +61,9 @@ def _open(out: Path, identity: Identity) -> TuneFolder:
     if folder.identity_file.exists():
         stored = files.read_record(folder.identity_file, Identity)
         # A setting that an earlier release lacked was off.
-        if replace(stored, settings=without_runtime(make_config(stored.settings).settings())) != identity:
+        before = deciding(make_config(as_stored(stored.settings)).settings())
+        same_search = (before, stored.search) == (deciding(identity.settings), identity.search)
+        if not (same_search and same_data(stored, identity)):
             raise UserError(
                 f"{out} holds a search with other data, settings or ranges. Repeat those, or choose another --out."
             )
@@ -101,6 +104,9 @@ def tune(data: Any, out: Path, stated: Settings, search: Settings, most: int) ->
     if holds_parts(data) or int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("`tune` runs in one process on raw data. Start it without torchrun, on the original DATA.")
     with locked_folder(out):
+        if (begun := TuneFolder(out).identity_file).exists():
+            before = files.read_record(begun, Identity).settings
+            stated = {key: value for key, value in as_stored(before).items() if key not in before} | stated
         return _tune(data, out, stated, search, most)
 
 
@@ -121,7 +127,7 @@ def _tune(data: Any, out: Path, stated: Settings, search: Settings, most: int) -
     describe(source.summary)
     if not source.summary["splits"]["valid"]:
         raise UserError("No interaction could be held out for validation. Raise data.validation, or add data.")
-    folder = _open(out, Identity(source.fingerprint, without_runtime(config.settings()), search))
+    folder = _open(out, Identity(source.fingerprint, without_runtime(config.settings()), search, source.event_digest))
     trials = [replace(trial, point=_typed(trial.point, stated)) for trial in folder.trials()]
 
     def attempt(number: int, point: Point) -> Trial:

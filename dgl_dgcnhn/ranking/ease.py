@@ -1,5 +1,7 @@
 """EASE (Steck, 2019): every item regressed on all the others, in closed form."""
 
+import time
+
 import numpy as np
 import torch
 from scipy.sparse import csr_array
@@ -21,6 +23,15 @@ def check_ease(shape: tuple[int, int]) -> None:
             f"EASE needs at most {MAX_SIDE:,} users or items, and at most {MAX_VALUES:,} for the fewer of them "
             "times the items. Use blend.method=regression"
         )
+
+
+def solving_seconds(shape: tuple[int, int]) -> float:
+    """Returns about how long one solution takes, from this machine's speed on a small matrix."""
+    small = torch.eye(1024)
+    torch.cholesky_inverse(small)
+    start = time.perf_counter()
+    torch.cholesky_inverse(torch.linalg.cholesky(small))
+    return (time.perf_counter() - start) * (min(shape) / 1024) ** 2.7
 
 
 class Ease(Scorer):

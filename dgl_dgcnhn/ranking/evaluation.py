@@ -30,19 +30,27 @@ class Evaluator:
     """Scores one split. Making one and every method are collectives."""
 
     def __init__(
-        self, history: Pairs, truth: csr_array, degree: np.ndarray, ks: Iterable[int], world: World, repeats: bool
+        self,
+        history: Pairs,
+        truth: csr_array,
+        degree: np.ndarray,
+        ks: Iterable[int],
+        world: World,
+        repeats: bool,
+        barred: csr_array | None = None,
     ) -> None:
         """Of this rank's users. `truth` may have more columns than `history`, for items that no list can hold."""
         self._world, self._ks = world, sorted(set(ks))
         self.users = np.flatnonzero(np.diff(truth.indptr))  # the rows that have something to find
         self.history, self.truth, self.degree = history[self.users], truth[self.users], degree[self.users]
         self.repeats = repeats
+        self._barred = None if barred is None else barred[self.users]
         self.has_users = any(world.gather(len(self.users)))  # on any rank
 
     def with_vectors(self, vectors: torch.Tensor | None) -> Users:
         """`vectors` has a row for each of `users`."""
         vectors = torch.empty(len(self.users), 0, device=self._world.device) if vectors is None else vectors
-        return Users.of(vectors, self.history, self.repeats)
+        return Users.of(vectors, self.history, self.repeats, self._barred)
 
     def rank(self, ranker: Ranker, vectors: torch.Tensor | None = None, items: np.ndarray | None = None) -> Outcome:
         """The lists are those that `recommend` would give."""

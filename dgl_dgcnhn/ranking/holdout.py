@@ -41,12 +41,14 @@ class Holdout:
     truth: csr_array
     repeats: bool = False  # whether a list may hold its user's history
     features: csr_array | None = None
+    dislikes: csr_array | None = None
 
     @staticmethod
     def of(dataset: Dataset, truth: csr_array) -> "Holdout":
-        return Holdout(
-            train := dataset.aged(), train, truth, dataset.repeats, dataset.features and dataset.features.rows
-        )
+        train = dataset.aged()
+        features = dataset.features.rows if dataset.features else None
+        dislikes = dataset.dislikes.known_before(1) if dataset.dislikes else None
+        return Holdout(train, train, truth, dataset.repeats, features, dislikes)
 
     @property
     def has_times(self) -> bool:
@@ -62,7 +64,7 @@ class Holdout:
         return replace(self, truth=sample_of_users(self.truth, ids, eligible, most, World(torch.device("cpu"))))
 
     def evaluator(self, ks: Iterable[int], device: torch.device) -> Evaluator:
-        return Evaluator(self.history, self.truth, self.train.sizes, ks, World(device), self.repeats)
+        return Evaluator(self.history, self.truth, self.train.sizes, ks, World(device), self.repeats, self.dislikes)
 
     def unscaled_weights(self, blend: BlendConfig) -> csr_array:
         return weights_toward(self.train.matrix, blend, np.arange(len(self.degree)))

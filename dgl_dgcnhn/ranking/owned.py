@@ -13,8 +13,9 @@ from dgl_dgcnhn.ranking.blend import ItemFacts, recent_counts
 from dgl_dgcnhn.ranking.evaluation import Evaluator
 from dgl_dgcnhn.ranking.holdout import sample_of_users
 from dgl_dgcnhn.ranking.neighbours import by_source, weights_toward
+from dgl_dgcnhn.store.dataset import SPLITS
 from dgl_dgcnhn.store.pairs import Pairs
-from dgl_dgcnhn.store.parts import Nodes, Part
+from dgl_dgcnhn.store.parts import DISLIKES, Nodes, Part
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,13 @@ def history_before(part: Part, split: str) -> Pairs:
     return sum(known, part.train_pairs())
 
 
+def dislikes_before(part: Part, split: str) -> csr_array:
+    """Returns the owned users' dislikes that lists for that split can know of."""
+    if DISLIKES not in part.held_out:
+        return csr_array(part.held_out[split].matrix.shape, dtype=bool)
+    return part.held_out[DISLIKES].known_before(SPLITS.index(split))
+
+
 def evaluator_of(
     part: Part, split: str, ks: Iterable[int], world: World, repeats: bool, most_users: int = 0
 ) -> Evaluator:
@@ -34,7 +42,9 @@ def evaluator_of(
     if 0 < most_users < (count := sum(world.gather(np.count_nonzero(np.diff(truth.indptr))))):
         log.info(f"Validation ranks a fixed sample of {most_users:,} of {count:,} users; see eval.validation_users.")
         truth = sample_of_users(truth, users.owned_ids, np.ones(users.owned, bool), most_users, world)
-    return Evaluator(history_before(part, split), truth, users.owned_degree, ks, world, repeats)
+    return Evaluator(
+        history_before(part, split), truth, users.owned_degree, ks, world, repeats, dislikes_before(part, split)
+    )
 
 
 def all_rows(owned_ids: np.ndarray, owned: csr_array, world: World) -> csr_array:

@@ -24,8 +24,10 @@ class Users:
     hidden: csr_array  # likewise. No list holds these.
 
     @staticmethod
-    def of(vectors: torch.Tensor, history: Pairs, repeats: bool = False) -> "Users":
-        return Users(vectors, history, csr_array(history.matrix.shape, dtype=bool) if repeats else history.matrix)
+    def of(vectors: torch.Tensor, history: Pairs, repeats: bool = False, barred: csr_array | None = None) -> "Users":
+        """No list holds the `barred` pairs, nor without `repeats` the history."""
+        hidden = csr_array(history.matrix.shape, dtype=bool) if repeats else history.matrix
+        return Users(vectors, history, hidden + barred if barred is not None and barred.nnz else hidden)
 
     def __len__(self) -> int:
         return len(self.vectors)

@@ -11,30 +11,37 @@ import pyarrow.compute as pc
 import torch
 from scipy.sparse import csr_array, vstack
 
-from dgl_dgcnhn.config import Config, DataConfig
+from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.feedback import CHANGE, DISLIKE, LIKE
 from dgl_dgcnhn.data.later import read_like
 from dgl_dgcnhn.data.reading import Reading
-from dgl_dgcnhn.data.sources import concatenate, read_events
+from dgl_dgcnhn.data.sources import read_events
 from dgl_dgcnhn.errors import NoEvents
 from dgl_dgcnhn.ranking.scorers import Users
 from dgl_dgcnhn.serving.lookup import listed
 from dgl_dgcnhn.serving.served import Served
 from dgl_dgcnhn.store.pairs import COUNTS, WEIGHTS, Pairs
+from dgl_dgcnhn.store.published import FinishedRun
 
-_UNFILTERED = {"data.min_rating": None, "data.weight_column": None, "data.event_weights": None}
+_UNFILTERED = {
+    "data.min_rating": None,
+    "data.weight_column": None,
+    "data.event_weights": None,
+    "data.negative_feedback": False,
+}
 
 
-def read_pairs(data: Any, run: Config, as_events: bool) -> Mapping[str, Any]:
+def read_pairs(data: Any, run: FinishedRun, as_events: bool) -> Mapping[str, Any]:
     """The columns `user` and `item`, from anything that is DATA, or from a dict of each user's items.
 
-    Events pass the run's own filters, and may have a `weight`.
+    Events pass the run's own filters, and may have a `weight` and a CHANGE.
     """
     if isinstance(data, Mapping):
         items = {user: listed(some) for user, some in data.items()}
         return {"user": [u for u, some in items.items() for _ in some], "item": [i for x in items.values() for i in x]}
 
     def read(config: DataConfig) -> pa.Table:
-        table = concatenate(read_events(data, config, reading := Reading()).values())
+        table = read_events(data, config, reading := Reading())
         reading.warn()
         return table
 
@@ -46,11 +53,15 @@ def read_pairs(data: Any, run: Config, as_events: bool) -> Mapping[str, Any]:
 
 
 def by_user(served: Served, users: pa.Array, pairs: Mapping[str, Any], items: np.ndarray) -> Pairs:
-    """With a row for each of `users`, known or not. `items` has the number of each pair's item."""
+    """With a row for each of `users`, known or not. `items` has the number of each pair's item.
+
+    A pair that was disliked or returned has a count of at most 0: how many of its earlier events that takes away.
+    """
     asked = users.cast(pa.string()).dictionary_encode()
     rows = pc.index_in(served.lookup["user"].find(pairs["user"])[0], asked.dictionary).fill_null(-1).to_numpy()
     kept, shape = (rows >= 0) & (items >= 0), (len(asked.dictionary), len(served.all_items))
-    marks = {COUNTS: np.ones(kept.sum(), np.float32)}
+    change = np.asarray(pairs[CHANGE], np.float32) if CHANGE in pairs else np.full(len(kept), LIKE, np.float32)
+    marks = {COUNTS: np.where(change == DISLIKE, -np.inf, change)[kept]}
     marks |= {WEIGHTS: np.asarray(pairs["weight"], np.float32)[kept]} if "weight" in pairs else {}
     return Pairs.of_events(rows[kept], items[kept].astype(np.int32), marks, shape)[asked.indices.to_numpy()]
 
@@ -64,6 +75,12 @@ def _weighed_as_usual(fresh: Pairs, history: Pairs) -> Pairs:
     return replace(fresh, marks={**fresh.marks, WEIGHTS: fresh.mark(COUNTS) * usual[fresh.users]})
 
 
+def _taken_away(changes: Pairs, history: Pairs) -> csr_array:
+    """Returns those of the disliked or returned pairs of which the history then has no event left."""
+    had = history.valued(history.mark(COUNTS))[changes.users, changes.matrix.indices]
+    return changes.where(had + changes.mark(COUNTS) <= 0).matrix
+
+
 class Audience:
     """`fresh` and `excluded` have a row for each of `numbers`."""
 
@@ -74,10 +91,19 @@ class Audience:
         self._served, self._numbers, self._degree = served, numbers, served.degree(numbers)
         self._fresh, users = fresh if fresh and fresh.matrix.nnz else None, served.users(numbers, new_only)
         self.cold = self._degree == 0  # whether nothing is known of a user's taste
+        self._gone: csr_array | None = None  # what the fresh events disliked or returned
         if self._fresh:
+            history = users.history
+            repeats = served.run.config.blend.repeats and not new_only
+            barred = served.barred(numbers, repeats)
+            if not (liked := self._fresh.mark(COUNTS) > 0).all():
+                self._gone = _taken_away(self._fresh.where(~liked), history)
+                self._fresh = self._fresh.where(liked)
+                history = history.where(~history.among(self._gone))
+                barred = self._gone if barred is None else barred + self._gone
             self.cold &= self._since(~served.facts.untrained).sizes == 0
-            history = users.history + _weighed_as_usual(self._fresh, users.history)
-            users = Users.of(self._moved(users.vectors), history, served.run.config.blend.repeats and not new_only)
+            history += _weighed_as_usual(self._fresh, history)
+            users = Users.of(self._moved(users.vectors), history, repeats, barred)
         self.users = replace(users, hidden=users.hidden + excluded.matrix) if excluded else users
 
     def _since(self, usable: np.ndarray) -> Pairs:
@@ -109,12 +135,16 @@ class Audience:
         known = known.where(((heard.sizes == 0) & ((self._degree == 0) | (layers == 0)))[known.users])
         return heard.matrix, known.valued((1 / (self._degree + known.sizes)[known.users]).astype(np.float32))
 
+    def _links_now(self, heard: csr_array) -> csr_array:
+        return (self._links if self._gone is None else self._links > self._gone) + heard
+
     def _moved(self, stored: torch.Tensor) -> torch.Tensor:
         """By as much as the fresh items change the layers' output, so that without them nothing moves at all."""
         (heard, shares), fold_in = self._added, self._served.fold_in
         vectors = stored.cpu() * torch.from_numpy((self._degree > 0) * (1 - shares.sum(1)))[:, None]
-        if len(rows := np.flatnonzero(np.diff(heard.indptr))):
-            links, base = vstack([(self._links + heard)[rows], self._links[rows]], format="csr"), self._base[rows]
+        now = self._links_now(heard)
+        if self._served.run.config.model.layers and len(rows := np.flatnonzero(np.diff((now != self._links).indptr))):
+            links, base = vstack([now[rows], self._links[rows]], format="csr"), self._base[rows]
             after, before = fold_in.embed(base.repeat(2, 1), links).chunk(2)
             vectors[rows] += after - before
         if shares.nnz:
@@ -130,4 +160,5 @@ class Audience:
         if shares.nnz or not served.run.config.model.layers or links.nnz != self._degree[row]:
             vectors = served.item_vectors[torch.from_numpy(shares.indices)].cpu().numpy()
             return shares.indices, shares.data[:, None] * vectors
-        return (links + heard).indices, served.fold_in.by_item(self._base[[row]], links + heard)
+        now = (links if self._gone is None else links > self._gone[[row]]) + heard
+        return now.indices, served.fold_in.by_item(self._base[[row]], now)

@@ -29,6 +29,9 @@ _VALUES_AT_A_TIME = 2**22
 def _of_users(served: Served, numbers: np.ndarray) -> dict[str, Any]:
     stored, blend = served.run.model.users, served.run.config.blend
     columns = {"embedding": stored.embedding.take(numbers), "base_embedding": stored.weight.take(numbers)}
+    barred = served.barred(numbers, blend.repeats)
+    if barred is not None:
+        columns["hidden"] = pa.ListArray.from_arrays(barred.indptr, served.ids["item"].take(barred.indices))
     if served.run.config.is_plain:
         return columns
     history = served.history(numbers)

@@ -113,7 +113,7 @@ class Recommender:
     def _by_user(self, users: pa.Array, data: Any, as_events: bool) -> Pairs | None:
         if data is None:
             return None
-        pairs = read_pairs(data, self._run.config, as_events)
+        pairs = read_pairs(data, self._run, as_events)
         items = known_items(self._served, pairs["item"], "history" if as_events else "exclusions")
         return by_user(self._served, users, pairs, items)
 
@@ -160,7 +160,7 @@ class Recommender:
     def recommend(self, users: Ids | None = None, k: int = 20, **options: Unpack[Asking]) -> pa.Table:
         """user, rank, item, score, source; for all users if none is given.
 
-        No list holds a train, validation or fresh item, unless the run has `blend.repeats`. A user of whom nothing is
+        No list holds a dislike, nor without `blend.repeats` an item that its user has. A user of whom nothing is
         known gets source "popular": the items with the most interactions, and their count as score.
         """
         return pa.concat_tables(self.recommend_batches(users, k, **options))
@@ -183,7 +183,7 @@ class Recommender:
         A score is the one that ranks lists, also for an item that the user has. An unknown item's is missing.
         """
         if items is None:
-            users, items = itemgetter("user", "item")(read_pairs(users, self._run.config, False))
+            users, items = itemgetter("user", "item")(read_pairs(users, self._run, False))
         served, users, (text, numbers) = self._served, listed(users), self._served.lookup["item"].find(items)
         if len(users) not in (1, len(numbers)):
             raise UserError(f"{len(users):,} users don't pair with {len(numbers):,} items. Give one, or one for each.")

@@ -13,14 +13,15 @@ from dgl_dgcnhn.serving.served import Served
 MOST_REASONS = 3
 COLD = "cold"  # the share that is a cold user's whole score
 _USERS_AT_A_TIME, _ITEMS_AT_A_TIME = 256, 2**14
+_PARTS_AT_A_TIME = 2**22  # items of a history times the items that they explain
 
 
-def _runs(rows: np.ndarray, width: int) -> Iterator[tuple[int, np.ndarray]]:
+def _runs(rows: np.ndarray, width: int, most: int = _ITEMS_AT_A_TIME) -> Iterator[tuple[int, np.ndarray]]:
     """For each `width` consecutive rows that have pairs: the first of them, and their pairs' places."""
     order = np.argsort(rows, kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(rows[order] // width)) + 1) if len(rows) else ():
-        for start in range(0, len(places), _ITEMS_AT_A_TIME):
-            yield rows[places[0]] // width * width, places[start : start + _ITEMS_AT_A_TIME]
+        for start in range(0, len(places), most):
+            yield rows[places[0]] // width * width, places[start : start + most]
 
 
 def _scores(scorer: Scorer, users: Users, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
@@ -59,7 +60,8 @@ def explanations(served: Served, audience: Audience, rows: np.ndarray, items: np
     shares = {name: weight * _scores(term, users, rows, items) * ~cold for name, (weight, term) in served.terms.items()}
     shares[COLD] = _scores(served.ranker.fallback, users, rows, items) * cold
     reasons, amounts = np.zeros((len(rows), MOST_REASONS), np.int64), np.zeros((len(rows), MOST_REASONS), np.float32)
-    for row, places in _runs(rows, 1):
+    longest = int(users.history.sizes.max(initial=1))
+    for row, places in _runs(rows, 1, max(1, _PARTS_AT_A_TIME // longest)):
         history, added = _by_source(served, audience, row, items[places])
         best = np.argsort(-added, 0, kind="stable")[:MOST_REASONS]
         reasons[places, : len(best)], amounts[places, : len(best)] = (

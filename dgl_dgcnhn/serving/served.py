@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 import torch.nn.functional as F
-from scipy.sparse import vstack
+from scipy.sparse import csr_array, vstack
 
 from dgl_dgcnhn.data.catalogue import read_catalogue
 from dgl_dgcnhn.data.features import encode
@@ -25,6 +25,7 @@ from dgl_dgcnhn.serving.lookup import Lookup
 from dgl_dgcnhn.store.features import Features
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.store.rows import Column
 
 log = logging.getLogger(__name__)
 
@@ -121,10 +122,30 @@ class Served:
     def degree(self, users: np.ndarray) -> np.ndarray:
         return self.run.model.users.degree.take(np.maximum(users, 0)) * (users >= 0)
 
-    def history(self, users: np.ndarray) -> Pairs:
-        stored = self.run.model.users.seen.take_pairs(np.maximum(users, 0), len(self.all_items))
+    def _pairs(self, column: Column, users: np.ndarray) -> Pairs:
+        if not column.exists():
+            return Pairs.none((len(users), len(self.all_items)))
+        stored = column.take_pairs(np.maximum(users, 0), len(self.all_items))
         return stored if users.min(initial=0) >= 0 else stored.where(users[stored.users] >= 0)
+
+    def history(self, users: np.ndarray) -> Pairs:
+        return self._pairs(self.run.model.users.seen, users)
+
+    def dislikes(self, users: np.ndarray) -> csr_array:
+        return self._pairs(self.run.model.users.dislikes, users).matrix
+
+    def held_out(self, users: np.ndarray) -> csr_array:
+        """Returns the users' own items that training set aside for the test."""
+        return self._pairs(self.run.model.users.held_out, users).matrix
+
+    def barred(self, users: np.ndarray, repeats: bool) -> csr_array | None:
+        """Returns what the users' lists must not hold, beside their histories."""
+        stored = self.run.model.users
+        columns = [stored.dislikes] if repeats else [stored.dislikes, stored.held_out]
+        matrices = [self._pairs(column, users).matrix for column in columns if column.exists()]
+        return sum(matrices[1:], matrices[0]) if matrices else None
 
     def users(self, numbers: np.ndarray, new_only: bool = False) -> Users:
         vectors = torch.from_numpy(self.run.model.users.embedding.take(np.maximum(numbers, 0))).to(self.device)
-        return Users.of(vectors, self.history(numbers), self.run.config.blend.repeats and not new_only)
+        repeats = self.run.config.blend.repeats and not new_only
+        return Users.of(vectors, self.history(numbers), repeats, self.barred(numbers, repeats))

@@ -41,20 +41,20 @@ class ArrayFile:
             self._batch = pa.ipc.open_file(source).get_batch(0)
             self._batch.validate()
             check_version(path, self._batch.schema.metadata[b"format_version"])
-            self._layout = json.loads(self._batch.schema.metadata[b"arrays"])
+            self.layout = json.loads(self._batch.schema.metadata[b"arrays"])
 
     def verify(self) -> None:
-        for name in self._layout:
+        for name in self.layout:
             self[name]
 
     def __contains__(self, name: str) -> bool:
-        return name in self._layout
+        return name in self.layout
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._checked:
             with reading(self.path):
                 values = self._batch[name].values.to_numpy()
-                if checksum([values]) != self._layout[name]["crc32"]:
+                if checksum([values]) != self.layout[name]["crc32"]:
                     raise ValueError(f"the checksum of {name} is wrong")
-                self._checked[name] = values.reshape(self._layout[name]["shape"])
+                self._checked[name] = values.reshape(self.layout[name]["shape"])
         return self._checked[name]

@@ -1,7 +1,7 @@
 """What both parts and runs record of their data: its summary and its raw ids."""
 
 from pathlib import Path
-from typing import NotRequired
+from typing import Any, NotRequired, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from dgl_dgcnhn.store import files
 
 NODE_TYPES = ("user", "item")
+SPLITS = ("train", "valid", "test")
 
 
 class SplitSizes(TypedDict):
@@ -29,6 +30,25 @@ class Summary(TypedDict):
     repeat_share: NotRequired[float]  # of the events, those of a pair that had one before. Not in version 1
     events: NotRequired[dict[str, int]]  # by split, under blend.repeats
     item_features: NotRequired[dict[str, int]]  # how the features' items meet the log's
+    # From version 3 on:
+    dislikes: NotRequired[int]  # the pairs that no list may hold, since they were disliked or returned
+    given_splits: NotRequired[list[str]]  # those of validation and test that came as files
+    conventions: NotRequired[dict[str, Any]]  # what the log showed of its ratings and dates
+    last_second: NotRequired[float]  # under blend.repeats: the time of the latest event before the test split
+
+
+class OfData(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the ids and of each split's pairs."""
+
+    @property
+    def event_digest(self) -> str | None:
+        """One of the pairs' times, counts and weights, and of the dislikes. It is stored from version 3 on."""
+
+
+def same_data(one: OfData, other: OfData) -> bool:
+    return one.fingerprint == other.fingerprint and len({one.event_digest, other.event_digest} - {None}) < 2
 
 
 def ids_file(folder: Path, ntype: str) -> Path:

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 
 from dgl_dgcnhn.errors import UserError, first_line
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VERSION_TAG = {"format_version": str(FORMAT_VERSION)}
 
 Record = TypeVar("Record")

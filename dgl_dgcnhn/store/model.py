@@ -1,17 +1,16 @@
 """A finished model's files."""
 
-import hashlib
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Generic
 
 import numpy as np
 
-from dgl_dgcnhn.config import Settings, make_config
+from dgl_dgcnhn.config import Settings, as_stored, make_config
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import Rows
+from dgl_dgcnhn.store.contents import Contents, check_contents, digest_of
 from dgl_dgcnhn.store.features import read_values, read_vocabulary
 from dgl_dgcnhn.store.rows import Column, RankFiles, dense_name
 
@@ -23,7 +22,12 @@ FEATURE_MAP = "feature_map"  # the group of the regression from features to vect
 class ModelInfo:
     ranks: int
     settings: Settings
-    id: str | None = None  # a digest of its rows and settings. Not in version 1
+    id: str | None = None  # a digest of all else here. Not in version 1
+    contents: Contents = field(default_factory=dict)  # of its files, from version 3 on
+    data: str | None = None  # a digest of its run's fingerprint and summary, likewise
+
+    def own_id(self) -> str:
+        return digest_of([self.ranks, self.settings, self.contents, self.data])
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class UserRows(NodeRows[Rows]):
     seen: Rows  # its history, with the marks that the log had
     learned: Rows  # what this model trained on, or one that it started from. Not in version 1
     linked: Rows  # what this model trained on, where that is less
+    dislikes: Rows  # and returns, if the log had any. From version 3 on
+    held_out: Rows  # its test items, unless they came as a file. Likewise
 
 
 @dataclass(frozen=True)
@@ -60,10 +66,6 @@ class LayerRows(Generic[Rows]):
     rows: Rows
 
 
-def model_id(checksums: list[int], settings: Settings) -> str:
-    return hashlib.sha256(json.dumps([checksums, settings]).encode()).hexdigest()[:16]
-
-
 def layer_stem(layer: int) -> str:
     return f"layer{layer}"
 
@@ -73,7 +75,13 @@ class StoredModel:
 
     def __init__(self, folder: Path, mapped_above: int = 0) -> None:
         info = files.read_record(folder / INFO_FILE, ModelInfo)
-        self.id, self.ranks, self.config = info.id, info.ranks, make_config(info.settings)
+        if info.contents and info.id != info.own_id():
+            raise files.DamagedFile(f"{folder / INFO_FILE} is damaged (its id is wrong). Restore it from a copy.")
+        check_contents(folder, info.contents)
+        self.id = info.id
+        self.ranks = info.ranks
+        self.data_digest = info.data
+        self.config = make_config(as_stored(info.settings))
         self._rows = RankFiles(folder, self.ranks, mapped_above=mapped_above)
         stems = map(layer_stem, range(1, self.config.model.layers))
         self._layers = [files.read_now(partial(RankFiles, folder, self.ranks, stem, mapped_above)) for stem in stems]

@@ -9,9 +9,11 @@ from scipy.sparse import csr_array
 # The marks that a pair can have. Of its latest event: the time, and the share of the training pairs that are newer.
 TIMES, AGES = "times", "ages"
 COUNTS, WEIGHTS = "counts", "weights"  # of its events: their number, and the sum of their weights
-STORED_MARKS = (AGES, COUNTS, WEIGHTS)
+SECONDS = "seconds"  # its time on a clock that other logs share
+SINCE = "since"  # of a dislike: the place among the splits of the first that knows of it
+STORED_MARKS = (AGES, COUNTS, WEIGHTS, SINCE)
 
-_JOINED = {TIMES: np.maximum, AGES: np.minimum, COUNTS: np.add, WEIGHTS: np.add}
+_JOINED = {TIMES: np.maximum, SECONDS: np.maximum, AGES: np.minimum, SINCE: np.minimum, COUNTS: np.add, WEIGHTS: np.add}
 
 Marks = Mapping[str, np.ndarray]
 
@@ -54,6 +56,10 @@ class Pairs:
         order = np.argsort(users.astype(np.int64) << 32 | items, kind="stable")
         return Pairs.of_sorted(users[order], items[order], {name: x[order] for name, x in marks.items()}, shape)
 
+    @staticmethod
+    def none(shape: tuple[int, int]) -> "Pairs":
+        return Pairs(csr_array(shape, dtype=bool))
+
     @property
     def sizes(self) -> np.ndarray:
         return np.diff(self.matrix.indptr)
@@ -83,6 +89,10 @@ class Pairs:
         """Only the entries that the mask picks."""
         marks = {name: values[kept] for name, values in self.marks.items()}
         return Pairs.of_sorted(self.users[kept], self.matrix.indices[kept], marks, self.matrix.shape)
+
+    def known_before(self, split: int) -> csr_array:
+        """Returns those of the dislikes that came before the split of that place."""
+        return self.where(self.marks[SINCE] < split).matrix
 
     def among(self, others: csr_array) -> np.ndarray:
         """Whether each entry is also in that matrix of booleans."""

@@ -10,12 +10,14 @@ from typing_extensions import TypedDict
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, checksum, write_arrays
+from dgl_dgcnhn.store.contents import Contents
 from dgl_dgcnhn.store.dataset import NODE_TYPES, Summary
 from dgl_dgcnhn.store.features import Features, read_features
 from dgl_dgcnhn.store.pairs import STORED_MARKS, Marks, Pairs
 
 MANIFEST_FILE = "parts.json"
 _LOOKUP_FILE = "lookup.arrow"
+DISLIKES = "dislikes"  # beside a part's valid and test, if the log has any
 
 
 class Sizes(TypedDict):
@@ -75,6 +77,7 @@ class Part:
     lookup: Lookup
     marks: Marks = field(default_factory=dict)  # of the users' in-edges
     features: Features | None = None  # of all items
+    test_is_given: bool = False  # as a file, whose items then stay eligible in lists
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -130,6 +133,8 @@ class Manifest:
     parts: list[Sizes]
     checksums: list[int]  # of each part's ids, then of the lookup: they tie the files to this partitioning
     repeats: bool | None = None  # the blend.repeats of the splits. Not in version 1, which has no counts either
+    contents: Contents = field(default_factory=dict)  # of the files that the checksums don't cover. From version 3 on
+    event_digest: str | None = None
 
 
 def holds_parts(data: Any) -> bool:
@@ -183,10 +188,11 @@ def read_part(folder: Path, index: int, manifest: Manifest, features: Features |
     file = ArrayFile(_part_file(folder, index))
     part = Part(
         {ntype: load(Nodes, file, f"{ntype}.") for ntype in NODE_TYPES},
-        {split: held_out(split) for split in ("valid", "test")},
+        {split: held_out(split) for split in ("valid", "test", DISLIKES) if f"{split}.indptr" in file},
         load(Lookup, ArrayFile(folder / _LOOKUP_FILE), ""),
         marks("train"),
         features or features_of(folder, manifest),
+        "test" in manifest.summary.get("given_splits", ()),
     )
     found = [part.sizes(), part.checksum(), part.lookup.checksum()]
     if found != [manifest.parts[index], manifest.checksums[index], manifest.checksums[-1]]:

@@ -6,16 +6,21 @@ then, either in model/ or still in the staging folder, from where it moves to mo
 
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 
+from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import Epoch
-from dgl_dgcnhn.store.dataset import NODE_TYPES, ids_file, write_ids
+from dgl_dgcnhn.store.contents import contents_of
+from dgl_dgcnhn.store.dataset import NODE_TYPES, ids_file, same_data, write_ids
 from dgl_dgcnhn.store.model import INFO_FILE, ModelInfo, StoredModel
 from dgl_dgcnhn.store.runs import Metrics, RunFolder, RunInfo
+
+PUBLISHED_MARK = "published"  # an empty file in a model that `publish` brought from another folder
 
 
 def _folder_of(run: RunFolder, metrics: Metrics) -> Path:
@@ -48,13 +53,29 @@ def publish_staged(run: RunFolder, metrics: Metrics) -> None:
     _move_in(run)
 
 
-def publish_model(run: RunFolder, metrics: Metrics) -> None:
-    """Of the model in the staging folder, which gets its own copy of all else that its readers need."""
-    staging = files.staging_path(run.model_folder)
+def seal_model(run: RunFolder, ranks: int, settings: Settings) -> str:
+    """Gives the model in the staging folder its own copy of all else that its readers need. Returns its id."""
+    staging = RunFolder(files.staging_path(run.model_folder))
     with files.writing(run.model_folder):
-        for file in (run.info_file, run.history_file, *(ids_file(run.path, ntype) for ntype in NODE_TYPES)):
-            shutil.copyfile(file, staging / file.name)
-        publish_staged(run, metrics)
+        for ntype in NODE_TYPES:
+            shutil.copyfile(ids_file(run.path, ntype), ids_file(staging.path, ntype))
+        info = ModelInfo(ranks, settings, None, contents_of(staging.path.iterdir()), run.info().data_digest())
+        shutil.copyfile(run.info_file, staging.info_file)
+        shutil.copyfile(run.history_file, staging.history_file)
+        files.write_record(staging.path / INFO_FILE, replace(info, id=info.own_id()))
+    return info.own_id()
+
+
+def check_own_model(run: RunFolder) -> None:
+    """Refuses to continue a run whose model was published into it, since the run's own would take its place."""
+    with suppress(files.DamagedFile):
+        copy = RunFolder(run.model_folder)
+        of_other_data = run.exists() and copy.exists() and not same_data(copy.info(), run.info())
+        if of_other_data or (run.model_folder / PUBLISHED_MARK).exists():
+            raise UserError(
+                f"{run.path} serves a published model, which resuming would replace with an older one. "
+                "Resume the run that it came from and publish again, or train with --init-from and a new --out."
+            )
 
 
 def settle(run: RunFolder) -> None:
@@ -110,6 +131,9 @@ class FinishedRun(RunFolder):
         self._info, self._history = own.info(), files.read_now(own.history)
         self._ids = {ntype: own.ids(ntype) for ntype in NODE_TYPES}
         self.summary, self.config = self._info.summary, self.model.config
+        counts_fit = [len(self._ids["user"]), len(self._ids["item"])] == [self.summary["users"], self.summary["items"]]
+        if not counts_fit or self.model.data_digest not in (None, self._info.data_digest()):
+            raise files.DamagedFile(f"The files in {own.path} don't belong together. Restore them from a copy.")
 
     def info(self) -> RunInfo:
         return self._info
@@ -130,6 +154,7 @@ class FinishedRun(RunFolder):
 
     def write_companions(self, folder: RunFolder) -> None:
         """All that readers need beside the model's own files. The last file tells them that the rest is there."""
-        write_ids(folder.path, self._ids)
+        if not (folder.exists() and (folder.path / INFO_FILE).exists()):  # or its ids are covered byte by byte
+            write_ids(folder.path, self._ids)
         folder.write_history(self.history())
         files.write_record(folder.info_file, self._info)

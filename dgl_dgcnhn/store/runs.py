@@ -15,6 +15,7 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
 from dgl_dgcnhn.store.checkpoints import Epoch
+from dgl_dgcnhn.store.contents import digest_of
 from dgl_dgcnhn.store.dataset import Summary, read_ids
 from dgl_dgcnhn.store.parts import MANIFEST_FILE
 
@@ -49,6 +50,10 @@ class RunInfo:
     settings: Settings
     init_from: Origin | None = None
     job: Job | None = None  # that last wrote it
+    event_digest: str | None = None
+
+    def data_digest(self) -> str:
+        return digest_of([self.fingerprint, self.event_digest, self.summary])
 
 
 class Baseline(TypedDict):

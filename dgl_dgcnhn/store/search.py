@@ -34,6 +34,7 @@ class Identity:
     fingerprint: str
     settings: Settings
     search: Settings
+    event_digest: str | None = None
 
 
 def _optuna_trials(journal: Path) -> list[Trial]:
@@ -98,6 +99,7 @@ class Plan:
     split: str  # the data.split that was stated or chosen
     minutes: float | None
     most_trials: int | None
+    event_digest: str | None = None
     job: Job | None = None  # that last wrote it
     spent: float = 0.0  # seconds
     costs: Costs = field(default_factory=Costs)

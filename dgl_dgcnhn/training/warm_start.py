@@ -86,4 +86,4 @@ def without_leaks(part: Part, inherited: np.ndarray, world: World) -> Part:
                 f"Warning: the run of --init-from trained on {total - left:,} of the {total:,} {name} pairs. "
                 f"They are left out of the metrics and the lists.{rest}"
             )
-    return replace(part, held_out=held_out | {LEAKED: learned[0] + learned[1]})
+    return replace(part, held_out=part.held_out | held_out | {LEAKED: learned[0] + learned[1]})

@@ -59,7 +59,8 @@ def test_a_written_split_keeps_repeats_and_weights(cli, shop, tmp_path):
     original, written = (
         read(data, **settings, data_weight_column=name) for data, name in ((shop.log, "amount"), (tmp_path, "weight"))
     )
-    assert written.fingerprint() == original.fingerprint() and written.summary() == original.summary()
+    assert written.fingerprint == original.fingerprint and written.event_digest == original.event_digest
+    assert written.summary() == original.summary() | {"given_splits": ["valid", "test"]}
 
 
 def test_inspect_gives_the_share_of_repeats_and_suggests_the_setting(cli, events, tmp_path):
@@ -75,12 +76,12 @@ def test_weights_that_are_negative_or_no_numbers_are_dropped_and_counted(tmp_pat
     (tmp_path / "log.csv").write_text("user,item,n\n" + "".join(f"a,{n},{x}\n" for n, x in enumerate(weights)))
     data = read(tmp_path / "log.csv", data_weight_column="n", data_test=0, data_validation=0)
     assert marked(data, data.aged(), "weights") == {"a0": 2, "a7": 1.5, "a8": 0, "a9": 3}
-    assert data.dropped == {"weight negative or not a number": 6}
+    assert data.dropped == {"weight negative or not a number": 5, "return, removal or skip": 1}
 
 
 @pytest.mark.parametrize("mapping", ["view:1,cart:3", "view=1, cart=3", "{view: 1, cart: 3}", {"view": 1, "cart": 3}])
 def test_event_types_get_their_weights(mapping):
-    log = pa.table({"user": list("aaaa"), "item": list("xxyz"), "event_type": ["view", "Cart", "view", "refund"]})
+    log = pa.table({"user": list("aaaa"), "item": list("xxyz"), "event_type": ["view", "Cart", "view", "share"]})
     data = read(log, data_event_weights=mapping, data_test=0, data_validation=0)
     assert marked(data, data.aged(), "weights") == {"ax": 4, "ay": 1}
     assert data.dropped == {"type not in data.event_weights": 1, "repeated pair": 1}
@@ -90,5 +91,5 @@ def test_weights_that_cant_be_read(cli, shop, tmp_path):
     cli("inspect", shop.log, "--set", "data.weight_column=plays", fails=["'plays'", "'amount'"])
     cli("inspect", shop.log, "--set", "data.weight_column=user", fails="5000 with weight negative or not a number")
     cli("inspect", shop.log, "--set", "data.event_weights=view", fails="view:1,cart:3")
-    (tmp_path / "config.yaml").write_text("data:\n  event_weights: {view: -1}\n")
-    cli("inspect", shop.log, "--config", tmp_path / "config.yaml", fails="data.event_weights can't be -1")
+    (tmp_path / "config.yaml").write_text("data:\n  event_weights: {view: much}\n")
+    cli("inspect", shop.log, "--config", tmp_path / "config.yaml", fails="data.event_weights can't be 'much'")

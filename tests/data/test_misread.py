@@ -234,9 +234,9 @@ def test_a_folder_partitioned_by_user(tmp_path, suffix):
     assert pairs_of(dataset) == {("a@b.example", "x")} and dataset.dropped == {"missing user": 1}
 
 
-def test_dislikes_in_a_matrix_are_dropped_and_counted():
+def test_values_of_a_matrix_that_are_no_likes_are_dropped_and_counted():
     matrix = scipy.sparse.coo_array(([2, -3, 0, np.nan], ([0, 0, 1, 1], [0, 1, 0, 1])))
-    assert pairs_of(read(matrix)) == {(0, 0)} and read(matrix).dropped == {"value not above 0": 3}
+    assert pairs_of(read(matrix)) == {(0, 0)} and read(matrix).dropped == {"value not above 0": 2, "dislike": 1}
     assert pairs_of(read(matrix, min_rating=-5)) == {(0, 0), (0, 1)}
 
 

@@ -40,7 +40,7 @@ def read(tmp_path):
 def test_every_layout_gives_the_same_data(path):
     dataset = read_dataset(path, DataConfig(format="table" if path.name == "triples.txt" else "auto"))
     assert pairs_of(dataset) == set(PAIRS) and dataset.train.shape == (5, 5)
-    assert dataset.fingerprint() == read_dataset(INPUTS / "clean.csv", DataConfig()).fingerprint()
+    assert dataset.fingerprint == read_dataset(INPUTS / "clean.csv", DataConfig()).fingerprint
 
 
 def test_inspect_counts_dropped_rows_by_reason(cli):
@@ -228,7 +228,7 @@ class TestSplits:
         total = np.diff((dataset.train + dataset.valid + dataset.test).indptr)
         assert np.abs(np.diff(dataset.test.indptr) - total / 4).max() < 1
         assert total.sum() == dataset.summary()["interactions"]
-        assert read_dataset(log[::-1], config).fingerprint() == dataset.fingerprint()
+        assert read_dataset(log[::-1], config).fingerprint == dataset.fingerprint
         assert pairs_of(read_dataset(log, DataConfig(test=0.25, seed=1)), "test") != pairs_of(dataset, "test")
         assert np.diff(read_dataset(log, DataConfig(test=0.99, validation=0.99)).train.indptr).min() == 1
 

@@ -3,6 +3,7 @@ import shutil
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import reference
@@ -11,9 +12,9 @@ from support import INPUTS, QUICK_FIT, assert_same_run, execute, flags, listed_p
 import dgl_dgcnhn
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.data.fit_split import read_for_fit
 from dgl_dgcnhn.jobs.fit import budget, choosing, crew, job
 from dgl_dgcnhn.jobs.fit.guesses import Space
-from dgl_dgcnhn.jobs.fit.splitting import read_for_fit
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.store.search import FitFolder
@@ -114,6 +115,12 @@ def test_an_interrupted_fit_resumes_to_the_same_model(cli, timed_events, fitted,
     cli(*fit, fails="--resume")
     cli(*fit, "--resume", "--set", "model.dim=8", fails="model.dim=16")
     cli("fit", "demo", "--out", tmp_path, "--resume", fails="other data")
+    log = pd.read_csv(timed_events)
+    early = log.query("time < 5000")
+    for other in (pd.concat([log, early[:9]]), log.assign(time=log["time"].mask(log["time"] < 5000, -log["time"]))):
+        assert read_dataset(other, DataConfig(split="time")).fingerprint == plan_of(tmp_path).fingerprint
+        with pytest.raises(dgl_dgcnhn.UserError, match="other data"):
+            dgl_dgcnhn.fit(other, tmp_path, resume=True)
     assert re.findall(r"Trial (\d) of", cli("fit", timed_events, "--out", tmp_path, "--resume").err) == ["2", "3"]
     assert_same_run(tmp_path, fitted, 0)
     assert "Refitting" not in cli(*fit, "--resume").err
@@ -154,7 +161,7 @@ def test_a_log_too_small_to_validate_on_gets_the_starting_guesses(cli, tmp_path)
 def test_users_that_never_return_are_not_split_by_time():
     users = np.repeat(np.arange(500), 8)
     log = pa.table({"user": users, "item": np.random.default_rng(0).integers(90, size=4000), "time": np.arange(4000)})
-    _, split, why = read_for_fit(log, DataConfig(), False)
+    *_, split, why = read_for_fit(log, DataConfig(), False)
     assert split == "random" and "too few returning users" in why
 
 

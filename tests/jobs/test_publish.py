@@ -1,10 +1,12 @@
 import shutil
 
+import pyarrow as pa
 import pytest
 from support import QUICK, TESTS
 
 import dgl_dgcnhn
 from dgl_dgcnhn.store import files, published
+from dgl_dgcnhn.store.dataset import write_ids
 from dgl_dgcnhn.store.locks import locked_folder
 
 
@@ -74,3 +76,47 @@ def test_a_model_that_has_lost_most_users_or_items_needs_force(cli, events, run,
         assert whole(live) == whole(run)
     cli("publish", tmp_path / "users", "--to", live, "--force")
     assert whole(live) == whole(tmp_path / "users")
+
+
+def test_a_models_id_and_checks_cover_all_that_it_holds(cli, events, run, shop_run, tmp_path):
+    (tmp_path / "log.csv").write_text(events.read_text().replace(",i", ",j").replace("jtem", "item"))
+    renamed = dgl_dgcnhn.train(tmp_path / "log.csv", other := tmp_path / "other", settings=QUICK)
+    assert renamed.recommend()["score"] == dgl_dgcnhn.load(run).recommend()["score"]
+    live = shutil.copytree(run, tmp_path / "live")
+    assert dgl_dgcnhn.publish(other, live, force=True) != dgl_dgcnhn.load(run).version and whole(live) == whole(other)
+    for source, name in ((other, "item-ids.parquet"), (other, "run.json"), (shop_run, "layer1-0.arrow")):
+        mixed = shutil.copytree(run, tmp_path / name)
+        shutil.copyfile(source / "model" / name, mixed / "model" / name)
+        cli("recommend", mixed, "--user", "u1", fails="belong")
+    (live / "model/model.json").write_text((live / "model/model.json").read_text().replace('ity": 0.0', 'ity": 1.0'))
+    cli("recommend", live, "--user", "u1", fails="model.json is damaged")
+    cli("partition", events, "--parts", 1, "--out", tmp_path / "parts")
+    shutil.copyfile(other / "item-ids.parquet", tmp_path / "parts/item-ids.parquet")
+    cli("train", tmp_path / "parts", "--out", tmp_path / "run", fails="belongs with other files")
+
+
+def test_models_of_version_2_that_differ_only_in_their_raw_ids_are_two(tmp_path):
+    live, renamed = (shutil.copytree(TESTS / "stored/v2/run", tmp_path / name) for name in ("live", "renamed"))
+    write_ids(renamed / "model", {"item": pa.array(["a", "b", "c", "d", "e"])})
+    dgl_dgcnhn.publish(renamed, live, force=True)
+    assert dgl_dgcnhn.load(live).items.to_pylist() == list("abcde")
+
+
+def test_resuming_never_replaces_a_published_model(cli, events, timed_events, run, fitted, tmp_path):
+    dgl_dgcnhn.train(events, tmp_path / "newer", settings=QUICK | {"train.epochs": 5})
+    for command, data, source in (("train", events, run), ("fit", timed_events, fitted)):
+        live = shutil.copytree(source, tmp_path / command)
+        dgl_dgcnhn.publish(tmp_path / "newer", live, force=True)
+        cli(command, data, "--out", live, "--resume", fails="serves a published model")
+        assert whole(live) == whole(tmp_path / "newer")
+        dgl_dgcnhn.rollback(live)
+        cli(command, data, "--out", live, "--resume")
+
+
+def test_stored_settings_find_the_catalogue_from_any_folder_and_a_resumed_run_may_move_it(shop, tmp_path, monkeypatch):
+    monkeypatch.chdir(shop.items.parent)
+    first = dgl_dgcnhn.train(shop.log, tmp_path / "first", settings=QUICK | {"data.item_features": "items.csv"})
+    monkeypatch.chdir(tmp_path)
+    assert dgl_dgcnhn.train(shop.log, "second", config="first/config.yaml").recommend() == first.recommend()
+    moved = {"data.item_features": shutil.copy(shop.items, "moved.csv")}
+    assert dgl_dgcnhn.train(shop.log, "second", settings=moved, resume=True).recommend() == first.recommend()

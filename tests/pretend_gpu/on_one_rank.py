@@ -101,9 +101,10 @@ def test_fit_and_evaluate_give_the_cpus_results(events, device, tmp_path, monkey
         {"model.layers": 0, "model.dim": 8, "train.epochs": 1, "train.negatives": 2, "train.batch_size": 128},
         [],
     )
+    later = {"user": [f"u{n}" for n in range(24)], "item": [f"i{n + 1}" for n in range(24)]}
     for name, where in (("cpu", CPU), ("gpu", GPU)):
         dgl_dgcnhn.fit(events, tmp_path / name, trials=1, settings=settings | where | {"eval.monitor": "ndcg@5"})
-        results.append(dgl_dgcnhn.evaluate(tmp_path / name, events / "test.csv", settings=where)["baselines"])
+        results.append(dgl_dgcnhn.evaluate(tmp_path / name, later, settings=where)["baselines"])
     assert device.kernels and results[0] == results[1]
     assert_same_run(tmp_path / "gpu", tmp_path / "cpu")
 

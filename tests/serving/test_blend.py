@@ -61,7 +61,9 @@ def test_filtered_lists_of_any_length_are_exact(blended, k, device):
     seen, ids = (data.train + data.valid).toarray(), {t: known.to_pylist() for t, known in data.ids.items()}
     table = dgl_dgcnhn.load(run, device).recommend(k=k, items=ids["item"][10:], exclude_items=ids["item"][::3])
     numbers = np.arange(seen.shape[1])
-    assert_lists(table, dense_scores(blended, seen), seen | (numbers < 10) | (numbers % 3 == 0), ids, k)
+    assert_lists(
+        table, dense_scores(blended, seen), seen | data.test.toarray() | (numbers < 10) | (numbers % 3 == 0), ids, k
+    )
 
 
 def test_fold_in_adds_the_same_terms(blended, tmp_path):
@@ -90,7 +92,10 @@ def test_the_export_holds_all_that_the_ranking_needs(cli, blended, run, tmp_path
     scores = share * np.array(users["embedding"]) @ np.array(items["embedding"]).T + seen @ weights + items["bias"]
     scores[users["cold"]] = items["cold_score"]
     assert any(users["cold"])
-    assert_lists(dgl_dgcnhn.load(blended[0]).recommend(), scores, seen, {"user": users["id"], "item": items["id"]}, 20)
+    hidden = seen | np.array([np.isin(items["id"], some) for some in users["hidden"]])
+    assert_lists(
+        dgl_dgcnhn.load(blended[0]).recommend(), scores, hidden, {"user": users["id"], "item": items["id"]}, 20
+    )
     cli("export", run, "--out", tmp_path, "--force")
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["items.parquet", "users.parquet"]
 

@@ -1,5 +1,6 @@
 """Real servers on loopback."""
 
+import asyncio
 import csv
 import json
 import re
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
 
 import pytest
@@ -148,13 +149,65 @@ def test_integers_that_javascript_would_round_are_sent_as_text(server):
     assert [each["user"] for each in lists] == [2**53 - 1, str(2**53 + 1), str(-(2**60)), " u1"]
     assert [len(each["items"]) for each in lists] == [1] * 4 and scores[0]["source"] == "model"
     nested = {"items": [{"item": 2**63 - 1, "score": 0.1234567890123456789, "because": [{"item": 2**53}]}]}
-    assert json.loads(app._Answer(nested).body) == {
+    assert json.loads(app._encoded(nested)) == {
         "items": [{"item": str(2**63 - 1), "score": 0.1234567890123456789, "because": [{"item": str(2**53)}]}]
     }
 
 
 def test_a_body_that_states_too_much_is_refused_before_it_is_sent(server):
     assert server("/score", b"", TOKEN | {"Content-Length": str(2**30)})[0] == 413
+
+
+def test_heavy_requests_queue_up_to_a_limit_and_light_ones_pass_them():
+    from starlette.exceptions import HTTPException
+
+    from dgl_dgcnhn.serving.http.lanes import MOST_HEAVY_REQUESTS, Lanes
+
+    async def overload():
+        lanes, gate = Lanes(), threading.Event()
+        heavy = [asyncio.ensure_future(lanes.answer(lambda: gate.wait(60), False)) for _ in range(MOST_HEAVY_REQUESTS)]
+        assert await lanes.answer(lambda: "light", True) == "light" and not any(each.done() for each in heavy)
+        with pytest.raises(HTTPException) as refused:
+            await lanes.answer(lambda: None, False)
+        gate.set()
+        assert all(await asyncio.gather(*heavy)) and await lanes.answer(lambda: "room", False) == "room"
+        return refused.value
+
+    refusal = asyncio.run(overload())
+    assert (refusal.status_code, refusal.headers) == (503, {"Retry-After": "1"})
+
+
+def test_which_requests_are_light():
+    from dgl_dgcnhn.serving.http.requests import RecommendBody, RecommendQuery, ScoreBody
+
+    for asked, is_light in (
+        (RecommendQuery(user="a", explain=True, history=["x"]), True),
+        (RecommendQuery(user="a", explain=True, k=51), False),
+        (RecommendQuery(user="7.0"), False),
+        (RecommendBody(users=["a", "b"]), True),
+        (RecommendBody(users=list("abcde")), False),
+        (RecommendBody(users=["a"], histories={"a": [1] * 1001}), False),
+        (ScoreBody(users=["a"] * 9, items=[1] * 9), True),
+        (ScoreBody(users=[7], items=[1]), False),
+    ):
+        assert asked.size().is_light(frozenset({"7"}), 1000) == is_light
+
+
+def test_large_bodies_are_bounded_and_stalled_connections_are_closed(server):
+    head = b"POST /score HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer s3cret\r\nContent-Length: 99999\r\n\r\n"
+    large = {"users": ["u1"], "items": ["i1"] * 5000}
+    with ExitStack() as stack:
+        stalled = []
+        for start in (b"", b"GET /health HTTP/1.1\r\n", *[head + b" " * 20_000] * 32):
+            stalled.append(stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 60)))
+            stalled[-1].sendall(start)
+        assert server("/recommend", {"users": ["u1"]})[0] == 200
+        assert any(server("/score", large)[0] == 503 for _ in range(20))
+        for connection in stalled:
+            with suppress(ConnectionResetError):
+                while connection.recv(9999):
+                    pass
+    assert server("/score", large)[0] == 200
 
 
 def test_only_health_and_the_openapi_document_need_no_token(server):

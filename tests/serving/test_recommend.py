@@ -45,7 +45,8 @@ def test_stored_embeddings_and_metrics_equal_dense_algebra(run, data):
     assert {name: metrics["by_degree"]["0-20"][name] for name in small} == pytest.approx(small)
 
 
-def test_metrics_equal_trec_evals_on_the_served_lists(cli, run, data):
+def test_metrics_equal_trec_evals_on_the_served_lists(cli, given_run, data):
+    run = given_run
     pytrec_eval = pytest.importorskip("pytrec_eval")
     users, items = (data.ids[ntype].to_pylist() for ntype in ("user", "item"))
     truth = {
@@ -65,9 +66,9 @@ def test_an_export_read_with_pyarrow_reproduces_lists_of_any_length(cli, run, da
     monkeypatch.setattr(recommender_module, "_LISTED_AT_A_TIME", 1000)
     cli("export", run, "--out", tmp_path)
     users, items = (pq.read_table(tmp_path / f"{name}.parquet").to_pydict() for name in ("users", "items"))
-    assert list(users) == ["id", "embedding", "base_embedding"]
+    assert list(users) == ["id", "embedding", "base_embedding", "hidden"]
     scores = np.array(users["embedding"]) @ np.array(items["embedding"]).T
-    expected = reference.top_k(scores, (data.train + data.valid).toarray(), 10**6)
+    expected = reference.top_k(scores, (data.train + data.valid + data.test).toarray(), 10**6)
     output = cli("recommend", run, "--all-users", "-k", 10**6, "--device", device).out
     assert output.startswith("user,rank,item,score\n")
     assert lists_of(parse(output)) == {

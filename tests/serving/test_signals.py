@@ -78,7 +78,7 @@ def test_lists_follow_the_dense_score_with_and_without_repeats(shop_run, dense, 
     recommender = dgl_dgcnhn.load(shop_run, device)
     everything = recommender.recommend(k=999)
     assert as_matrix(everything) == pytest.approx(dense["scores"], abs=1e-4)
-    new_only = np.where(dense["had"], np.nan, dense["scores"])
+    new_only = np.where(dense["had"] | dense["truth"], np.nan, dense["scores"])
     assert as_matrix(recommender.recommend(k=999, new_only=True)) == pytest.approx(new_only, abs=1e-4, nan_ok=True)
     marked = everything.to_pandas().query("source == 'features'")["item"]
     assert set(marked) == {f"i{item}" for item in range(100, 120)}

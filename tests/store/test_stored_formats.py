@@ -25,11 +25,12 @@ def test_a_stored_run_gives_its_stored_lists(cli, stored, tmp_path):
 
 @pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
 @pytest.mark.parametrize("data", ["parts", "raw"])
-def test_a_stored_checkpoint_resumes_to_the_stored_model(cli, stored, data, tmp_path):
+def test_a_stored_checkpoint_resumes_to_the_stored_model(cli, stored, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(stored)  # where its catalogue is
     run = shutil.copytree(stored / "run", tmp_path / "run")
     shutil.rmtree(max((run / "checkpoints").iterdir()))
     shutil.rmtree(run / "model")
-    source = stored / "parts" if data == "parts" else INPUTS / "clean.csv"
+    source = stored / "parts" if data == "parts" else next(stored.glob("log.*"), INPUTS / "clean.csv")
     assert "Resuming after step 2." in cli("train", source, "--out", run, "--resume").err
     assert_same_run(run, stored / "run", 1e-4)
     assert json.loads((run / "run.json").read_text())["format_version"] >= int(stored.name.removeprefix("v"))
@@ -62,3 +63,12 @@ def test_a_stored_search_continues(cli, tmp_path):
 )
 def test_parts_of_version_1_refuse_what_they_did_not_store(cli, setting, tmp_path):
     cli("train", VERSIONS[0] / "parts", "--out", tmp_path / "run", "--set", setting, fails="artition again")
+
+
+def test_a_stored_run_resumes_on_its_log_with_low_ratings_as_likes_but_its_config_reads_them_anew(cli, tmp_path):
+    pd.read_csv(INPUTS / "clean.csv", dtype=str, na_filter=False).assign(rating=[1, 5, 5] * 4).to_csv(
+        tmp_path / "log.csv"
+    )
+    run = shutil.copytree(VERSIONS[1] / "run", tmp_path / "run")
+    assert "dislike" in cli("inspect", tmp_path / "log.csv", "--config", run / "config.yaml").err
+    assert "dislike" not in cli("train", tmp_path / "log.csv", "--out", run, "--resume").err

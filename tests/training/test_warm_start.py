@@ -16,7 +16,7 @@ def test_a_warm_start_matches_rows_by_raw_id(cli, events, run, data, tmp_path):
     assert "99 of 100 users" in cli(*train, "--out", tmp_path / "warm", "--init-from", run).err
     cli(*train, "--out", tmp_path / "cold")
     cli(*train, "--out", tmp_path / "warm", "--resume")
-    origin = {"path": str(run), "fingerprint": data.fingerprint()}
+    origin = {"path": str(run), "fingerprint": data.fingerprint}
     assert [json.loads((tmp_path / n / "run.json").read_text())["init_from"] for n in ("warm", "cold")] == [
         origin,
         None,
@@ -32,7 +32,8 @@ def test_a_warm_start_matches_rows_by_raw_id(cli, events, run, data, tmp_path):
 
 def test_pairs_that_the_earlier_run_learned_leave_the_metrics(cli, events, run, data, tmp_path):
     resplit = read_dataset(events, DataConfig(seed=1))
-    train = "train", events, "--out", tmp_path, *flags(QUICK | {"data.seed": 1})
+    cli("split", events, "--out", tmp_path / "split", "--set", "data.seed=1")  # so that test items can be listed
+    train = "train", tmp_path / "split", "--out", tmp_path, *flags(QUICK)
     leaked = pairs_of(resplit, "test") & pairs_of(data, "train")
     assert f"trained on {len(leaked)} of the {resplit.test.nnz} test pairs" in cli(*train, "--init-from", run).err
     recommender, honest = dgl_dgcnhn.load(tmp_path), pairs_of(resplit, "test") - leaked

@@ -87,7 +87,9 @@ def lists(bench: Bench) -> Finding:
     run = _unbroken(bench, bench.device)
     users = np.flatnonzero(run.model.users.degree.take(np.arange(len(run.ids("user")))))
     exact = _embeddings(run, "user")[users].astype(float) @ _embeddings(run, "item").T.astype(float)
-    exact[run.model.users.seen.take_pairs(users, exact.shape[1]).matrix.nonzero()] = -np.inf
+    for had in (run.model.users.seen, run.model.users.held_out):
+        if had.exists():
+            exact[had.take_pairs(users, exact.shape[1]).matrix.nonzero()] = -np.inf
     best = -np.sort(-exact)[:, :_K]
 
     errors = {}

@@ -19,6 +19,7 @@ from dgl_dgcnhn.jobs.search import next_points, run_trials, score_of, shown
 from dgl_dgcnhn.ranking import baselines
 from dgl_dgcnhn.ranking.baselines import EASE, KNN, OWN, Family
 from dgl_dgcnhn.ranking.blend import ItemFacts
+from dgl_dgcnhn.ranking.ease import solving_seconds
 from dgl_dgcnhn.ranking.holdout import Judge, clear_best, clearly_better
 from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.ranking.weighing import choose_weights
@@ -34,15 +35,6 @@ _CLEAR_WIN = 2  # standard errors, for a baseline to be served
 
 def in_blend(settings: Settings) -> Settings:
     return {f"blend.{key}": value for key, value in settings.items()}
-
-
-def _inversion_seconds(side: int) -> float:
-    """Of EASE, from this machine's speed on a small matrix."""
-    small = torch.eye(1024)
-    torch.cholesky_inverse(small)
-    start = time.perf_counter()
-    torch.cholesky_inverse(torch.linalg.cholesky(small))
-    return (time.perf_counter() - start) * (side / 1024) ** 2.7
 
 
 class Chooser:
@@ -68,7 +60,7 @@ class Chooser:
         names = baselines.available(holdout.truth.shape, holdout.has_times, holdout.repeats)
         if EASE not in names:
             log.info("EASE is left out: the log has too many users and items for it.")
-        elif _inversion_seconds(min(holdout.truth.shape)) > self._budget.left / 12:
+        elif solving_seconds(holdout.truth.shape) > self._budget.left / 12:
             log.info("EASE is left out: it would take too much of the time. Raise --minutes to have it.")
             names.remove(EASE)
         found = baselines.tuned_baselines(names, self._judge, lambda: self._budget.share(0.1, _SMALL_TRIALS))

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from dgl_dgcnhn.common.search import Point
-from dgl_dgcnhn.config import Config, Settings, make_config
+from dgl_dgcnhn.config import Config, Settings, as_stored, make_config
 from dgl_dgcnhn.data.dataset import Dataset, describe
-from dgl_dgcnhn.data.events import SPLITS
+from dgl_dgcnhn.data.fit_split import read_for_fit
 from dgl_dgcnhn.distributed.folder import claimed
 from dgl_dgcnhn.distributed.rendezvous import own_job
 from dgl_dgcnhn.distributed.world import World, joined
@@ -23,9 +23,8 @@ from dgl_dgcnhn.jobs.fit.choosing import Chooser, first_guess, in_blend
 from dgl_dgcnhn.jobs.fit.crew import Crew
 from dgl_dgcnhn.jobs.fit.guesses import NEIGHBOURS, UNVALIDATED_WEIGHTS, Space
 from dgl_dgcnhn.jobs.fit.new_items import NewItemsTrial
-from dgl_dgcnhn.jobs.fit.splitting import read_for_fit
 from dgl_dgcnhn.jobs.search import shown
-from dgl_dgcnhn.jobs.settings import on_these_ranks, runtime_of, without_runtime
+from dgl_dgcnhn.jobs.settings import deciding, on_these_ranks, runtime_of
 from dgl_dgcnhn.jobs.testing import against_baselines, tested_by, untested
 from dgl_dgcnhn.jobs.train import check_tensorboard, restarted, train_and_store
 from dgl_dgcnhn.ranking import baselines
@@ -33,9 +32,10 @@ from dgl_dgcnhn.ranking.blend import check_blend
 from dgl_dgcnhn.ranking.holdout import Holdout, Judge
 from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.ranking.verdict import Result, compared_metrics
+from dgl_dgcnhn.store.dataset import SPLITS, same_data
 from dgl_dgcnhn.store.pairs import WEIGHTS
 from dgl_dgcnhn.store.parts import holds_parts
-from dgl_dgcnhn.store.published import FinishedRun, settle
+from dgl_dgcnhn.store.published import FinishedRun, check_own_model, settle
 from dgl_dgcnhn.store.runs import Metrics, RunFolder, Tested
 from dgl_dgcnhn.store.search import FitFolder, Plan
 
@@ -163,14 +163,19 @@ def _continued(run: RunFolder, resume: bool, stated: Settings, ranks: int) -> Pl
         run.check_unused()
         return None
     settle(run)
+    check_own_model(run)
+    if plan.event_digest is None:  # it is from before version 3
+        plan.stated = as_stored(plan.stated)
     fixed = {"data.split": plan.split} | (plan.chosen or {})
-    before, now = (without_runtime(make_config(fixed | plan.stated | more).settings()) for more in ({}, stated))
+    before, now = (deciding(make_config(fixed | plan.stated | more).settings()) for more in ({}, stated))
     if key := next((key for key in before if before[key] != now[key]), None):
         raise UserError(
             f"The fit to resume has {key}={before[key]}, not {now[key]}. Keep that, or choose another --out."
         )
     kept = on_these_ranks(plan.stated, None, ranks)
-    return replace(plan, stated=kept | {key: stated[key] for key in stated if key not in before})
+    return replace(
+        plan, stated=kept | {key: stated[key] for key in stated if key not in before or key == "data.item_features"}
+    )
 
 
 def fit(
@@ -190,13 +195,14 @@ def fit(
         def read_choose_and_test() -> Plan:
             if holds_parts(data):
                 raise UserError("`fit` splits the data three ways, which parts can't be. Give it the original DATA.")
-            dataset, split, why = read_for_fit(data, config.data, stored is not None or "data.split" in stated)
+            dataset, reading, split, why = read_for_fit(data, config.data, stored is not None or "data.split" in stated)
+            reading.announce()
             datasets.append(dataset)
             describe(summary := dataset.summary())
             check_blend(config.blend, dataset.train.shape, dataset.has_times)
             usual = None if trials else default_minutes(summary["interactions"], world.device)
-            plan = stored or Plan(dataset.fingerprint(), stated, split, usual, None)
-            if plan.fingerprint != dataset.fingerprint():
+            plan = stored or Plan(dataset.fingerprint, stated, split, usual, None, dataset.event_digest)
+            if not same_data(plan, dataset):
                 raise UserError(f"The fit in {run.path} is of other data. Give the same data, or choose another --out.")
             plan.minutes, plan.most_trials, plan.job = minutes or plan.minutes, trials or plan.most_trials, own_job()
             log.info(f"Resuming after {len(plan.trials)} trials and {plan.spent:.0f} s." if stored else why)

@@ -1,14 +1,16 @@
 """The routes. Each passes its request on to the `Recommender`."""
 
-import asyncio
+import json
 import re
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, ProcessCollector, generate_latest
 from starlette.exceptions import HTTPException
@@ -16,11 +18,14 @@ from starlette.exceptions import HTTPException
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.serving.http.guard import Guard, refusal
+from dgl_dgcnhn.serving.http.lanes import Lanes
 from dgl_dgcnhn.serving.http.live import Live
-from dgl_dgcnhn.serving.http.requests import RecommendBody, RecommendQuery, ScoreBody, SimilarQuery
+from dgl_dgcnhn.serving.http.requests import RecommendBody, RecommendQuery, ScoreBody, SimilarQuery, Size
 from dgl_dgcnhn.serving.lookup import as_text
+from dgl_dgcnhn.serving.recommender import Recommender
 
-_LONG_INTEGER = re.compile(rb'":-?\d{16}')
+_LONG_INTEGER = re.compile(r'":-?\d{16}')
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 def _rows(table: pa.Table) -> list[dict[str, Any]]:
@@ -28,14 +33,15 @@ def _rows(table: pa.Table) -> list[dict[str, Any]]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _with_empty_ones(lists: list[dict[str, Any]], users: list[Any]) -> list[dict[str, Any]]:
-    """One for each user, in turn. A table has no row for a user who has no eligible item."""
-    found = {str(each["user"]): each["items"] for each in lists}
-    respelled = dict(zip(canonical_ids(as_text(found)).to_pylist(), found.values(), strict=True))
-    return [
-        {"user": user, "items": found.get(str(user)) or respelled.get(canonical, [])}
-        for user, canonical in zip(users, canonical_ids(as_text(users)).to_pylist(), strict=True)
-    ]
+def _lists(table: pa.Table, users: list[Any]) -> Iterator[dict[str, Any]]:
+    """Yields one for each user, in turn. A table has no row for a user who has no eligible item."""
+    starts = np.flatnonzero(table["rank"].to_numpy() == 1)
+    listed = as_text(table["user"].take(starts).to_pylist())
+    rows = [slice(start, end) for start, end in pairwise([*starts.tolist(), len(table)])]
+    found = dict(zip(listed.to_pylist(), rows, strict=True))
+    respelled = dict(zip(canonical_ids(listed).to_pylist(), rows, strict=True))
+    for user, canonical in zip(users, canonical_ids(as_text(users)).to_pylist(), strict=True):
+        yield {"user": user, "items": _rows(table[found.get(str(user)) or respelled.get(canonical, slice(0))])}
 
 
 def _exact_in_javascript(value: Any) -> Any:
@@ -47,11 +53,21 @@ def _exact_in_javascript(value: Any) -> Any:
     return str(value) if isinstance(value, int) and abs(value) >= 2**53 else value
 
 
-class _Answer(JSONResponse):
-    def render(self, content: Any) -> bytes:
-        body = super().render(content)
-        # Searching the text is quicker than walking every answer.
-        return super().render(_exact_in_javascript(content)) if _LONG_INTEGER.search(body) else body
+def _encoded(content: Any) -> bytes:
+    text = _ENCODER.encode(content)
+    if _LONG_INTEGER.search(text):  # which is quicker than walking every answer
+        text = _ENCODER.encode(_exact_in_javascript(content))
+    return text.encode()
+
+
+def _answer(content: dict[str, Any]) -> Response:
+    return Response(_encoded(content), media_type="application/json")
+
+
+def _long_answer(key: str, entries: Iterable[Any], version: str) -> Response:
+    """It is encoded entry by entry, since no other thread runs during one call of the encoder."""
+    body = b'{"%b":[%b],"model":%b}' % (key.encode(), b",".join(map(_encoded, entries)), _encoded(version))
+    return Response(body, media_type="application/json")
 
 
 def _explain_refusals(app: FastAPI) -> None:
@@ -70,43 +86,57 @@ def _explain_refusals(app: FastAPI) -> None:
         return refusal(422, f"{place}: {fault['msg'].removeprefix('Value error, ')}. See /openapi.json.")
 
 
-def _add_lists(app: FastAPI, live: Live) -> None:
-    # A GET is for one list, and is answered in less time than handing it to a thread would take.
+def _add_lists(app: FastAPI, live: Live, lanes: Lanes) -> None:
+    async def answer(size: Size, work: Callable[[Recommender], Response]) -> Response:
+        is_light = size.is_light(live.heavy_users, len(live.model.items))
+        return await lanes.answer(lambda: work(live.model), is_light)
+
     @app.get("/recommend", summary="One user's list", openapi_extra=RecommendQuery.described())
     async def recommend(request: Request) -> Response:
         asked = RecommendQuery.of(request.query_params.multi_items())
-        await asyncio.sleep(0)  # lets the loop read the other sockets, or some clients would wait for two rounds
-        model, fresh = live.model, {asked.user: asked.history} if asked.history else None
-        table = model.recommend(asked.user, asked.k, fresh=fresh, **asked.options())
-        return _Answer({"user": asked.user, "items": _rows(table), "model": model.version})
+
+        def work(model: Recommender) -> Response:
+            fresh = {asked.user: asked.history} if asked.history else None
+            table = model.recommend(asked.user, asked.k, fresh=fresh, **asked.options())
+            return _answer({"user": asked.user, "items": _rows(table), "model": model.version})
+
+        return await answer(asked.size(), work)
 
     @app.post("/recommend", summary="Several users' lists")
-    def recommend_to_many(asked: RecommendBody) -> Response:
-        table = (model := live.model).recommend(asked.users, asked.k, **asked.options())
-        lists: list[dict[str, Any]] = []
-        for user, rank, row in zip(table["user"].to_pylist(), table["rank"].to_pylist(), _rows(table), strict=True):
-            lists += [{"user": user, "items": []}] * (rank == 1)
-            lists[-1]["items"].append(row)
-        return _Answer({"lists": _with_empty_ones(lists, asked.users), "model": model.version})
+    async def recommend_to_many(asked: RecommendBody) -> Response:
+        def work(model: Recommender) -> Response:
+            table = model.recommend(asked.users, asked.k, **asked.options())
+            return _long_answer("lists", _lists(table, asked.users), model.version)
+
+        return await answer(asked.size(), work)
 
     @app.get("/similar", summary="The items nearest to one", openapi_extra=SimilarQuery.described())
     async def similar(request: Request) -> Response:
         asked = SimilarQuery.of(request.query_params.multi_items())
-        table = (model := live.model).similar(asked.item, asked.k, **asked.options())
-        return _Answer({"item": asked.item, "items": _rows(table), "model": model.version})
+
+        def work(model: Recommender) -> Response:
+            table = model.similar(asked.item, asked.k, **asked.options())
+            return _answer({"item": asked.item, "items": _rows(table), "model": model.version})
+
+        return await answer(asked.size(), work)
 
     @app.post("/score", summary="The scores of given pairs")
-    def score(asked: ScoreBody) -> Response:
-        table = (model := live.model).score(asked.users, asked.items, fresh=asked.histories, explain=asked.explain)
-        return _Answer({"scores": table.to_pylist(), "model": model.version})
+    async def score(asked: ScoreBody) -> Response:
+        def work(model: Recommender) -> Response:
+            table = model.score(asked.users, asked.items, fresh=asked.histories, explain=asked.explain)
+            return _long_answer("scores", table.to_pylist(), model.version)
+
+        return await answer(asked.size(), work)
 
 
-def _add_state(app: FastAPI, live: Live, registry: CollectorRegistry) -> None:
+def _add_state(app: FastAPI, live: Live, lanes: Lanes, registry: CollectorRegistry) -> None:
     ProcessCollector(registry=registry)
     serving = Gauge("dgcnhn_model_info", "The model that is served", ["version"], registry=registry)
     Gauge("dgcnhn_reloads", "Models taken up since the start", registry=registry).set_function(lambda: live.reloads)
     failed = Gauge("dgcnhn_failed_reloads", "Newer models that failed to load", registry=registry)
     failed.set_function(lambda: live.failed_reloads)
+    heavy = Gauge("dgcnhn_heavy_requests", "Heavy requests that are worked on or wait", registry=registry)
+    heavy.set_function(lambda: lanes.heavy_requests)
 
     @app.get("/health", summary="The model's version, and whether a newer one failed to load")
     async def health() -> dict[str, Any]:
@@ -130,6 +160,7 @@ def make_app(live: Live, token: str | None) -> FastAPI:
     )
     app.add_middleware(Guard, token=token, registry=(registry := CollectorRegistry()))
     _explain_refusals(app)
-    _add_lists(app, live)
-    _add_state(app, live, registry)
+    lanes = Lanes()
+    _add_lists(app, live, lanes)
+    _add_state(app, live, lanes, registry)
     return app

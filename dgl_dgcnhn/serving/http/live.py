@@ -7,9 +7,14 @@ import time
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+import pyarrow as pa
+
 from dgl_dgcnhn.common.garbage import release_free_pages
+from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.distributed.devices import choose_device
 from dgl_dgcnhn.errors import first_line
+from dgl_dgcnhn.serving.http.requests import LIGHT_HISTORY
 from dgl_dgcnhn.serving.recommender import Recommender
 from dgl_dgcnhn.store.published import published_state
 from dgl_dgcnhn.store.runs import RunFolder
@@ -32,6 +37,13 @@ def _seconds_for_a_list(model: Recommender) -> float:
     return median(seconds)
 
 
+def _heavy_users(model: Recommender) -> frozenset[str]:
+    """Returns those whose histories are too long for a light request."""
+    served = model._served  # noqa: SLF001
+    heavy = model.users.filter(served.degree(np.arange(len(model.users))) > LIGHT_HISTORY)
+    return frozenset(canonical_ids(heavy.cast(pa.large_string())).to_pylist())
+
+
 class Live:
     """A request reads `model` once, and so never meets two."""
 
@@ -40,6 +52,7 @@ class Live:
         self._loaded = self._state()
         has_a_choice = device == "auto" and choose_device(device).type == "cuda"
         self.model = self._load_on_the_quicker_device() if has_a_choice else self._load(device)
+        self.heavy_users = _heavy_users(self.model)
         self.reloads, self.failed_reloads, self.fault = 0, 0, ""
 
     def _state(self) -> object:
@@ -71,6 +84,7 @@ class Live:
                 log.error("Still serving model %s, since the newer one failed to load: %s", self.model.version, fault)
                 self.failed_reloads, self.fault = self.failed_reloads + 1, fault
             return
+        self.heavy_users = _heavy_users(model)
         self.model, self._loaded, self.reloads, self.fault = model, state, self.reloads + 1, ""
         log.info("Serving model %s.", model.version)
 

@@ -1,5 +1,7 @@
 """What a request may ask, and its limits. The descriptions appear in /openapi.json."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Self
 
@@ -14,6 +16,13 @@ MOST_USERS = 1000
 MOST_IDS = 10_000  # in a list, and in all users' lists together
 MOST_LISTED, MOST_EXPLAINED = 100_000, 2000  # items in one answer
 MOST_FILTERS = 20
+# The most that a light request has.
+LIGHT_USERS = 4
+LIGHT_LISTED = 1000
+LIGHT_EXPLAINED = 50
+LIGHT_IDS = 1000
+LIGHT_HISTORY = 1000  # the stored items of each user
+_LIGHT_SCORES = 2**20  # users times items
 
 Id = str | StrictInt
 Ids = Annotated[list[Id], Field(max_length=MOST_IDS)]
@@ -24,6 +33,29 @@ K = Annotated[int, Field(ge=1, le=MOST_K, description="the length of a list")]
 def _at_most(limit: int, count: int, what: str) -> None:
     if count > limit:
         raise ValueError(f"{count:,} {what} are past the limit of {limit:,}. Split the request")
+
+
+@dataclass(frozen=True)
+class Size:
+    """What a request's time follows."""
+
+    users: Sequence[Id]
+    answers: int  # items, in all lists together
+    ids: int  # of items, that come with the request
+    explain: bool
+
+    def is_light(self, heavy_users: frozenset[str], items: int) -> bool:
+        """Returns whether it takes about as long as a few plain lists of that many items."""
+        return (
+            len(self.users) <= max(1, min(LIGHT_USERS, _LIGHT_SCORES // items))
+            and self.answers <= (LIGHT_EXPLAINED if self.explain else LIGHT_LISTED)
+            and self.ids <= LIGHT_IDS
+            and heavy_users.isdisjoint(str(user).strip().removesuffix(".0") for user in self.users)
+        )
+
+
+def _count(*lists: ByUser | None) -> int:
+    return sum(len(ids) for by_user in lists for ids in (by_user or {}).values())
 
 
 class _Request(BaseModel):
@@ -78,6 +110,9 @@ class _Query(_Request):
 class SimilarQuery(_Query):
     item: Annotated[str, Field(min_length=1)]
 
+    def size(self) -> Size:
+        return Size((), self.k, len(self.exclude_item), explain=False)
+
 
 class RecommendQuery(_Query):
     user: Annotated[str, Field(min_length=1)]
@@ -88,6 +123,9 @@ class RecommendQuery(_Query):
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"new_only": self.new_only, "explain": self.explain}
+
+    def size(self) -> Size:
+        return Size([self.user], self.k, len(self.history) + len(self.exclude_item), self.explain)
 
 
 class _Body(_Request):
@@ -101,7 +139,7 @@ class _Body(_Request):
             MOST_EXPLAINED if self.explain else MOST_LISTED, answers, "explained items" if self.explain else "items"
         )
         for lists in (self.histories, *more):
-            _at_most(MOST_IDS, sum(map(len, (lists or {}).values())), "ids of the users' items")
+            _at_most(MOST_IDS, _count(lists), "ids of the users' items")
 
 
 class RecommendBody(_Body):
@@ -129,6 +167,15 @@ class RecommendBody(_Body):
     def options(self) -> dict[str, Any]:
         return self.model_dump(exclude={"users", "k", "histories"}) | {"fresh": self.histories}
 
+    def size(self) -> Size:
+        lists = (
+            self.items or (),
+            self.exclude_items or (),
+            *(x for x in (self.where or {}).values() if isinstance(x, list)),
+        )
+        ids = _count(self.histories, self.exclude) + sum(map(len, lists))
+        return Size(self.users, len(self.users) * self.k, ids, self.explain)
+
 
 class ScoreBody(_Body):
     model_config = ConfigDict(json_schema_extra={"examples": [{"users": ["alice"], "items": ["a1", "b2"]}]})
@@ -142,3 +189,6 @@ class ScoreBody(_Body):
         _at_most(MOST_USERS, len(set(self.users)), "different users")
         self._check_sizes(len(self.items))
         return self
+
+    def size(self) -> Size:
+        return Size(list(set(self.users)), len(self.items), _count(self.histories), self.explain)

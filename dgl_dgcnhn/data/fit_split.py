@@ -1,6 +1,6 @@
 """Chooses the validation that most resembles use."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,21 +42,28 @@ def _read(data: Any, config: DataConfig, split: str) -> tuple[Dataset, Reading]:
     return read_dataset(data, config.model_copy(update={"split": split}), reading), reading
 
 
-def read_for_fit(data: Any, config: DataConfig, stated: bool) -> tuple[Dataset, str, str]:
-    """The data, its `data.split`, and a line that says why."""
+class FitData(NamedTuple):
+    dataset: Dataset
+    reading: Reading
+    split: str  # its `data.split`
+    why: str  # in one line
 
-    def chosen(split: str, why: str, read: tuple[Dataset, Reading] | None = None) -> tuple[Dataset, str, str]:
+
+def read_for_fit(data: Any, config: DataConfig, stated: bool) -> FitData:
+    """Returns the data as `fit` splits it, which is by `config` if that is `stated`."""
+
+    def chosen(split: str, why: str, read: tuple[Dataset, Reading] | None = None) -> FitData:
         dataset, reading = read or _read(data, config, split)
-        reading.announce()
-        return dataset, split, f"Holding out {_HELD_OUT[split]}, {why}."
+        return FitData(dataset, reading, split, f"Holding out {_HELD_OUT[split]}, {why}.")
 
     if stated:
         return chosen(config.split, "as data.split says")
     try:
         by_time = _read(data, config, "time")
-        if not (obstacle := _obstacle(by_time[0])):
-            return chosen("time", "because the log has times" + " and returning users" * (not config.repeats), by_time)
-        del by_time
     except UserError:  # the other reading repeats it, unless it is about the times
-        obstacle = "the log has no usable times (data.split=time would say why)"
+        return chosen("random", "because the log has no usable times (data.split=time would say why)")
+    obstacle = _obstacle(by_time[0])
+    if not obstacle:
+        return chosen("time", "because the log has times" + " and returning users" * (not config.repeats), by_time)
+    del by_time
     return chosen("random", f"because {obstacle}")
