@@ -13,13 +13,13 @@ import dgl_dgcnhn
 from benchmarks.measure import table
 from dgl_dgcnhn.config import DataConfig, Settings
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
+from dgl_dgcnhn.evaluation import metrics
 from dgl_dgcnhn.jobs.settings import parse_assignments
-from dgl_dgcnhn.ranking import metrics
-from dgl_dgcnhn.ranking.scorers import DotProduct, Users
-from dgl_dgcnhn.ranking.topk import top_k
-from dgl_dgcnhn.serving.fold_in import FoldIn
+from dgl_dgcnhn.recommend.topk import top_k
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.terms.fold_in import FoldIn
+from dgl_dgcnhn.terms.scorers import DotProduct, Users
 
 
 def _train(data: Any, out: Path, settings: Settings, init_from: Path | None = None) -> FinishedRun:
@@ -42,7 +42,7 @@ def _fold_in_table(run: FinishedRun, data: Dataset, new: np.ndarray) -> str:
     def score(queries: torch.Tensor, keys: torch.Tensor, hidden: csr_array, truth: csr_array) -> str:
         users = np.flatnonzero(np.diff(truth.indptr))
         scorer = DotProduct(lambda items: keys[np.searchsorted(ids, items)])
-        lists = top_k(scorer, Users.of(queries, Pairs(hidden))[users], 20, ids).items
+        lists = top_k([(1.0, scorer)], Users.of(queries, Pairs(hidden))[users], 20, ids).items
         scores = metrics.accuracy(metrics.hits(lists, truth[users]), torch.from_numpy(np.diff(truth.indptr)[users]), 20)
         return " / ".join(f"{values.mean():.4f}" for values in scores.values())
 

@@ -21,19 +21,21 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks import signals
 from benchmarks.measure import MIB, Peak, figure, hardware, in_a_new_process, seconds, table
-from dgl_dgcnhn.common.search import Ladder, Point, climb
-from dgl_dgcnhn.config import BlendConfig, Settings, make_config
+from dgl_dgcnhn.common.climbing import Ladder, Point, climb
+from dgl_dgcnhn.config import Settings, make_blend, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.demo import planted_pairs
-from dgl_dgcnhn.ranking import baselines
-from dgl_dgcnhn.ranking.holdout import Holdout, Judge
-from dgl_dgcnhn.ranking.neighbours import weights_toward
-from dgl_dgcnhn.ranking.scorers import DotProduct
-from dgl_dgcnhn.ranking.topk import Ranker
+from dgl_dgcnhn.evaluation import baselines
+from dgl_dgcnhn.evaluation.holdout import Holdout, Outcome
+from dgl_dgcnhn.evaluation.validator import Validator
+from dgl_dgcnhn.recommend.blend import Blend
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.store.runs import Scores
 from dgl_dgcnhn.store.search import FitFolder
+from dgl_dgcnhn.terms.log import TrainingLog
+from dgl_dgcnhn.terms.neighbour_weights import Solver
+from dgl_dgcnhn.terms.scorers import DotProduct
 
 # As is usual in comparisons, low ratings and returns are only dropped, and no list knows of them.
 _LIKES = {"data.min_rating": 4, "data.negative_feedback": False}
@@ -58,40 +60,37 @@ _ALS_AXES = {
 }
 
 
-def _als(holdout: Holdout, point: Point, cold: BlendConfig, users: np.ndarray) -> tuple[Ranker, torch.Tensor]:
+def _als(log: TrainingLog, point: Point, cold: Point, holdout: Holdout) -> Outcome:
     from implicit.cpu.als import AlternatingLeastSquares
 
     with threadpool_limits(1, "blas"):  # as implicit asks, since it has threads of its own
         model = AlternatingLeastSquares(**point, random_state=0)
-        model.fit(csr_matrix(holdout.train.matrix, dtype=np.float32), show_progress=False)
-    ranker = holdout.facts(cold).ranker(cold, DotProduct.of(torch.from_numpy(model.item_factors)))
-    return ranker, torch.from_numpy(model.user_factors[users])
+        model.fit(csr_matrix(log.pairs.matrix, dtype=np.float32), show_progress=False)
+    blend = Blend.learn(log, make_blend(cold), embeddings=DotProduct.of(torch.from_numpy(model.item_factors)))
+    return holdout.rank(blend, torch.from_numpy(model.user_factors[holdout.ids]))
 
 
 def tuned_peers(path: Path, settings: Settings, trials: int) -> dict[str, Scores]:
     """As `fit` does it, but with no clock: tuned on validation data, refitted with it, and scored once on test data."""
     data = read_dataset(path, make_config(settings).data)
-    known = data.training_on("train", "valid")
-    judge = Judge(Holdout.of(data, data.valid).sampled(_VALIDATION_USERS), METRICS, CPU)
-    test = Holdout.of(known, data.test)
-    tester, names = test.evaluator([20], CPU), baselines.available(data.train.shape, data.has_times, data.repeats)
-    found = baselines.tuned_baselines(names, judge, lambda: lambda done: done < trials)
-    outcomes = {
-        name: tester.rank(baselines.baseline_ranker(test.train.matrix, BlendConfig(**each.settings), test.facts))
-        for name, each in found.items()
-    }
-    cold = BlendConfig(
-        **{key: value for key, value in found[baselines.KNN].settings.items() if key in ("cold", "half_life")}
-    )
+    log = TrainingLog.of(data, CPU)
+    validator = Validator.of(Holdout.of_dataset(data, data.valid, [20], CPU), METRICS, _VALIDATION_USERS)
+    names = baselines.available(log, data.repeats)
+    found = baselines.tune_all(names, log.remembering(), validator, lambda: lambda done: done < trials)
+    cold = {key: value for key, value in found[baselines.KNN].settings.items() if key in ("cold", "half_life")}
 
     def score(point: Point) -> float:
-        result = float(judge(*_als(judge.holdout, point, cold, judge.evaluator.users)).mean())
+        result = float(_als(log, point, cold, validator.holdout).values(METRICS).mean())
         print(f"ALS {point}: {result:.4f}", file=sys.stderr)
         return result
 
     best = climb(_ALS_AXES, _ALS_START, score, lambda done: done < trials)
-    outcomes["ALS"] = tester.rank(*_als(test, best, cold, tester.users))
-    return {name: tester.score(outcome) for name, outcome in outcomes.items()}
+    known = data.training_on("train", "valid")
+    refitted = TrainingLog.of(known, CPU)
+    test = Holdout.of_dataset(known, data.test, [20], CPU)
+    outcomes = {name: test.rank(baselines.baseline(refitted, each.settings)) for name, each in found.items()}
+    outcomes["ALS"] = _als(refitted, best, cold, test)
+    return {name: test.score(outcome) for name, outcome in outcomes.items()}
 
 
 def fitted(path: Path, settings: Settings, out: Path, options: list[str]) -> dict[str, Any]:
@@ -115,7 +114,7 @@ def accuracy_table(results: dict[str, tuple[dict[str, Any], dict[str, Scores]]])
     def both(scores: Scores | None) -> str:
         return " / ".join(figure(scores[name]) for name in METRICS) if scores else ""
 
-    peers, rows, gains = [*(name for name in baselines.FAMILIES if name != baselines.OWN), "ALS"], [], []
+    peers, rows, gains = [*(name for name in baselines.BASELINES if name != baselines.OWN), "ALS"], [], []
     for split, (ours, theirs) in results.items():
         gains.append([ours["test"][name] / max(each[name] for each in theirs.values()) - 1 for name in METRICS])
         clock = f"{ours['minutes']:.1f} of {ours['budget']:g}"
@@ -132,10 +131,14 @@ def _neighbours_cost(users: int) -> tuple[int, float, int]:
         pairs = planted_pairs(users, users, 30 * users, tastes=max(users // 500, 2))
         return csr_array((np.ones(len(pairs[0]), bool), pairs))
 
-    train, blend = matrix(users), BlendConfig(neighbours=1)
-    weights_toward(matrix(100), blend, np.arange(100))  # compiles
+    def solve(train: csr_array) -> None:
+        Solver(train, blend.method, blend.count, blend.ridge).toward(np.arange(train.shape[1]))
+
+    train = matrix(users)
+    blend = make_blend({})
+    solve(matrix(100))  # compiles
     peak = Peak(CPU)
-    return train.nnz, seconds(lambda: weights_toward(train, blend, np.arange(users))), peak.bytes()
+    return train.nnz, seconds(lambda: solve(train)), peak.bytes()
 
 
 def growth_table(users: int) -> str:

@@ -15,11 +15,11 @@ from benchmarks.measure import MIB, hardware, in_turns, table
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.distributed.world import World, joined
 from dgl_dgcnhn.jobs.settings import parse_assignments
-from dgl_dgcnhn.jobs.source import Source, open_source
 from dgl_dgcnhn.parallel import all_layouts, traffic
 from dgl_dgcnhn.parallel.grid import ALONE, Layout
 from dgl_dgcnhn.training.layouts import step_seconds
 from dgl_dgcnhn.training.local_model import LocalModel
+from dgl_dgcnhn.training.source import Source, open_source
 from dgl_dgcnhn.training.trainer import Trainer
 
 _STEPS_IN_A_TURN = 5  # the first turn is not timed, and goes past the recording of a CUDA graph

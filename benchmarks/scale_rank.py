@@ -49,7 +49,7 @@ def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
             world.gather(None)
 
         lap("start")
-        loop = job.prepare(parts, run, config, world, resumed=False, earlier=None)
+        loop, stored = job.prepare(parts, run, config, world, resumed=False, earlier=None)
         model, progress = loop.model, loop.progress
         lap("loading and building")
 
@@ -63,7 +63,7 @@ def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
         gc.collect()  # the measuring step refers back to its trainer
         release_free_pages()
         lap("validation and checkpoint")
-        metrics = finish(model, progress, run)
+        metrics = finish(stored, progress, run)
         lap("test and storing")
         share = Share(config, model.part.sizes(), run.info().summary, model.layout, feature_bytes(model.part.features))
         estimates, sent = zip(*world.gather((memory.estimate(share, world.device), traffic(share))), strict=True)

@@ -31,7 +31,7 @@ import dgl_dgcnhn
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, seconds, table
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.data.demo import planted_pairs
-from dgl_dgcnhn.serving.served import Served
+from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.store.published import FinishedRun
 
 CPU = torch.device("cpu")
@@ -55,9 +55,9 @@ def milliseconds(waits: Any) -> str:
 
 def _of_implicit(run: Path) -> Callable[[int], object]:
     """With the same vectors and histories, but none of a blend's other terms."""
-    served = Served(FinishedRun(run), CPU)
-    users, model = served.users(np.arange(len(served.ids["user"]))), AlternatingLeastSquares()
-    model.user_factors, model.item_factors = users.vectors.numpy(), served.item_vectors.numpy()
+    stored = Model(FinishedRun(run), CPU)
+    users, model = stored.users(np.arange(len(stored.ids["user"]))), AlternatingLeastSquares()
+    model.user_factors, model.item_factors = users.vectors.numpy(), stored.item_vectors.numpy()
     liked = csr_matrix(users.hidden, dtype=np.float32)
     return lambda user: model.recommend(user, liked[user], N=_K)
 

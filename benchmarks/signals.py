@@ -14,10 +14,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 import dgl_dgcnhn
 from benchmarks.measure import figure, table
-from dgl_dgcnhn.common.search import Ladder, Point, climb
+from dgl_dgcnhn.common.climbing import Ladder, Point, climb
 from dgl_dgcnhn.config import DataConfig, Settings
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.ranking.verdict import resampled_means
+from dgl_dgcnhn.evaluation.compare import resampled_means
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.published import FinishedRun
 

@@ -11,15 +11,16 @@ import torch
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, in_turns, peak_of_a_training, seconds, table
 from benchmarks.peer import Peer
 from dgl_dgcnhn.common.buffers import Pool
-from dgl_dgcnhn.config import BlendConfig, Config, Settings, make_config
+from dgl_dgcnhn.config import Config, Settings, make_blend, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.distributed.devices import choose_device
 from dgl_dgcnhn.distributed.world import join
+from dgl_dgcnhn.evaluation.holdout import Holdout
 from dgl_dgcnhn.graph.partition import Partitioner
 from dgl_dgcnhn.jobs.settings import parse_assignments
-from dgl_dgcnhn.ranking import topk
-from dgl_dgcnhn.ranking.owned import evaluator_of, item_facts, rows_from_owners
-from dgl_dgcnhn.ranking.scorers import DotProduct
+from dgl_dgcnhn.recommend import topk
+from dgl_dgcnhn.recommend.blend import Blend
+from dgl_dgcnhn.recommend.share import ModelShare
 from dgl_dgcnhn.store.parts import Part
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.trainer import Trainer
@@ -113,24 +114,22 @@ def ranking(part: Part, settings: Settings, steps: int) -> str:
     trainer = _contender("held, bfloat16", part, settings | {"train.damping": 0.9, "train.lr": 0.02})
     for step in range(steps):
         trainer.step(step)
-    final, world, rows = trainer.model.embeddings(), trainer.model.world, []
-    evaluator, embeddings = (
-        evaluator_of(part, "test", [20], world, False),
-        DotProduct(partial(rows_from_owners, part.nodes["item"], final["item"], world)),
-    )
-    for name, blend in (("embeddings", BlendConfig()), ("with neighbours", BlendConfig(neighbours=5))):
-        ranker, found = item_facts(part, blend, world).ranker(blend, embeddings), dict[int, Any]()
+    share = ModelShare(trainer.model)
+    vectors = share.vectors()
+    test = Holdout.of_part(part, "test", [20], share.world, repeats=False)
+    rows = []
+    for name, weights in (("embeddings", {}), ("with neighbours", {"neighbours": 5})):
+        blend = Blend.learn(share.log(), make_blend(weights), **share.blend(vectors).given)
+        found: dict[int, Any] = {}
 
-        def rank(fewest: int, ranker: topk.Ranker = ranker, found: dict[int, Any] = found) -> None:
+        def rank(fewest: int, blend: Blend = blend, found: dict[int, Any] = found) -> None:
             with patch.object(topk, "FEWEST_FUSED_USERS", fewest):
-                found[fewest] = evaluator.rank(ranker, final["user"][evaluator.users])
+                found[fewest] = test.rank(blend, vectors["user"][test.rows])
 
         fused, matrix = in_turns({"fused": partial(rank, 0), "matrix": partial(rank, 2**31)}, 3).values()
         differing = int((found[0].lists != found[2**31].lists).any(1).sum())
         times = f"{matrix:.3g}", f"{fused:.3g}", f"{fused / matrix:.2f}"
-        rows.append(
-            [name, f"{evaluator.score(found[0])['recall@20']:.4f}", *times, f"{differing} of {len(found[0].lists):,}"]
-        )
+        rows.append([name, f"{test.score(found[0])['recall@20']:.4f}", *times, f"{differing} of {test.size:,}"])
     return table(["ranking", "recall@20", "by matrix, s", "fused, s", "ratio", "lists that differ"], rows)
 
 

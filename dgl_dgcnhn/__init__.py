@@ -8,8 +8,9 @@ from dgl_dgcnhn.errors import UserError
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.graph.dgl_import import dgl
-    from dgl_dgcnhn.model.layer import HybridConv
-    from dgl_dgcnhn.serving.recommender import Recommender
+    from dgl_dgcnhn.network.layer import HybridConv
+    from dgl_dgcnhn.network.paper import hybrid_message, hybrid_reduce
+    from dgl_dgcnhn.recommend.recommender import Recommender
 
 __all__ = [
     "HybridConv",
@@ -18,6 +19,8 @@ __all__ = [
     "dgl",
     "evaluate",
     "fit",
+    "hybrid_message",
+    "hybrid_reduce",
     "inspect",
     "load",
     "publish",
@@ -25,7 +28,13 @@ __all__ = [
     "train",
 ]
 
-_LOADED_ON_USE = {"HybridConv": "model.layer", "Recommender": "serving.recommender", "dgl": "graph.dgl_import"}
+_LOADED_ON_USE = {
+    "hybrid_message": "network.paper",
+    "hybrid_reduce": "network.paper",
+    "HybridConv": "network.layer",
+    "Recommender": "recommend.recommender",
+    "dgl": "graph.dgl_import",
+}
 
 
 def __getattr__(name: str) -> Any:

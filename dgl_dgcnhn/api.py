@@ -10,7 +10,7 @@ from dgl_dgcnhn.jobs.settings import gather_settings, runtime_of
 from dgl_dgcnhn.store.runs import RunFolder
 
 if TYPE_CHECKING:
-    from dgl_dgcnhn.serving.recommender import Recommender
+    from dgl_dgcnhn.recommend.recommender import Recommender
 
 PathLike = str | Path
 
@@ -65,7 +65,7 @@ def fit(
     they take, and so gives the same model each time. The other arguments are those of `train`.
     """
     started, stated = time.perf_counter(), gather_settings(config, settings)
-    from dgl_dgcnhn.jobs.fit import job
+    from dgl_dgcnhn.jobs import fit as job
 
     job.fit(data, Path(out), stated, minutes, trials, resume, started)
     return _trained(out, stated)
@@ -91,7 +91,7 @@ def evaluate(
 
 def load(run: PathLike, device: str = "auto", *, preload: bool = False) -> "Recommender":
     """With `preload`, all of it is read and checked now, and not when a call first needs it."""
-    from dgl_dgcnhn.serving.recommender import Recommender
+    from dgl_dgcnhn.recommend.recommender import Recommender
 
     return Recommender(run, device, preload)
 

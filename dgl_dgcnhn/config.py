@@ -1,13 +1,28 @@
-"""Typed, validated settings. `make docs` copies the text below each into docs/configuration.md."""
+"""Typed, validated settings. `make docs` copies the text below each into docs/configuration.md.
+
+Those of a term of the blend are in its own file, under terms/.
+"""
 
 import difflib
 import re
 from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializeAsAny,
+    ValidationError,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from dgl_dgcnhn.errors import UserError
 
@@ -147,12 +162,6 @@ class ModelConfig(Section):
         """Whether a layer is the paper's, for which there is a kernel of its own."""
         return self.norms == ("left", "symmetric") and self.mixing == "attention"
 
-    @field_validator("norms", mode="before")
-    @classmethod
-    def _spell_out(cls, norms: Any) -> Any:
-        norms = _as_list(norms)
-        return ["symmetric" if n == "sym" else n for n in norms] if isinstance(norms, list | tuple) else norms
-
     @field_validator("norms")
     @classmethod
     def _in_fixed_order(cls, norms: tuple[Norm, ...]) -> tuple[Norm, ...]:
@@ -208,62 +217,45 @@ class TrainConfig(Section):
 
 
 class BlendConfig(Section):
-    embeddings: Weight = 1.0
-    """the weight of the embeddings' dot product"""
-    neighbours: Weight = 0.0
-    """the weight of the item-neighbour score: the sum, over the user's items, of their weights toward the item"""
-    popularity: SignedWeight = 0.0
-    """the weight of log(1 + the item's training interactions); below 0, it favours rare items"""
-    trend: Weight = 0.0
-    """the weight of log(1 + the item's recent count); needs times"""
-    half_life: HalfLife = 0.04
-    """in the recent count, a pair counts half once this share of the training pairs has come after it"""
+    """The settings that all terms share. Each term adds its own in a subclass, and a config's blend has them all."""
+
     cold: Literal["popular", "recent"] = "popular"
     """what a user without training interactions gets: the items with the most of them, or by the recent count"""
-    method: Literal["regression", "cosine", "ease"] = "regression"
-    """how the neighbours' weights are found: see [the blend](fit.md#the-blend)"""
-    count: Count = 200
-    """the most neighbours that an item has"""
-    ridge: Penalty = 16.0
-    """the L2 penalty of `regression` and `ease`, and the shrinkage of `cosine`"""
-    source_power: Power = 0.0
-    """scales a neighbour's weight by this power of the degree of the item that the user has"""
-    target_power: Power = 0.0
-    """likewise, of the item that is scored"""
     history_half_life: HalfLife | None = None
     """the half-life of a user's items in the neighbour and profile scores; by default they don't fade"""
     strength: Strength = 0.0
     """in those scores, a user's items count by this power of their strength; 0.5 by default if weights are read"""
     repeats: bool = False
     """a list may hold items that its user has, and [a repeated event](signals.md#repeats) is split and scored"""
-    own: Weight = 6.0
-    """with repeats, the weight of log(1 + the user's events with the item, faded since the last one)"""
-    own_half_life: HalfLife = 0.5
-    """of that fading, if the log has times"""
-    profile: Weight = 0.0
-    """the weight of the cosine between the features of the user's items and those of an item with interactions"""
-    new_profile: Weight = 4.0
-    """likewise for a new item: one with no training interactions, in a run with `data.item_features`"""
-    new_bias: SignedWeight = 0.0
-    """added to a new item's score"""
-    feature_ridge: Penalty = 1.0
-    """the L2 penalty of the regression from features to vectors"""
-    feature_prior: Weight = 0.0
-    """the vector that an item's features predict counts for as much as this many of its interactions"""
 
     @model_validator(mode="after")
     def _scores_something(self) -> Self:
-        if not any((self.embeddings, self.neighbours, self.popularity, self.trend, self.profile, self.own_weight)):
+        if not any(term.is_on(self) for term in _terms()):
             raise ValueError("Every weight of the blend is 0. Set blend.embeddings or blend.neighbours")
         return self
 
-    @property
-    def own_weight(self) -> float:
-        return self.own * self.repeats
+    def needing_times(self) -> list[str]:
+        """Returns the settings that are on, and need a log with times."""
+        names = [*(name for term in _terms() for name in term.needs_times), "history_half_life"]
+        return [name for name in names if getattr(self, name)] + ["cold=recent"] * (self.cold == "recent")
 
-    @property
-    def needs_times(self) -> bool:
-        return bool(self.trend or self.history_half_life) or self.cold == "recent"
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_blend, (dict(self),)  # its class is made anew in each process
+
+
+def _terms() -> Any:
+    """Returns the registered terms. They build on this module, so it finds them only when a config is made."""
+    return import_module("dgl_dgcnhn.terms").TERMS
+
+
+@cache
+def blend_of_all_terms() -> type[BlendConfig]:
+    return create_model("Blend", __base__=tuple(term.Settings for term in reversed(_terms())))
+
+
+def make_blend(settings: Settings) -> Any:
+    """Returns a blend from its settings without their prefix."""
+    return blend_of_all_terms().model_validate(settings)
 
 
 class EvalConfig(Section):
@@ -318,7 +310,9 @@ class Config(Section):
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
-    blend: BlendConfig = BlendConfig()
+    blend: Annotated[SerializeAsAny[BlendConfig], BeforeValidator(make_blend)] = Field(
+        default_factory=lambda: make_blend({})
+    )
     eval: EvalConfig = EvalConfig()
     runtime: RuntimeConfig = RuntimeConfig()
 
@@ -330,16 +324,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _profile_has_features(self) -> Self:
-        if self.blend.profile and self.data.item_features is None:
+        if dict(self.blend)["profile"] and self.data.item_features is None:
             raise ValueError("blend.profile compares the items' features. Name their table with data.item_features")
         return self
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the embeddings alone rank, as in the paper."""
-        blend = self.blend
-        others = blend.neighbours, blend.popularity, blend.needs_times, blend.repeats, self.data.item_features
-        return blend.embeddings == 1 and not any(others)
 
     @property
     def l2(self) -> float:
@@ -374,7 +361,6 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
     return flat
 
 
-_KEYS = list(Config().settings())
 _RETIRED = ("data.join_float_ids",)  # which stored runs, parts and their config.yaml name
 
 
@@ -388,10 +374,15 @@ def as_stored(settings: Settings) -> Settings:
     return {"data.negative_feedback": False} | settings
 
 
+@cache
+def _keys() -> list[str]:
+    return list(Config().settings())
+
+
 def check_key(key: str) -> None:
-    if key not in _KEYS:
-        same_name = [other for other in _KEYS if other.partition(".")[2] == key.rpartition(".")[2]]
-        nearest = same_name or difflib.get_close_matches(key, _KEYS, n=1, cutoff=0)
+    if key not in _keys():
+        same_name = [other for other in _keys() if other.partition(".")[2] == key.rpartition(".")[2]]
+        nearest = same_name or difflib.get_close_matches(key, _keys(), n=1, cutoff=0)
         raise UserError(f"There is no setting {key!r}. Did you mean {' or '.join(nearest)}?")
 
 
@@ -413,5 +404,5 @@ def make_config(settings: Settings) -> Config:
             raise UserError(f"{reason}.") from None
         key = ".".join(map(str, fault["loc"][:2]))
         raise UserError(f"{key} can't be {fault['input']!r}: {reason[0].lower()}{reason[1:]}.") from None
-    asked = {"repeats": config.blend.repeats, "wants_times": config.blend.repeats or config.blend.needs_times}
+    asked = {"repeats": config.blend.repeats, "wants_times": config.blend.repeats or bool(config.blend.needing_times())}
     return config.model_copy(update={"data": config.data.model_copy(update=asked)})

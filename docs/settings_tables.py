@@ -1,6 +1,7 @@
-"""Writes the tables of docs/configuration.md from the descriptions in config.py: `make docs`."""
+"""Writes the tables of docs/configuration.md from the settings' descriptions: `make docs`."""
 
 import ast
+import inspect
 import re
 from itertools import pairwise
 from pathlib import Path
@@ -12,11 +13,14 @@ _HEAD = "| key | default | meaning |\n| --- | --- | --- |\n"
 
 
 def _descriptions(section: type) -> dict[str, str]:
-    classes = (node for node in ast.parse(Path(config.__file__).read_bytes()).body if isinstance(node, ast.ClassDef))
-    body = next(node for node in classes if node.name == section.__name__).body
+    """Returns the text below each field of the class, and of its bases."""
+    own = (base for base in section.__mro__ if base.__module__.startswith("dgl_dgcnhn"))
+    bodies = (ast.parse(inspect.getsource(base)).body[0] for base in own if base is not config.blend_of_all_terms())
     return {
         ast.unparse(field.target): " ".join(ast.literal_eval(text.value).split())
-        for field, text in pairwise(body)
+        for body in bodies
+        if isinstance(body, ast.ClassDef)
+        for field, text in pairwise(body.body)
         if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
     }
 

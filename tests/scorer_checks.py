@@ -5,9 +5,9 @@ import reference
 import torch
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.ranking import topk
-from dgl_dgcnhn.ranking.scorers import Blend, DotProduct, ItemItem, Popularity, Users
+from dgl_dgcnhn.recommend import topk
 from dgl_dgcnhn.store.pairs import Pairs
+from dgl_dgcnhn.terms.scorers import Bias, DotProduct, ItemItem, Users
 
 USERS, ITEMS = 53, 150
 
@@ -19,7 +19,7 @@ def dot_product(rng, vectors, seen, device):
 
 def popularity(rng, vectors, seen, device):
     counts = rng.integers(9, size=ITEMS)
-    return Popularity(counts), np.tile(counts, (USERS, 1))
+    return Bias(counts), np.tile(counts, (USERS, 1))
 
 
 def item_item(rng, vectors, seen, device):
@@ -37,7 +37,7 @@ def own_items(rng, vectors, seen, device):
 def blend(*arguments):
     makers = (0.5, dot_product), (2, item_item), (-1, popularity), (3, own_items)
     terms = [(weight, *make(*arguments)) for weight, make in makers]
-    return Blend([(w, scorer) for w, scorer, _ in terms]), sum(w * scores for w, _, scores in terms)
+    return [(w, scorer) for w, scorer, _ in terms], sum(w * scores for w, _, scores in terms)
 
 
 SCORERS = [dot_product, popularity, item_item, blend]
@@ -55,7 +55,10 @@ def check_lists(seed, make, fused, monkeypatch, device="cpu"):
     hidden = seen if seed % 2 else rng.random(seen.shape) < 0.1 * (seed % 4 > 0)
     allowed, k = rng.random(ITEMS) < rng.choice([0.5, 1]), int(rng.choice([1, 7, 29, 99]))
     scorer, scores = make(rng, vectors, seen, device)
-    users = Users(torch.tensor(vectors, device=device), Pairs(csr_array(seen)), csr_array(hidden))
+    scorer = scorer if make is blend else [(1, scorer)]
+    users = Users(
+        torch.tensor(vectors, device=device), Pairs(csr_array(seen)), csr_array(hidden), np.zeros(USERS, bool)
+    )
     lists = topk.top_k(scorer, users, k, np.flatnonzero(allowed))
     expected = reference.top_k(scores, hidden | ~allowed, k)
     assert [[item for item in row if item >= 0] for row in lists.items.tolist()] == expected

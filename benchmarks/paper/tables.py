@@ -1,5 +1,6 @@
 """Our figures beside the published ones, as Markdown."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,23 +8,23 @@ import torch
 
 from benchmarks.measure import figure, table
 from benchmarks.paper.experiments import DEPTH, METRICS, SECTIONS, Experiment, experiments, scores_of
-from dgl_dgcnhn.config import BlendConfig
+from dgl_dgcnhn.config import make_blend
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.ranking.holdout import Holdout
-from dgl_dgcnhn.ranking.metrics import in_groups
-from dgl_dgcnhn.ranking.scorers import DotProduct
-from dgl_dgcnhn.ranking.verdict import resampled_means
-from dgl_dgcnhn.serving.served import Served
+from dgl_dgcnhn.evaluation.compare import resampled_means
+from dgl_dgcnhn.evaluation.holdout import Holdout
+from dgl_dgcnhn.evaluation.metrics import in_groups
+from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.store.published import FinishedRun
 
 
 def embeddings_recall(data: Path, runs: list[FinishedRun]) -> float:
     """The mean on the test split, without the blend's other terms."""
     dataset, cpu = read_dataset(data, runs[0].config.data), torch.device("cpu")
-    tester, recalls = Holdout.of(dataset, dataset.test).evaluator([20], cpu), []
-    for served in (Served(run, cpu) for run in runs):
-        ranker = served.facts.ranker(BlendConfig(), DotProduct.of(served.item_vectors))
-        recalls.append(tester.score(tester.rank(ranker, served.users(tester.users).vectors))[METRICS[0]])
+    test = Holdout.of_dataset(dataset, dataset.test, [20], cpu)
+    recalls = []
+    for model in (Model(run, cpu) for run in runs):
+        blend = replace(model.blend, settings=make_blend({}))
+        recalls.append(test.score(test.rank(blend, model.user_vectors(test.ids)))[METRICS[0]])
     return float(np.mean(recalls))
 
 
@@ -34,7 +35,7 @@ def _row(experiment: Experiment, data: Path, runs: list[FinishedRun]) -> dict[st
         "experiment": experiment.key,
         "ours: Recall / NDCG / Coverage@20": " / ".join(map(figure, scores.mean(0))),
         "recall's range": f"{figure(recalls.min())} to {figure(recalls.max())}" if len(runs) > 1 else "",
-        "the embeddings' own recall": "" if config.is_plain else figure(embeddings_recall(data, runs)),
+        "the embeddings' own recall": "" if config.blend == make_blend({}) else figure(embeddings_recall(data, runs)),
         "published": " / ".join("-" if value is None else figure(value) for value in published),
         "recall against it": f"{recalls.mean() / published.recall - 1:+.1%}" if published.recall else "",
         "layers": str(config.model.layers) if experiment.section == DEPTH else "",

@@ -7,17 +7,64 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
-from dgl_dgcnhn.cli import commands
-from dgl_dgcnhn.cli.arguments import parse
+from cyclopts import App, CycloptsError, Parameter
+
+from dgl_dgcnhn.cli import asking, commands
 from dgl_dgcnhn.common.progress import logging_to_stderr
 from dgl_dgcnhn.errors import LostRank, UserError, first_line
 from dgl_dgcnhn.store import files
 
 _NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "can't start new thread")
+
+
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    commands.inspect,
+    commands.fit,
+    commands.train,
+    commands.evaluate,
+    asking.recommend,
+    asking.similar,
+    asking.score,
+    asking.serve,
+    asking.export,
+    commands.publish,
+    commands.rollback,
+    commands.report,
+    commands.tune,
+    commands.split,
+    commands.partition,
+    commands.plan,
+    commands.download,
+    commands.doctor,
+)
+
+
+def _run(arguments: Sequence[str]) -> None:
+    app = App(
+        name="dgcnhn",
+        help="Train DGCN-HN, a deep graph recommender, and recommend with it.",
+        version=lambda: version("dgl-dgcnhn"),
+        help_format="plaintext",
+        # An id is text, even one that reads as JSON. Of an option that is given twice, the later counts.
+        default_parameter=Parameter(
+            negative_bool=(), negative_iterable=(), json_list=False, json_dict=False, allow_repeating=True
+        ),
+    )
+    for place, command in enumerate(_COMMANDS):
+        app.command(command, sort_key=place)
+    if not arguments:
+        raise UserError("A command is required. See `dgcnhn --help`.")
+    try:
+        command, bound, _ = app.parse_args(list(arguments), print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        way_out = " ".join(["dgcnhn", *(error.command_chain or ()), "--help"])
+        raise UserError(f"{str(error).rstrip('.')}{'' if str(error).endswith('?') else '.'} See `{way_out}`.") from None
+    command(*bound.args, **bound.kwargs)
 
 
 def _tell_torchrun(line: str) -> None:
@@ -33,7 +80,7 @@ def _fail(message: str, status: int = 1, shared: bool = True) -> int:
     _tell_torchrun(line := f"Error: {' '.join(message.splitlines())}")
     if shared and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(10)
-    print(line, file=sys.stderr)
+    print(line.encode(errors="backslashreplace").decode(), file=sys.stderr)
     return status
 
 
@@ -44,11 +91,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # ids are UTF-8 in any locale
     try:
         with logging_to_stderr(logging.INFO if commands.leads() else logging.ERROR):
-            options = parse(arguments)
-            options.function(options)
+            _run(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
     except UserError as error:
         return _fail(str(error), shared=not isinstance(error, LostRank))
+    except UnicodeEncodeError as error:
+        return _fail(f"{error.object!a} is not text in this locale. Rename it, or set PYTHONUTF8=1.")
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
     except BrokenPipeError:  # the reader, such as `head`, has what it wanted

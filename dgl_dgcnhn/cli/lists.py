@@ -25,10 +25,8 @@ _FORMULA_START = r"^\s*[=+\-@]|^[\t\r\n]"
 _NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
 
 
-def read_id_list(path: Path | None) -> list[str] | None:
-    """One id a line, with no header."""
-    if path is None:
-        return None
+def read_id_list(path: Path) -> list[str]:
+    """Returns the ids of a file that has one in each line, and no header."""
     try:
         return [line for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
     except (OSError, UnicodeError) as error:

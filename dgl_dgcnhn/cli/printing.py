@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from dgl_dgcnhn.data.reading import a_few
+from dgl_dgcnhn.data.files.reading import a_few
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.jobs.plan import Forecast

@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import values
-from dgl_dgcnhn.data.columns import candidates, normalize
-from dgl_dgcnhn.data.folders import refuse_table_formats
-from dgl_dgcnhn.data.layout import recognize
-from dgl_dgcnhn.data.records import read_json
+from dgl_dgcnhn.data.files.columns import candidates, normalize
+from dgl_dgcnhn.data.files.folders import refuse_table_formats
+from dgl_dgcnhn.data.files.layout import recognize
+from dgl_dgcnhn.data.files.records import read_json
+from dgl_dgcnhn.data.files.text import read_text
 from dgl_dgcnhn.data.sources import check_readable, explaining, is_parquet
-from dgl_dgcnhn.data.text import read_text
 from dgl_dgcnhn.errors import UserError, first_line
 
 _TEXT = pa.large_string()

@@ -15,8 +15,8 @@ from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.catalogue import read_catalogue
 from dgl_dgcnhn.data.events import Events, dated, in_k_core, labelled, read_sorted
 from dgl_dgcnhn.data.features import learn_features
+from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.ids import joined, number
-from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store.dataset import SPLITS, SplitSizes, Summary
 from dgl_dgcnhn.store.features import Features

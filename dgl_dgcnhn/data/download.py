@@ -15,24 +15,24 @@ _NGCF = "Split by the NGCF authors (Wang et al., 2019)."
 
 
 @dataclass(frozen=True)
-class Source:
+class Download:
     url: str
     checksums: dict[str, str | None]  # by path below `url`
     terms: str
     member: str | None = None  # the interactions, inside a zip archive
 
 
-def _benchmark(name: str, train_md5: str, test_md5: str, terms: str) -> Source:
+def _benchmark(name: str, train_md5: str, test_md5: str, terms: str) -> Download:
     checksums: dict[str, str | None] = {f"{name}/train.txt": f"md5:{train_md5}", f"{name}/test.txt": f"md5:{test_md5}"}
-    return Source(_LIGHTGCN, checksums, f"{terms} {_NGCF}")
+    return Download(_LIGHTGCN, checksums, f"{terms} {_NGCF}")
 
 
-def _movielens(name: str, member: str) -> Source:
+def _movielens(name: str, member: str) -> Download:
     terms = (
         "GroupLens Research, University of Minnesota. For research, with credit to Harper and Konstan (2015); "
         "commercial use needs their permission. The README in the archive has the full terms."
     )
-    return Source(_GROUPLENS, {f"{name}.zip": None}, terms, f"{name}/{member}")
+    return Download(_GROUPLENS, {f"{name}.zip": None}, terms, f"{name}/{member}")
 
 
 SOURCES = {

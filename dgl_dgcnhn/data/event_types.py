@@ -7,7 +7,7 @@ from enum import IntEnum
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.data.columns import normalize
+from dgl_dgcnhn.data.files.columns import normalize
 from dgl_dgcnhn.data.values import is_text
 
 

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.feedback import CHANGE, LIKE
+from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.ids import doubts, number, spread_sample
-from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.sources import no_events, read_events
 from dgl_dgcnhn.data.splits import hold_out
 from dgl_dgcnhn.data.times import in_order, in_seconds, read_times

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.event_types import Kind
+from dgl_dgcnhn.data.files.reading import Reading, a_few
 from dgl_dgcnhn.data.ratings import Scale, usual_scale
-from dgl_dgcnhn.data.reading import Reading, a_few
 from dgl_dgcnhn.data.times import in_order, read_times
 from dgl_dgcnhn.errors import UserError
 

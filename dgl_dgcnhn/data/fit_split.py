@@ -6,7 +6,7 @@ import numpy as np
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
-from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store.pairs import TIMES
 

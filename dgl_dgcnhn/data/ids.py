@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.data.layout import DATE
+from dgl_dgcnhn.data.files.layout import DATE
 from dgl_dgcnhn.data.values import is_text
 
 MOST_STRING_BYTES = 2**31 - 1  # that Arrow's 32-bit offsets reach

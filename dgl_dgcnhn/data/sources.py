@@ -14,15 +14,15 @@ import scipy.sparse
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import feedback, values
-from dgl_dgcnhn.data.columns import find_columns, normalize, roles_needed
 from dgl_dgcnhn.data.demo import demo_events
 from dgl_dgcnhn.data.event_types import as_kinds
-from dgl_dgcnhn.data.folders import ALL, find_files, path_keys
-from dgl_dgcnhn.data.layout import COMPRESSED, UNREADABLE, Layout, plain_suffix, recognize
+from dgl_dgcnhn.data.files.columns import find_columns, normalize, roles_needed
+from dgl_dgcnhn.data.files.folders import ALL, find_files, path_keys
+from dgl_dgcnhn.data.files.layout import COMPRESSED, UNREADABLE, FileLayout, plain_suffix, recognize
+from dgl_dgcnhn.data.files.reading import Reading
+from dgl_dgcnhn.data.files.records import Choose
+from dgl_dgcnhn.data.files.text import read_text
 from dgl_dgcnhn.data.ratings import as_ratings
-from dgl_dgcnhn.data.reading import Reading
-from dgl_dgcnhn.data.records import Choose
-from dgl_dgcnhn.data.text import read_text
 from dgl_dgcnhn.errors import NoEvents, UserError, first_line
 from dgl_dgcnhn.store.dataset import SPLITS
 
@@ -38,7 +38,7 @@ def _check_size(rows: int, source: object) -> None:
 def explaining(path: Path, config: DataConfig) -> Iterator[None]:
     try:
         yield
-    except MemoryError:
+    except (MemoryError, UnicodeEncodeError):  # the second is about the file's name
         raise
     except (UnicodeError, OSError, pa.ArrowException) as error:
         if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
@@ -150,7 +150,7 @@ class _Reader:
         self.lists: dict[str, str] = {}  # by suffix, the delimiter of the adjacency lists so far
         self.headers: dict[frozenset[str], Path] = {}
 
-    def _layout(self, path: Path, split: bool) -> Layout | None:
+    def _layout(self, path: Path, split: bool) -> FileLayout | None:
         config, suffix = self.config, plain_suffix(path)
         # A test file with the same number of items on each line is ambiguous alone, but not beside its train file.
         if split and suffix in self.lists:

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.values import NUMBER, is_text
 from dgl_dgcnhn.errors import UserError
 

@@ -15,10 +15,10 @@ from dgl_dgcnhn.store.dataset import NODE_TYPES, write_ids
 from dgl_dgcnhn.store.features import write_features
 from dgl_dgcnhn.store.parts import (
     DISLIKES,
-    Lookup,
     Manifest,
     Nodes,
     Part,
+    Positions,
     Sizes,
     write_lookup,
     write_manifest,
@@ -55,7 +55,7 @@ class Partitioner:
         self.offsets = {t: np.searchsorted(owner[t][ids], np.arange(parts + 1)) for t, ids in self.id_at.items()}
         items = np.count_nonzero(self.degree["item"]) if dataset.features else dataset.train.shape[1]  # see `Sampler`
         drawable = (self.degree["user"] > 0) & (self.degree["user"] < items)
-        self.lookup = Lookup(self.position["user"][drawable], self.position["item"])
+        self.lookup = Positions(self.position["user"][drawable], self.position["item"])
 
     def try_out(self, parts: int) -> list[Sizes]:
         """Assigns by the quick method. METIS tends to give smaller halos."""

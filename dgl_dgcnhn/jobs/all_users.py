@@ -8,7 +8,7 @@ from dgl_dgcnhn.config import RuntimeConfig
 from dgl_dgcnhn.distributed.folder import shared_folder
 from dgl_dgcnhn.distributed.world import joined
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.serving.recommender import Recommender
+from dgl_dgcnhn.recommend.recommender import Recommender
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.locks import locked_name
 
@@ -20,17 +20,6 @@ def _check_replaceable(out: Path, force: bool) -> None:
         raise UserError(f"{out} holds other files than lists. Choose another --out.")
     if not force and (out.is_file() or (out.exists() and any(out.iterdir()))):
         raise UserError(f"{out} already exists. Choose another --out, or pass --force to replace it.")
-
-
-def _replace(out: Path) -> None:
-    """A folder can't be renamed over another, so the old one steps aside until the new one is in its place."""
-    out, staging = out.resolve(), files.staging_path(out)
-    files.sync(staging)
-    files.remove(aside := out.with_name(f".{out.name}.previous"))
-    if out.exists():
-        out.rename(aside)
-    files.publish(staging, out)
-    files.remove(aside)
 
 
 def list_in_parts(
@@ -46,5 +35,8 @@ def list_in_parts(
         if len(set(world.gather(recommender.version))) > 1:
             raise UserError("A newer model was published while the ranks loaded theirs. Run the command again.")
         first, last = (len(recommender.users) * rank // world.size for rank in (world.rank, world.rank + 1))
-        with shared_folder(out, world, lambda: _replace(out)), world.together():
+        with (
+            shared_folder(out, world, lambda: files.publish(files.staging_path(out), out, replacing=True)),
+            world.together(),
+        ):
             write(recommender, recommender.users[first:last], files.staging_path(out) / f"part-{world.rank:05}.parquet")

@@ -1,4 +1,4 @@
-"""Finished runs and the baselines, scored on a later log."""
+"""One `evaluate` command: finished runs and the baselines, scored on a later log."""
 
 import logging
 import math
@@ -9,99 +9,55 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.config import BlendConfig, DataConfig, Settings, make_config
+from dgl_dgcnhn.config import DataConfig, Settings, make_config
 from dgl_dgcnhn.data.splits import hold_out
 from dgl_dgcnhn.distributed.devices import choose_device
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.jobs.later_log import LaterLog, read_later_log
-from dgl_dgcnhn.jobs.testing import quickly_tuned
-from dgl_dgcnhn.ranking import baselines, verdict
-from dgl_dgcnhn.ranking.ease import solving_seconds
-from dgl_dgcnhn.ranking.evaluation import Evaluator, Outcome
-from dgl_dgcnhn.ranking.holdout import Holdout
-from dgl_dgcnhn.ranking.topk import Ranker
-from dgl_dgcnhn.ranking.verdict import Result
-from dgl_dgcnhn.serving.served import Served
+from dgl_dgcnhn.evaluation import baselines
+from dgl_dgcnhn.evaluation.compare import Result, compare, interval, resampled_means
+from dgl_dgcnhn.evaluation.holdout import Holdout
+from dgl_dgcnhn.evaluation.later_log import read_later_log
+from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.terms.ease import solving_seconds
+from dgl_dgcnhn.terms.log import TrainingLog
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MINUTES = 0.5
 
 
-class _Examined:
-    """One run before the log's users, under the run's own item numbers."""
-
-    def __init__(self, served: Served, later: LaterLog, place: int, ks: Sequence[int], k: int) -> None:
-        users, items = (served.lookup[ntype].numbers(later.ids[ntype]) for ntype in ("user", "item"))
-        known = len(served.all_items)
-        pairs = later.events[later.events.first]
-        # An item that the run doesn't know gets a column past all of its own: it counts, and can't be listed.
-        numbers = np.where(items >= 0, items, known + np.arange(len(items)))
-        entries = np.ones(len(pairs.users), bool), (pairs.users, numbers[pairs.items])
-        truth = csr_array(entries, shape=(len(users), known + len(items)))
-        repeats = served.run.config.blend.repeats
-        barred = served.dislikes(users) if later.is_test_split[place] else served.barred(users, repeats)
-        self.served, self._k = served, k
-        self._evaluator = Evaluator(
-            served.history(users), truth, served.degree(users), ks, World(served.device), repeats, barred
-        )
-        self._users = served.users(users[self._evaluator.users])
-        self.counts = {
-            "unknown_users": int(np.sum(users[self._evaluator.users] < 0)),
-            "unknown_items": int(np.sum(items[np.unique(pairs.items)] < 0)),
-            "seen_pairs": later.seen_pairs[place],
-        }
-
-    def own_result(self) -> tuple[Result, dict[str, Any]]:
-        """And under blend.repeats, its results for new and for repeated pairs."""
-        outcome = self._evaluator.rank(self.served.ranker, self._users.vectors)
-        return self._scored(outcome), {"by_kind": self._evaluator.by_kind(outcome)} if self._evaluator.repeats else {}
-
-    def result(self, ranker: Ranker) -> Result:
-        return self._scored(self._evaluator.rank(ranker, self._users.vectors))
-
-    def _scored(self, outcome: Outcome) -> Result:
-        return Result(self._evaluator.score(outcome), outcome.values(verdict.compared_metrics(self._k)))
+def _tuned_on_a_tenth(names: list[str], known: TrainingLog, k: int, seconds: float) -> dict[str, Settings]:
+    log.info(f"Tuning {' and '.join(names)} for up to {seconds:.0f} s; --minutes changes it.")
+    pairs = known.pairs.matrix
+    users, items = pairs.nonzero()
+    held = csr_array((hold_out(users, items, None, 0.1, DataConfig(), 0), (users, items)), shape=pairs.shape)
+    held.eliminate_zeros()
+    rest = Pairs(pairs > held)
+    validation = Holdout.of(known.world, [k], rest, held)
+    return baselines.quickly_tuned(names, TrainingLog(rest, known.world), validation, k, seconds / len(names))
 
 
-def _baseline_settings(served: Served, known: Holdout, k: int, seconds: float) -> dict[str, Settings]:
+def _baseline_settings(model: Model, known: TrainingLog, k: int, seconds: float) -> dict[str, Settings]:
     """Returns the run's own tuning of each baseline where it has one, and else a short one in about that time."""
-    blend = served.run.config.blend
-    comparison = served.run.metrics().get("comparison") if served.run.finished() else None
+    blend = dict(model.config.blend)
+    comparison = model.run.metrics().get("comparison") if model.run.finished() else None
     tuned = {name: each["settings"] for name, each in comparison["baselines"].items()} if comparison else {}
-    train = known.train.matrix
-    names = baselines.available(train.shape, known.has_times, blend.repeats)
-    if baselines.EASE in names and solving_seconds(train.shape) > seconds / 3:
+    names = baselines.available(known, blend["repeats"])
+    if baselines.EASE in names and solving_seconds(known.pairs.matrix.shape) > seconds / 3:
         log.info("EASE is left out: it would take too much of the time. Raise --minutes to have it.")
         names.remove(baselines.EASE)
     if untuned := [name for name in (baselines.KNN, baselines.EASE) if name in names and name not in tuned]:
-        log.info(f"Tuning {' and '.join(untuned)} for up to {2 * seconds / 3:.0f} s; --minutes changes it.")
-        users, items = train.nonzero()
-        held = csr_array((hold_out(users, items, None, 0.1, DataConfig(), 0), (users, items)), shape=train.shape)
-        held.eliminate_zeros()
-        rest = Pairs(train > held)
-        tuned |= quickly_tuned(untuned, Holdout(rest, rest, held), k, served.device, 2 * seconds / 3 / len(untuned))
+        tuned |= _tuned_on_a_tenth(untuned, known, k, 2 * seconds / 3)
     # A run from the settings that `fit` chose has in them the half-lives of those baselines.
-    half_lives = {"half_life": blend.half_life, "own_half_life": blend.own_half_life}
-    return {name: baselines.FAMILIES[name].start | half_lives | tuned.get(name, {}) for name in names}
-
-
-def _baselines(one: _Examined, k: int, seconds: float) -> dict[str, Result]:
-    """Returns the result of each, fitted on the run's histories."""
-    served = one.served
-    history = served.history(np.arange(len(served.ids["user"])))
-    known = Holdout(history, history, history.matrix)
-    results = {}
-    for name, settings in _baseline_settings(served, known, k, seconds).items():
-        log.info("Scoring %s.", name)
-        blend = BlendConfig(**settings)
-        if blend.neighbours or blend.repeats:  # cold users get what they get from the run, so that they decide nothing
-            blend = blend.model_copy(update={"cold": served.run.config.blend.cold})
-        results[name] = one.result(baselines.baseline_ranker(history.matrix, blend, known.facts))
-    return results
+    half_lives = {key: blend[key] for key in ("half_life", "own_half_life")}
+    settings = {name: baselines.BASELINES[name].start | half_lives | tuned.get(name, {}) for name in names}
+    # Cold users get from the personal baselines what they get from the run, so that they decide nothing.
+    return {
+        name: each | {"cold": blend["cold"]} if name in baselines.PERSONAL else each for name, each in settings.items()
+    }
 
 
 def evaluate(paths: Sequence[Path], data: Any, stated: Settings, minutes: float | None = None) -> dict[str, Any]:
@@ -112,36 +68,33 @@ def evaluate(paths: Sequence[Path], data: Any, stated: Settings, minutes: float 
     config = make_config(stated)
     k = config.eval.monitor_k
     device = choose_device(config.runtime.device)
-    runs = [Served(FinishedRun(path), device) for path in paths]
-    later = read_later_log(data, runs, stated)
-    examined = [_Examined(served, later, place, config.eval.all_k, k) for place, served in enumerate(runs)]
-    (ours, kinds), rivals = (
-        zip(*(one.own_result() for one in examined), strict=True),
-        _baselines(examined[0], k, 60 * (minutes or DEFAULT_MINUTES)),
-    )
-    names, best, samples = (
-        verdict.compared_metrics(k),
-        verdict.best_of(rivals),
-        verdict.sampled([*ours, *rivals.values()]),
-    )
-    theirs, rows = dict(zip(rivals, samples[len(ours) :], strict=True)), []
-    for one, result, by_kind, sample in zip(examined, ours, kinds, samples, strict=False):
-        gain = verdict.interval(sample - theirs[best], names)
-        rows.append(
-            {"run": str(one.served.run.path), **result.scores, **one.counts, **by_kind}
-            | {
-                "interval": verdict.interval(sample, names),
-                "gain": gain,
-                "gain_over_first": verdict.interval(sample - samples[0], names),
-            }
-            | {"verdict": verdict.in_words(result.scores, rivals[best].scores, gain, f"the best baseline, {best}")}
-        )
+    models = [Model(FinishedRun(path), device) for path in paths]
+    later = read_later_log(data, models, stated)
+
+    holdouts = [later.holdout(place, config.eval.all_k) for place in range(len(models))]
+    results = []
+    rows = []
+    for place, (model, holdout) in enumerate(zip(models, holdouts, strict=True)):
+        outcome = holdout.rank(model.blend, model.user_vectors(holdout.ids))
+        results.append(Result.of(holdout, outcome, k))
+        by_kind = {"by_kind": holdout.by_kind(outcome)} if holdout.repeats else {}
+        rows.append({"run": str(model.run.path), **results[-1].scores, **later.counts(place), **by_kind})
+
+    first = models[0]
+    known = TrainingLog(first.history(np.arange(len(first.ids["user"]))), World(device))
+    settings = _baseline_settings(first, known, k, 60 * (minutes or DEFAULT_MINUTES))
+    log.info("Scoring %s.", ", ".join(settings))
+    comparisons = compare(results, baselines.rivals(known, settings), holdouts[0], k)
+    best = comparisons[0]["best"]
+    for row, result, comparison in zip(rows, results, comparisons, strict=True):
+        row["interval"] = comparison["interval"]
+        row["gain"] = comparison["baselines"][best]["gain"]
+        row["gain_over_first"] = interval(resampled_means(result.per_user - results[0].per_user), k)
+        row["verdict"] = comparison["verdict"]
+    rivals = comparisons[0]["baselines"].items()
     return {
-        "users": len(np.unique(later.events.users)),
-        "items": len(np.unique(later.events.items)),
-        "pairs": int(np.count_nonzero(later.events.first)),
-        "seen_events": later.seen_events,
+        **later.sizes(),
         "runs": rows,
-        "baselines": [{"name": n, **rivals[n].scores, "interval": verdict.interval(theirs[n], names)} for n in rivals],
+        "baselines": [{"name": name, **each["test"], "interval": each["interval"]} for name, each in rivals],
         "best_baseline": best,
     }

@@ -5,8 +5,8 @@ from typing import Any
 
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.data.dataset import advise, read_dataset
+from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.fit_split import read_for_fit
-from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.store.parts import holds_parts, read_manifest
 
 

@@ -15,7 +15,6 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.assignment import MAX_PARTS
 from dgl_dgcnhn.graph.partition import Partitioner
 from dgl_dgcnhn.jobs.settings import resolve_config
-from dgl_dgcnhn.jobs.source import open_layouts
 from dgl_dgcnhn.parallel import all_layouts, layout_on
 from dgl_dgcnhn.parallel.grid import Layout
 from dgl_dgcnhn.store.dataset import SplitSizes, Summary
@@ -23,6 +22,7 @@ from dgl_dgcnhn.store.doctor import Rates, read_report
 from dgl_dgcnhn.store.features import feature_bytes
 from dgl_dgcnhn.store.parts import Sizes, features_of, holds_parts, read_manifest
 from dgl_dgcnhn.training import layouts, memory
+from dgl_dgcnhn.training.source import open_layouts
 
 _FEATURES_OF_AN_ITEM = 400  # bytes, for a title of twenty words and a few tags
 

@@ -1,19 +1,23 @@
-"""The splits as tables, for other tools."""
+"""One `split` command: the splits as tables, for other tools."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from dgl_dgcnhn.data.dataset import Dataset
+from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.dataset import Dataset, describe, read_dataset
 from dgl_dgcnhn.store.dataset import SPLITS
+from dgl_dgcnhn.store.locks import new_folder
 from dgl_dgcnhn.store.pairs import COUNTS, TIMES, WEIGHTS
 
 _ROWS_AT_A_TIME = 2**18
 
 
 def split_tables(dataset: Dataset, split: str) -> Iterator[pa.Table]:
-    """user, item, and if they were read, `time`, as whole numbers in their order, and `weight`.
+    """Yields user, item, and if they were read, `time`, as whole numbers in their order, and `weight`.
 
     Under blend.repeats a pair has a row for each of its events, which share its latest time and its weight.
     """
@@ -29,8 +33,21 @@ def split_tables(dataset: Dataset, split: str) -> Iterator[pa.Table]:
         yield pa.table(columns | ({"weight": pairs.marks[WEIGHTS][at] / rows[at]} if WEIGHTS in pairs.marks else {}))
 
 
-def dislikes_table(dataset: Dataset) -> pa.Table:
+def _dislikes_table(dataset: Dataset) -> pa.Table:
     """Returns user and item of the dislikes and returns that lists for the test split leave out."""
     assert dataset.dislikes is not None
     users, items = dataset.dislikes.known_before(SPLITS.index("test")).nonzero()
     return pa.table({"user": dataset.ids["user"].take(users), "item": dataset.ids["item"].take(items)})
+
+
+def split(data: Any, out: Path, config: DataConfig, write: Callable[[Iterable[pa.Table], Path], None]) -> None:
+    """`write` takes a file's tables, and its path without the suffix."""
+    with new_folder(out) as staging:
+        dataset = read_dataset(data, config)
+        describe(dataset.summary())
+        staging.mkdir()
+        for name in SPLITS:
+            if dataset.pairs[name].matrix.nnz:
+                write(split_tables(dataset, name), staging / name)
+        if dataset.dislikes:
+            write([_dislikes_table(dataset)], staging / "dislikes")

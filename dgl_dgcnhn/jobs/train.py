@@ -5,6 +5,7 @@ import logging
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,18 @@ from dgl_dgcnhn.distributed.world import World, joined
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.finish import finish
 from dgl_dgcnhn.jobs.settings import deciding, on_these_ranks, resolve_config, runtime_of
-from dgl_dgcnhn.jobs.source import Source, open_source
 from dgl_dgcnhn.parallel.grid import Grid
-from dgl_dgcnhn.ranking.blend import check_blend
+from dgl_dgcnhn.recommend.share import ModelShare
+from dgl_dgcnhn.search.training import assemble, check_trainable
 from dgl_dgcnhn.store.checkpoints import newest_first
 from dgl_dgcnhn.store.dataset import OfData, same_data, write_ids
-from dgl_dgcnhn.store.pairs import AGES
 from dgl_dgcnhn.store.parts import Part, holds_parts, read_manifest
 from dgl_dgcnhn.store.published import FinishedRun, check_own_model, settle
 from dgl_dgcnhn.store.runs import Job, Metrics, Origin, RunFolder, RunInfo, Scores, Tested
 from dgl_dgcnhn.training import checkpoints, layouts
 from dgl_dgcnhn.training.debug import Debug, debug_fit
-from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.loop import Loop
-from dgl_dgcnhn.training.sampler import check_drawable
-from dgl_dgcnhn.training.trainer import Trainer
+from dgl_dgcnhn.training.source import Source, open_source
 from dgl_dgcnhn.training.warm_start import WarmStart, check_compatible, without_leaks
 from dgl_dgcnhn.training.work import note_a_wasteful_batch
 
@@ -79,17 +77,16 @@ def _warm_start(
 
 def prepare(
     data: Any, run: RunFolder, config: Config, world: World, resumed: bool, earlier: FinishedRun | None
-) -> Loop:
+) -> tuple[Loop, ModelShare]:
     source = open_source(data, config, world, run.scratch_parts, layouts.announce)
     release_free_pages()  # of reading and partitioning
     describe(source.summary)
     note_a_wasteful_batch(config, sum(source.part.shape), source.summary["splits"]["train"])
     world.doing = "building the model"
-    check_blend(config.blend, source.part.shape, AGES in source.part.marks)
-    check_drawable(source.part)
+    check_trainable(source, config)
     info = world.from_leader(lambda: _start(run, source, config, resumed, earlier))
     part, warm = _warm_start(source, run, world, Grid(world, source.layout, config.model.dim).across, earlier)
-    loop = Loop(Trainer(LocalModel(part, config, world, source.layout), source.summary["splits"]["train"]), run)
+    loop, share = assemble(replace(source, part=part), config, world, run)
     if resumed and (restored := checkpoints.restore(run.checkpoints, loop.trainer)):
         loop.progress, loop.best = restored
         if loop.progress.step > loop.trainer.total_steps:
@@ -101,7 +98,7 @@ def prepare(
     with world.together():
         if world.leads and resumed:
             run.describe(info)
-    return loop
+    return loop, share
 
 
 def train_and_store(
@@ -116,7 +113,7 @@ def train_and_store(
     validation: Scores | None = None,
 ) -> Metrics:
     """A refit on everything is given the results that its settings had while some data was still held out."""
-    loop = prepare(data, run, config, world, resumed, earlier)
+    loop, share = prepare(data, run, config, world, resumed, earlier)
     runtime = config.runtime
     kernel = "stock" if runtime.kernel == "stock" else "fused"
     held = "" if config.train.attention_gradient else ", attention held constant in backward"
@@ -127,14 +124,14 @@ def train_and_store(
         debug_fit(loop, debug)
     else:
         loop.fit()
-    model, progress = loop.model, loop.progress
+    progress = loop.progress
     dropped_trainer = weakref.ref(loop.trainer)
     del loop  # and with it Adam's state and the CUDA graph, to make room for ranking
     collect_if_alive(dropped_trainer)
     release_free_pages()
-    metrics = finish(model, progress, run, tested, validation)
-    dropped_model = weakref.ref(model)
-    del model
+    metrics = finish(share, progress, run, tested, validation)
+    dropped_model = weakref.ref(share.local)
+    del share
     collect_if_alive(dropped_model)
     release_free_pages()
     return metrics

@@ -11,7 +11,8 @@ from torch.autograd.function import once_differentiable
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Kernel, Norm
 from dgl_dgcnhn.graph.relation import Relation
-from dgl_dgcnhn.kernels.interface import BatchKernels, Halfway, LayerOutputs, Shares, Stage, batch_kernels, kernels_for
+from dgl_dgcnhn.kernels.choice import batch_kernels, kernels_for
+from dgl_dgcnhn.kernels.interface import BatchKernels, Halfway, LayerOutputs, Shares, Stage
 from dgl_dgcnhn.kernels.norms import POWERS
 
 

@@ -1,23 +1,13 @@
-"""What a device's kernels provide, and which ones serve a device."""
+"""What a device's kernels provide."""
 
-import importlib.util
-import os
-import shutil
-import sysconfig
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from dgl_dgcnhn.config import Kernel
-from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.relation import Adjacency, Relation
-from dgl_dgcnhn.kernels import stock
 
 
 @dataclass(frozen=True)
@@ -125,40 +115,3 @@ class Kernels(BatchKernels, Protocol):
 
         Of equal scores, the lower id stays. No score is written anywhere unless it enters a list.
         """
-
-
-@cache
-def triton_compiler() -> str:
-    """The C compiler with which Triton will build its launchers. Slim CUDA images have none."""
-    if importlib.util.find_spec("triton") is None:
-        raise UserError("The fused kernels need Triton on a GPU. Install it, or use runtime.kernel=stock")
-    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    compiler = next(filter(None, map(shutil.which, names)), None)
-    if compiler is None:
-        raise UserError(
-            f"Triton needs a C compiler at run time, and there is no {' or '.join(names)}. "
-            "Install gcc, name another in CC, or use runtime.kernel=stock"
-        )
-    header = Path(sysconfig.get_path("include", "posix_prefix")) / "Python.h"
-    if not header.exists():
-        raise UserError(
-            f"Triton compiles against {header}, which is missing. "
-            "Install python3-dev or its like, or use runtime.kernel=stock"
-        )
-    return compiler
-
-
-def kernels_for(device: torch.device) -> Kernels:
-    if device.type == "cuda":
-        triton_compiler()
-        from dgl_dgcnhn.kernels import cuda
-
-        return cuda
-    from dgl_dgcnhn.kernels import cpu
-
-    return cpu
-
-
-def batch_kernels(device: torch.device, kernel: Kernel) -> BatchKernels:
-    """Returns torch's for `stock` on a GPU, which is the way out when Triton fails, and otherwise the device's own."""
-    return stock if kernel == "stock" and device.type == "cuda" else kernels_for(device)

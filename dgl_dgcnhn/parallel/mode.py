@@ -11,8 +11,8 @@ from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.exchange import Exchange
 from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.kernels.norms import WIRE
-from dgl_dgcnhn.model.losses import Batch
-from dgl_dgcnhn.model.tables import Tables
+from dgl_dgcnhn.network.losses import Batch
+from dgl_dgcnhn.network.tables import Tables
 from dgl_dgcnhn.parallel.grid import Grid, Share
 from dgl_dgcnhn.store.parts import Nodes, Part
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dgl_dgcnhn.config import Config
-from dgl_dgcnhn.ranking.metrics import DEGREE_GROUPS
+from dgl_dgcnhn.evaluation.metrics import DEGREE_GROUPS
 from dgl_dgcnhn.report.examples import Example
 from dgl_dgcnhn.store.checkpoints import Epoch
 from dgl_dgcnhn.store.dataset import Summary

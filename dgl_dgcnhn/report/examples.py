@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dgl_dgcnhn.serving.served import Served
+from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.store.published import FinishedRun
 
 _QUANTILES = (0.25, 0.6, 0.9)  # of the users' degrees
@@ -24,15 +24,15 @@ class Example:
 
 
 def examples(run: FinishedRun) -> list[Example]:
-    served = Served(run, torch.device("cpu"))
-    degree = served.degree(np.arange(len(served.ids["user"])))
+    model = Model(run, torch.device("cpu"))
+    degree = model.degree(np.arange(len(model.ids["user"])))
     by_degree = np.argsort(degree, kind="stable")[np.sum(degree == 0) :]
     numbers = np.array(list(dict.fromkeys(by_degree[int(share * len(by_degree))] for share in _QUANTILES)))
-    users, rng = served.users(numbers), np.random.default_rng(0)
-    lists = served.ranker.lists(users, np.zeros(len(users), bool), _SHOWN).items.numpy()
+    users, rng = model.users(numbers), np.random.default_rng(0)
+    lists = model.blend.lists(users, _SHOWN).items.numpy()
 
     def text(ntype: str, some: np.ndarray) -> list[str]:
-        return served.ids[ntype].take(some).cast(pa.large_string()).to_pylist()
+        return model.ids[ntype].take(some).cast(pa.large_string()).to_pylist()
 
     histories = np.split(users.history.matrix.indices, users.history.matrix.indptr[1:-1])
     return [

@@ -6,8 +6,9 @@ import pyarrow as pa
 
 from dgl_dgcnhn.store.files import VERSION_TAG
 
-# These exist only for a blend.
-BLEND_FILE, NEIGHBOURS_FILE = "blend.json", "neighbours.parquet"
+USERS_FILE = "users.parquet"
+ITEMS_FILE = "items.parquet"
+BLEND_FILE = "blend.json"
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,9 @@ class BlendInfo:
     repeats: bool  # whether a list may hold what its user has seen
 
 
-def vectors_file(ntype: str) -> str:
-    return f"{ntype}s.parquet"
+def links_file(name: str) -> str:
+    return f"{name}.parquet"
 
 
-def neighbours_schema(id_type: pa.DataType) -> pa.Schema:
+def links_schema(id_type: pa.DataType) -> pa.Schema:
     return pa.schema({"source": id_type, "target": id_type, "weight": pa.float32()}, metadata=VERSION_TAG)

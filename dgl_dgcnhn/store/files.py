@@ -1,9 +1,10 @@
 """Versioned files that appear whole or not at all, and run no code when they are read."""
 
+import ctypes
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
@@ -94,11 +95,32 @@ def sync(path: Path) -> None:
         _sync_names(path)
 
 
-def publish(staging: Path, path: Path) -> None:
-    """Gives a complete file or folder its name. Its bytes reach the disk first, so a crash leaves no torn file."""
+def _swap(one: Path, other: Path) -> None:
+    """Has two names trade places: in one step on Linux, unless the file system can't."""
+    working_folder = -100
+    exchange = 2
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if rename is None or rename(working_folder, bytes(one), working_folder, bytes(other), exchange):
+        aside = one.with_suffix(".aside.partial")
+        remove(aside)
+        other.rename(aside)
+        one.rename(other)
+        aside.rename(one)
+
+
+def publish(staging: Path, path: Path, replacing: bool = False) -> None:
+    """Gives a complete file or folder its name. It reaches the disk first, so a crash tears nothing.
+
+    A folder that holds anything is replaced only if `replacing`.
+    """
+    path = path.resolve()
     sync(staging)
-    os.replace(staging, path.resolve())
-    _sync_names(path.resolve().parent)
+    if replacing and path.exists():
+        _swap(staging, path)
+        remove(staging)
+    else:
+        os.replace(staging, path)
+    _sync_names(path.parent)
 
 
 @contextmanager
@@ -110,7 +132,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
     """Where to write a file or folder that becomes `path` only if the block completes."""
     staging = staging_path(path)
     with writing(path):
@@ -118,9 +140,36 @@ def staged(path: Path) -> Iterator[Path]:
         remove(staging)
         try:
             yield staging
-            publish(staging, path)
+            publish(staging, path, replacing)
         finally:
             remove(staging)
+
+
+@contextmanager
+def staged_files(folder: Path, names: Collection[str]) -> Iterator[Path]:
+    """Yields where to write the files that replace those `names` of a folder, whose lock the caller holds.
+
+    A folder that holds nothing else is replaced in one step. From another, the old files go before the new ones come.
+    """
+    folder = folder.resolve()
+    is_ours = all(path.name in names or path.name.startswith(".lock") for path in folder.iterdir())
+    can_move = os.access(folder.parent, os.W_OK) and not (folder == Path.cwd() or folder.is_mount())
+    if is_ours and can_move:
+        with staged(folder, replacing=True) as staging:
+            staging.mkdir()
+            shutil.copymode(folder, staging)
+            yield staging
+        return
+    whole = folder / ".new"
+    with staged(whole, replacing=True) as staging:
+        staging.mkdir()
+        yield staging
+    with writing(folder):
+        for name in names:
+            remove(folder / name)
+        for name in names:
+            os.replace(whole / name, folder / name)
+        whole.rmdir()
 
 
 def refuse_to_overwrite(path: Path, force: bool) -> None:

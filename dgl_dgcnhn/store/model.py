@@ -54,8 +54,8 @@ class UserRows(NodeRows[Rows]):
 
 @dataclass(frozen=True)
 class ItemRows(NodeRows[Rows]):
-    recent: Rows  # its recent count, if the data had times
-    neighbours: Rows  # its weights toward other items, if the blend has them
+    """Beside these, each term stores the tables that it learned."""
+
     features: Rows  # its tf-idf row, if the data had features
 
 
@@ -106,6 +106,13 @@ class StoredModel:
 
     def nodes(self, ntype: str) -> NodeRows[Column]:
         return self.users if ntype == "user" else self.items
+
+    def item_table(self, name: str) -> Column:
+        return Column(self._rows, "item", name)
+
+    def training_links(self) -> Column:
+        """Returns the users' edges in training. Version 1 can't tell them from the validation items."""
+        return next(column for column in (self.users.linked, self.users.learned, self.users.seen) if column.exists())
 
     def dense_weight(self, number: int) -> np.ndarray | None:
         column = self._rows.record(dense_name(number), Weight).weight

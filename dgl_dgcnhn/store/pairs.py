@@ -75,6 +75,16 @@ class Pairs:
             return self.marks[name]
         return self.mark(COUNTS) if name == WEIGHTS else np.full(self.matrix.nnz, name == COUNTS, np.float32)
 
+    def items_of(self, row: int) -> np.ndarray:
+        return self.matrix.indices[self.matrix.indptr[row] : self.matrix.indptr[row + 1]]
+
+    def strengths(self) -> np.ndarray:
+        """Returns each pair's weight over the mean of its user's, so that neither the unit nor its habits matter."""
+        weights = self.mark(WEIGHTS)
+        users = self.users
+        means = np.bincount(users, weights)[users] / self.sizes[users]
+        return np.divide(weights, means, out=np.ones(len(weights)), where=means > 0)
+
     def valued(self, values: np.ndarray) -> csr_array:
         return csr_array((values, self.matrix.indices, self.matrix.indptr), shape=self.matrix.shape)
 

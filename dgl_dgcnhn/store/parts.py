@@ -5,19 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 from typing_extensions import TypedDict
 
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, checksum, write_arrays
 from dgl_dgcnhn.store.contents import Contents
-from dgl_dgcnhn.store.dataset import NODE_TYPES, Summary
+from dgl_dgcnhn.store.dataset import NODE_TYPES, SPLITS, Summary
 from dgl_dgcnhn.store.features import Features, read_features
 from dgl_dgcnhn.store.pairs import STORED_MARKS, Marks, Pairs
 
 MANIFEST_FILE = "parts.json"
 _LOOKUP_FILE = "lookup.arrow"
 DISLIKES = "dislikes"  # beside a part's valid and test, if the log has any
+LEAKED = "leaked"  # beside them too: the pairs that left them, because a warm start had learned them
 
 
 class Sizes(TypedDict):
@@ -60,7 +62,7 @@ class Nodes:
 
 
 @dataclass(frozen=True)
-class Lookup:
+class Positions:
     """The same in every part: four bytes a node, which let a rank draw and address nodes that it doesn't hold."""
 
     drawable_users: np.ndarray  # positions of the users that have a positive and a negative, by global id
@@ -74,7 +76,7 @@ class Lookup:
 class Part:
     nodes: dict[str, Nodes]
     held_out: dict[str, Pairs]  # owned users x all items
-    lookup: Lookup
+    lookup: Positions
     marks: Marks = field(default_factory=dict)  # of the users' in-edges
     features: Features | None = None  # of all items
     test_is_given: bool = False  # as a file, whose items then stay eligible in lists
@@ -88,6 +90,15 @@ class Part:
         """Owned users x all items."""
         users, items = self.nodes["user"], self.nodes["item"]
         return Pairs.of_rows(users.indptr, items.ids[users.indices], items.total, self.marks)
+
+    def history_before(self, split: str) -> Pairs:
+        """Returns the owned users' train items, leaked ones, and for the test split their validation items too."""
+        names = (LEAKED, "valid") if split == "test" else (LEAKED,)
+        return sum((pairs for name, pairs in self.held_out.items() if name in names), self.train_pairs())
+
+    def dislikes_before(self, split: str) -> csr_array | None:
+        """Returns the owned users' dislikes that lists for that split can know of."""
+        return self.held_out[DISLIKES].known_before(SPLITS.index(split)) if DISLIKES in self.held_out else None
 
     def piece(self, rows: dict[str, slice]) -> "Part":
         """As if it owned only those of its nodes, to rank and store them. Positions mean nothing in it."""
@@ -151,7 +162,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     files.write_record(folder / MANIFEST_FILE, manifest)
 
 
-def write_lookup(folder: Path, lookup: Lookup) -> None:
+def write_lookup(folder: Path, lookup: Positions) -> None:
     write_arrays(folder / _LOOKUP_FILE, vars(lookup))
 
 
@@ -189,7 +200,7 @@ def read_part(folder: Path, index: int, manifest: Manifest, features: Features |
     part = Part(
         {ntype: load(Nodes, file, f"{ntype}.") for ntype in NODE_TYPES},
         {split: held_out(split) for split in ("valid", "test", DISLIKES) if f"{split}.indptr" in file},
-        load(Lookup, ArrayFile(folder / _LOOKUP_FILE), ""),
+        load(Positions, ArrayFile(folder / _LOOKUP_FILE), ""),
         marks("train"),
         features or features_of(folder, manifest),
         "test" in manifest.summary.get("given_splits", ()),

@@ -92,7 +92,10 @@ class Column:
         return f"{self.group}.{self.field}"
 
     def exists(self) -> bool:
-        return self._name in self.source.files[0] or f"{self._name}_indptr" in self.source.files[0]
+        return self._name in self.source.files[0] or self.is_sparse()
+
+    def is_sparse(self) -> bool:
+        return f"{self._name}_indptr" in self.source.files[0]
 
     def whole(self) -> np.ndarray:
         """Of a dense weight."""

@@ -66,6 +66,9 @@ class TuneFolder:
         self.best_file = path / "best.yaml"
         self._trials_file = path / "trials.json"
 
+    def identity(self) -> Identity | None:
+        return files.read_record(self.identity_file, Identity) if self.identity_file.exists() else None
+
     def trials(self) -> list[Trial]:
         if self._trials_file.exists():
             return files.read_record(self._trials_file, Trials).trials
@@ -92,7 +95,7 @@ class Costs:
 
 @dataclass
 class Plan:
-    """What a `fit` is of, and how far it has come. Each field from `baselines` on is filled by one stage."""
+    """What a search is of, and how far it has come. Its stages fill the fields from `baselines` on."""
 
     fingerprint: str
     stated: Settings
@@ -105,11 +108,12 @@ class Plan:
     costs: Costs = field(default_factory=Costs)
     baselines: dict[str, Settings] | None = None
     baseline_scores: dict[str, float] = field(default_factory=dict)
-    neighbours: Settings | None = None
+    neighbours: Settings | None = None  # the terms' settings, but for their weights
     start: Settings | None = None
     trials: list[Trial] = field(default_factory=list)
     winner: int | None = None  # the trial whose embeddings are stored
     served_baseline: str | None = None
+    best: Settings | None = None  # before those of new items are added
     chosen: Settings | None = None
     new_items: NewItems | None = None
     tested: Tested | None = None

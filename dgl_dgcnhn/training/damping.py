@@ -11,7 +11,7 @@ from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Config, Norm
 from dgl_dgcnhn.graph.shard import Embeddings, Shard
 from dgl_dgcnhn.kernels.norms import WIRE
-from dgl_dgcnhn.model.layer import HybridConv
+from dgl_dgcnhn.network.layer import HybridConv
 from dgl_dgcnhn.parallel.mode import Mode
 
 _TRANSPOSED: dict[Norm, Norm] = {"left": "right", "symmetric": "symmetric", "right": "left"}

@@ -12,7 +12,7 @@ from dgl_dgcnhn.config import Config, Settings, make_config
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.assignment import MAX_PARTS
-from dgl_dgcnhn.kernels.interface import batch_kernels
+from dgl_dgcnhn.kernels.choice import batch_kernels
 from dgl_dgcnhn.parallel import MODES, all_layouts, traffic
 from dgl_dgcnhn.parallel.grid import Grid, Layout, Share
 from dgl_dgcnhn.store.dataset import Summary

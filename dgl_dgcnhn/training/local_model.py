@@ -1,24 +1,16 @@
 """One rank's share of a model: its block of the graph, its rows, and the layers."""
 
-from functools import cached_property, partial
-
-import numpy as np
 import torch
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.shard import Embeddings, Shard
-from dgl_dgcnhn.model.losses import squared_norms
-from dgl_dgcnhn.model.network import Network
-from dgl_dgcnhn.model.recompute import RecomputingNetwork
+from dgl_dgcnhn.network.losses import squared_norms
+from dgl_dgcnhn.network.network import Network
+from dgl_dgcnhn.network.recompute import RecomputingNetwork
 from dgl_dgcnhn.parallel import mode_for
 from dgl_dgcnhn.parallel.grid import ALONE, Grid, Layout
-from dgl_dgcnhn.ranking.blend import ItemFacts
-from dgl_dgcnhn.ranking.content import feature_map, with_features
-from dgl_dgcnhn.ranking.evaluation import Evaluator, Outcome
-from dgl_dgcnhn.ranking.owned import item_degrees, item_facts, rows_from_owners
-from dgl_dgcnhn.ranking.scorers import DotProduct
 from dgl_dgcnhn.store.parts import Part
 from dgl_dgcnhn.store.rows import dense_name
 
@@ -31,7 +23,7 @@ class Diverged(UserError):
 
 
 class LocalModel:
-    """It trains on its columns of the nodes of `part`, and ranks and stores whole rows for the nodes of `piece`."""
+    """It trains on its columns of the nodes of `part`, and gives whole rows for the nodes of `piece`."""
 
     def __init__(self, part: Part, config: Config, world: World, layout: Layout = ALONE) -> None:
         """A collective."""
@@ -43,7 +35,6 @@ class LocalModel:
         self.network = (RecomputingNetwork if config.runtime.recompute else Network)(config).to(world.device)
         self.dense: Weights = {dense_name(number): weight for number, weight in enumerate(self.network.parameters())}
         self.parameters: Weights = {**self.mode.tables.weight, **self.dense}
-        self.feature_map: np.ndarray | None = None  # of the vectors that were finished last
 
     def stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """A collective: what this rank stores of a parameter, or of a tensor laid out like it."""
@@ -65,32 +56,14 @@ class LocalModel:
         """The owned rows, outside of a training step."""
         return {ntype: self.mode.owned_rows(ntype, table.detach()) for ntype, table in self.mode.tables().items()}
 
-    def finished(self, final: Embeddings) -> Embeddings:
+    def whole_rows(self, final: Embeddings) -> Embeddings:
         """A collective: from the network's output, the piece's whole rows."""
         final = {ntype: self.columns.to_rows(rows) for ntype, rows in final.items()}
         if not all(self.world.gather(all(bool(squared_norms(rows).isfinite().all()) for rows in final.values()))):
             raise Diverged("The scores are not finite")
-        if self.piece.features:
-            items, rows, blend = self.piece.nodes["item"], self.piece.features.rows, self.config.blend
-            vectors_of = partial(rows_from_owners, items, final["item"], self.world)
-            self.feature_map = feature_map(rows, item_degrees(self.piece, self.world), vectors_of, blend.feature_ridge)
-            final["item"] = with_features(
-                final["item"], rows[items.owned_ids], items.owned_degree, self.feature_map, blend.feature_prior
-            )
         return final
 
     @torch.no_grad()
     def embeddings(self) -> Embeddings:
         """A collective: the final embeddings of the piece's nodes."""
-        return self.finished(self.network(self.shard, self.layer_zero()))
-
-    @cached_property
-    def facts(self) -> ItemFacts:
-        """A collective, the first time."""
-        return item_facts(self.piece, self.config.blend, self.world)
-
-    def rank(self, evaluator: Evaluator, final: Embeddings) -> Outcome:
-        """A collective."""
-        embeddings = DotProduct(partial(rows_from_owners, self.piece.nodes["item"], final["item"], self.world))
-        ranker = self.facts.ranker(self.config.blend, embeddings)
-        return evaluator.rank(ranker, final["user"][torch.from_numpy(evaluator.users)])
+        return self.whole_rows(self.network(self.shard, self.layer_zero()))

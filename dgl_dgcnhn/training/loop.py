@@ -4,14 +4,14 @@ import logging
 import math
 import signal
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from dgl_dgcnhn.common.progress import progress_bar
-from dgl_dgcnhn.ranking.owned import evaluator_of
 from dgl_dgcnhn.store.checkpoints import Epoch, Progress
-from dgl_dgcnhn.store.runs import RunFolder
+from dgl_dgcnhn.store.runs import RunFolder, Scores
 from dgl_dgcnhn.training import checkpoints
 from dgl_dgcnhn.training.local_model import Diverged, Weights
 from dgl_dgcnhn.training.signals import Stopped, deferred_signals
@@ -23,19 +23,14 @@ log = logging.getLogger(__name__)
 class Loop:
     """Every decision rests on all-reduced values, so all ranks take it at the same step."""
 
-    def __init__(self, trainer: Trainer, run: RunFolder | None) -> None:
-        """Without `run`, nothing is written."""
-        self.trainer, self.run = trainer, run
-        self.model, self.world, self.config = trainer.model, trainer.model.world, trainer.model.config
-        settings = self.config.eval
-        self.validator = evaluator_of(
-            self.model.piece,
-            "valid",
-            [settings.monitor_k],
-            self.world,
-            self.config.blend.repeats,
-            settings.validation_users,
-        )
+    def __init__(self, trainer: Trainer, run: RunFolder | None, validate: Callable[[], Scores] | None) -> None:
+        """Without `run`, nothing is written. `validate` is a collective that scores the model as it stands."""
+        self.trainer = trainer
+        self.run = run
+        self._validation_scores = validate
+        self.model = trainer.model
+        self.world = trainer.model.world
+        self.config = trainer.model.config
         self.progress = Progress()
         self.best: Weights | None = None
         self._board: Any = None
@@ -51,7 +46,8 @@ class Loop:
     def _validate(self, record: Epoch) -> None:
         progress, self.world.doing = self.progress, f"the validation after epoch {record['epoch']}"
         self.trainer.free_buffers()
-        record["validation"] = self.validator.score(self.model.rank(self.validator, self.model.embeddings()))
+        assert self._validation_scores is not None
+        record["validation"] = self._validation_scores()
         score = record["validation"][self.config.eval.monitor]
         progress.evaluations_since_best += 1
         if progress.best_score is None or score > progress.best_score:
@@ -84,7 +80,7 @@ class Loop:
         }
         progress.epoch_loss = progress.epoch_seconds = 0.0
         progress.history.append(record)
-        if self.validator.has_users and record["epoch"] % self.config.train.eval_every == 0:
+        if self._validation_scores and record["epoch"] % self.config.train.eval_every == 0:
             self._validate(record)
         self._record([record], "a")
 
@@ -138,7 +134,7 @@ class Loop:
             # These follow the last checkpoint, so that a run that is extended later goes on as an unbroken one would.
             if progress.step % self.trainer.steps_per_epoch:
                 self._close_epoch()
-            if self.validator.has_users and "validation" not in progress.history[-1]:
+            if self._validation_scores and "validation" not in progress.history[-1]:
                 self._validate(progress.history[-1])
                 self._record(progress.history, "w")
         finally:

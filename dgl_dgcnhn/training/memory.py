@@ -5,15 +5,14 @@ import math
 import torch
 
 from dgl_dgcnhn.common import free_memory
+from dgl_dgcnhn.common.limits import MAX_PAIRS_FOR_BASELINES, SCORES_AT_A_TIME, WEIGHTS_AT_A_TIME
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.kernels.cpu import padded_width
-from dgl_dgcnhn.model.recompute import recompute_span
-from dgl_dgcnhn.model.stack import is_stacked
+from dgl_dgcnhn.network.recompute import recompute_span
+from dgl_dgcnhn.network.stack import is_stacked
 from dgl_dgcnhn.parallel import mode_for
 from dgl_dgcnhn.parallel.grid import Layout, Share
-from dgl_dgcnhn.ranking.baselines import MAX_PAIRS_FOR_BASELINES, WEIGHTS_AT_A_TIME
-from dgl_dgcnhn.ranking.topk import SCORES_AT_A_TIME
 from dgl_dgcnhn.training.replay import replays_steps
 from dgl_dgcnhn.training.sampler import COPIES
 
@@ -69,7 +68,7 @@ def computed_width(share: Share, device: torch.device) -> int:
 def _marks(share: Share) -> int:
     """Returns how many of an age, a count and a weight each pair has."""
     data = share.config.data
-    has_times = data.split != "random" or data.wants_times
+    has_times = data.uses_times
     return has_times + (share.summary.get("repeat_share", 0) > 0) + data.has_weights
 
 
@@ -98,6 +97,11 @@ def _step(share: Share, device: torch.device) -> float:
     return 4 * computed_width(share, device) * rows + batch
 
 
+def _neighbours_of_an_item(share: Share) -> int:
+    blend = dict(share.config.blend)
+    return min(blend["count"], share.summary["items"]) if blend["neighbours"] else 0
+
+
 def _ranking(share: Share, device: torch.device, users: float, k: int) -> float:
     """Returns the bytes for ranking that many of all users: two tables, the lists, and some users' scores."""
     config, items = share.config, share.summary["items"]
@@ -105,7 +109,7 @@ def _ranking(share: Share, device: torch.device, users: float, k: int) -> float:
     per_score = 8.0
     if config.data.item_features:  # then all terms go through a matrix, and the neighbours' as sparse entries first
         mean_degree = share.summary["splits"]["train"] / share.summary["users"]
-        reached = min(1, mean_degree * config.blend.count / items) if config.blend.neighbours else 0
+        reached = min(1, mean_degree * _neighbours_of_an_item(share) / items)
         per_score += 8 + 20 * reached
     scores = per_score * min(SCORES_AT_A_TIME[device.type], ranked * items)
     return 8 * share.width * share.owned + _LISTED_ITEM * ranked * min(k, items) + scores
@@ -113,8 +117,7 @@ def _ranking(share: Share, device: torch.device, users: float, k: int) -> float:
 
 def _neighbours(share: Share) -> float:
     """Returns the bytes of the neighbours' weights, if every item has as many as it may. Each rank holds them all."""
-    blend, items = share.config.blend, share.summary["items"]
-    return 8 * items * min(blend.count, items) if blend.neighbours else 0
+    return 8 * share.summary["items"] * _neighbours_of_an_item(share)
 
 
 def _baselines(share: Share) -> float:

@@ -5,13 +5,12 @@ import torch
 
 from dgl_dgcnhn.common.hashing import Stream, stream_key
 from dgl_dgcnhn.config import Config
+from dgl_dgcnhn.distributed.rows import all_values
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.relation import Adjacency
-from dgl_dgcnhn.kernels.interface import batch_kernels
-from dgl_dgcnhn.model.losses import Batch
-from dgl_dgcnhn.ranking.history import strengths
-from dgl_dgcnhn.ranking.owned import item_degrees
+from dgl_dgcnhn.kernels.choice import batch_kernels
+from dgl_dgcnhn.network.losses import Batch
 from dgl_dgcnhn.store.parts import Part
 
 COPIES = 4  # of an item of its user's mean strength, in the list from which positives are drawn
@@ -38,7 +37,8 @@ class Sampler:
         pairs, position = part.train_pairs(), part.lookup.item_position
         liked = pairs.matrix.indices.astype(np.int32, copy=False)
         if part.features:
-            trained = item_degrees(part, world) > 0
+            items = part.nodes["item"]
+            trained = all_values(items.owned_ids, items.owned_degree, world) > 0
             liked, position = (np.cumsum(trained, dtype=np.int32) - 1)[liked], position[trained]
 
         def put(array: np.ndarray) -> torch.Tensor:
@@ -48,7 +48,7 @@ class Sampler:
         self.liked, self.first = Adjacency(put(users.indptr), put(liked)), int(users.offsets[world.rank])
         self.by_strength = None
         if config.train.strength:  # likewise
-            copies = np.rint(COPIES * strengths(pairs) ** config.train.strength).clip(min=1).astype(np.int64)
+            copies = np.rint(COPIES * pairs.strengths() ** config.train.strength).clip(min=1).astype(np.int64)
             indptr = np.concatenate([[0], np.cumsum(copies)])[users.indptr]
             self.by_strength = Adjacency(put(indptr), put(np.repeat(liked, copies)))
         self.slots = torch.arange(config.train.batch_size, device=world.device)

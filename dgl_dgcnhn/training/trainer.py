@@ -8,7 +8,7 @@ import torch
 
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.common.garbage import release_free_pages
-from dgl_dgcnhn.model.losses import batch_loss, squared_norms
+from dgl_dgcnhn.network.losses import batch_loss, squared_norms
 from dgl_dgcnhn.training.adam import Adam
 from dgl_dgcnhn.training.damping import Damping
 from dgl_dgcnhn.training.local_model import LocalModel

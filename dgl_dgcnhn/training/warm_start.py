@@ -13,9 +13,8 @@ from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.ranking.owned import LEAKED
 from dgl_dgcnhn.store.dataset import NODE_TYPES
-from dgl_dgcnhn.store.parts import Part
+from dgl_dgcnhn.store.parts import LEAKED, Part
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.training.local_model import LocalModel

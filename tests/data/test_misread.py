@@ -266,14 +266,15 @@ def test_lists_are_utf_8_in_an_ascii_locale(tmp_path):
     dgl_dgcnhn.train(pa.table({"user": ["zoë", "b"], "item": ["x", "thé"]}), tmp_path, settings=WHOLE)
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     result = execute(
-        [sys.executable, "-m", "dgl_dgcnhn", "recommend", tmp_path, "--user", "zoë"], env=env, encoding="utf-8"
+        [sys.executable, "-m", "dgl_dgcnhn", "recommend", tmp_path, "--all-users"], env=env, encoding="utf-8"
     )
-    assert result.stdout.startswith("user,rank,item,score\nzoë,1,thé,")
+    assert "\nzoë,1,thé," in result.stdout
 
 
-def test_arguments_that_are_not_text(cli, run):
+def test_arguments_that_are_not_text(cli, run, tmp_path):
     cli("recommend", run, "--user", "u\udcff", fails="not UTF-8")
-    cli("inspect", "log\udcff.csv", fails="not text in this locale")
+    (tmp_path / "log\udcff.csv").write_text("user,item\na,b\n")
+    cli("inspect", tmp_path / "log\udcff.csv", fails="not text in this locale")
     with pytest.raises(UserError, match="not UTF-8"):
         dgl_dgcnhn.load(run).recommend([b"\xff"])
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from dgl_dgcnhn.cli import main
 from dgl_dgcnhn.distributed import folder
-from dgl_dgcnhn.jobs import source
+from dgl_dgcnhn.training import source
 from dgl_dgcnhn.training.trainer import Trainer
 
 faults, rank, at_step, marks, *arguments = sys.argv[1:]

@@ -13,7 +13,7 @@ from dgl_dgcnhn.jobs.doctor import full, job_checks, overview, rates, task, work
 from dgl_dgcnhn.jobs.doctor.check import Bench
 from dgl_dgcnhn.jobs.doctor.supervisor import Launch
 from dgl_dgcnhn.kernels import cpu
-from dgl_dgcnhn.ranking import topk
+from dgl_dgcnhn.recommend import topk
 from dgl_dgcnhn.store.doctor import CheckResult
 from dgl_dgcnhn.training import adam
 

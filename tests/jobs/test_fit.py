@@ -13,8 +13,9 @@ import dgl_dgcnhn
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.fit_split import read_for_fit
-from dgl_dgcnhn.jobs.fit import budget, choosing, crew, job
-from dgl_dgcnhn.jobs.fit.guesses import Space
+from dgl_dgcnhn.jobs import fit as job
+from dgl_dgcnhn.search import budget, fit_search, runner, trials
+from dgl_dgcnhn.search.guesses import Space
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.store.search import FitFolder
@@ -75,7 +76,7 @@ def test_stated_settings_are_kept(timed_events, tmp_path):
 
 
 def test_a_baseline_that_clearly_wins_is_served_beside_the_embeddings(cli, events, tmp_path, monkeypatch):
-    monkeypatch.setattr(choosing, "choose_weights", lambda *_: {"embeddings": 1.0, "neighbours": 0.0})
+    monkeypatch.setattr(trials, "choose_weights", lambda *_: {"embeddings": 1.0, "neighbours": 0.0})
     result = cli(
         "fit", events, "--out", tmp_path, "--trials", 1, *flags(QUICK_FIT | {"train.lr": 0, "model.layers": 0})
     )
@@ -145,7 +146,7 @@ def test_the_budget_is_kept_on_a_clock_that_only_steps_move(events, tmp_path, mo
         step(trainer, number)
 
     monkeypatch.setattr(Trainer, "step", slow_step)
-    for module in (budget, choosing, crew, job):
+    for module in (budget, fit_search, runner, trials):
         monkeypatch.setattr(module, "time", clock)
     job.fit(events, tmp_path, {"model.dim": 16, "runtime.device": "cpu"}, minutes, None, False, 0.0)
     assert 0.5 * minutes < clock.now / 60 < 1.2 * minutes

@@ -6,10 +6,10 @@ from support import QUICK, flags
 
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.jobs.source import open_layouts
 from dgl_dgcnhn.parallel import layout_on
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.doctor import DoctorReport, Rates
+from dgl_dgcnhn.training.source import open_layouts
 
 SIZES = "--users", 700_000, "--items", 300_000, "--interactions", 20_000_000
 

@@ -22,7 +22,7 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
     from triton.compiler import ASTSource
     from triton.runtime.jit import JITFunction, mangle_type
 
-    from dgl_dgcnhn.kernels import cuda, fused, interface
+    from dgl_dgcnhn.kernels import choice, cuda, fused
 
     assembly = {}
 
@@ -40,7 +40,7 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
     for settings in ({"runtime.precision": "bfloat16"}, HELD, {"model.mixing": "average", "model.dim": 7}):
         trainer = trainer_of(awkward_matrix(), {"model.layers": 1, "train.batch_size": 8} | settings)
         with monkeypatch.context() as patch:  # after the sampler is made, since the step needs real draws
-            patch.setattr(interface, "kernels_for", lambda device: cuda)
+            patch.setattr(choice, "kernels_for", lambda device: cuda)
             trainer.step(0)
     network_errors({"layers": 1}, in_halves=True)
     trainer._sampler.kernels = cuda

@@ -6,15 +6,15 @@ from kernel_checks import network_errors, training_errors
 from scorer_checks import blend, check_lists, dot_product, item_item
 from support import awkward_matrix, trainer_of
 
-from dgl_dgcnhn.kernels import cpu, cuda, fused, interface
-from dgl_dgcnhn.ranking import topk
+from dgl_dgcnhn.kernels import choice, cpu, cuda, fused
+from dgl_dgcnhn.recommend import topk
 
 WITH_HUBS = awkward_matrix(70, 140)  # a user of three chunks, and an item of two
 
 
 @pytest.fixture(autouse=True)
 def _triton_everywhere(monkeypatch):
-    for module in (fused, interface, topk):
+    for module in (fused, choice, topk):
         monkeypatch.setattr(module, "kernels_for", lambda device: cuda)
 
 

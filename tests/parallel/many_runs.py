@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import dgl_dgcnhn
-from dgl_dgcnhn.model import tables
+from dgl_dgcnhn.network import tables
 
 
 @atexit.register  # first, so it runs last

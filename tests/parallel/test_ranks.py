@@ -194,7 +194,7 @@ def test_ranks_without_users_or_without_anything(runs, name):
 @pytest.mark.parametrize("name", ["2", "3", "lopsided", "4-columns"])
 def test_the_same_neighbour_weights_and_baselines(runs, name):
     single, several = (FinishedRun(runs / f"blended-{n}") for n in (1, name))
-    a, b = (run.model.items.neighbours.take_sparse(np.arange(120), 120) for run in (single, several))
+    a, b = (run.model.item_table("neighbours").take_sparse(np.arange(120), 120) for run in (single, several))
     assert a.nnz and not (a != b).nnz
     assert single.metrics()["comparison"]["verdict"] == several.metrics()["comparison"]["verdict"]
 

@@ -12,12 +12,12 @@ from tiny import CPU, GPU, TINY, write_events
 
 import dgl_dgcnhn
 from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.http import live
 from dgl_dgcnhn.jobs.doctor import kernel_checks, worker
 from dgl_dgcnhn.jobs.doctor.check import Bench
-from dgl_dgcnhn.jobs.fit import job
-from dgl_dgcnhn.kernels import cuda, interface
-from dgl_dgcnhn.ranking import topk
-from dgl_dgcnhn.serving.http import live
+from dgl_dgcnhn.kernels import choice, cuda
+from dgl_dgcnhn.recommend import topk
+from dgl_dgcnhn.search import fit_search
 from dgl_dgcnhn.training import replay, sampler, trainer
 
 SMALLEST = TINY | GPU | {"model.layers": 0}
@@ -96,7 +96,7 @@ def test_a_warm_start_and_eager_steps(events, device, tmp_path):
 
 
 def test_fit_and_evaluate_give_the_cpus_results(events, device, tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "FEWEST_USERS", 5)
+    monkeypatch.setattr(fit_search, "FEWEST_USERS", 5)
     settings, results = (
         {"model.layers": 0, "model.dim": 8, "train.epochs": 1, "train.negatives": 2, "train.batch_size": 128},
         [],
@@ -122,8 +122,8 @@ def test_the_host_stays_close_behind_the_device(events, device, tmp_path):
 def test_without_a_c_compiler_one_line_says_so_and_stock_does_without_triton(
     cli, events, device, tmp_path, monkeypatch
 ):
-    assert shutil.which(interface.triton_compiler())
-    interface.triton_compiler.cache_clear()
+    assert shutil.which(choice.triton_compiler())
+    choice.triton_compiler.cache_clear()
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
     cli("train", events, "--out", tmp_path / "run", *flags(SMALLEST), fails="needs a C compiler")
@@ -148,14 +148,14 @@ def test_a_top_k_kernel_that_is_wrong_ranks_nothing(monkeypatch):
 
 def test_one_list_takes_the_quick_path_and_serve_the_quicker_device(events, tmp_path, monkeypatch):
     expected = dgl_dgcnhn.train(events, tmp_path, settings=TINY | BLENDED | CPU).recommend("u1")
-    monkeypatch.setattr(topk, "top_k", None)
+    monkeypatch.setattr(topk, "_empty_lists", None)
     assert dgl_dgcnhn.load(tmp_path, "cuda").recommend("u1")["item"] == expected["item"]
     for seconds, quicker in (({"cpu": 1, "cuda": 2}, "cpu"), ({"cpu": 2, "cuda": 1}, "cuda")):
-        monkeypatch.setattr(live, "_seconds_for_a_list", lambda model, s=seconds: s[model._served.device.type])
+        monkeypatch.setattr(live, "_seconds_for_a_list", lambda model, s=seconds: s[model._model.device.type])
         served = live.Live(tmp_path, "auto", None)
         served._reload(None)
-        assert served.reloads == 1 and served.model._served.device.type == quicker
-    assert live.Live(tmp_path, "cpu", None).model._served.device.type == "cpu"
+        assert served.reloads == 1 and served.model._model.device.type == quicker
+    assert live.Live(tmp_path, "cpu", None).model._model.device.type == "cpu"
 
 
 def test_the_doctors_checks_pass_and_catch_a_step_that_a_replay_freezes(events, tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """What readers and other writers meet while a result is replaced."""
 
-import errno
 import os
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ import pytest
 from support import LOOPBACK, QUICK, TESTS, execute
 
 import dgl_dgcnhn
+from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.locks import locked_folder, locked_name
 
 RETRAIN = """
@@ -68,14 +68,18 @@ def test_every_output_has_one_writer_and_the_lock_leaves_no_trace(cli, events, r
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("missing", ["link", "symlink"])
-def test_an_export_is_replaced_on_a_file_system_without_links(cli, run, fitted, tmp_path, monkeypatch, missing):
-    def refuse(*_):
-        raise OSError(errno.EPERM, "Operation not permitted")
-
+@pytest.mark.parametrize("place", ["its own folder", "no swapping", "among other files", "the working folder"])
+def test_an_export_is_replaced_whole_and_other_files_stay(cli, run, fitted, tmp_path, monkeypatch, place):
     cli("export", run, "--out", tmp_path / "expected")
-    monkeypatch.setattr(os, missing, refuse)
+    (tmp_path / "found").mkdir()
+    if place == "no swapping":
+        monkeypatch.setattr(files.ctypes, "CDLL", lambda _: None)
+    elif place == "among other files":
+        for name in ("found", "expected"):
+            (tmp_path / name / "notes.txt").write_text("mine")
+    elif place == "the working folder":
+        monkeypatch.chdir(tmp_path / "found")
     for source in (fitted, run):
-        cli("export", source, "--out", tmp_path / "found", "--force")
+        cli("export", source, "--out", "." if place == "the working folder" else tmp_path / "found", "--force")
     found, expected = ({p.name: p.read_bytes() for p in (tmp_path / n).iterdir()} for n in ("found", "expected"))
-    assert found == expected
+    assert found == expected and sorted(os.listdir(tmp_path)) == ["expected", "found"] and os.listdir()

@@ -18,7 +18,7 @@ VERSIONS = sorted((TESTS / "stored").iterdir())
 def test_a_stored_run_gives_its_stored_lists(cli, stored, tmp_path):
     for name, who in (("lists.csv", ["--all-users"]), ("fold-in.csv", ["--history", "a1", "d4"])):
         now, then = pd.read_csv(io.StringIO(cli("recommend", stored / "run", *who).out)), pd.read_csv(stored / name)
-        pd.testing.assert_frame_equal(now, then, rtol=0, atol=1e-5)
+        pd.testing.assert_frame_equal(now[then.columns], then, rtol=0, atol=1e-5)
     cli("export", stored / "run", "--out", tmp_path)
     cli("report", stored / "run", "--out", tmp_path / "report.html")
 

@@ -14,7 +14,7 @@ from dgl_dgcnhn.jobs.doctor.check import Bench, Finding, Mismatch, NotApplicable
 from dgl_dgcnhn.jobs.partition import partition
 from dgl_dgcnhn.jobs.train import train
 from dgl_dgcnhn.parallel.grid import Layout
-from dgl_dgcnhn.serving.recommender import Recommender
+from dgl_dgcnhn.recommend.recommender import Recommender
 from dgl_dgcnhn.store.dataset import NODE_TYPES
 from dgl_dgcnhn.store.published import FinishedRun
 

@@ -19,9 +19,9 @@ from dgl_dgcnhn.jobs.doctor.check import (
     relative_error,
     within,
 )
+from dgl_dgcnhn.kernels.choice import batch_kernels
 from dgl_dgcnhn.kernels.fused import pair_scores
-from dgl_dgcnhn.kernels.interface import batch_kernels
-from dgl_dgcnhn.ranking.topk import kernel_equals_a_sort
+from dgl_dgcnhn.recommend.topk import kernel_equals_a_sort
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.replay import replays_steps
 from dgl_dgcnhn.training.sampler import Sampler

@@ -18,7 +18,7 @@ from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.jobs.doctor import dense
 from dgl_dgcnhn.jobs.doctor.check import KERNEL_TOLERANCE, relative_error
 from dgl_dgcnhn.jobs.doctor.full import versions
-from dgl_dgcnhn.kernels.interface import triton_compiler
+from dgl_dgcnhn.kernels.choice import triton_compiler
 from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
 
 
@@ -40,7 +40,7 @@ def _network() -> str:
 def _self_check(config: Config, device: torch.device) -> float:
     """The larger relative error of one layer's output and gradient, against dense float64 algebra."""
     from dgl_dgcnhn.graph.dgl_import import dgl
-    from dgl_dgcnhn.model.layer import HybridConv
+    from dgl_dgcnhn.network.layer import HybridConv
 
     generator = torch.Generator().manual_seed(0)
     links = torch.rand(200, 200, generator=generator) < 0.05

@@ -21,12 +21,12 @@ _UNROLL = tl.constexpr(8)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     rows: torch.Tensor  # [rows, 5]: row, first edge, edges to sum directly, first chunk, chunks
     chunks: torch.Tensor  # [chunks, 2]: first edge, edges
 
 
-def make_plan(indptr: torch.Tensor) -> Plan:
+def make_plan(indptr: torch.Tensor) -> Schedule:
     degree = indptr.diff()
     # The square root keeps both a chunk and a hub's list of chunks short, however large the hub.
     size = degree.double().sqrt().ceil().long().clamp(min=HUB_EDGES)
@@ -36,7 +36,7 @@ def make_plan(indptr: torch.Tensor) -> Plan:
     skipped = (torch.arange(len(hub), device=hub.device) - first_chunk[hub]) * size[hub]
     # By length, so that the rows of one program finish together.
     order = torch.argsort(direct + chunks * (HUB_EDGES + 1), descending=True, stable=True)
-    return Plan(
+    return Schedule(
         torch.stack([order, indptr[order], direct[order], first_chunk[order], chunks[order]], 1),
         torch.stack([indptr[hub] + skipped, torch.minimum(degree[hub] - skipped, size[hub])], 1),
     )

@@ -1,0 +1,169 @@
+"""The commands that ask a finished run for lists, scores or its vectors."""
+
+import logging
+import os
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from dgl_dgcnhn import api
+from dgl_dgcnhn.cli.lists import read_id_list, write_lists
+from dgl_dgcnhn.cli.options import (
+    Count,
+    Device,
+    Force,
+    NewItems,
+    Output,
+    Port,
+    RequestOptions,
+    RuleOptions,
+    Run,
+    Several,
+    Switch,
+)
+from dgl_dgcnhn.config import RuntimeConfig
+from dgl_dgcnhn.errors import UserError
+
+if TYPE_CHECKING:
+    from dgl_dgcnhn.recommend.recommender import Recommender
+
+log = logging.getLogger(__name__)
+
+
+def _load(run: Path, device: str, new_items: Path | None) -> "Recommender":
+    recommender = api.load(run, device)
+    return recommender.with_items(new_items) if new_items else recommender
+
+
+def _check_who(user: list[str] | None, others: int, history: list[str] | None, request: Any) -> None:
+    """`others` counts which of --users and --all-users are given."""
+    if bool(user) + others > 1:
+        raise UserError("--user, --users and --all-users each name all of the users. Give one of them.")
+    if not (user or others or history):
+        raise UserError("One of --user, --users, --all-users and --history is required. See `dgcnhn recommend --help`.")
+    if history and (others or request.fresh or len(user or ()) > 1):
+        raise UserError("--history is that of a new user, or of one --user. For several users, give --fresh alone.")
+    if history and request.exclude and not user:
+        raise UserError("--exclude needs to know the user. Name it with --user, or use --exclude-items.")
+
+
+def recommend(
+    run: Run,
+    /,
+    *,
+    user: Several | None = None,
+    users: Path | None = None,
+    all_users: bool = False,
+    history: Several | None = None,
+    request: RequestOptions = RequestOptions(),
+    source: Switch = True,
+    new_items: NewItems = None,
+    device: Device = "auto",
+    output: Output = Output(),
+) -> None:
+    """List the best items for known users, unknown ones, or a new user's history.
+
+    Args:
+        users: a file with one id a line
+        history: the items of a new user, or the fresh ones of one --user
+        source: whether to write the column that marks popular lists and new items
+    """
+    _check_who(user, bool(users) + all_users, history, request)
+    options = request.read()
+    if history and user:
+        options["fresh"] = {user[0]: history}
+
+    def write(recommender: "Recommender", ids: Any, out: Path | None) -> None:
+        tables: Any
+        if history and not user:
+            tables = [recommender.fold_in(history, **options)]
+        else:
+            if cold := recommender.cold_users(ids).to_pylist():
+                unless = " unless they have fresh events" * ("fresh" in options)
+                log.warning(f"Users unknown to training get popular items{unless}: {len(cold)}, such as {cold[0]!r}.")
+            tables = recommender.recommend_batches(ids, **options)
+        write_lists(
+            tables if source else map(partial(pa.Table.drop_columns, columns="source"), tables), out, output.spreadsheet
+        )
+
+    out = output.out
+    load = partial(_load, run, device, new_items)
+    if all_users and (int(os.environ.get("WORLD_SIZE", 1)) > 1 or (out and not out.suffix)):
+        if out is None or out.suffix.lower() == ".csv":
+            raise UserError("Each rank writes a Parquet file. Name their folder, as in --out lists")
+        from dgl_dgcnhn.jobs.all_users import list_in_parts
+
+        list_in_parts(load, write, out, RuntimeConfig(device=device), output.force)
+    else:
+        output.check()
+        ids = read_id_list(users) if users else user
+        write(load(), ids, out)
+
+
+def similar(
+    run: Run,
+    /,
+    *,
+    item: Several,
+    rules: RuleOptions = RuleOptions(),
+    new_items: NewItems = None,
+    device: Device = "auto",
+    output: Output = Output(),
+) -> None:
+    """List the items nearest to some items, by cosine."""
+    output.check()
+    write_lists([_load(run, device, new_items).similar(item, **rules.read())], output.out, output.spreadsheet)
+
+
+def score(
+    run: Run,
+    /,
+    *,
+    pairs: str,
+    fresh: str | None = None,
+    explain: bool = False,
+    new_items: NewItems = None,
+    device: Device = "auto",
+    output: Output = Output(),
+) -> None:
+    """Score given pairs of a user and an item, to re-rank candidates.
+
+    Args:
+        pairs: a table with a user and an item in each row
+        fresh: the users' events since training
+        explain: add each score's shares, and the items behind it
+    """
+    output.check()
+    table = _load(run, device, new_items).score(pairs, fresh=fresh, explain=explain)
+    write_lists([table], output.out, output.spreadsheet)
+
+
+def serve(
+    run: Run,
+    /,
+    *,
+    port: Port = 8000,
+    host: str = "127.0.0.1",
+    no_auth: bool = False,
+    threads: Count = 1,
+    new_items: NewItems = None,
+    device: Device = "auto",
+) -> None:
+    """Answer over HTTP, always from the newest sound model in the folder.
+
+    Args:
+        port: 0 takes a free one
+        host: any but loopback needs a token in DGCNHN_TOKEN
+        no_auth: allow any --host without a token
+        threads: for one request
+    """
+    from dgl_dgcnhn.http.server import serve
+
+    serve(run, host, port, no_auth, device, threads, new_items)
+
+
+def export(run: Run, /, *, out: Path, new_items: NewItems = None, force: Force = False) -> None:
+    """Write a folder of Parquet files: the vectors, and all else that repeats the ranking."""
+    _load(run, "cpu", new_items).export(out, force=force)

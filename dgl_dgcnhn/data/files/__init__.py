@@ -1,0 +1,1 @@
+"""From files of any usual layout to tables with a column for each role."""

@@ -1,0 +1,93 @@
+"""Reads JSON: an object on each line, or a whole document of one of the shapes that pandas and web services write."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.files.layout import open_text
+from dgl_dgcnhn.errors import UserError
+
+Choose = Callable[[Sequence[str]], dict[str, int]]  # from a file's column names, the position of each role
+
+_RECORDS_AT_A_TIME = 100_000
+# Arrow's JSON reader refuses a column of both numbers and strings, and rounds long numeric ids.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+
+
+def _are(kind: type, values: Any) -> bool:
+    return all(isinstance(value, kind) for value in values)
+
+
+def _unpacked(document: Any) -> list[Any]:
+    """The records of a document, which may be one itself."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    values = list(document.values())
+    if _are(list, [document.get("columns"), document.get("data")]) and _are(list, document["data"]):
+        return [dict(zip(map(str, document["columns"]), row, strict=True)) for row in document["data"]]
+    if len(lists := [x for x in values if isinstance(x, list) and x and _are(dict, x)]) == 1:
+        return lists[0]
+    if _are(list, values):
+        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    if not _are(dict, values):
+        return [document]
+    if all(key.isdigit() for key in document):
+        return values
+    return [{name: column.get(row) for name, column in document.items()} for row in {r: 0 for c in values for r in c}]
+
+
+def _from_documents(path: Path, text: str) -> Iterator[Any]:
+    documents, gap, at = [], re.compile(r"\s*"), 0
+    try:
+        while (at := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+            document, at = _DECODER.raw_decode(text, at)
+            documents.append(document)
+        records = (
+            documents if len(documents) > 1 and _are(dict, documents) else [r for d in documents for r in _unpacked(d)]
+        )
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a whole JSON table: {error}. Export it again.") from None
+    if not _are(dict, records):
+        raise UserError(f"{path} holds JSON values that are not objects. Write an object for each event.")
+    yield from records
+
+
+def _as_object(line: str) -> Any:
+    try:
+        return record if isinstance(record := _DECODER.decode(line), dict) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _records(path: Path, config: DataConfig) -> Iterator[Any]:
+    with open_text(path, config) as text:
+        first, *more = islice(filter(str.strip, text), 2)
+    with open_text(path, config) as text:
+        start = first.lstrip()[0]
+        if start == "[" or (start == "{" and not (more and _as_object(first))):
+            yield from _from_documents(path, text.read())
+            return
+        for number, line in enumerate(text, 1):
+            if line.strip():
+                if (record := _as_object(line)) is None:
+                    raise UserError(f"Line {number} of {path} is not a JSON object. Write one whole object a line.")
+                yield record
+
+
+def read_json(
+    path: Path, config: DataConfig, choose: Choose, as_text: Callable[[Any], Any] = lambda value: value
+) -> Iterator[pa.Table]:
+    records, keys = _records(path, config), None
+    while block := list(islice(records, _RECORDS_AT_A_TIME)):
+        if keys is None:
+            names = list(dict.fromkeys(key for record in block for key in record))
+            keys = {role: names[at] for role, at in choose(names).items()}
+        yield pa.table(
+            {role: pa.array([as_text(record.get(key)) for record in block], pa.string()) for role, key in keys.items()}
+        )

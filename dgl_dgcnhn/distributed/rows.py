@@ -1,0 +1,39 @@
+"""Rows that ranks hold under their global ids, brought together. Each function is a collective."""
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.store.pairs import Pairs
+from dgl_dgcnhn.store.parts import Nodes
+
+
+def all_values(owned_ids: np.ndarray, owned: np.ndarray, world: World) -> np.ndarray:
+    """Returns all ranks' rows in the order of their ids, when each has the rows `owned_ids`."""
+    return world.concatenate(owned)[np.argsort(world.concatenate(owned_ids))]
+
+
+def all_rows(owned_ids: np.ndarray, owned: csr_array, world: World) -> csr_array:
+    """Returns all ranks' rows of a sparse matrix, in the order of their ids."""
+    ids = world.concatenate(owned_ids)
+    counts = world.concatenate(np.diff(owned.indptr).astype(np.int32))
+    columns = world.concatenate(np.asarray(owned.indices, np.int32))
+    values = np.ones(len(columns), bool) if owned.dtype == bool else world.concatenate(owned.data)
+    indptr = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
+    return csr_array((values, columns, indptr), shape=(len(ids), owned.shape[1]))[np.argsort(ids)]
+
+
+def all_pairs(owned_ids: np.ndarray, owned: Pairs, world: World) -> Pairs:
+    """Returns all ranks' users' pairs with their marks, in the order of the users' ids."""
+    marks = {name: all_rows(owned_ids, owned.valued(owned.marks[name]), world).data for name in sorted(owned.marks)}
+    return Pairs(all_rows(owned_ids, owned.matrix, world), marks)
+
+
+def rows_from_owners(nodes: Nodes, owned: torch.Tensor, world: World, ids: np.ndarray) -> torch.Tensor:
+    """Returns the rows of the global `ids`, which ascend, when each rank has only its `owned` ones."""
+    at = np.searchsorted(ids, nodes.owned_ids).clip(max=len(ids) - 1)
+    mine = np.flatnonzero(ids[at] == nodes.owned_ids)
+    block = owned.new_zeros(len(ids), *owned.shape[1:])
+    block[torch.from_numpy(at[mine])] = owned[torch.from_numpy(mine)]
+    return world.sum(block)

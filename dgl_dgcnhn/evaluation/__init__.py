@@ -1,0 +1,1 @@
+"""Held-out data, metrics, baselines and the verdict. Needs no DGL."""

@@ -1,0 +1,133 @@
+"""What a later log holds that no run has seen, so that it can judge them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.config import DataConfig, Settings
+from dgl_dgcnhn.data.events import Events, read_sorted
+from dgl_dgcnhn.data.files.reading import Reading
+from dgl_dgcnhn.data.later import read_like
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.evaluation.holdout import Holdout
+from dgl_dgcnhn.recommend.model import Model
+from dgl_dgcnhn.store.pairs import COUNTS, SECONDS, Pairs
+
+_SAME_INSTANT = 1e-5  # seconds, by which the forms of one time may differ as floats
+# Without times, a log goes back over a run's own if it has this share of the run's events.
+_MOST = 0.9
+
+
+@dataclass(frozen=True)
+class LaterLog:
+    ids: dict[str, pa.Array]
+    pairs: Events  # that no model has seen, under the numbers of `ids`
+    seen_events: int
+    models: Sequence[Model]
+    seen_pairs: list[int]  # for each model
+    is_test_split: list[bool]  # for each model: whether the pairs are those that its training held out
+
+    def sizes(self) -> dict[str, int]:
+        users = len(np.unique(self.pairs.users))
+        items = len(np.unique(self.pairs.items))
+        return {"users": users, "items": items, "pairs": len(self.pairs.users), "seen_events": self.seen_events}
+
+    def _numbers(self, place: int, ntype: str) -> np.ndarray:
+        return self.models[place].index[ntype].numbers(self.ids[ntype])
+
+    def counts(self, place: int) -> dict[str, int]:
+        """Returns how the log meets one of the models."""
+        return {
+            "unknown_users": int(np.sum(self._numbers(place, "user")[np.unique(self.pairs.users)] < 0)),
+            "unknown_items": int(np.sum(self._numbers(place, "item")[np.unique(self.pairs.items)] < 0)),
+            "seen_pairs": self.seen_pairs[place],
+        }
+
+    def holdout(self, place: int, ks: Iterable[int]) -> Holdout:
+        """Returns the log under one model's numbers. The holdouts of all models have the same users."""
+        model = self.models[place]
+        users = self._numbers(place, "user")
+        items = self._numbers(place, "item")
+        # An item that the model doesn't know gets a column past all of its own: it counts, and can't be listed.
+        known = len(model.all_items)
+        columns = np.where(items >= 0, items, known + np.arange(len(items)))[self.pairs.items]
+        truth = csr_array((np.ones(len(columns), bool), (self.pairs.users, columns)), (len(users), known + len(items)))
+        repeats = model.config.blend.repeats
+        barred = model.barred(users, with_held_out=not (repeats or self.is_test_split[place]))
+        history = model.history(users)
+        world = World(model.device)
+        return Holdout.of(
+            world, ks, history, truth, repeats=repeats, degree=model.degree(users), barred=barred, ids=users
+        )
+
+
+def _in_rows(model: Model, ids: dict[str, pa.Array], events: Events) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the run's number of each of the log's users, and of each event's item."""
+    users = model.index["user"].numbers(ids["user"])
+    if np.all(users < 0):
+        here, there = (str(each["user"][0].as_py()) for each in (ids, model.ids))
+        raise UserError(
+            f"The log shares no user with {model.run.path}: its ids look like {here!r}, and the run's like "
+            f"{there!r}. Check the log, or data.user_column."
+        )
+    return users, model.index["item"].numbers(ids["item"])[events.items]
+
+
+def _earlier_events(counts: np.ndarray, model: Model, events: Events) -> np.ndarray:
+    """Returns a mask of the events that a run was built on. `counts` has the run's own count of each one's pair."""
+    if SECONDS in events.marks and "last_second" in model.run.summary:
+        return (counts > 0) & (events.marks[SECONDS] <= model.run.summary["last_second"] + _SAME_INSTANT)
+    # Without a clock, a repeat shows itself as old only in a log that holds nothing new, or all of the run's.
+    first = events.first
+    place_in_pair = np.arange(len(first)) - np.flatnonzero(first)[np.cumsum(first) - 1]
+    may_be_old = place_in_pair < counts
+    stored = model.history(np.arange(len(model.ids["user"]))).mark(COUNTS).sum(dtype=np.float64)
+    return may_be_old if may_be_old.all() or may_be_old.sum() >= _MOST * stored else np.zeros(len(first), bool)
+
+
+def _seen_by(model: Model, ids: dict[str, pa.Array], events: Events, repeats: bool) -> tuple[np.ndarray, bool]:
+    """Returns a mask of the events that the run has seen, and whether the others are its own test split."""
+    users, items = _in_rows(model, ids, events)
+
+    def values_in(pairs: Pairs) -> np.ndarray:
+        return pairs.valued(pairs.mark(COUNTS))[events.users, items.clip(min=0)] * (items >= 0)
+
+    counts = values_in(model.history(users))
+    held_out = values_in(model.held_out(users)) > 0
+    if held_out.all() and np.count_nonzero(events.first) == model.run.summary["splits"]["test"]:
+        return np.zeros(len(items), bool), True
+    seen = _earlier_events(counts, model, events) if repeats else counts > 0
+    if held_out[~seen].all():
+        return seen, True
+    return seen if repeats else seen | held_out, False
+
+
+def read_later_log(data: Any, models: Sequence[Model], stated: Settings) -> LaterLog:
+    repeats = any(model.run.config.blend.repeats for model in models)
+    has_clock = any("last_second" in model.run.summary for model in models)
+
+    def read(config: DataConfig) -> tuple[Events, dict[str, pa.Array]]:
+        reading = Reading()
+        likes, _, ids = read_sorted(
+            data, config.model_copy(update={"repeats": True, "wants_times": has_clock}), reading
+        )
+        reading.announce()
+        return likes, ids
+
+    events, ids = read_like(models[0].run, stated, read)
+    masks, is_test_split = zip(*(_seen_by(model, ids, events, repeats) for model in models), strict=True)
+    seen = np.any(masks, 0)
+    if seen.all():
+        path = models[int(np.argmax([mask.sum() for mask in masks]))].run.path
+        raise UserError(
+            f"The log holds only events that {path} has seen, so it can't judge the lists. "
+            "Give what the users did after the run's data ends."
+        )
+    seen_pairs = [int(np.count_nonzero(events[mask].first)) for mask in masks]
+    unseen = events[~seen]
+    return LaterLog(ids, unseen[unseen.first], int(seen.sum()), models, seen_pairs, list(is_test_split))

@@ -1,0 +1,101 @@
+"""The newest sound model of a folder."""
+
+import gc
+import logging
+import threading
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import pyarrow as pa
+
+from dgl_dgcnhn.common.garbage import release_free_pages
+from dgl_dgcnhn.data.values import canonical_ids
+from dgl_dgcnhn.distributed.devices import choose_device
+from dgl_dgcnhn.errors import first_line
+from dgl_dgcnhn.http.requests import LIGHT_HISTORY
+from dgl_dgcnhn.recommend.recommender import Recommender
+from dgl_dgcnhn.store.published import published_state
+from dgl_dgcnhn.store.runs import RunFolder
+
+log = logging.getLogger(__name__)
+
+_TIMED_LISTS = 15
+_SECONDS_BETWEEN_LOOKS = 0.5
+_LOOKS_BEFORE_A_RETRY = 6  # of a model that failed to load: it may have been mended, or the fault was the machine's
+
+
+def _seconds_for_a_list(model: Recommender) -> float:
+    """Returns the median over users from all of the model's ids."""
+    seconds = []
+    for turn in range(_TIMED_LISTS):
+        user = model.users.slice(turn * len(model.users) // _TIMED_LISTS, 1)
+        start = time.perf_counter()
+        model.recommend(user)
+        seconds.append(time.perf_counter() - start)
+    return median(seconds)
+
+
+def _heavy_users(recommender: Recommender) -> frozenset[str]:
+    """Returns those whose histories are too long for a light request."""
+    model = recommender._model  # noqa: SLF001
+    heavy = recommender.users.filter(model.degree(np.arange(len(recommender.users))) > LIGHT_HISTORY)
+    return frozenset(canonical_ids(heavy.cast(pa.large_string())).to_pylist())
+
+
+class Live:
+    """A request reads `model` once, and so never meets two."""
+
+    def __init__(self, run: Path, device: str, new_items: Path | None) -> None:
+        self._run, self._device, self._new_items = RunFolder(run), device, new_items
+        self._loaded = self._state()
+        has_a_choice = device == "auto" and choose_device(device).type == "cuda"
+        self.model = self._load_on_the_quicker_device() if has_a_choice else self._load(device)
+        self.heavy_users = _heavy_users(self.model)
+        self.reloads, self.failed_reloads, self.fault = 0, 0, ""
+
+    def _state(self) -> object:
+        added = self._new_items and self._new_items.exists() and self._new_items.stat().st_mtime_ns
+        return published_state(self._run), added
+
+    def _load_on_the_quicker_device(self) -> Recommender:
+        """A GPU scans the items faster but adds copies and waits, so the catalogue decides. Later models stay there."""
+        models = {device: self._load(device) for device in ("cpu", "cuda")}
+        seconds = {device: _seconds_for_a_list(model) for device, model in models.items()}
+        self._device = min(seconds, key=seconds.__getitem__)
+        log.info(
+            f"A list takes {1e3 * seconds['cpu']:.3g} ms on the CPU and {1e3 * seconds['cuda']:.3g} ms on the GPU, "
+            f"so the device is {self._device}; --device changes it."
+        )
+        return models[self._device]
+
+    def _load(self, device: str) -> Recommender:
+        model = Recommender(self._run.path, device, preload=True)
+        if self._new_items:
+            (model := model.with_items(self._new_items)).recommend(model.users[:1], 1)
+        return model
+
+    def _reload(self, state: object) -> None:
+        try:
+            model = self._load(self._device)
+        except Exception as error:  # whatever it is, the old model goes on serving
+            if (fault := first_line(error)) != self.fault:
+                log.error("Still serving model %s, since the newer one failed to load: %s", self.model.version, fault)
+                self.failed_reloads, self.fault = self.failed_reloads + 1, fault
+            return
+        self.heavy_users = _heavy_users(model)
+        self.model, self._loaded, self.reloads, self.fault = model, state, self.reloads + 1, ""
+        log.info("Serving model %s.", model.version)
+
+    def watch(self, stop: threading.Event) -> None:
+        tried, looks, released = self._loaded, 0, 0
+        while not stop.wait(_SECONDS_BETWEEN_LOOKS):
+            if released != self.reloads:  # a look later, when requests have let go of the old model
+                released = self.reloads
+                gc.collect()
+                release_free_pages()
+            state, looks = self._state(), looks + 1
+            if state != self._loaded and (state != tried or looks >= _LOOKS_BEFORE_A_RETRY):
+                tried, looks = state, 0
+                self._reload(state)

@@ -1,0 +1,195 @@
+"""The forms of a request over HTTP, and their limits. The descriptions appear in /openapi.json."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from types import NoneType
+from typing import Annotated, Any, Self, get_args
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, create_model, model_validator
+
+from dgl_dgcnhn.recommend import request
+
+MOST_BODY_BYTES = 2**20
+MOST_K = 1000
+MOST_USERS = 1000
+MOST_IDS = 10_000  # in a list, and in all users' lists together
+MOST_LISTED, MOST_EXPLAINED = 100_000, 2000  # items in one answer
+MOST_FILTERS = 20
+# The most that a light request has.
+LIGHT_USERS = 4
+LIGHT_LISTED = 1000
+LIGHT_EXPLAINED = 50
+LIGHT_IDS = 1000
+LIGHT_HISTORY = 1000  # the stored items of each user
+_LIGHT_SCORES = 2**20  # users times items
+
+Id = str | StrictInt
+Ids = Annotated[list[Id], Field(max_length=MOST_IDS)]
+ByUser = Annotated[dict[str, Ids], Field(max_length=MOST_USERS)]
+K = Annotated[int, Field(ge=1, le=MOST_K)]
+
+
+def _at_most(limit: int, count: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"{count:,} {what} are past the limit of {limit:,}. Split the request")
+
+
+@dataclass(frozen=True)
+class Size:
+    """What a request's time follows."""
+
+    users: Sequence[Id]
+    answers: int  # items, in all lists together
+    ids: int  # of items, that come with the request
+    explain: bool
+
+    def is_light(self, heavy_users: frozenset[str], items: int) -> bool:
+        """Returns whether it takes about as long as a few plain lists of that many items."""
+        return (
+            len(self.users) <= max(1, min(LIGHT_USERS, _LIGHT_SCORES // items))
+            and self.answers <= (LIGHT_EXPLAINED if self.explain else LIGHT_LISTED)
+            and self.ids <= LIGHT_IDS
+            and heavy_users.isdisjoint(str(user).strip().removesuffix(".0") for user in self.users)
+        )
+
+
+# The type of each kind of option that is no plain value. A query has no form for lists by user.
+_IN_A_BODY = {
+    request.Ids | None: Ids | None,
+    request.Where | None: Annotated[dict[str, Id | Ids], Field(max_length=MOST_FILTERS)] | None,
+    request.ByUser | None: ByUser | None,
+}
+_IN_A_QUERY = {
+    request.Ids | None: list[str] | None,
+    request.Where | None: Annotated[list[str], Field(max_length=MOST_FILTERS)] | None,
+}
+_PLAIN = (bool, int, float, str)
+_NAMES_IN_A_BODY = {"fresh": "histories"}
+_NAMES_IN_A_QUERY = {"exclude_items": "exclude_item"}
+
+
+class _Form(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+def _form_of(kind: type[request.Rules], in_a_query: bool) -> Any:
+    """Returns a model with the request's options. None of them can name a file of the server's."""
+    types = _IN_A_QUERY if in_a_query else _IN_A_BODY
+    fields: dict[str, Any] = {}
+    for option in request.options_of(kind):
+        is_plain = set(get_args(option.kind) or [option.kind]) - {NoneType} <= set(_PLAIN)
+        if is_plain or option.kind in types:
+            alias = (_NAMES_IN_A_QUERY if in_a_query else _NAMES_IN_A_BODY).get(option.name)
+            field = Field(option.default, description=option.description, alias=alias)
+            fields[option.name] = K if option.name == "k" else types.get(option.kind, option.kind), field
+    return create_model(kind.__name__, __base__=_Form, **fields)
+
+
+def _ids_in(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_ids_in, value.values()))
+    return len(value) if isinstance(value, list) else 0
+
+
+def _check_sizes(form: Any, answers: int) -> None:
+    _at_most(MOST_EXPLAINED if form.explain else MOST_LISTED, answers, "explained items" if form.explain else "items")
+    for value in vars(form).values():
+        if isinstance(value, dict):
+            _at_most(MOST_IDS, _ids_in(value), "ids of the users' items")
+
+
+class _Query(_Form):
+    """Read here, since FastAPI's way inspects each field's type anew for every request, at a fifth of its cost."""
+
+    @classmethod
+    @cache
+    def parameters(cls) -> list[dict[str, Any]]:
+        """Returns them as /openapi.json lists them."""
+        schema = cls.model_json_schema()
+        return [
+            {"name": name, "in": "query", "required": name in schema["required"], "schema": field}
+            | {"description": field.get("description", "")}
+            for name, field in schema["properties"].items()
+        ]
+
+    @classmethod
+    @cache
+    def _repeatable(cls) -> set[str]:
+        return {each["name"] for each in cls.parameters() if "items" in each["schema"].get("anyOf", [{}])[0]}
+
+    @classmethod
+    def of(cls, query: list[tuple[str, str]]) -> Self:
+        values: dict[str, Any] = {}
+        for name, value in query:
+            if name in cls._repeatable():
+                values.setdefault(name, []).append(value)
+            elif values.setdefault(name, value) != value:
+                fault = {"loc": ("query", name), "msg": "it takes one value. Ask for each in turn"}
+                raise RequestValidationError([fault])
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise RequestValidationError([x | {"loc": ("query", *x["loc"])} for x in error.errors()]) from None
+
+    def options(self, *others: str) -> dict[str, Any]:
+        """Returns what it was given as Python takes it, without those other fields."""
+        given = {name: getattr(self, name) for name in self.model_fields_set.difference(others)}
+        return given | {"where": request.parse_where(given.get("where", ()))}
+
+
+_RulesInAQuery: Any = _form_of(request.Rules, in_a_query=True)
+_RequestInAQuery: Any = _form_of(request.Request, in_a_query=True)
+_RequestInABody: Any = _form_of(request.Request, in_a_query=False)
+
+
+class SimilarQuery(_Query, _RulesInAQuery):
+    item: Annotated[str, Field(min_length=1)]
+
+    def size(self) -> Size:
+        return Size((), self.k, _ids_in(vars(self)), explain=False)
+
+
+class RecommendQuery(_Query, _RequestInAQuery):
+    user: Annotated[str, Field(min_length=1)]
+    history: list[str] | None = None
+    """the user's items since training"""
+
+    def size(self) -> Size:
+        return Size([self.user], self.k, _ids_in(vars(self)), self.explain)
+
+
+class RecommendBody(_RequestInABody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"users": ["alice"], "histories": {"alice": ["a1"]}}]})
+
+    users: Annotated[list[Id], Field(min_length=1, max_length=MOST_USERS)]
+    """known or not: a new user's list follows its history, or without one is of popular items"""
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        _check_sizes(self, len(self.users) * self.k)
+        return self
+
+    def size(self) -> Size:
+        return Size(self.users, len(self.users) * self.k, _ids_in(vars(self)) - len(self.users), self.explain)
+
+
+class ScoreBody(_Form):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"users": ["alice"], "items": ["a1", "b2"]}]})
+
+    users: Ids
+    """one for all the items, or one for each"""
+    items: Ids
+    histories: ByUser | None = None
+    """by user: its items since training, with one entry for each event"""
+    explain: bool = False
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        _at_most(MOST_USERS, len(set(self.users)), "different users")
+        _check_sizes(self, len(self.items))
+        return self
+
+    def size(self) -> Size:
+        return Size(list(set(self.users)), len(self.items), _ids_in(self.histories), self.explain)

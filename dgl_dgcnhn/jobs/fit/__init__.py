@@ -1,1 +1,0 @@
-"""`fit`: from a log to the best model that a time budget allows, with its proof."""

@@ -1,1 +1,0 @@
-"""Scorers, their top-k lists, and the lists' metrics. Needs no DGL."""

@@ -1,0 +1,1 @@
+"""From a model and a request to lists. Needs no DGL."""

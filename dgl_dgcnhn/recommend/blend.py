@@ -1,0 +1,91 @@
+"""The terms with their weights: all that it takes to rank."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from dgl_dgcnhn.config import BlendConfig
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.recommend.topk import Lists, WeightedSum, top_k
+from dgl_dgcnhn.terms import TERMS
+from dgl_dgcnhn.terms.ease import check_ease
+from dgl_dgcnhn.terms.log import TrainingLog
+from dgl_dgcnhn.terms.scorers import Bias, Scorer, Users
+from dgl_dgcnhn.terms.term import Items
+from dgl_dgcnhn.terms.trend import RECENT_COUNTS
+
+
+def check_blend(blend: BlendConfig, shape: tuple[int, int], has_times: bool) -> None:
+    """Refuses before the training what would fail after it."""
+    if blend.needing_times() and not has_times:
+        raise UserError(
+            f"Settings such as blend.{blend.needing_times()[0]} need times. Name their column with "
+            "data.time_column; if DATA is parts, partition again with these settings or data.split=time."
+        )
+    if dict(blend)["method"] == "ease":
+        check_ease(shape)
+
+
+def learn_items(log: TrainingLog, settings: BlendConfig) -> Items:
+    """Returns what all terms learn from the log. On several ranks, it is a collective."""
+    learned = {name: table for term in TERMS for name, table in term.learn(log, settings).items()}
+    return Items(log.degree, log.features, learned)
+
+
+@dataclass(frozen=True)
+class Blend:
+    settings: BlendConfig
+    items: Items
+    given: Mapping[str, Scorer] = field(default_factory=dict)  # by weight: scorers that are made elsewhere
+
+    @staticmethod
+    def learn(log: TrainingLog, settings: BlendConfig, **given: Scorer) -> "Blend":
+        return Blend(settings, learn_items(log, settings), given)
+
+    def changed(self, **settings: Any) -> "Blend":
+        """Returns it with other weights, or other settings that need nothing to be learned again."""
+        return replace(self, settings=self.settings.model_copy(update=settings))
+
+    @cached_property
+    def scorers(self) -> dict[str, Scorer]:
+        """The scorers that it has the data for, before their weights, by the weight's name."""
+        own = {name: scorer for term in TERMS for name, scorer in term.scorers(self.items, self.settings).items()}
+        return {**self.given, **own}
+
+    @cached_property
+    def terms(self) -> dict[str, tuple[float, Scorer]]:
+        """The scorers that count, each with its weight."""
+        weights = dict(self.settings)
+        return {name: (weights[name], scorer) for name, scorer in self.scorers.items() if weights[name]}
+
+    @cached_property
+    def bias(self) -> np.ndarray:
+        """The part of each item's score that is the same for every user."""
+        parts = [weight * scorer.scores for weight, scorer in self.terms.values() if isinstance(scorer, Bias)]
+        return sum(parts, np.zeros(len(self.items.degree))).astype(np.float32)
+
+    @cached_property
+    def personal(self) -> WeightedSum:
+        """The score for a user of whom something is known. The biases are one, to spare passes over the scores."""
+        terms = [(weight, scorer) for weight, scorer in self.terms.values() if not isinstance(scorer, Bias)]
+        return [*terms, (1.0, Bias(self.bias))] if self.bias.any() else terms
+
+    @cached_property
+    def fallback(self) -> Bias:
+        """The score for a cold user."""
+        by_recency = self.settings.cold == "recent" and RECENT_COUNTS in self.items.learned
+        return Bias((self.items.learned[RECENT_COUNTS] if by_recency else self.items.degree).astype(np.float32))
+
+    def lists(self, users: Users, k: int, items: np.ndarray | None = None) -> Lists:
+        """Returns each user's best k of `items`, which ascend and are all items by default."""
+        lists = top_k(self.personal, users, k, items)
+        if users.cold.any():
+            instead = top_k([(1.0, self.fallback)], users[users.cold], k, items)
+            rows = torch.from_numpy(users.cold).to(lists.items.device)
+            lists.items[rows] = instead.items
+            lists.scores[rows] = instead.scores
+        return lists

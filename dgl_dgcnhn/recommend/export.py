@@ -1,0 +1,101 @@
+"""A model as Parquet files, written block by block."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.recommend.model import MODEL, SOURCES, UNTRAINED, Model
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.export import BLEND_FILE, ITEMS_FILE, USERS_FILE, BlendInfo, links_file, links_schema
+from dgl_dgcnhn.store.locks import locked_folder
+from dgl_dgcnhn.store.pairs import Pairs
+from dgl_dgcnhn.terms import TERMS
+from dgl_dgcnhn.terms.history import by_age_and_strength
+from dgl_dgcnhn.terms.term import Columns
+
+_VALUES_AT_A_TIME = 2**22
+
+
+def _id_lists(model: Model, pairs: csr_array) -> pa.ListArray:
+    return pa.ListArray.from_arrays(pairs.indptr, model.ids["item"].take(pairs.indices))
+
+
+def _of_users(model: Model, numbers: np.ndarray) -> Columns:
+    settings = model.config.blend
+    stored = model.run.model.users
+    history = model.history(numbers)
+    barred = model.barred(numbers, with_held_out=not settings.repeats)
+    cold = model.degree(numbers) == 0
+    columns = {
+        "embedding": stored.embedding.take(numbers),
+        "base_embedding": stored.weight.take(numbers),
+        "hidden": _id_lists(model, Pairs.none(history.matrix.shape).matrix if barred is None else barred),
+        "seen": _id_lists(model, history.matrix),
+        "seen_weight": by_age_and_strength(settings, history),
+    }
+    for term in TERMS:
+        columns |= term.export_users(history, model.items, settings)
+    return columns | {"cold": cold, "source": SOURCES.take(np.where(cold, UNTRAINED, MODEL))}
+
+
+def _of_items(model: Model, numbers: np.ndarray) -> Columns:
+    stored = numbers[numbers < len(model.stored_items)]
+    columns = {
+        "embedding": model.item_vectors[torch.from_numpy(numbers)].cpu().numpy(),
+        "base_embedding": np.pad(model.run.model.items.weight.take(stored), ((0, len(numbers) - len(stored)), (0, 0))),
+        "bias": model.blend.bias[numbers],
+        "cold_score": model.blend.fallback.scores[numbers],
+    }
+    for term in TERMS:
+        columns |= term.export_items(numbers, model.items, model.config.blend)
+    return columns | {"source": SOURCES.take(model.sources[numbers])}
+
+
+def _as_arrow(column: object) -> object:
+    if isinstance(column, csr_array):
+        return pa.ListArray.from_arrays(column.indptr, column.data)
+    if isinstance(column, np.ndarray) and column.ndim == 2:
+        return pa.FixedSizeListArray.from_arrays(column.ravel(), column.shape[1])
+    return column
+
+
+def _write_rows(model: Model, ids: pa.Array, columns_of: Callable[[Model, np.ndarray], Columns], path: Path) -> None:
+    def table(numbers: np.ndarray) -> pa.Table:
+        columns = {name: _as_arrow(column) for name, column in columns_of(model, numbers).items()}
+        return pa.table({"id": ids.take(numbers), **columns}, metadata=files.VERSION_TAG)
+
+    mean_history = model.run.summary["interactions"] // len(model.ids["user"])
+    step = max(1, _VALUES_AT_A_TIME // (model.config.model.dim + mean_history))
+    with pq.ParquetWriter(path, table(np.arange(1)).schema, use_dictionary=False) as writer:
+        for start in range(0, len(ids), step):
+            writer.write_table(table(np.arange(start, min(start + step, len(ids)))))
+
+
+def _write_links(ids: pa.Array, weights: csr_array, path: Path) -> None:
+    pairs = weights.tocoo()
+    schema = links_schema(ids.type)
+    with pq.ParquetWriter(path, schema) as writer:
+        for start in range(0, pairs.nnz, _VALUES_AT_A_TIME):
+            block = slice(start, start + _VALUES_AT_A_TIME)
+            columns = [ids.take(pairs.row[block]), ids.take(pairs.col[block]), pairs.data[block]]
+            writer.write_table(pa.table(columns, schema=schema))
+
+
+def export(model: Model, out: Path, force: bool) -> None:
+    settings = model.config.blend
+    links = {links_file(name): x for term in TERMS for name, x in term.export_links(model.items, settings).items()}
+    names = [USERS_FILE, ITEMS_FILE, *links, BLEND_FILE]
+    with locked_folder(out):
+        for name in names:
+            files.refuse_to_overwrite(out / name, force)
+        with files.staged_files(out, names) as staging:
+            _write_rows(model, model.ids["user"], _of_users, staging / USERS_FILE)
+            _write_rows(model, model.ids["item"], _of_items, staging / ITEMS_FILE)
+            for name, weights in links.items():
+                _write_links(model.ids["item"], weights, staging / name)
+            files.write_record(staging / BLEND_FILE, BlendInfo(dict(settings)["embeddings"], settings.repeats))

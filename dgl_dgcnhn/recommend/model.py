@@ -1,0 +1,164 @@
+"""A finished model: its ids, its users' histories, and its terms with their weights."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+import torch.nn.functional as F
+from scipy.sparse import csr_array, vstack
+
+from dgl_dgcnhn.data.catalogue import read_catalogue
+from dgl_dgcnhn.data.features import encode
+from dgl_dgcnhn.data.ids import joined
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.recommend.blend import Blend
+from dgl_dgcnhn.recommend.lookup import IdIndex
+from dgl_dgcnhn.store.features import Features
+from dgl_dgcnhn.store.pairs import Pairs
+from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.store.rows import Column
+from dgl_dgcnhn.terms import TERMS
+from dgl_dgcnhn.terms.content import predicted
+from dgl_dgcnhn.terms.fold_in import FoldIn
+from dgl_dgcnhn.terms.scorers import DotProduct, Users
+from dgl_dgcnhn.terms.term import Items, Table
+
+log = logging.getLogger(__name__)
+
+MODEL, FEATURES, UNTRAINED, POPULAR, UNKNOWN = range(5)
+SOURCES = pa.array(["model", "features", "untrained", "popular", "unknown"])  # of a vector or a score
+
+_ROWS_TRANSPOSED_AT_A_TIME = 2**12
+
+
+class Model:
+    """Each piece is read when it is first needed. The number of an unknown user or item is -1.
+
+    `share.ModelShare` is the same model while ranks train it, and saves it.
+    """
+
+    def __init__(
+        self, run: FinishedRun, device: torch.device, item_ids: pa.Array | None = None, added: Sequence[Features] = ()
+    ) -> None:
+        """`item_ids` has the run's own, and then those of the `added` items."""
+        self.run = run
+        self.config = run.config
+        self.device = device
+        self._added = added
+        self.ids = {"user": run.ids("user"), "item": run.ids("item") if item_ids is None else item_ids}
+        self.index = {ntype: IdIndex(ids, in_order=ntype == "user" or not added) for ntype, ids in self.ids.items()}
+        self.all_items = np.arange(len(self.ids["item"]))
+        self.stored_items = self.all_items[: len(run.ids("item"))]
+
+    def with_items(self, source: Any) -> "Model":
+        """Returns it with the items of that table that it doesn't have yet."""
+        vocabulary = self.run.model.vocabulary
+        if vocabulary is None:
+            raise UserError(f"{self.run.path} has no features to score new items by. Train with data.item_features.")
+        catalogue = read_catalogue(source, self.config.data, self.ids["item"])
+        described = catalogue.ids.unique()
+        added = described.filter(self.index["item"].numbers(described) < 0)
+        if known := len(described) - len(added):
+            log.warning(f"Warning: {known:,} of the new items are in the run, and stay as they are.")
+        if not len(added):
+            return self
+        numbers = pc.index_in(catalogue.ids, added).fill_null(-1).to_numpy()
+        features = encode(catalogue, numbers, len(added), vocabulary)
+        return Model(self.run, self.device, joined(self.ids["item"], added), [*self._added, features])
+
+    @cached_property
+    def item_vectors(self) -> torch.Tensor:
+        """Laid out column by column, in which order a CPU scores one user up to four times as fast."""
+        stored = self.run.model
+        vectors = np.empty((len(self.all_items), self.config.model.dim), np.float32, "F")
+        for some in np.array_split(self.stored_items, len(self.stored_items) // _ROWS_TRANSPOSED_AT_A_TIME + 1):
+            vectors[some] = stored.items.embedding.take(some)
+        if self._added:
+            added = [predicted(features.rows, stored.feature_map()) for features in self._added]
+            vectors[len(self.stored_items) :] = torch.cat(added).numpy()
+        return torch.from_numpy(vectors).to(self.device)
+
+    @cached_property
+    def directions(self) -> torch.Tensor:
+        return F.normalize(self.item_vectors)
+
+    def _table(self, column: Column) -> Table:
+        """Returns a stored table of the items, with zeros for the added ones."""
+        total = len(self.all_items)
+        if column.is_sparse():
+            table = column.take_sparse(self.stored_items, total)
+            table.resize(total, total)
+            return table
+        rows = column.take(self.stored_items)
+        return np.concatenate([rows, np.zeros((total - len(rows), *rows.shape[1:]), rows.dtype)])
+
+    @cached_property
+    def items(self) -> Items:
+        stored = self.run.model
+        features = None
+        if stored.vocabulary:
+            own = stored.items.features.take_sparse(self.stored_items, stored.vocabulary.size)
+            features = vstack([own, *(each.rows for each in self._added)], format="csr")
+        columns = {name: stored.item_table(name) for term in TERMS for name in term.stores}
+        learned = {name: self._table(column) for name, column in columns.items() if column.exists()}
+        return Items(self._table(stored.items.degree), features, learned)
+
+    @cached_property
+    def blend(self) -> Blend:
+        return Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(self.item_vectors)})
+
+    @cached_property
+    def feature_values(self) -> pa.Table:
+        tables = [self.run.model.feature_values()]
+        first = len(self.stored_items)
+        for features in self._added:
+            items = pc.add(features.values["item"], pa.scalar(first, pa.int32()))
+            tables.append(features.values.set_column(0, "item", items).cast(tables[0].schema))
+            first += features.rows.shape[0]
+        return pa.concat_tables(tables)
+
+    @cached_property
+    def fold_in(self) -> FoldIn:
+        return FoldIn(self.run.model)
+
+    @cached_property
+    def sources(self) -> np.ndarray:
+        """What each item's vector comes from, as its place in SOURCES."""
+        return np.select([self.items.untrained, self.items.new], [UNTRAINED, FEATURES], MODEL).astype(np.int8)
+
+    def degree(self, users: np.ndarray) -> np.ndarray:
+        return self.run.model.users.degree.take(np.maximum(users, 0)) * (users >= 0)
+
+    def _pairs(self, column: Column, users: np.ndarray) -> Pairs:
+        if not column.exists():
+            return Pairs.none((len(users), len(self.all_items)))
+        stored = column.take_pairs(np.maximum(users, 0), len(self.all_items))
+        return stored if users.min(initial=0) >= 0 else stored.where(users[stored.users] >= 0)
+
+    def history(self, users: np.ndarray) -> Pairs:
+        return self._pairs(self.run.model.users.seen, users)
+
+    def held_out(self, users: np.ndarray) -> Pairs:
+        """Returns the users' own items that training set aside for the test."""
+        return self._pairs(self.run.model.users.held_out, users)
+
+    def barred(self, users: np.ndarray, with_held_out: bool) -> csr_array | None:
+        """Returns what the users' lists must not hold beside their histories: dislikes, and perhaps test items."""
+        stored = self.run.model.users
+        columns = [stored.dislikes, stored.held_out] if with_held_out else [stored.dislikes]
+        matrices = [self._pairs(column, users).matrix for column in columns if column.exists()]
+        return sum(matrices[1:], matrices[0]) if matrices else None
+
+    def user_vectors(self, users: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(self.run.model.users.embedding.take(np.maximum(users, 0))).to(self.device)
+
+    def users(self, numbers: np.ndarray, new_only: bool = False) -> Users:
+        """Returns them as they were stored."""
+        repeats = self.config.blend.repeats and not new_only
+        barred = self.barred(numbers, with_held_out=not repeats)
+        return Users.of(self.user_vectors(numbers), self.history(numbers), repeats, barred, self.degree(numbers) == 0)

@@ -1,0 +1,103 @@
+"""One rank's share of a model while it is trained: how it ranks, and how it is saved."""
+
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from dgl_dgcnhn.distributed.folder import SharedFolder
+from dgl_dgcnhn.distributed.rows import all_values, rows_from_owners
+from dgl_dgcnhn.recommend.blend import Blend, learn_items
+from dgl_dgcnhn.store.features import write_all_but_rows
+from dgl_dgcnhn.store.model import FEATURE_MAP, ItemRows, UserRows, Weight
+from dgl_dgcnhn.store.parts import DISLIKES, LEAKED
+from dgl_dgcnhn.store.rows import Arrays, as_arrays
+from dgl_dgcnhn.terms.content import feature_map, with_features
+from dgl_dgcnhn.terms.log import TrainingLog
+from dgl_dgcnhn.terms.scorers import DotProduct
+from dgl_dgcnhn.terms.term import Items
+
+if TYPE_CHECKING:
+    from dgl_dgcnhn.training.local_model import LocalModel
+
+Vectors = dict[str, torch.Tensor]  # by node type: the whole rows of the nodes that this rank stores
+
+
+class ModelShare:
+    """Its methods are collectives."""
+
+    def __init__(self, local: "LocalModel") -> None:
+        self.local = local
+        self.piece = local.piece
+        self.world = local.world
+        self.config = local.config
+        self._feature_map: np.ndarray | None = None  # of the vectors that were completed last
+
+    def log(self) -> TrainingLog:
+        return TrainingLog.of_part(self.piece, self.world)
+
+    @cached_property
+    def items(self) -> Items:
+        return learn_items(self.log(), self.config.blend)
+
+    def _item_vectors(self, vectors: Vectors) -> DotProduct:
+        return DotProduct(partial(rows_from_owners, self.piece.nodes["item"], vectors["item"], self.world))
+
+    def completed(self, vectors: Vectors) -> Vectors:
+        """Returns the network's vectors, with those that the items' features predict mixed in."""
+        if not self.piece.features:
+            return vectors
+        items = self.piece.nodes["item"]
+        features = self.piece.features.rows
+        settings = dict(self.config.blend)
+        degree = all_values(items.owned_ids, items.owned_degree, self.world)
+        vectors_of = self._item_vectors(vectors).vectors_of
+        self._feature_map = feature_map(features, degree, vectors_of, settings["feature_ridge"])
+        mixed = with_features(
+            vectors["item"], features[items.owned_ids], items.owned_degree, self._feature_map, settings["feature_prior"]
+        )
+        return vectors | {"item": mixed}
+
+    def vectors(self) -> Vectors:
+        return self.completed(self.local.embeddings())
+
+    def blend(self, vectors: Vectors) -> Blend:
+        return Blend(self.config.blend, self.items, {"embeddings": self._item_vectors(vectors)})
+
+    def _user_rows(self, weight: np.ndarray, embedding: np.ndarray) -> UserRows:
+        piece = self.piece
+        test = piece.held_out["test"].matrix
+        hides_test = any(self.world.gather(test.nnz)) and not piece.test_is_given
+        return UserRows(
+            weight=weight,
+            embedding=embedding,
+            degree=piece.nodes["user"].owned_degree,
+            seen=piece.history_before("test"),
+            learned=piece.history_before("valid").matrix,
+            linked=piece.train_pairs().matrix if LEAKED in piece.held_out else None,
+            dislikes=piece.held_out[DISLIKES].matrix if DISLIKES in piece.held_out else None,
+            held_out=test if hides_test else None,
+        )
+
+    def save(self, out: SharedFolder, vectors: Vectors, user_metrics: Arrays) -> None:
+        local = self.local
+        users = self.piece.nodes["user"]
+        items = self.piece.nodes["item"]
+        weight = {name: local.stored(name, table).cpu().numpy() for name, table in local.parameters.items()}
+        embedding = {ntype: rows.cpu().numpy() for ntype, rows in vectors.items()}
+        features = None if self.items.features is None else self.items.features[items.owned_ids]
+
+        arrays = as_arrays("user", user_metrics)
+        arrays |= as_arrays("user", self._user_rows(weight["user"], embedding["user"]), users.owned_ids)
+        arrays |= as_arrays(
+            "item", ItemRows(weight["item"], embedding["item"], items.owned_degree, features), items.owned_ids
+        )
+        arrays |= as_arrays("item", {name: table[items.owned_ids] for name, table in self.items.learned.items()})
+        for name in local.dense:
+            arrays |= as_arrays(name, Weight(weight[name]))
+        if self.world.leads:
+            arrays |= as_arrays(FEATURE_MAP, Weight(self._feature_map))
+        out.write_rows(arrays)
+        if self.piece.features:
+            out.write(partial(write_all_but_rows, self.piece.features))

@@ -1,0 +1,195 @@
+"""Exact top-k lists in bounded memory. Equal scores go to the lower item id, however the items arrive."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, hstack, vstack
+
+from dgl_dgcnhn.common.limits import SCORES_AT_A_TIME
+from dgl_dgcnhn.errors import first_line
+from dgl_dgcnhn.kernels.choice import kernels_for
+from dgl_dgcnhn.kernels.interface import ItemBlock, UserBlock
+from dgl_dgcnhn.store.pairs import Pairs
+from dgl_dgcnhn.terms.scorers import Bias, DotProduct, ItemItem, Scorer, Users
+
+log = logging.getLogger(__name__)
+
+ITEM_BLOCK = 2**16
+# The kernel must be loaded and its items laid out first, which fewer users or scores don't repay.
+FEWEST_FUSED_USERS = 64
+LONGEST_FUSED_LIST = {"cpu": 2**10, "cuda": 2**7}
+_SAMPLED_ONE_IN = 16
+_LISTED_AT_A_TIME = 2**18
+_SHORT_ALLOW_LIST = 1 / 16  # of the items: it is quicker to gather those than to score all
+
+WeightedSum = Sequence[tuple[float, Scorer]]
+
+
+def row_blocks(lists: torch.Tensor) -> list[slice]:
+    """Returns the lists' rows in blocks, since sorting or searching takes ten times the lists' own memory."""
+    step = max(1, _LISTED_AT_A_TIME // max(1, lists.shape[1]))
+    return [slice(start, start + step) for start in range(0, len(lists), step)]
+
+
+def _best_columns(scores: torch.Tensor, k: int) -> torch.Tensor:
+    """Returns the columns of each row's k highest scores, in no particular order."""
+    if k >= scores.shape[1]:
+        return torch.arange(scores.shape[1], device=scores.device).expand(len(scores), -1)
+    values, columns = scores.topk(k + 1)
+    tied = (values[:, k - 1] == values[:, k]).nonzero().flatten()
+    columns = columns[:, :k]
+    if len(tied):  # torch would choose among the last equal scores at will
+        rows, last = scores[tied], values[tied, k, None]
+        earliest = -torch.arange(scores.shape[1], device=scores.device, dtype=scores.dtype)
+        columns[tied] = torch.where(rows > last, 1.0, torch.where(rows == last, earliest, -torch.inf)).topk(k).indices
+    return columns
+
+
+@dataclass(frozen=True)
+class Lists:
+    """[users, k], best first."""
+
+    items: torch.Tensor  # -1 where a list ran short
+    scores: torch.Tensor
+
+
+def _empty_lists(users: Users, k: int) -> Lists:
+    scores = users.vectors.new_full((len(users), k), -torch.inf)
+    return Lists(torch.full_like(scores, -1, dtype=torch.int32), scores)
+
+
+def _offer(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum) -> None:
+    """Merges a block of items into the lists, through a matrix of some users' scores at a time."""
+    device, k = lists.items.device, lists.items.shape[1]
+    ready = [(weight, scorer.against(ids)) for weight, scorer in terms]
+    hidden = users.hidden[:, ids]
+    row_of_entry = np.repeat(np.arange(len(users), dtype=np.int32), np.diff(hidden.indptr))
+    hidden_rows, hidden_columns = (torch.from_numpy(x).to(device) for x in (row_of_entry, hidden.indices))
+    block_ids = torch.tensor(ids, dtype=torch.int32, device=device)
+    step = SCORES_AT_A_TIME[device.type] // (len(ids) + k) or 1
+    buffer = lists.scores.new_empty(min(step, len(users)), len(ids))
+    for start in range(0, len(users), step):
+        rows = slice(start, min(start + step, len(users)))
+        scores = buffer[: rows.stop - start].zero_()
+        some = users[rows]
+        for weight, add_scores in ready:
+            add_scores(some, scores, weight)
+        pairs = slice(hidden.indptr[start], hidden.indptr[rows.stop])
+        scores[hidden_rows[pairs] - start, hidden_columns[pairs]] = -torch.inf
+        columns = _best_columns(scores, k)
+        merged = _in_order(
+            torch.cat([lists.items[rows], block_ids[columns]], 1),
+            torch.cat([lists.scores[rows], scores.gather(1, columns)], 1),
+        )
+        lists.items[rows], lists.scores[rows] = merged.items[:, :k], merged.scores[:, :k]
+
+
+def _fuses(terms: WeightedSum, users: Users, items: int, k: int) -> bool:
+    """Whether to rank without a score matrix."""
+    device, kinds = users.vectors.device.type, [type(scorer) for _, scorer in terms]
+    known = kinds.count(DotProduct) < 2 and all(issubclass(kind, DotProduct | ItemItem | Bias) for kind in kinds)
+    large = len(users) >= FEWEST_FUSED_USERS and len(users) * items > SCORES_AT_A_TIME[device]
+    if not (known and large and k <= LONGEST_FUSED_LIST[device]):
+        return False
+    return device == "cpu" or _triton_ranks(users.vectors.device, max(users.vectors.shape[1], 1), k)
+
+
+@cache
+def _triton_ranks(device: torch.device, dim: int, k: int) -> bool:
+    """Whether the kernel runs on that GPU, and ranks rightly. Stock training and serving must do without Triton."""
+    try:
+        if kernel_equals_a_sort(device, dim, k):
+            return True
+        fault = "its lists are wrong"
+    except Exception as error:  # Triton's compilers and its driver have no common type of error
+        fault = first_line(error)
+    log.warning("Warning: ranking by a score matrix, which is slower than the GPU's own kernel: %s.", fault)
+    return False
+
+
+def kernel_equals_a_sort(device: torch.device, dim: int, k: int) -> bool:
+    """Whether the fused kernel gives the lists of a float64 sort, on whole numbers, whose sums are exact and tie."""
+    rng = np.random.default_rng(0)
+    count, items = 20, k + 150
+    user_vectors = rng.integers(-2, 3, (count, dim)).astype(float)
+    item_vectors = rng.integers(-2, 3, (items, dim)).astype(float)
+    weights = rng.integers(-1, 4, (items, items)) * (rng.random((items, items)) < 0.1)
+    bias = rng.integers(9, size=items)
+    seen = rng.random((count, items)) < 0.1
+    scores = np.where(seen, -np.inf, user_vectors @ item_vectors.T + seen @ weights + bias)
+
+    put = partial(torch.tensor, dtype=torch.float32, device=device)
+    terms = DotProduct.of(put(item_vectors)), ItemItem(csr_array(weights, dtype=np.float32)), Bias(bias)
+    users = Users.of(put(user_vectors), Pairs(csr_array(seen)))
+    lists = _empty_lists(users, k)
+    _offer_fused(lists, users, np.arange(items), [(1.0, term) for term in terms])
+    found = _in_order(lists.items, lists.scores)
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    return (
+        found.items.tolist() == best.tolist() and found.scores.tolist() == np.take_along_axis(scores, best, 1).tolist()
+    )
+
+
+def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum) -> None:
+    device = users.vectors.device
+    vectors, scale, bias = users.vectors.new_empty(len(ids), 0), 0.0, torch.zeros(len(ids))
+    sources = [csr_array((len(users), 0), dtype=np.float32)]
+    weights = [csr_array((0, users.hidden.shape[1]), dtype=np.float32)]
+    for weight, term in terms:
+        if isinstance(term, DotProduct):
+            vectors, scale = term.vectors_of(ids), weight
+        elif isinstance(term, ItemItem):
+            sources.append(term.weigh(users.history) * np.float32(weight))
+            weights.append(term.toward(ids))
+        elif isinstance(term, Bias):
+            bias += weight * torch.from_numpy(term.scores[ids]).float()
+    links = weights[-1] if len(weights) < 3 else vstack(weights, format="csr")
+    block = ItemBlock(torch.tensor(ids, dtype=torch.int32, device=device), vectors, scale, links, bias.to(device))
+    rows = UserBlock(users.vectors[:, : vectors.shape[1]], hstack(sources, format="csr"), users.hidden)
+    kernels_for(device).merge_best(rows, block, lists.items, lists.scores)
+
+
+def _in_order(items: torch.Tensor, scores: torch.Tensor) -> Lists:
+    items, by_id = items.sort(1)
+    scores, order = scores.gather(1, by_id).sort(dim=1, descending=True, stable=True)
+    return Lists(items.gather(1, order).masked_fill_(scores == -torch.inf, -1), scores)
+
+
+def top_k(terms: WeightedSum, users: Users, k: int, items: np.ndarray | None = None) -> Lists:
+    """Returns each user's best ones of `items`, which ascend and are all by default, but none that is hidden."""
+    items = np.arange(users.hidden.shape[1]) if items is None else items
+    lists = _empty_lists(users, min(k, len(items)))
+    if len(terms) == 1 and terms[0][0] > 0:
+        items = terms[0][1].shortlist(items, k + int(np.diff(users.hidden.indptr).max(initial=0)))
+    fused = _fuses(terms, users, len(items), lists.items.shape[1])
+    step = min([ITEM_BLOCK, *(scorer.largest_block() for _, scorer in terms)])
+    for start in range(0, len(items), step):
+        block = items[start : start + step]
+        (_offer_fused if fused else _offer)(lists, users, block, terms)
+    for rows in row_blocks(lists.items) if fused else ():
+        ordered = _in_order(lists.items[rows], lists.scores[rows])
+        lists.items[rows], lists.scores[rows] = ordered.items, ordered.scores
+    return lists
+
+
+def suits_one_pass(users: Users, items: np.ndarray) -> bool:
+    """Returns whether `top_k_of_one` is the quicker way."""
+    return len(users) == 1 and len(items) > _SHORT_ALLOW_LIST * users.hidden.shape[1]
+
+
+def top_k_of_one(terms: WeightedSum, user: Users, k: int, items: np.ndarray) -> Lists:
+    """Returns the list of `top_k` for one user, whose wait would otherwise be mostly for the bookkeeping of blocks."""
+    scores = np.zeros(user.hidden.shape[1], np.float32)
+    for weight, term in terms:
+        scores += term.of_one(user) if weight == 1 else np.float32(weight) * term.of_one(user)
+    scores[user.hidden.indices] = -np.inf
+    scores, floor = scores if len(items) == len(scores) else scores[items], np.finfo(np.float32).min
+    if len(sample := scores[::_SAMPLED_ONE_IN]) > k:  # k of all scores reach the k-th best of a sample
+        floor = max(floor, np.partition(sample, -k)[-k])
+    near = np.flatnonzero(scores >= floor)
+    best = near[np.argsort(-scores[near], kind="stable")[:k]][None]
+    return Lists(torch.from_numpy(items[best]), torch.from_numpy(scores[best]))

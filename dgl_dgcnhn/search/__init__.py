@@ -1,0 +1,1 @@
+"""The search for settings that `fit` and `tune` run."""

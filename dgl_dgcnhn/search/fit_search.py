@@ -1,0 +1,112 @@
+"""What the stages of a `fit` share: its data, its validation, and what things cost."""
+
+import time
+from functools import cached_property
+
+import numpy as np
+
+from dgl_dgcnhn.common.climbing import Point
+from dgl_dgcnhn.config import Settings, make_blend
+from dgl_dgcnhn.data.dataset import Dataset
+from dgl_dgcnhn.evaluation.compare import compared_metrics
+from dgl_dgcnhn.evaluation.holdout import Holdout
+from dgl_dgcnhn.evaluation.validator import Validator
+from dgl_dgcnhn.recommend.blend import Blend
+from dgl_dgcnhn.search.budget import Budget
+from dgl_dgcnhn.search.guesses import Space
+from dgl_dgcnhn.search.runner import TrialRunner
+from dgl_dgcnhn.search.stages import Search, score_of
+from dgl_dgcnhn.store.pairs import WEIGHTS
+from dgl_dgcnhn.store.search import FitFolder, Plan
+from dgl_dgcnhn.terms import TERMS
+from dgl_dgcnhn.terms.log import TrainingLog
+
+FEWEST_USERS = 30  # below this, a difference between two models is nearly all noise
+_MOST_TEST_USERS = 50_000
+_MOST_VALIDATION_USERS = 8192
+_SCORES_IN_A_TEST = 2**31  # users x items
+_SCORES_IN_A_VALIDATION = 2**28
+
+WEIGHT_NAMES = {name for term in TERMS for name in term.weights}
+
+
+def in_blend(settings: Settings) -> Settings:
+    return {f"blend.{key}": value for key, value in settings.items()}
+
+
+def without_weights(settings: Settings) -> Settings:
+    """Returns the settings without those that turn a term on."""
+    return {key: value for key, value in settings.items() if key not in WEIGHT_NAMES and key != "repeats"}
+
+
+class FitSearch(Search):
+    def __init__(self, dataset: Dataset, plan: Plan, folder: FitFolder, runner: TrialRunner, budget: Budget) -> None:
+        super().__init__(plan, runner, folder.write_plan)
+        self.dataset = dataset
+        self.folder = folder
+        self.budget = budget
+        self.device = runner.world.device
+        stated = self.config({})
+        self.eval = stated.eval
+        self.fixed = {key: value for key, value in stated.blend if f"blend.{key}" in plan.stated}  # without the prefix
+
+        users, items = dataset.train.shape
+        has_strengths = np.ptp(dataset.events["train"].mark(WEIGHTS)) > 0
+        self.space = Space(users, items, dataset.train.nnz, plan.stated, has_strengths)
+
+        self.log = TrainingLog.of(dataset, self.device)
+        self.metrics = [self.eval.monitor] if "eval.monitor" in plan.stated else compared_metrics(self.eval.monitor_k)
+        self.most_users = min(_MOST_VALIDATION_USERS, max(1000, _SCORES_IN_A_VALIDATION // items))
+        validation = Holdout.of_dataset(dataset, dataset.valid, self.eval.all_k, self.device)
+        self.validator = Validator.of(validation, self.metrics, self.most_users)
+        self.can_validate = self.validator.holdout.size >= FEWEST_USERS
+
+        self.known = dataset.training_on("train", "valid")
+        test = Holdout.of_dataset(self.known, dataset.test, self.eval.all_k, self.device)
+        self.test = test.sampled(min(_MOST_TEST_USERS, max(5000, _SCORES_IN_A_TEST // items)))
+        self.can_test = self.test.size >= FEWEST_USERS
+
+    def save(self) -> None:
+        self.plan.spent = self.budget.spent
+        super().save()
+
+    def load_training_data(self) -> None:
+        start = time.perf_counter()
+        typical = self.config(self.space.settings(next(self.space.guesses())))  # to choose a layout for
+        self.runner.load(self.dataset.training_on("train"), typical)
+        self.plan.costs.partition = time.perf_counter() - start
+
+    def learn_terms(self, tuned: Settings) -> Blend:
+        """Returns a blend in which each term that the user has not turned off has learned its tables."""
+        on = {term.weights[0]: 1 for term in TERMS if self.fixed.get(term.weights[0]) != 0}
+        start = time.perf_counter()
+        blend = Blend.learn(self.log, make_blend(tuned | self.fixed | on | {"embeddings": 1}))
+        self.plan.costs.neighbours = time.perf_counter() - start
+        return blend
+
+    @cached_property
+    def terms(self) -> Blend:
+        """Those with the settings that were tuned. The weights mean nothing yet."""
+        return self.learn_terms(self.plan.neighbours or {})
+
+    def ending_seconds(self, point: Point) -> float:
+        """Returns the seconds that testing and refitting a point would take, and a margin."""
+        costs = self.plan.costs
+        dataset = self.dataset
+        training = costs.unit_of_work * self.space.work(point)
+
+        def refit(pairs: int) -> float:
+            growth = pairs / dataset.train.nnz  # of the steps, and in part of each step
+            return (training + costs.neighbours + costs.partition) * growth**1.4
+
+        test = refit(self.known.train.nnz) + 1.3 * costs.baselines + 3 * costs.ranking_a_user * self.test.size
+        storing = 1 + 6 * training / self.space.steps(point)
+        new_items = (refit(dataset.train.nnz) + 3 * costs.around_a_trial) * bool(dataset.features)
+        return new_items + test * self.can_test + refit(self.known.train.nnz + dataset.test.nnz) + storing
+
+    def affordable(self, point: Point) -> bool:
+        """Returns whether there is time to try a point, if anything is tried, and then to end with it or the best."""
+        costs = self.plan.costs
+        trial = costs.unit_of_work * self.space.work(point) + costs.around_a_trial
+        best = [each.point for each in sorted(self.plan.trials, key=score_of)[-1:]]
+        return trial * self.can_validate + max(map(self.ending_seconds, [point, *best])) <= self.budget.left

@@ -1,0 +1,153 @@
+"""Chooses how items are scored from their features, on a training that is denied a fifth of the items whole."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
+from dgl_dgcnhn.config import Config, Settings, make_blend
+from dgl_dgcnhn.evaluation.compare import Result, Rival, compare
+from dgl_dgcnhn.evaluation.holdout import Holdout
+from dgl_dgcnhn.evaluation.validator import Validator, clear_best
+from dgl_dgcnhn.recommend.blend import Blend, learn_items
+from dgl_dgcnhn.recommend.topk import top_k
+from dgl_dgcnhn.search.fit_search import FEWEST_USERS, FitSearch, in_blend
+from dgl_dgcnhn.search.stages import shown
+from dgl_dgcnhn.store.runs import NewItems
+from dgl_dgcnhn.terms.content import feature_map, with_features
+from dgl_dgcnhn.terms.log import TrainingLog
+from dgl_dgcnhn.terms.scorers import DotProduct
+
+log = logging.getLogger(__name__)
+
+_RIDGES = (0.25, 1.0, 4.0, 16.0)
+_PROFILE_WEIGHTS = (0.0, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
+_PRIORS = (0.0, 0.5, 2.0, 8.0)
+_BIASES = 25  # that are tried
+
+
+def _one_in(many: int, count: int, turn: int) -> np.ndarray:
+    return mix(np.uint64(stream_key(turn, Stream.HELD_OUT_ITEMS)), np.arange(count, dtype=np.uint64)) % many == 0
+
+
+def _only(matrix: csr_array, mask: np.ndarray) -> csr_array:
+    matrix = matrix.multiply(mask).tocsr()
+    matrix.eliminate_zeros()
+    return matrix
+
+
+class _Trial:
+    """Half of the users' interactions with those items choose the settings, and the other half give the verdict."""
+
+    def __init__(self, search: FitSearch, features: csr_array) -> None:
+        dataset = search.dataset
+        self._search = search
+        self._features = features
+        users, items = dataset.train.shape
+        held = _one_in(5, items, 0) & (np.diff(features.indptr) > 0) & (search.log.degree > 0)
+        self.held_items = np.flatnonzero(held)
+        known = dataset.training_on("train")
+        train = known.events["train"]
+        self._dataset = replace(known, events=known.events | {"train": train.where(~held[train.matrix.indices])})
+
+        def validator(truth: csr_array) -> Validator:
+            holdout = Holdout.of_dataset(self._dataset, truth, search.eval.all_k, search.device)
+            return Validator.of(holdout, search.metrics, search.most_users)
+
+        theirs = _only(dataset.train + dataset.valid, held)
+        chooses = _one_in(2, users, 1)[:, None]
+        self._among_new = validator(_only(theirs, chooses))
+        self._among_all = validator(_only(dataset.valid, chooses))
+        self._for_the_verdict = validator(_only(theirs, ~chooses))
+        self.holdouts = [each.holdout for each in (self._among_new, self._among_all, self._for_the_verdict)]
+
+    def train(self, config: Config) -> None:
+        self._users = np.unique(np.concatenate([holdout.ids for holdout in self.holdouts]))
+        plain = config.model_copy(update={"blend": config.blend.model_copy(update={"feature_prior": 0})})
+        self._search.runner.load(self._dataset, plain)
+        self._user_vectors, self._item_vectors = self._search.runner.vectors(plain, self._users)
+        self._settings = dict(config.blend)
+        self._items = learn_items(TrainingLog.of(self._dataset, self._search.device), config.blend)
+        self._maps: dict[float, np.ndarray] = {}  # by ridge
+
+    def _vectors(self, validator: Validator) -> torch.Tensor:
+        return self._user_vectors[torch.from_numpy(np.searchsorted(self._users, validator.holdout.ids))]
+
+    def _blend(self, changes: Settings) -> Blend:
+        settings = make_blend(self._settings | changes)
+        degree = self._items.degree
+        ridge = settings.feature_ridge
+        if ridge not in self._maps:
+            self._maps[ridge] = feature_map(self._features, degree, DotProduct.of(self._item_vectors).vectors_of, ridge)
+        vectors = with_features(self._item_vectors, self._features, degree, self._maps[ridge], settings.feature_prior)
+        return Blend(settings, self._items, {"embeddings": DotProduct.of(vectors)})
+
+    def _results(self, validator: Validator, changes: Settings, items: np.ndarray | None = None) -> np.ndarray:
+        return validator(self._blend(changes), self._vectors(validator), items)
+
+    def _best_bias(self, changes: Settings) -> float:
+        """Returns the bias for lists of all items, which merge each user's best new ones with its best others."""
+        validator = self._among_all
+        terms = self._blend(changes).personal
+        users = validator.holdout.users(self._vectors(validator))
+        new = top_k(terms, users, validator.k, np.flatnonzero(self._items.new))
+        old = top_k(terms, users, validator.k, np.flatnonzero(~self._items.new))
+        # From where the best new item enters one list in twenty, to where it enters nearly all of them.
+        gaps = (old.scores[:, -1] - new.scores[:, 0]).nan_to_num(0, 0, 0).cpu().numpy()
+        low, high = np.quantile(gaps, [0.05, 0.95])
+        biases = np.linspace(low, 2 * high - low, _BIASES)
+        items = torch.cat([old.items, new.items], 1)
+        results = []
+        for bias in biases.tolist():
+            best = torch.cat([old.scores, new.scores + bias], 1).topk(min(validator.k, items.shape[1])).indices
+            results.append(validator.holdout.outcome(items.gather(1, best)).values(validator.names).mean())
+        smoothed = np.convolve(np.pad(results, 2, "edge"), [1, 2, 3, 2, 1], "valid")
+        return float(f"{self._settings['new_bias'] + biases[smoothed.argmax()]:.3g}")
+
+    def choose(self) -> Settings:
+        """Returns the `blend.*` settings of new items, without the prefix."""
+        fixed = self._search.fixed
+
+        def open_values(key: str, values: tuple[float, ...]) -> tuple[float, ...]:
+            return (fixed[key],) if key in fixed else values
+
+        points = [
+            {"feature_ridge": ridge, "new_profile": weight}
+            for ridge in open_values("feature_ridge", _RIDGES)
+            for weight in open_values("new_profile", _PROFILE_WEIGHTS)
+        ]
+        chosen = max(points, key=lambda point: self._results(self._among_new, point, self.held_items).mean())
+        if "new_bias" not in fixed:
+            chosen["new_bias"] = self._best_bias(chosen)
+        priors = open_values("feature_prior", _PRIORS)
+        results = {prior: self._results(self._among_all, chosen | {"feature_prior": prior}) for prior in priors}
+        return chosen | {"feature_prior": clear_best(results)}
+
+    def verdict(self, chosen: Settings) -> NewItems:
+        validator = self._for_the_verdict
+        holdout = validator.holdout
+        outcome = holdout.rank(self._blend(chosen), self._vectors(validator), self.held_items)
+        ours = Result.of(holdout, outcome, validator.k)
+        profile = Blend(make_blend({"embeddings": 0, "profile": 1, "new_profile": 1}), self._items)
+        (comparison,) = compare([ours], [Rival("a tf-idf profile", {}, profile)], holdout, validator.k, self.held_items)
+        return NewItems(**comparison, items=len(self.held_items), test=ours.scores)
+
+
+def add_new_item_settings(search: FitSearch) -> Settings:
+    """Returns the best settings, and with a catalogue those for its new items too."""
+    best = search.plan.best or {}
+    if search.dataset.features is None:
+        return best
+    trial = _Trial(search, search.dataset.features.rows)
+    if min(holdout.size for holdout in trial.holdouts) < FEWEST_USERS:
+        log.warning("Warning: the log is too small to hold out items, so new ones are scored by the default settings.")
+        return best
+    log.info(f"Training once without {len(trial.held_items):,} of the items, to score them from their features.")
+    trial.train(search.config(best))
+    chosen = trial.choose()
+    search.plan.new_items = trial.verdict(chosen)
+    log.info("New items get %s", shown(in_blend(chosen)))
+    return best | in_blend(chosen)

@@ -1,0 +1,124 @@
+"""Rank 0 runs a search as if alone, and calls on all ranks for each training."""
+
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from dgl_dgcnhn.common.garbage import collect_if_alive
+from dgl_dgcnhn.config import Config
+from dgl_dgcnhn.distributed.leader import Leader, Order
+from dgl_dgcnhn.distributed.rows import rows_from_owners
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.recommend.share import ModelShare
+from dgl_dgcnhn.search.training import assemble, check_trainable
+from dgl_dgcnhn.store.checkpoints import Progress
+from dgl_dgcnhn.training import layouts
+from dgl_dgcnhn.training.local_model import LocalModel
+from dgl_dgcnhn.training.loop import Loop
+from dgl_dgcnhn.training.source import Source, open_source
+
+T = TypeVar("T")
+
+_SEARCHING = "rank 0's search"
+_TIMED_STEPS = {"cpu": (1, 2), "cuda": (5, 10)}  # before the clock starts, and on the clock
+
+
+class TrialRunner:
+    """Every rank calls `lead`. Only its `work`, on rank 0, calls the other methods."""
+
+    def __init__(self, world: World, scratch: Path) -> None:
+        self.world = world
+        self._leader = Leader(world)
+        self._scratch = scratch
+        self._data: Any = None  # on rank 0
+        self._source: Source | None = None
+        self._last_model: weakref.ref[LocalModel] | None = None
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Returns the result of `work` on every rank."""
+
+        def obey(order: Order) -> None:
+            task, *arguments = order
+            with suppress(UserError):  # all ranks meet it, and rank 0 decides what follows
+                task(self, *arguments)
+            self.world.doing = _SEARCHING
+
+        self.world.doing = _SEARCHING
+        result = self._leader.lead(work, obey)
+        self._data = self._source = None
+        collect_if_alive(self._last_model)
+        return result
+
+    def _on_all_ranks(self, task: Callable[..., T], *arguments: Any) -> T:
+        with self._leader.ordering((task, *arguments)):
+            return task(self, *arguments)
+
+    def load(self, data: Any, config: Config) -> Source:
+        """Readies the data for the trainings that follow."""
+        self._data = data
+        return self._on_all_ranks(TrialRunner._load, config)
+
+    def check_memory(self, config: Config) -> None:
+        self._on_all_ranks(TrialRunner._check_memory, config)
+
+    def step_seconds(self, config: Config) -> float:
+        return self._on_all_ranks(TrialRunner._step_seconds, config)
+
+    def progress(self, config: Config) -> Progress:
+        """Trains, and returns how the validation went."""
+        return self._on_all_ranks(TrialRunner._progress, config)
+
+    def vectors(self, config: Config, users: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        """Trains, and returns the vectors of `users` and of all items."""
+        return self._on_all_ranks(TrialRunner._vectors, config, users)
+
+    def _load(self, config: Config) -> Source:
+        self._source = None  # freed before its successor is made
+        self._source = open_source(self._data, config, self.world, self._scratch)
+        return self._source
+
+    def _check_memory(self, config: Config) -> Source:
+        assert self._source is not None
+        collect_if_alive(self._last_model)
+        layouts.check(self._source.share(config), self.world)
+        return self._source
+
+    def _assemble(self, config: Config) -> tuple[Loop, ModelShare]:
+        loop, share = assemble(self._check_memory(config), config, self.world)
+        self._last_model = weakref.ref(share.local)
+        return loop, share
+
+    def _step_seconds(self, config: Config) -> float:
+        trainer = self._assemble(config)[0].trainer
+        clock = []
+        for steps in _TIMED_STEPS[self.world.device.type]:
+            for _ in range(steps):
+                trainer.step(0)
+            trainer.take_loss()
+            clock.append(time.perf_counter())
+        return (clock[1] - clock[0]) / steps
+
+    def _progress(self, config: Config) -> Progress:
+        assert self._source is not None
+        check_trainable(self._source, config)
+        loop, _ = self._assemble(config)
+        loop.fit()
+        return loop.progress
+
+    def _vectors(self, config: Config, users: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        loop, share = self._assemble(config)
+        loop.fit()
+        del loop
+        vectors = share.vectors()
+        nodes = share.piece.nodes
+        return (
+            rows_from_owners(nodes["user"], vectors["user"], self.world, users),
+            rows_from_owners(nodes["item"], vectors["item"], self.world, np.arange(nodes["item"].total)),
+        )

@@ -1,0 +1,43 @@
+"""A training with its validation, put together in the one way that `train`, `fit` and `tune` share."""
+
+import logging
+
+import torch
+
+from dgl_dgcnhn.config import Config
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.evaluation.holdout import Holdout
+from dgl_dgcnhn.recommend.blend import check_blend
+from dgl_dgcnhn.recommend.share import ModelShare
+from dgl_dgcnhn.store.pairs import AGES
+from dgl_dgcnhn.store.runs import RunFolder, Scores
+from dgl_dgcnhn.training.local_model import LocalModel
+from dgl_dgcnhn.training.loop import Loop
+from dgl_dgcnhn.training.sampler import check_drawable
+from dgl_dgcnhn.training.source import Source
+from dgl_dgcnhn.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def check_trainable(source: Source, config: Config) -> None:
+    check_blend(config.blend, source.part.shape, AGES in source.part.marks)
+    check_drawable(source.part)
+
+
+def assemble(source: Source, config: Config, world: World, run: RunFolder | None = None) -> tuple[Loop, ModelShare]:
+    """Returns the loop, and this rank's share of the model that it trains. It is a collective."""
+    local = LocalModel(source.part, config, world, source.layout)
+    share = ModelShare(local)
+    holdout = Holdout.of_part(local.piece, "valid", [config.eval.monitor_k], world, config.blend.repeats)
+    most = config.eval.validation_users
+    if 0 < most < holdout.size:
+        log.info(f"Validation ranks a fixed sample of {most:,} of {holdout.size:,} users; see eval.validation_users.")
+        holdout = holdout.sampled(most)
+
+    def validate() -> Scores:
+        vectors = share.vectors()
+        return holdout.score(holdout.rank(share.blend(vectors), vectors["user"][torch.from_numpy(holdout.rows)]))
+
+    trainer = Trainer(local, source.summary["splits"]["train"])
+    return Loop(trainer, run, validate if holdout.size else None), share

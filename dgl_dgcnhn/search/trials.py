@@ -1,0 +1,135 @@
+"""The stages of a `fit` that train: where the trials start, the trials, and which of them wins."""
+
+import logging
+import math
+import time
+from functools import partial
+
+import torch
+
+from dgl_dgcnhn.common.climbing import Point
+from dgl_dgcnhn.config import Settings, make_blend
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.evaluation.validator import clearly_better
+from dgl_dgcnhn.recommend.blend import Blend, learn_items
+from dgl_dgcnhn.search.fit_search import WEIGHT_NAMES, FitSearch, in_blend
+from dgl_dgcnhn.search.stages import score_of
+from dgl_dgcnhn.search.term_settings import keeps
+from dgl_dgcnhn.search.weights import MOVED, choose_weights
+from dgl_dgcnhn.store.search import Trial
+from dgl_dgcnhn.terms.scorers import DotProduct
+from dgl_dgcnhn.terms.term import Items
+
+log = logging.getLogger(__name__)
+
+_CLEAR_WIN = 2  # standard errors, for a baseline to be served
+
+
+def _time_ranking(search: FitSearch) -> None:
+    cheap = search.terms.changed(**dict.fromkeys(WEIGHT_NAMES, 0) | {"neighbours": 1, "popularity": 1})
+    start = time.perf_counter()
+    search.validator(cheap)
+    seconds = time.perf_counter() - start
+    search.plan.costs.ranking_a_user = seconds / search.validator.holdout.size
+    search.plan.costs.around_a_trial = 5 * seconds
+
+
+def first_guess(search: FitSearch) -> Point:
+    """Returns the best guess that fits the memory and the time, or else the cheapest."""
+    if search.can_validate:
+        _time_ranking(search)
+    space = search.space
+    costs = search.plan.costs
+    guesses = list(space.guesses())
+    for point in guesses:
+        config = search.config(space.settings(point))
+        try:
+            search.runner.check_memory(config)
+        except UserError:
+            if point is guesses[-1]:
+                raise
+            continue
+        # Each guess that seems to fit is timed anew, since what a saving is worth depends on the machine.
+        if search.budget.seconds < math.inf and (not costs.unit_of_work or search.affordable(point)):
+            costs.unit_of_work = search.runner.step_seconds(config) * space.steps(point) / space.work(point)
+        if search.affordable(point):
+            return point
+    log.warning("Warning: even the cheapest model may take longer than the time allows. Raise --minutes.")
+    return guesses[-1]
+
+
+def _attempt(search: FitSearch, number: int, point: Point) -> Trial:
+    """Trains at that point, and chooses the blend's weights for its vectors."""
+    terms = search.terms
+    holdout = search.validator.holdout
+    settings = search.space.settings(point)
+    start = time.perf_counter()
+    try:
+        users, items = search.runner.vectors(search.config(settings), holdout.ids)
+    except UserError as error:  # it diverged, or needs too much memory
+        if not search.plan.trials:
+            raise
+        log.info("%s", error)
+        return Trial(number, point, settings, None, time.perf_counter() - start)
+    trained = time.perf_counter()
+
+    items[torch.from_numpy(terms.items.new)] = 0  # how new items are scored is chosen afterwards
+    blend = Blend(terms.settings, terms.items, {"embeddings": DotProduct.of(items)})
+    scorers = {name: scorer for name, scorer in blend.scorers.items() if name in MOVED or name == "embeddings"}
+    weights = choose_weights(scorers, {"embeddings": 1.0} | search.fixed, search.validator, users)
+    outcome = holdout.rank(blend.changed(**dict.fromkeys(WEIGHT_NAMES, 0) | weights), users)
+    results = outcome.values(search.metrics).mean(1)
+    search.folder.write_results(number, results)
+
+    search.plan.costs.unit_of_work = (trained - start) / search.space.work(point)
+    search.plan.costs.around_a_trial = time.perf_counter() - trained
+    settings |= in_blend({name: weight for name, weight in weights.items() if name != "embeddings"})
+    return Trial(number, point, settings, float(results.mean()), time.perf_counter() - start, holdout.score(outcome))
+
+
+def run_trials(search: FitSearch) -> int:
+    """Returns the number of the simplest trial that validation can't tell from the best."""
+    plan = search.plan
+
+    def points() -> "filter[Point]":
+        offered = search.next_points(search.space.axes, exhaustive=False)
+        return filter(lambda point: not plan.trials or search.affordable(point), offered)
+
+    def cost(trial: Trial) -> tuple[float, float, float]:
+        return search.space.work(trial.point), trial.point["train.strength"], -score_of(trial)
+
+    search.run_trials(points, partial(_attempt, search))
+    trials = [trial for trial in plan.trials if trial.score is not None]
+    best = search.folder.results(max(trials, key=score_of).number)
+    tied = [trial for trial in trials if not clearly_better(best, search.folder.results(trial.number))]
+    return min(tied, key=cost).number
+
+
+def _clear_baseline(search: FitSearch, winner: Trial) -> str | None:
+    """Returns a baseline that beats the winner beyond doubt, in the form in which it would be served."""
+    plan = search.plan
+    assert plan.baselines is not None
+    name = max(plan.baselines, key=plan.baseline_scores.__getitem__)
+    if plan.baseline_scores[name] <= score_of(winner) or not keeps(plan.baselines[name], search.fixed):
+        return None
+    settings = make_blend(plan.baselines[name])
+    theirs = search.validator(
+        Blend(settings, Items(search.log.degree, None, learn_items(search.log, settings).learned))
+    )
+    return name if clearly_better(theirs, search.folder.results(winner.number), _CLEAR_WIN) else None
+
+
+def take_the_best(search: FitSearch) -> Settings:
+    """Returns the settings of the winning trial, or its network under the blend of a clearly better baseline."""
+    plan = search.plan
+    assert plan.winner is not None and plan.baselines is not None
+    winner = plan.trials[plan.winner]
+    plan.served_baseline = _clear_baseline(search, winner)
+    if plan.served_baseline:
+        log.info(
+            f"Serving {plan.served_baseline}, which clearly beats every trial. "
+            f"Trial {winner.number + 1}'s embeddings are stored too."
+        )
+        return winner.settings | in_blend(dict(make_blend(plan.baselines[plan.served_baseline])))
+    log.info("Taking trial %d, the simplest that validation can't tell from the best.", winner.number + 1)
+    return in_blend(plan.neighbours or {}) | winner.settings

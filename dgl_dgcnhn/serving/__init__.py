@@ -1,1 +1,0 @@
-"""A finished run, ready to answer. Needs no DGL."""

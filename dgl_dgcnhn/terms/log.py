@@ -1,0 +1,76 @@
+"""The training events, as a term sees them on any number of ranks."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.data.dataset import Dataset
+from dgl_dgcnhn.distributed.rows import all_pairs, all_rows
+from dgl_dgcnhn.distributed.world import World
+from dgl_dgcnhn.store.pairs import AGES, Pairs
+from dgl_dgcnhn.store.parts import Part
+
+_REMEMBERED = 2  # solutions: the best so far, and the one that is being tried
+
+
+@dataclass(frozen=True)
+class TrainingLog:
+    """On several ranks, `degree` and all methods are collectives."""
+
+    pairs: Pairs  # this rank's users x all items
+    world: World
+    features: csr_array | None = None
+    owned: dict[str, np.ndarray] | None = None  # this rank's global ids by node type, unless it has all in their order
+    solutions: dict[Hashable, csr_array] | None = field(default=None, repr=False)
+
+    @staticmethod
+    def of(dataset: Dataset, device: torch.device) -> "TrainingLog":
+        return TrainingLog(dataset.aged(), World(device), dataset.features.rows if dataset.features else None)
+
+    @staticmethod
+    def of_part(part: Part, world: World) -> "TrainingLog":
+        owned = {ntype: nodes.owned_ids for ntype, nodes in part.nodes.items()}
+        return TrainingLog(part.train_pairs(), world, part.features.rows if part.features else None, owned)
+
+    @property
+    def has_times(self) -> bool:
+        return AGES in self.pairs.marks
+
+    @cached_property
+    def degree(self) -> np.ndarray:
+        """The number of each item's users."""
+        return self.total(np.bincount(self.pairs.matrix.indices, minlength=self.pairs.matrix.shape[1]))
+
+    def total(self, by_item: np.ndarray) -> np.ndarray:
+        """Returns the sum over all ranks."""
+        return self.world.sum(torch.from_numpy(by_item)).numpy()
+
+    def gathered(self) -> "TrainingLog":
+        """Returns all users' events, for one process to work on alone."""
+        pairs = self.pairs if self.owned is None else all_pairs(self.owned["user"], self.pairs, self.world)
+        return TrainingLog(pairs, World(self.world.device), self.features)
+
+    def remembering(self) -> "TrainingLog":
+        """Returns a log that keeps its last solutions, for a search that needs some again."""
+        return replace(self, solutions={})
+
+    def solved(self, solve: Callable[[csr_array, np.ndarray], csr_array], key: Hashable) -> csr_array:
+        """Returns a row for each item. Ranks share the items out, and `solve` gets all pairs and some of the items.
+
+        `key` holds all that the solution depends on.
+        """
+        if self.owned is not None:
+            matrix = all_rows(self.owned["user"], self.pairs.matrix, self.world)
+            with self.world.together():
+                rows = solve(matrix, self.owned["item"])
+            return all_rows(self.owned["item"], rows, self.world)
+        solutions = {} if self.solutions is None else self.solutions
+        rows = solutions.pop(key) if key in solutions else solve(self.pairs.matrix, np.arange(len(self.degree)))
+        solutions[key] = rows
+        if len(solutions) > _REMEMBERED:
+            del solutions[next(iter(solutions))]
+        return rows

@@ -1,0 +1,90 @@
+"""Item neighbours: the sum, over a user's items, of their sparse weights toward the scored item."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.common.climbing import Ladder
+from dgl_dgcnhn.config import BlendConfig, Count, Penalty, Power, Weight
+from dgl_dgcnhn.terms.history import by_age_and_strength
+from dgl_dgcnhn.terms.scorers import ItemItem, Scorer
+from dgl_dgcnhn.terms.term import Items, Move, Table, Term, Tuning, sizes
+
+if TYPE_CHECKING:
+    from dgl_dgcnhn.terms.log import TrainingLog
+
+POWERS = Ladder([-0.75, -0.5, -0.375, -0.25, -0.125, 0.0, 0.125, 0.25, 0.5])
+
+
+class NeighbourSettings(BlendConfig):
+    neighbours: Weight = 0.0
+    """the weight of the item-neighbour score: the sum, over the user's items, of their weights toward the item"""
+    method: Literal["regression", "cosine", "ease"] = "regression"
+    """how the neighbours' weights are found: see [the blend](fit.md#the-blend)"""
+    count: Count = 200
+    """the most neighbours that an item has"""
+    ridge: Penalty = 16.0
+    """the L2 penalty of `regression` and `ease`, and the shrinkage of `cosine`"""
+    source_power: Power = 0.0
+    """scales a neighbour's weight by this power of the degree of the item that the user has"""
+    target_power: Power = 0.0
+    """likewise, of the item that is scored"""
+
+
+def by_source(
+    toward: csr_array, degree: np.ndarray, blend: NeighbourSettings, targets: np.ndarray | None = None
+) -> csr_array:
+    """Returns source x target weights, scaled by degrees relative to a typical interaction's.
+
+    `toward` has a row for each of `targets`, which ascend and are all items by default.
+    """
+    logs = np.log(np.maximum(degree, 1))
+    logs -= logs @ degree / degree.sum()
+    weights = toward.T.tocsr()
+    if targets is not None:
+        columns = targets.astype(np.int32)[weights.indices]
+        weights = csr_array((weights.data, columns, weights.indptr), (len(degree), len(degree)))
+    if blend.source_power:
+        weights.data *= np.repeat(np.exp(blend.source_power * logs), np.diff(weights.indptr))
+    if blend.target_power:
+        weights.data *= np.exp(blend.target_power * logs).astype(np.float32)[weights.indices]
+    return weights
+
+
+class Neighbours(Term):
+    Settings = NeighbourSettings
+    weights = ("neighbours",)
+    stores = ("neighbours",)
+    moves = (Move({"neighbours": 1}, sizes(-6, 10)),)
+    tuning = Tuning(
+        {"source_power": -0.25, "target_power": -0.125, "ridge": 16.0, "count": 200},
+        {
+            "source_power": POWERS,
+            "target_power": POWERS,
+            "ridge": Ladder([2.0**n for n in range(9)]),
+            "count": Ladder([50, 100, 200, 400]),
+        },
+    )
+
+    def learn(self, log: "TrainingLog", blend: NeighbourSettings) -> dict[str, Table]:
+        if not blend.neighbours:
+            return {}
+        from dgl_dgcnhn.terms.neighbour_weights import Solver
+
+        options = blend.method, blend.count, blend.ridge
+        toward = log.solved(lambda train, targets: Solver(train, *options).toward(targets), ("neighbours", options))
+        return {"neighbours": by_source(toward, log.degree, blend)}
+
+    def scorers(self, items: Items, blend: NeighbourSettings) -> dict[str, Scorer]:
+        if "neighbours" not in items.learned:
+            return {}
+        return {"neighbours": ItemItem(items.learned["neighbours"], partial(by_age_and_strength, blend))}
+
+    def export_links(self, items: Items, blend: NeighbourSettings) -> dict[str, csr_array]:
+        none = csr_array((len(items.degree), len(items.degree)), dtype=np.float32)
+        return {"neighbours": blend.neighbours * items.learned.get("neighbours", none)}
+
+
+TERM = Neighbours()

@@ -1,0 +1,219 @@
+"""The forms that a term's scores can take. Evaluation and serving rank through them alike."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.store.pairs import Pairs, entries_of
+from dgl_dgcnhn.terms.history import evenly
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_COSINE_VALUES = 2**23  # that are dense at a time
+
+
+def tensor(array: np.ndarray, beside: "Tensor") -> "Tensor":
+    """Returns the array on the device of another tensor."""
+    import torch
+
+    return torch.from_numpy(array).to(beside.device)
+
+
+@dataclass(frozen=True)
+class Users:
+    """All that a scorer may know of the users to rank for."""
+
+    vectors: "Tensor"  # [users, dim], on the device that ranks
+    history: Pairs  # users x all items
+    hidden: csr_array  # users x all items: what no list may hold
+    cold: np.ndarray  # whether nothing is known of a user's taste
+    # For a row: some items of its history, and [items, dim], what each adds to its vector.
+    vector_parts: Callable[[int], tuple[np.ndarray, np.ndarray]] | None = None
+
+    @staticmethod
+    def of(
+        vectors: "Tensor",
+        history: Pairs,
+        repeats: bool = False,
+        barred: csr_array | None = None,
+        cold: np.ndarray | None = None,
+    ) -> "Users":
+        """Returns users from whom the `barred` pairs are hidden, and without `repeats` their histories too."""
+        hidden = csr_array(history.matrix.shape, dtype=bool) if repeats else history.matrix
+        if barred is not None and barred.nnz:
+            hidden = hidden + barred
+        return Users(vectors, history, hidden, np.zeros(len(vectors), bool) if cold is None else cold)
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Users":
+        vectors = self.vectors[rows if isinstance(rows, slice) else tensor(rows, self.vectors)]
+        return Users(vectors, self.history[rows], self.hidden[rows], self.cold[rows])
+
+
+Weigh = Callable[[Pairs], csr_array]  # how much each item of a history counts, in float32
+AddScores = Callable[[Users, "Tensor", float], object]  # (users, out, weight): out += weight * scores
+
+
+class Scorer(ABC):
+    """Only `against` is needed. `items` are global ids, ascending."""
+
+    @abstractmethod
+    def against(self, items: np.ndarray) -> AddScores:
+        """Readies a block of items, to be scored for any number of users."""
+
+    def of_one(self, user: Users) -> np.ndarray:
+        """Returns one user's scores of all items, on the host. The caller doesn't write to them."""
+        scores = user.vectors.new_zeros(user.hidden.shape)
+        self.against(np.arange(scores.shape[1]))(user, scores, 1.0)
+        return scores[0].cpu().numpy()
+
+    def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray | float:
+        """Returns [history, items]: what each item of one user's history adds to the scores."""
+        return 0.0
+
+    def shortlist(self, items: np.ndarray, length: int) -> np.ndarray:
+        """Returns those of `items` that can be among any user's best `length`."""
+        return items
+
+    def largest_block(self) -> int:
+        """Returns the most items that it can ready at a time."""
+        return sys.maxsize
+
+
+@dataclass(frozen=True)
+class DotProduct(Scorer):
+    """The user's vector times the item's. `vectors_of` may be a collective: every rank asks it for the same blocks."""
+
+    vectors_of: Callable[[np.ndarray], "Tensor"]
+    table: "Tensor | None" = None  # of all items, where one process has that
+
+    @staticmethod
+    def of(table: "Tensor") -> "DotProduct":
+        """Returns the scorer of all items' vectors, by global id."""
+
+        def rows(items: np.ndarray) -> "Tensor":
+            unbroken = items[-1] - items[0] + 1 == len(items)
+            return table[items[0] : items[-1] + 1] if unbroken else table[tensor(items, table)]
+
+        return DotProduct(rows, table)
+
+    def against(self, items: np.ndarray) -> AddScores:
+        columns = self.vectors_of(items).T
+        return lambda users, out, weight: out.addmm_(users.vectors, columns, alpha=weight)
+
+    def of_one(self, user: Users) -> np.ndarray:
+        table = self.vectors_of(np.arange(user.hidden.shape[1])) if self.table is None else self.table
+        if table.is_cpu:
+            return table.numpy() @ user.vectors.numpy()[0]
+        return (table @ user.vectors[0]).cpu().numpy()
+
+    def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray | float:
+        if users.vector_parts is None:
+            return 0.0
+        sources, parts = users.vector_parts(row)
+        history = users.history.items_of(row)
+        added = np.zeros((len(history), len(items)), np.float32)
+        added[np.searchsorted(history, sources)] = parts @ self.vectors_of(items).cpu().numpy().T
+        return added
+
+
+@dataclass(frozen=True)
+class Bias(Scorer):
+    """The same score for every user."""
+
+    scores: np.ndarray  # by global id
+
+    def against(self, items: np.ndarray) -> AddScores:
+        scores = self.scores[items].astype(np.float32)
+        return lambda _, out, weight: out.add_(tensor(scores, out), alpha=weight)
+
+    def of_one(self, user: Users) -> np.ndarray:
+        return self.scores.astype(np.float32, copy=False)
+
+    def shortlist(self, items: np.ndarray, length: int) -> np.ndarray:
+        return items[np.sort(np.argsort(-self.scores[items], kind="stable")[:length])]
+
+
+@dataclass(frozen=True)
+class ItemItem(Scorer):
+    """The sum, over the items that the user has, of how much each counts times its weight toward the scored item."""
+
+    weights: csr_array  # source item x target item, in float32
+    weigh: Weigh = evenly
+
+    def toward(self, items: np.ndarray) -> csr_array:
+        """Returns source x target weights, which include all those toward `items`."""
+        return self.weights
+
+    def against(self, items: np.ndarray) -> AddScores:
+        weights = self.toward(items)
+        column = np.full(weights.shape[1], -1, np.int32)
+        column[items] = np.arange(len(items))
+
+        def add(users: Users, out: "Tensor", weight: float) -> None:
+            touched = (self.weigh(users.history) @ weights).tocoo()
+            kept = np.flatnonzero(column[touched.col] >= 0)
+            places = touched.row[kept] * np.int64(len(items)) + column[touched.col[kept]]
+            out.view(-1).index_add_(0, tensor(places, out), tensor(touched.data[kept], out), alpha=weight)
+
+        return add
+
+    def of_one(self, user: Users) -> np.ndarray:
+        had = self.weigh(user.history)
+        starts = self.weights.indptr[had.indices]
+        counts = self.weights.indptr[had.indices + 1] - starts
+        entries = entries_of(starts, counts)
+        scores = np.zeros(self.weights.shape[1], np.float32)
+        np.add.at(scores, self.weights.indices[entries], had.data.repeat(counts) * self.weights.data[entries])
+        return scores
+
+    def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
+        had = self.weigh(users.history[row : row + 1])
+        return had.data[:, None] * self.weights[had.indices][:, items].toarray()
+
+
+@dataclass(frozen=True)
+class Cosine(Scorer):
+    """An item's features, along the direction of the sum of those of the user's items, times a factor for each item."""
+
+    features: csr_array  # items x tokens
+    factors: np.ndarray
+    weigh: Weigh = evenly
+
+    def _sums(self, history: Pairs) -> tuple[csr_array, np.ndarray]:
+        """Returns the users' sums, and their lengths."""
+        sums = self.weigh(history) @ self.features
+        return sums, np.sqrt(sums.astype(np.float64).power(2).sum(1)).clip(min=1e-30).astype(np.float32)
+
+    def against(self, items: np.ndarray) -> AddScores:
+        scored = np.flatnonzero(self.factors[items])
+        rows = self.features[items[scored]].multiply(self.factors[items[scored], None].astype(np.float32)).tocsr()
+        step = max(1, _COSINE_VALUES // self.features.shape[1])
+
+        def add(users: Users, out: "Tensor", weight: float) -> None:
+            sums, lengths = self._sums(users.history)
+            for start in range(0, len(users), step):
+                some = slice(start, start + step)
+                scores = rows @ (sums[some].T.toarray(order="C") / lengths[some])
+                out[some].index_add_(1, tensor(scored, out), tensor(scores, out).T, alpha=weight)
+
+        return add
+
+    def of_one(self, user: Users) -> np.ndarray:
+        sums, lengths = self._sums(user.history)
+        return self.factors * (self.features @ (sums.toarray()[0] / lengths))
+
+    def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
+        history = users.history[row : row + 1]
+        had = self.weigh(history)
+        _, lengths = self._sums(history)
+        overlaps = (self.features[had.indices] @ self.features[items].T).toarray()
+        return had.data[:, None] / lengths * overlaps * self.factors[items]
