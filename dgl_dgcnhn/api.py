@@ -64,7 +64,8 @@ def fit(
     It takes about `minutes`, by default a time that suits the data. With `trials` alone it makes that many, whatever
     they take, and so gives the same model each time. The other arguments are those of `train`.
     """
-    started, stated = time.perf_counter(), gather_settings(config, settings)
+    started = time.perf_counter()
+    stated = gather_settings(config, settings)
     from dgl_dgcnhn.jobs import fit as job
 
     job.fit(data, Path(out), stated, minutes, trials, resume, started)

@@ -46,7 +46,8 @@ def _read_as_formulas(ids: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _write_csv(tables: Iterator[pa.Table], file: TextIO, spreadsheet: bool | None) -> None:
     # The writer quotes a carriage return only if its own lines end in one.
-    writer, warned = csv.writer(SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n"))), False
+    writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n")))
+    warned = False
     for number, table in enumerate(tables):
         table = table.flatten()
         columns = {name: _as_text(table[name]) for name in table.column_names}

@@ -57,7 +57,8 @@ def print_parts(manifest: "Manifest") -> None:
     print("part" + "".join(f"{name.replace('_', ' '):>13}" for name in columns))
     for number, part in enumerate(map(dict, manifest.parts)):
         print(f"{number:>4}" + "".join(f"{part[name]:>13,}" for name in columns))
-    cut, edges = sum(part["cut"] for part in manifest.parts), manifest.summary["splits"]["train"]
+    cut = sum(part["cut"] for part in manifest.parts)
+    edges = manifest.summary["splits"]["train"]
     print(f"cut: {cut:,} of {edges:,} training interactions ({cut / edges:.1%}), by {manifest.method}")
 
 
@@ -100,7 +101,8 @@ def _print_kinds(by_kind: dict[str, dict[str, Any]], names: Iterable[str], inden
 
 
 def print_test(metrics: "Metrics") -> None:
-    comparison, columns = metrics.get("comparison"), {"model": metrics["test"], "popular": metrics["popular"]}
+    comparison = metrics.get("comparison")
+    columns = {"model": metrics["test"], "popular": metrics["popular"]}
     if comparison:
         columns |= {name: each["test"] for name, each in list(comparison["baselines"].items())[1:]}  # past the popular
     widths = {title: max(9, len(title) + 2) for title in columns}
@@ -119,7 +121,8 @@ def print_test(metrics: "Metrics") -> None:
 def print_training(metrics: "Metrics") -> None:
     print(f"kept epoch {metrics['kept_epoch']} of {metrics['epochs']}, {metrics['training_seconds']:.1f} s of training")
     print_test(metrics)
-    comparison, ours = metrics.get("comparison"), metrics["test"]
+    comparison = metrics.get("comparison")
+    ours = metrics["test"]
     rivals = [each["test"] for each in comparison["baselines"].values()] if comparison else [metrics["popular"]]
     names = comparison["interval"] if comparison else [name for name in ours if name.startswith(("recall", "ndcg"))]
     if any(theirs[name] > ours[name] for theirs in rivals for name in names):
@@ -141,7 +144,8 @@ def print_share_trained(summary: "Summary") -> None:
 def print_evaluation(results: dict[str, Any]) -> None:
     print(f"{results['users']:,} users, {results['items']:,} items, {results['pairs']:,} pairs; [95% interval]")
     rows = [(row["run"], row) for row in results["runs"]] + [(row["name"], row) for row in results["baselines"]]
-    width, names = max(len(label) for label, _ in rows), list(rows[0][1]["interval"])
+    width = max(len(label) for label, _ in rows)
+    names = list(rows[0][1]["interval"])
     print(" " * width + "".join(f"  {name:<23}" for name in names).rstrip())
     for label, row in rows:
         print(
@@ -157,7 +161,8 @@ def print_evaluation(results: dict[str, Any]) -> None:
                 "{} {:+.4f} [{:+.4f}, {:+.4f}]".format(n, row[n] - first[n], *row["gain_over_first"][n]) for n in names
             )
             print(f"  Against {first['run']}: {', '.join(gains)}.")
-        users, items = row["unknown_users"], row["unknown_items"]
+        users = row["unknown_users"]
+        items = row["unknown_items"]
         print(f"  It doesn't know {users:,} of the users and {items:,} of the items, which count.")
     if results["seen_events"]:
         print(f"{results['seen_events']:,} events of the log are left out, since a run has seen them.")

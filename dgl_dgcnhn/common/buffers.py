@@ -58,7 +58,8 @@ _active: list[Pool] = []
 
 def empty(like: torch.Tensor, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
     """`like.new_empty`, of `like`'s shape unless one is given, from the active pool if there is one."""
-    shape, dtype = shape or tuple(like.shape), dtype or like.dtype
+    shape = shape or tuple(like.shape)
+    dtype = dtype or like.dtype
     if _active and like.is_cpu and math.prod(shape) * dtype.itemsize >= _SMALLEST_POOLED:
         return _active[-1].lend(shape, dtype)
     return like.new_empty(shape, dtype=dtype)

@@ -45,7 +45,8 @@ class Range:
     log: bool
 
     def near(self, value: float, halvings: int) -> list[float]:
-        value, share = min(max(value, self.low), self.high), 1 / 4 / 2**halvings
+        value = min(max(value, self.low), self.high)
+        share = 1 / 4 / 2**halvings
         if self.log:
             moved = [value * (self.high / self.low) ** step for step in (share, -share)]
         else:
@@ -76,7 +77,8 @@ def neighbours(
 
 def climb(axes: Mapping[str, Axis], start: Point, score: Callable[[Point], float], go_on: GoOn) -> Point:
     """The best point, once none of its neighbours is better or `go_on` says no."""
-    tried, scores = [start], [-math.inf]
+    tried = [start]
+    scores = [-math.inf]
     if go_on(0):
         scores[0] = score(start)
         while go_on(len(tried)) and (point := next(neighbours(axes, tried, scores), None)) is not None:

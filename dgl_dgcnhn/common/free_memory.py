@@ -14,7 +14,8 @@ _VERSIONS = {
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 # Address space that the compiler, and each thread's stack and heap, reserve without using it.
-_RESERVED, _RESERVED_BY_A_THREAD = 2**28, 2**27
+_RESERVED = 2**28
+_RESERVED_BY_A_THREAD = 2**27
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:
@@ -42,7 +43,8 @@ def of_the_machine(root: Path = Path("/")) -> int:
 
 def of_this_process(threads: int) -> float:
     """Under `ulimit -v` and `ulimit -d`."""
-    used, room = psutil.Process().memory_info(), math.inf
+    used = psutil.Process().memory_info()
+    room = math.inf
     reserved = _RESERVED + _RESERVED_BY_A_THREAD * threads
     for kind, taken in (
         (resource.RLIMIT_AS, used.vms + reserved),

@@ -31,7 +31,8 @@ class _AboveTheBar(logging.Handler):
 
 @contextmanager
 def logging_to_stderr(level: int) -> Iterator[None]:
-    handler, before = _AboveTheBar(), (log.level, log.propagate)
+    handler = _AboveTheBar()
+    before = (log.level, log.propagate)
     log.addHandler(handler)
     log.setLevel(level)
     log.propagate = False

@@ -87,9 +87,11 @@ def _text_column(name: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
 def read_catalogue(source: Any, of_log: DataConfig, known: pa.Array) -> Catalogue:
     """It may share its item column and encoding with the log, whose item ids are `known`."""
     plain = DataConfig(encoding=of_log.encoding, user_column="id")
-    config, dropped = plain.model_copy(update={"item_column": of_log.item_column}), Counter[str]()
+    config = plain.model_copy(update={"item_column": of_log.item_column})
+    dropped = Counter[str]()
     table = _as_table(source, config, known.cast(_TEXT), dropped)
-    names, what = table.column_names, source if isinstance(source, str | Path) else "The table of items"
+    names = table.column_names
+    what = source if isinstance(source, str | Path) else "The table of items"
     if len(names) < 2 or not len(table):
         raise UserError(
             f"{what} says nothing of any item. Give rows of an item's id and its features, as in 7,red|wool"

@@ -78,7 +78,8 @@ class Dataset:
             if name not in (TIMES, SECONDS)
         }
         if self.has_times:
-            times, trained = self.pairs[split].marks[TIMES], np.sort(self.events["train"].marks[TIMES])
+            times = self.pairs[split].marks[TIMES]
+            trained = np.sort(self.events["train"].marks[TIMES])
             marks[AGES] = (1 - np.searchsorted(trained, times, "right") / len(trained)).astype(np.float32)
         return Pairs(self.pairs[split].matrix, marks)
 
@@ -201,7 +202,8 @@ def _with_dislikes(dataset: Dataset, dislikes: Events, item_ids: pa.Array) -> Da
 
 def _with_features(dataset: Dataset, read: pa.Array, config: DataConfig, reading: Reading) -> Dataset:
     """Items that only the features have join the others, unless they were `read` and `data.k_core` dropped them."""
-    logged, source = dataset.ids["item"], config.item_features
+    logged = dataset.ids["item"]
+    source = config.item_features
     catalogue = read_catalogue(source, config, read)
     described = catalogue.ids.unique()
     only_there = described.filter(pc.invert(pc.is_in(described, read.cast(described.type))))
@@ -212,7 +214,8 @@ def _with_features(dataset: Dataset, read: pa.Array, config: DataConfig, reading
         )
     renumbered, ids = number(pa.chunked_array([joined(logged, only_there)]))
     numbers = pc.index_in(catalogue.ids, ids.cast(described.type)).fill_null(-1).to_numpy()
-    features, has_row = learn_features(catalogue, numbers, len(ids)), np.isin(np.arange(len(ids)), numbers)
+    features = learn_features(catalogue, numbers, len(ids))
+    has_row = np.isin(np.arange(len(ids)), numbers)
     counts = {
         "in both": int(has_row.sum()) - len(only_there),
         "only in the log": int(np.sum(~has_row)),
@@ -292,7 +295,8 @@ def advise(summary: Summary) -> None:
 
 
 def describe(summary: Summary) -> None:
-    splits, unseen = summary["splits"], summary["unseen_in_training"]
+    splits = summary["splits"]
+    unseen = summary["unseen_in_training"]
     log.info(
         f"{summary['users']:,} users, {summary['items']:,} items; "
         f"{splits['train']:,} train, {splits['valid']:,} validation and {splits['test']:,} test interactions."
@@ -301,7 +305,8 @@ def describe(summary: Summary) -> None:
         if counts:
             log.info("%s: %s.", title, ", ".join(f"{name} {count:,}" for name, count in counts.items()))
     advise(summary)
-    users, items = unseen["users"], unseen["items"] - summary.get("item_features", {}).get(_ONLY_IN_FEATURES, 0)
+    users = unseen["users"]
+    items = unseen["items"] - summary.get("item_features", {}).get(_ONLY_IN_FEATURES, 0)
     if users or items:
         or_dislikes = " or in dislikes" if "dislikes" in summary else ""
         log.info(

@@ -21,7 +21,8 @@ def planted_pairs(users: int, items: int, draws: int, tastes: int, seed: int = 0
     taste = np.where(mood < 0.7, first[user], np.where(mood < 0.9, second[user], anything))
     place = (rng.random(len(user)) ** 2.5 * (items // tastes)).astype(np.int32)
     # Each item also gets one user of its own taste.
-    by_taste, every_item = np.argsort(first, kind="stable"), np.arange(items)
+    by_taste = np.argsort(first, kind="stable")
+    every_item = np.arange(items)
     bounds = np.searchsorted(first[by_taste], np.arange(tastes + 1))
     fan = bounds[every_item % tastes] + (rng.random(items) * np.diff(bounds)[every_item % tastes]).astype(np.int64)
     user = np.concatenate([user, by_taste[fan.clip(max=users - 1)].astype(np.int32)])

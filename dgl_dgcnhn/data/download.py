@@ -66,11 +66,13 @@ def download(name: str, out: str | Path | None = None, mirror: str | None = None
 
     if name not in SOURCES:
         raise UserError(f"There is no data set {name!r}. Choose one of {', '.join(SOURCES)}.")
-    source, folder = SOURCES[name], Path(out or pooch.os_cache("dgl-dgcnhn"))
+    source = SOURCES[name]
+    folder = Path(out or pooch.os_cache("dgl-dgcnhn"))
     log.info("Terms: %s", source.terms)
     pooch.get_logger().setLevel(logging.WARNING)
     for file, checksum in source.checksums.items():
-        url, target = f"{(mirror or source.url).rstrip('/')}/{file}", folder / file
+        url = f"{(mirror or source.url).rstrip('/')}/{file}"
+        target = folder / file
         if checksum and target.exists() and f"md5:{pooch.file_hash(target, 'md5')}" != checksum:
             raise UserError(f"{target} exists but is not the published file. Remove it, or choose another --out.")
         unzip = pooch.Unzip([source.member], extract_dir=".") if source.member else None

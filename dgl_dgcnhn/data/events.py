@@ -88,10 +88,12 @@ def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events
 def in_k_core(events: Events, k: int) -> np.ndarray:
     """A mask. A pair counts once, however many events it has."""
     first = events.first
-    users, items = events.users[first], events.items[first]
+    users = events.users[first]
+    items = events.items[first]
     kept = np.arange(len(users))
     while len(kept):
-        user, item = users[kept], items[kept]
+        user = users[kept]
+        item = items[kept]
         if (enough := (np.bincount(user) >= k)[user] & (np.bincount(item) >= k)[item]).all():
             break
         kept = kept[enough]
@@ -106,7 +108,8 @@ def _in_use(split: np.ndarray, config: DataConfig) -> np.ndarray:
 
 
 def _held_out(events: Events, given: set[str], config: DataConfig) -> np.ndarray:
-    split, times = events.split.copy(), events.marks.get(TIMES)
+    split = events.split.copy()
+    times = events.marks.get(TIMES)
     for label, share in ((_TEST, config.test), (_VALID, config.validation)):
         if SPLITS[label] not in given:
             free = split == _TRAIN

@@ -22,7 +22,8 @@ MOST_TOKENS = 2**15  # of a column: its most frequent ones
 _BYTES_AT_A_TIME = 2**17
 _FINE_BINS = 16
 _FINE_IN_A_COARSE = 4
-_NO, _YES = {"0", "0.0", "false"}, {"1", "1.0", "true"}
+_NO = {"0", "0.0", "false"}
+_YES = {"1", "1.0", "true"}
 
 
 def _pieces(text: pa.ChunkedArray) -> Iterator[pa.ChunkedArray]:

@@ -31,7 +31,8 @@ def _obstacle(dataset: Dataset) -> str | None:
     if missing := dataset.dropped.get("missing time"):
         return f"{missing:,} rows have no time, and data.split=time would drop them"
     pairs = np.diff(dataset.valid.indptr)[np.diff(dataset.train.indptr) > 0]
-    users, share = np.count_nonzero(pairs), pairs.sum() / max(dataset.valid.nnz, 1)
+    users = np.count_nonzero(pairs)
+    share = pairs.sum() / max(dataset.valid.nnz, 1)
     if dataset.valid.nnz and (users < _RETURNING_USERS or share < _RETURNING_SHARE):
         return f"the latest events have too few returning users: {users:,}, with {share:.0%} of the pairs"
     return None

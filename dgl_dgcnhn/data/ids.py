@@ -13,7 +13,8 @@ MOST_STRING_BYTES = 2**31 - 1  # that Arrow's 32-bit offsets reach
 WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,17})$"  # that int64 holds and gives back as it was typed
 _SAMPLE = 10_000
 # An id's share is outsized at this many times the rows of the id in that place, since there may be two such ids.
-_OUTSIZED, _RIVAL = 5, 3
+_OUTSIZED = 5
+_RIVAL = 3
 
 
 def number(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:

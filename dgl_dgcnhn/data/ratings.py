@@ -62,7 +62,8 @@ def usual_scale(ratings: np.ndarray) -> Scale | None:
     unrated = None
     if values[0] in (0, -1) and values[1] > 0 and values[-1] > 1 and counts[0] > _FAR_MORE * counts[1]:
         unrated = float(values[0])
-        values, counts = values[1:], counts[1:]
+        values = values[1:]
+        counts = counts[1:]
     if values[0] < 0:
         return Scale(0.0)
     top = next((top for top in _TOPS if _NEAR_THE_TOP * top < values[-1] <= top), None)

@@ -146,12 +146,16 @@ def no_events(what: object, reading: Reading) -> NoEvents:
 
 class _Reader:
     def __init__(self, source: Path, config: DataConfig, reading: Reading) -> None:
-        self.source, self.config, self.reading, self.rows = source, config, reading, 0
+        self.source = source
+        self.config = config
+        self.reading = reading
+        self.rows = 0
         self.lists: dict[str, str] = {}  # by suffix, the delimiter of the adjacency lists so far
         self.headers: dict[frozenset[str], Path] = {}
 
     def _layout(self, path: Path, split: bool) -> FileLayout | None:
-        config, suffix = self.config, plain_suffix(path)
+        config = self.config
+        suffix = plain_suffix(path)
         # A test file with the same number of items on each line is ambiguous alone, but not beside its train file.
         if split and suffix in self.lists:
             config = config.model_copy(update={"format": "adjacency", "delimiter": self.lists[suffix]})
@@ -174,7 +178,8 @@ class _Reader:
 
     def _tables(self, path: Path, split: bool) -> Iterator[pa.Table]:
         check_readable(path)
-        keys, constants = path_keys(path), {}
+        keys = path_keys(path)
+        constants = {}
 
         def choose(stored: Sequence[str]) -> dict[str, int]:
             names = [*stored, *(key for key in keys if key not in stored)]
@@ -227,7 +232,8 @@ def _from_matrix(matrix: Any, config: DataConfig, dropped: Counter[str]) -> pa.T
 
 
 def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
-    kind, is_frame = "the matrix" if scipy.sparse.issparse(data) else "the table", hasattr(data, "iloc")
+    kind = "the matrix" if scipy.sparse.issparse(data) else "the table"
+    is_frame = hasattr(data, "iloc")
     try:
         if not is_frame:
             data = _from_matrix(data.tocoo(), config, reading.dropped) if kind == "the matrix" else pa.table(data)
@@ -256,7 +262,8 @@ def _read_splits(data: Any, config: DataConfig, reading: Reading) -> dict[str, p
         if not len(table):
             raise NoEvents(f"The table is empty: no row has a usable {' and '.join(roles_needed(config))}. Check it.")
         return {"train": table}
-    found, reader = find_files(Path(data), reading), _Reader(Path(data), config, reading)
+    found = find_files(Path(data), reading)
+    reader = _Reader(Path(data), config, reading)
     _check_size(sum(_stated_rows(file, config) for files in found.values() for file in files), data)
     return {"train" if split == ALL else split: reader.read(files, split != ALL) for split, files in found.items()}
 

@@ -44,7 +44,9 @@ def _parse_dates(texts: pa.Array, config: DataConfig, reading: Reading) -> pa.Ar
             raise _misfit(texts[int(numeric.argmin())].as_py(), "the others, which are numbers")
         for pattern, replacement in _RESPELLED.items():
             spelled = pc.replace_substring_regex(spelled, pattern, replacement)
-    series, readings, nearest = spelled.to_pandas(), {}, (0, 0, time_format or "any known form")
+    series = spelled.to_pandas()
+    readings = {}
+    nearest = (0, 0, time_format or "any known form")
     for form in [time_format] if time_format else _FORMS:
         try:
             if pd.to_datetime(series[:5], format=form, utc=True, errors="coerce").isna().all():
@@ -73,12 +75,14 @@ def _parse_dates(texts: pa.Array, config: DataConfig, reading: Reading) -> pa.Ar
 
 def _in_one_unit(column: pa.ChunkedArray, reading: Reading) -> pa.ChunkedArray:
     """Unix times differ so much between units that each shows its own, unless some are no Unix times at all."""
-    (low, high), ends = _PLAUSIBLE_SECONDS, pc.min_max(column).as_py()
+    (low, high) = _PLAUSIBLE_SECONDS
+    ends = pc.min_max(column).as_py()
     if float(ends["max"]) < 100 * float(ends["min"]) or float(ends["max"]) < 1000 * low:
         return column
     sizes = column.cast(pa.float64(), safe=False).to_numpy()
     bounds = np.searchsorted([end * 1000.0**unit for unit in range(len(_UNITS)) for end in (low, high)], sizes)
-    units, plausible = bounds // 2, bounds % 2 == 1
+    units = bounds // 2
+    plausible = bounds % 2 == 1
     found = np.flatnonzero(np.bincount(units[plausible]))
     if len(found) < 2 or not np.all(plausible | (sizes <= 0)):
         return column

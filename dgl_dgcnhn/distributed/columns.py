@@ -38,9 +38,11 @@ class Columns:
         """From this rank's columns of all rows, its share of the rows, whole."""
         if self.world.size == 1:
             return table
-        rows, widths = self._sizes(len(table)), self._sizes(self.dim)
+        rows = self._sizes(len(table))
+        widths = self._sizes(self.dim)
         own = rows[self.world.rank]
-        counts, flat = [own * width for width in widths], table.new_empty(own * self.dim)
+        counts = [own * width for width in widths]
+        flat = table.new_empty(own * self.dim)
         self.world.all_to_all(flat, table.reshape(-1), counts, [count * table.shape[1] for count in rows])
         return torch.cat([x.view(own, width) for x, width in zip(flat.split(counts), widths, strict=True)], 1)
 
@@ -49,7 +51,8 @@ class Columns:
         if self.world.size == 1:
             return whole
         widths = self._sizes(self.dim)
-        table, flat = whole.new_empty(count, widths[self.world.rank]), [x.flatten() for x in whole.split(widths, 1)]
+        table = whole.new_empty(count, widths[self.world.rank])
+        flat = [x.flatten() for x in whole.split(widths, 1)]
         counts = [rows * table.shape[1] for rows in self._sizes(count)]
         self.world.all_to_all(table.view(-1), torch.cat(flat), counts, list(map(len, flat)))
         return table

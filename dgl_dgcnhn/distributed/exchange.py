@@ -20,7 +20,8 @@ class Exchange:
         wanted = torch.searchsorted(positions, positions.new_tensor(offsets)).diff().cpu()
         asked = torch.empty_like(wanted)
         world.all_to_all(asked, wanted, [1] * world.size, [1] * world.size)
-        self.receive_counts, self.send_counts = wanted.tolist(), asked.tolist()
+        self.receive_counts = wanted.tolist()
+        self.send_counts = asked.tolist()
         requests = positions.new_empty(sum(self.send_counts))
         world.all_to_all(requests, positions, self.send_counts, self.receive_counts)
         self.send_rows = requests.long() - offsets[world.rank]
@@ -55,7 +56,8 @@ class Exchange:
 class _Fetch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: torch.Tensor, plan: Exchange, keep: bool, wire: torch.dtype) -> torch.Tensor:
-        kept, dim = len(table) if keep else 0, table.shape[1]
+        kept = len(table) if keep else 0
+        dim = table.shape[1]
         ctx.state = plan, keep, wire, len(table)
         out = buffers.empty(table, kept + sum(plan.receive_counts), dim)
         out[:kept] = table[:kept]

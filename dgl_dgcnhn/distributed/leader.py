@@ -46,7 +46,8 @@ class Leader:
 
     @contextmanager
     def _beating(self) -> Iterator[None]:
-        done, failures = threading.Event(), []
+        done = threading.Event()
+        failures = []
 
         def beat() -> None:
             try:

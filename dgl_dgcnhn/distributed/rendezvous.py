@@ -34,7 +34,8 @@ def fresh_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
     The restart count can't be that prefix, since each agent keeps its own. Rank 0 calls out a random number, and the
     others answer whichever call they see with one of their own. Only a living rank 0 can reply under that.
     """
-    store, own = _connect(timeout), secrets.token_hex(16)
+    store = _connect(timeout)
+    own = secrets.token_hex(16)
     if rank == 0:
         store.set("call", own)
         answers = [f"answer/{own}/{other}" for other in range(1, size)]

@@ -212,7 +212,8 @@ def _form_group(world: World) -> None:
 
 def join(runtime: RuntimeConfig) -> World:
     """This process's place under torchrun, or a world of one. The process group lasts until the process ends."""
-    size, local_size = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device = choose_device(runtime.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -23,7 +23,8 @@ _kept_by: "weakref.WeakKeyDictionary[Any, dict[Any, _Built]]" = weakref.WeakKeyD
 
 
 def _stated_degrees(graph: Any, etype: EdgeType) -> list[torch.Tensor]:
-    src, dst = graph.srcnodes[etype[0]].data, graph.dstnodes[etype[2]].data
+    src = graph.srcnodes[etype[0]].data
+    dst = graph.dstnodes[etype[2]].data
     return [src["degree"], dst["degree"]] if "degree" in src and "degree" in dst else []
 
 

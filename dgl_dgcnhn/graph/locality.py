@@ -31,7 +31,8 @@ def _move_nodes(
             cluster = other[neighbour]
             gain = links[cluster] - chance * volume[cluster]
             if links[cluster] and gain > best:
-                best, own[node] = gain, cluster
+                best = gain
+                own[node] = cluster
             links[cluster] = 0
         volume[own[node]] += len(neighbours)
 

@@ -36,15 +36,18 @@ class Partitioner:
     def __init__(
         self, dataset: Dataset, parts: int, method: str = "auto", owner: dict[str, np.ndarray] | None = None
     ) -> None:
-        self.dataset, self.method = dataset, assignment.choose_method(method, dataset.train, parts)
+        self.dataset = dataset
+        self.method = assignment.choose_method(method, dataset.train, parts)
         self.edges = {"user": dataset.train, "item": dataset.train.T.tocsr()}
         self.degree = {ntype: np.diff(matrix.indptr).astype(np.int32) for ntype, matrix in self.edges.items()}
-        self.clusters, self.pairs = find_clusters(self.edges), {split: dataset.aged(split) for split in dataset.events}
+        self.clusters = find_clusters(self.edges)
+        self.pairs = {split: dataset.aged(split) for split in dataset.events}
         self.assign(parts, self.method, owner)
 
     def assign(self, parts: int, method: str = "auto", owner: dict[str, np.ndarray] | None = None) -> None:
         """Replaces the assignment so far, and spares finding the clusters again."""
-        dataset, clusters = self.dataset, self.clusters
+        dataset = self.dataset
+        clusters = self.clusters
         self.method = assignment.choose_method(method, dataset.train, parts)
         if owner is None and self.method == "metis":
             log.info("Assigning nodes with METIS, which shows no progress of its own.")
@@ -65,7 +68,10 @@ class Partitioner:
     def part(self, index: int) -> Part:
         span = {t: slice(*self.offsets[t][index : index + 2]) for t in NODE_TYPES}
         owned = {t: self.id_at[t][span[t]] for t in NODE_TYPES}
-        halo, ids, indptr, indices = {}, {}, {}, {}
+        halo = {}
+        ids = {}
+        indptr = {}
+        indices = {}
         for dst, src in _OTHER.items():
             rows = self.edges[dst][owned[dst]]
             sources = self.position[src][rows.indices]
@@ -76,11 +82,13 @@ class Partitioner:
             ids[src] = np.concatenate([owned[src], self.id_at[src][halo[src]]])
             local = np.empty(len(outside), np.int32)
             local[self.position[src][ids[src]]] = np.arange(len(ids[src]))
-            indptr[dst], indices[dst] = rows.indptr.astype(np.int64), local[sources]
+            indptr[dst] = rows.indptr.astype(np.int64)
+            indices[dst] = local[sources]
         nodes = {
             t: Nodes(ids[t], self.degree[t][ids[t]], halo[t], self.offsets[t], indptr[t], indices[t]) for t in owned
         }
-        held_out, train = {split: self.pairs[split][owned["user"]] for split in ("valid", "test")}, self.pairs["train"]
+        held_out = {split: self.pairs[split][owned["user"]] for split in ("valid", "test")}
+        train = self.pairs["train"]
         marks = train.marks and train[owned["user"]].marks
         if self.dataset.dislikes:
             held_out[DISLIKES] = self.dataset.dislikes[owned["user"]]
@@ -88,7 +96,9 @@ class Partitioner:
 
 
 def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> Manifest:
-    dataset, sizes, checksums = partitioner.dataset, [], []
+    dataset = partitioner.dataset
+    sizes = []
+    checksums = []
     folder.mkdir()
     for index in progress_bar(range(len(partitioner.offsets["user"]) - 1), desc="writing", unit="part"):
         part = partitioner.part(index)
@@ -100,7 +110,8 @@ def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> M
     write_ids(folder, dataset.ids)
     if dataset.features:
         write_features(folder, dataset.features)
-    settings, summary = config.model_dump(mode="json"), dataset.summary()
+    settings = config.model_dump(mode="json")
+    summary = dataset.summary()
     contents = contents_of([*folder.glob("*-ids.*"), *folder.glob("features.*")])
     manifest = Manifest(
         dataset.fingerprint,

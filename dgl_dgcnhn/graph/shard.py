@@ -36,7 +36,8 @@ class Shard(DGLBlock):
 
     def __getitem__(self, etype: Any) -> "Shard":
         view = super().__getitem__(etype)
-        view.feature_device, view.relation = self.device, self.relations[view.canonical_etypes[0]]
+        view.feature_device = self.device
+        view.relation = self.relations[view.canonical_etypes[0]]
         return view
 
     def with_halo(self, h: Embeddings, wire: torch.dtype) -> Embeddings:
@@ -54,7 +55,8 @@ class Shard(DGLBlock):
             num_dst_nodes={dst: len(r.dst_rsqrt) for (_, _, dst), r in relations.items()},
         )
         block.__class__ = Shard
-        block.relations, block.halos = relations, halos
+        block.relations = relations
+        block.halos = halos
         block.feature_device = next(iter(relations.values())).dst_rsqrt.device
         return block
 
@@ -63,7 +65,8 @@ class Shard(DGLBlock):
         """`world` has a rank for each part."""
         relations = {}
         for etype in (LIKED_BY, LIKES):
-            src, dst = part.nodes[etype[0]], part.nodes[etype[2]]
+            src = part.nodes[etype[0]]
+            dst = part.nodes[etype[2]]
             incoming = Adjacency(
                 torch.from_numpy(dst.indptr).to(world.device), torch.from_numpy(dst.indices).to(world.device)
             )

@@ -25,7 +25,8 @@ def refusal(status: int, cause: str, headers: dict[str, str] | None = None) -> J
 
 class Guard:
     def __init__(self, app: ASGIApp, token: str | None, registry: CollectorRegistry) -> None:
-        self._app, self._token = app, token and token.encode(errors="surrogateescape")
+        self._app = app
+        self._token = token and token.encode(errors="surrogateescape")
         self._large_bodies = 0
         self._requests = Counter("dgcnhn_requests", "Answered requests", ["route", "status"], registry=registry)
         self._seconds = Histogram(

@@ -48,12 +48,16 @@ class Live:
     """A request reads `model` once, and so never meets two."""
 
     def __init__(self, run: Path, device: str, new_items: Path | None) -> None:
-        self._run, self._device, self._new_items = RunFolder(run), device, new_items
+        self._run = RunFolder(run)
+        self._device = device
+        self._new_items = new_items
         self._loaded = self._state()
         has_a_choice = device == "auto" and choose_device(device).type == "cuda"
         self.model = self._load_on_the_quicker_device() if has_a_choice else self._load(device)
         self.heavy_users = _heavy_users(self.model)
-        self.reloads, self.failed_reloads, self.fault = 0, 0, ""
+        self.reloads = 0
+        self.failed_reloads = 0
+        self.fault = ""
 
     def _state(self) -> object:
         added = self._new_items and self._new_items.exists() and self._new_items.stat().st_mtime_ns
@@ -82,20 +86,28 @@ class Live:
         except Exception as error:  # whatever it is, the old model goes on serving
             if (fault := first_line(error)) != self.fault:
                 log.error("Still serving model %s, since the newer one failed to load: %s", self.model.version, fault)
-                self.failed_reloads, self.fault = self.failed_reloads + 1, fault
+                self.failed_reloads = self.failed_reloads + 1
+                self.fault = fault
             return
         self.heavy_users = _heavy_users(model)
-        self.model, self._loaded, self.reloads, self.fault = model, state, self.reloads + 1, ""
+        self.model = model
+        self._loaded = state
+        self.reloads = self.reloads + 1
+        self.fault = ""
         log.info("Serving model %s.", model.version)
 
     def watch(self, stop: threading.Event) -> None:
-        tried, looks, released = self._loaded, 0, 0
+        tried = self._loaded
+        looks = 0
+        released = 0
         while not stop.wait(_SECONDS_BETWEEN_LOOKS):
             if released != self.reloads:  # a look later, when requests have let go of the old model
                 released = self.reloads
                 gc.collect()
                 release_free_pages()
-            state, looks = self._state(), looks + 1
+            state = self._state()
+            looks = looks + 1
             if state != self._loaded and (state != tried or looks >= _LOOKS_BEFORE_A_RETRY):
-                tried, looks = state, 0
+                tried = state
+                looks = 0
                 self._reload(state)

@@ -55,7 +55,8 @@ def serve(run: Path, host: str, port: int, no_auth: bool, device: str, threads: 
     with _bound(host, port, no_auth or token is not None) as listener:
         torch.set_num_threads(threads)
         threadpool_limits(threads, "blas")
-        live, stop = Live(run, device, new_items), threading.Event()
+        live = Live(run, device, new_items)
+        stop = threading.Event()
         gc.freeze()  # the libraries' objects, so that a collection doesn't hold up requests
         sys.setswitchinterval(_SECONDS_OF_A_TURN)
         for name in ("rules", "recommender"):  # or each client's unknown ids would fill the log

@@ -48,7 +48,9 @@ class Forecast:
 
 
 def _summary(counts: Counts, config: Config) -> Summary:
-    users, items, pairs = counts.users, counts.items, counts.interactions
+    users = counts.users
+    items = counts.items
+    pairs = counts.interactions
     if not max(users, items) <= pairs <= min(users * items, MAX_ROWS):
         raise UserError(
             f"{users:,} users and {items:,} items can't have {pairs:,} interactions. Give at least one for each user "
@@ -81,7 +83,8 @@ def plan(data: Any, ranks: int, stated: Settings, report: Path | None = None) ->
     if ranks > MAX_PARTS:
         raise UserError(f"{ranks:,} ranks are past the limit of {MAX_PARTS:,}. Plan for fewer.")
     config = resolve_config(data, stated)
-    runtime, possible = config.runtime, [layout for layout in all_layouts(ranks) if not layout.obstacle(config)]
+    runtime = config.runtime
+    possible = [layout for layout in all_layouts(ranks) if not layout.obstacle(config)]
     if runtime.device == "cuda" and not (torch.cuda.is_available() or runtime.memory_limit_gib):
         raise UserError(
             "There is no GPU here to measure. State one's memory, such as --set runtime.memory_limit_gib=78"
@@ -93,17 +96,23 @@ def plan(data: Any, ranks: int, stated: Settings, report: Path | None = None) ->
     if holds_parts(data):
         manifest = read_manifest(Path(data))
         stored = len(manifest.parts)
-        summary, known = manifest.summary, {stored: manifest.parts}
+        summary = manifest.summary
+        known = {stored: manifest.parts}
         of_features = feature_bytes(features_of(Path(data), manifest))
         halos = f"those of the given parts where there are {stored}, and else guessed"
         allowed = [layout_on(data, stored, runtime, ranks)] if ranks % stored == 0 else open_layouts(config, ranks)
     elif isinstance(data, Counts):
-        summary, known, halos, allowed = _summary(data, config), {}, "guessed", open_layouts(config, ranks)
+        summary = _summary(data, config)
+        known = {}
+        halos = "guessed"
+        allowed = open_layouts(config, ranks)
         of_features = _FEATURES_OF_AN_ITEM * data.items if config.data.item_features else 0
     else:
-        allowed, partitioner = open_layouts(config, ranks), Partitioner(read_dataset(data, config.data), 1)
+        allowed = open_layouts(config, ranks)
+        partitioner = Partitioner(read_dataset(data, config.data), 1)
         known = {parts: partitioner.try_out(parts) for parts in {layout.parts for layout in possible}}
-        summary, halos = partitioner.dataset.summary(), "those of --method balanced; METIS's are often smaller"
+        summary = partitioner.dataset.summary()
+        halos = "those of --method balanced; METIS's are often smaller"
         of_features = feature_bytes(partitioner.dataset.features)
     allowed[0].check(config)
 

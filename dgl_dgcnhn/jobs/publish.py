@@ -19,7 +19,8 @@ from dgl_dgcnhn.store.runs import RunFolder
 
 
 def _copy_in(source: FinishedRun, live: RunFolder, is_foreign: bool) -> str:
-    staging, metrics = files.staging_path(live.model_folder), source.metrics().copy()
+    staging = files.staging_path(live.model_folder)
+    metrics = source.metrics().copy()
     metrics["model"] = source.version
     with files.writing(live.model_folder):
         files.remove(staging)
@@ -71,7 +72,8 @@ def _refuse_a_great_loss(source: FinishedRun, to: Path) -> None:
 
 def publish(run: Path, to: Path, force: bool = False) -> str:
     """Gives the version that is served from then on."""
-    source, live = FinishedRun(run), RunFolder(to)
+    source = FinishedRun(run)
+    live = RunFolder(to)
     source.model.verify()
     with locked_folder(to):
         if not live.exists():

@@ -33,7 +33,8 @@ def ready_configs() -> dict[str, Path]:
 
 def _config_file(name: str | Path) -> Path:
     """The user's own file comes first. A data folder of the same name, such as gowalla/, is no rival."""
-    path, ready = Path(name), ready_configs()
+    path = Path(name)
+    ready = ready_configs()
     if not path.exists() or path.is_dir():
         if str(path).removesuffix(".yaml") not in ready:
             raise UserError(f"There is no config {name}. Give a YAML file, or one of {', '.join(ready)}.")
@@ -104,7 +105,8 @@ def on_these_ranks(stored: Settings, data: Any, ranks: int) -> Settings:
 
 def resolve_config(data: Any, stated: Settings, resumed: Settings | None = None) -> Config:
     """What the user stated, over what the parts and a resumed run fix, over the defaults."""
-    manifest, of_parts = read_manifest(Path(data)) if holds_parts(data) else None, {}
+    manifest = read_manifest(Path(data)) if holds_parts(data) else None
+    of_parts = {}
     if manifest:
         of_parts = flatten({"data": DataConfig().model_dump(mode="json")}) | as_stored(flatten({"data": manifest.data}))
         of_parts["blend.repeats"] = bool(manifest.repeats)

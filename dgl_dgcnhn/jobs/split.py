@@ -23,7 +23,8 @@ def split_tables(dataset: Dataset, split: str) -> Iterator[pa.Table]:
     """
     pairs = dataset.pairs[split]
     rows = pairs.mark(COUNTS).astype(np.int32) if dataset.repeats else np.ones(pairs.matrix.nnz, np.int32)
-    users, entries = pairs.users, np.repeat(np.arange(len(rows), dtype=np.int32), rows)
+    users = pairs.users
+    entries = np.repeat(np.arange(len(rows), dtype=np.int32), rows)
     for at in np.split(entries, range(_ROWS_AT_A_TIME, len(entries), _ROWS_AT_A_TIME)):
         columns = {
             "user": dataset.ids["user"].take(users[at]),

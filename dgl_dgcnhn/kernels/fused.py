@@ -33,14 +33,16 @@ def hybrid_into(
     dim: int,
 ) -> torch.Tensor:  # fmt: skip
     """The paper's layer, without autograd: both normalizations from one read of each neighbour, mixed by attention."""
-    forward, columns = partial(kernels_for(x.device).hybrid_forward, relation, x, h), relation.columns
+    forward = partial(kernels_for(x.device).hybrid_forward, relation, x, h)
+    columns = relation.columns
     if columns is None:
         forward(to, shares, residual, bias, dim, Stage.WHOLE, Halfway())
         return to.rows
     # The second half reads `h` only for the mean, so otherwise the first may overwrite it.
     base = buffers.empty(h) if to.total is not None and to.rows.data_ptr() == h.data_ptr() else to.rows
     if to.diff is not None and to.diff.dtype == h.dtype:
-        halfway, to = Halfway(base, to.diff), replace(to, diff=None)
+        halfway = Halfway(base, to.diff)
+        to = replace(to, diff=None)
     else:
         halfway = Halfway(base, buffers.empty(h))
     forward(to, shares, residual, bias, columns.dim, Stage.TO_SUMS, halfway)
@@ -75,8 +77,10 @@ class _Hybrid(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (relation, residual, wire, dim), (h, diff, alpha) = ctx.state, ctx.saved_tensors
-        kernels, grad = kernels_for(grad.device), grad.contiguous()
+        (relation, residual, wire, dim) = ctx.state
+        (h, diff, alpha) = ctx.saved_tensors
+        kernels = kernels_for(grad.device)
+        grad = grad.contiguous()
         grad_src = buffers.empty(grad, len(relation.outgoing), grad.shape[1])
         if diff is None:
             grad_dst = grad if residual else None
@@ -102,7 +106,8 @@ def _edge_weights(relation: Relation, norms: tuple[Norm, ...], backward: bool) -
     def build() -> torch.Tensor:
         ends = (rows.row_of_each_edge(), rows.indices)
         src, dst = ends if backward else ends[::-1]
-        src, dst = relation.src_rsqrt[src], relation.dst_rsqrt[dst]
+        src = relation.src_rsqrt[src]
+        dst = relation.dst_rsqrt[dst]
         return torch.stack([src ** POWERS[norm][0] * dst ** POWERS[norm][1] for norm in norms]).mean(0)
 
     return rows.derived(("weights", norms, backward), build)
@@ -122,7 +127,8 @@ class _Average(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         relation, norms, wire, residual = ctx.state
-        weights, messages = _edge_weights(relation, norms, backward=True), buffers.cast(grad.contiguous(), wire)
+        weights = _edge_weights(relation, norms, backward=True)
+        messages = buffers.cast(grad.contiguous(), wire)
         grad_src = kernels_for(grad.device).weighted_sum(relation.outgoing, weights, messages, None)
         return grad_src, grad if residual else None, None, None, None
 

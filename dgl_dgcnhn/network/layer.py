@@ -35,9 +35,11 @@ class Layer(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self._config, self._exact = config.model, config.train.attention_gradient
+        self._config = config.model
+        self._exact = config.train.attention_gradient
         self._mixer = Mixer(config.model, self._exact)
-        self._fused, self._wire = config.runtime.kernel != "stock", WIRE[config.runtime.precision]
+        self._fused = config.runtime.kernel != "stock"
+        self._wire = WIRE[config.runtime.precision]
 
     def _whole_layer_reduce(self) -> Any:
         """The reduce function that does the whole layer in one pass, if this variant has one."""
@@ -84,9 +86,13 @@ class Layer(nn.Module):
     @torch.no_grad()
     def output_and_weights(self, shard: Shard, sources: Embeddings, h: Embeddings) -> tuple[Embeddings, Embeddings]:
         """From one pass: what `forward` gives, and the [nodes, normalizations] weights with which it mixed."""
-        config, out, weights = self._config, {}, {}
+        config = self._config
+        out = {}
+        weights = {}
         for etype in shard.relations:
-            ntype, src, dst = etype[2], sources[etype[0]], h[etype[2]]
+            ntype = etype[2]
+            src = sources[etype[0]]
+            dst = h[etype[2]]
             if self._mixer.is_average:
                 out[ntype] = self._relation(shard, etype, src, dst)
                 weights[ntype] = dst.new_full((len(dst), len(config.norms)), 1 / len(config.norms))
@@ -95,10 +101,12 @@ class Layer(nn.Module):
                 dst, width = padded(dst), dst.shape[1]
                 to = LayerOutputs(buffers.empty(dst), buffers.empty(dst, len(dst)))
                 rows = update(shard, etype, fused_message, reduce, buffers.cast(padded(src), self._wire), dst, to)
-                out[ntype], weights[ntype] = trimmed(rows, width), torch.stack([to.alpha, 1 - to.alpha], 1)
+                out[ntype] = trimmed(rows, width)
+                weights[ntype] = torch.stack([to.alpha, 1 - to.alpha], 1)
             else:
                 arguments = self._aggregates(shard, etype, src, dst), dst, _means(shard, etype)
-                out[ntype], weights[ntype] = self._mixer(*arguments), self._mixer.weights(*arguments)
+                out[ntype] = self._mixer(*arguments)
+                weights[ntype] = self._mixer.weights(*arguments)
         return out, weights
 
 
@@ -145,7 +153,8 @@ class HybridConv(Layer):
             if len(graph.etypes) > 1:
                 raise ValueError("The graph has several relations. Pass a dict of features by node type.")
             src_type, _, dst_type = graph.canonical_etypes[0]
-            src, dst = {src_type: src}, None if dst is None else {dst_type: dst}
+            src = {src_type: src}
+            dst = None if dst is None else {dst_type: dst}
         shard = as_shard(graph, next(iter(src.values())).device, self)
         dst = dst or {ntype: src[ntype][: shard.num_dst_nodes(ntype)] for ntype in shard.dsttypes}
         out = super().forward(shard, (src, dst))

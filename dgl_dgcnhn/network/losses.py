@@ -45,7 +45,8 @@ def squared_norms(table: torch.Tensor) -> torch.Tensor:
 def _bpr(score: Scores, items: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The rival is the score of the negative, or of the candidate that the model now scores highest."""
     if items.shape[1] > 2:
-        positives, candidates = items[:, :1], items[:, 1:]
+        positives = items[:, :1]
+        candidates = items[:, 1:]
         with torch.no_grad():
             hardest = score(candidates).argmax(1, keepdim=True)
         items = torch.cat([positives, candidates.gather(1, hardest)], 1)

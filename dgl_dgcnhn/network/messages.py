@@ -27,8 +27,10 @@ def update(
     """One `update_all`. `to` is for `reduce_into`, which finds those tables among the destinations' data."""
     with shard.local_scope():
         # Not `dstdata`, which writes to the source side when both sides share type names.
-        sources, destinations = shard.srcnodes[etype[0]].data, shard.dstnodes[etype[2]].data
-        sources["h"], destinations["h"] = src, dst
+        sources = shard.srcnodes[etype[0]].data
+        destinations = shard.dstnodes[etype[2]].data
+        sources["h"] = src
+        destinations["h"] = dst
         destinations.update({name: table for name, table in (vars(to) if to else {}).items() if table is not None})
         shard.update_all(message, reduce, etype=etype)
         return destinations["next"]

@@ -25,11 +25,13 @@ class Mixer(nn.Module):
     def __init__(self, config: ModelConfig, exact: bool = True) -> None:
         """Unless it is `exact`, backward holds the weights constant."""
         super().__init__()
-        self.config, self.exact = config, exact
+        self.config = config
+        self.exact = exact
         self.is_average = config.mixing == "average" or len(config.norms) == 1
         self.scorer = None
         if config.mixing == "learned" and not self.is_average:
-            hidden, out = nn.Linear(config.dim, config.dim, bias=False), nn.Linear(config.dim, 1, bias=False)
+            hidden = nn.Linear(config.dim, config.dim, bias=False)
+            out = nn.Linear(config.dim, 1, bias=False)
             self.scorer = nn.Sequential(hidden, nn.LeakyReLU(), out)
 
     def _held(self, weights: torch.Tensor) -> torch.Tensor:

@@ -20,10 +20,13 @@ from dgl_dgcnhn.network.stack import is_stacked, stack
 class Network(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        model, runtime = config.model, config.runtime
+        model = config.model
+        runtime = config.runtime
         self.layers = nn.ModuleList(Layer(config) for _ in range(model.layers))
-        self.holistic, self.wire = model.holistic, WIRE[runtime.precision]
-        self.config, self.stacked = config, is_stacked(config)
+        self.holistic = model.holistic
+        self.wire = WIRE[runtime.precision]
+        self.config = config
+        self.stacked = is_stacked(config)
         key = stream_key(config.train.seed, Stream.DENSE_WEIGHTS)
         for number, weight in enumerate(self.parameters()):
             bound = math.sqrt(6 / sum(weight.shape))

@@ -38,11 +38,13 @@ class Readout:
 
     def __init__(self, layer_zero: Embeddings, holistic: bool) -> None:
         self._first = self._last = layer_zero
-        self._holistic, self._layers = holistic, 0
+        self._holistic = holistic
+        self._layers = 0
         self._total: Embeddings = {}
 
     def add(self, h: Embeddings) -> None:
-        self._last, self._layers = h, self._layers + 1
+        self._last = h
+        self._layers = self._layers + 1
         if self._holistic:
             accumulate(self._total, h)
 

@@ -28,7 +28,9 @@ class RecomputingNetwork(Network):
         return h, total
 
     def forward(self, shard: Shard, h: Embeddings) -> Embeddings:
-        layers, span, total = list(self.layers), recompute_span(len(self.layers)), h
+        layers = list(self.layers)
+        span = recompute_span(len(self.layers))
+        total = h
         if self.stacked or not layers or not torch.is_grad_enabled():
             return super().forward(shard, h)
         for start in range(0, len(layers), span):

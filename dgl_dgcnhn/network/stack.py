@@ -36,8 +36,12 @@ class _Pass:
     """One forward pass over a shard, and its backward pass. Tables are padded past `width`."""
 
     def __init__(self, shard: Shard, config: Config, width: int, keeps_tables: bool) -> None:
-        self.shard, self.model, self.width, self.keeps_tables = shard, config.model, width, keeps_tables
-        self.wire, self.kept = WIRE[config.runtime.precision], list[dict[str, _Kept]]()
+        self.shard = shard
+        self.model = config.model
+        self.width = width
+        self.keeps_tables = keeps_tables
+        self.wire = WIRE[config.runtime.precision]
+        self.kept = list[dict[str, _Kept]]()
         self.narrow = self.wire != torch.float32
 
     def _in_turn(self, end: int) -> list[tuple[EdgeType, bool]]:
@@ -56,13 +60,16 @@ class _Pass:
 
     def _shares(self, layer: int) -> Shares | None:
         """A kernel holds both a layer's input and its output, so only every second one has to touch the mean."""
-        share, last = 1 / (self.model.layers + 1), layer == self.model.layers
+        share = 1 / (self.model.layers + 1)
+        last = layer == self.model.layers
         if not self.model.holistic or not (layer % 2 or last):
             return None
         return float(layer > 1), share * (layer % 2), share
 
     def forward(self, h: Embeddings) -> Embeddings:
-        model, copied, x = self.model, self.narrow or bool(self.shard.halos), h
+        model = self.model
+        copied = self.narrow or bool(self.shard.halos)
+        x = h
         total = {ntype: buffers.empty(rows) for ntype, rows in h.items() if model.holistic}
         if copied:
             x = {ntype: self._room_for_sources(ntype, rows) for ntype, rows in h.items()}
@@ -71,10 +78,14 @@ class _Pass:
         for layer in range(1, model.layers + 1):
             for ntype, rows in h.items():
                 self._fill_halo(ntype, x[ntype], len(rows))
-            shares, kept, next_h, next_x = self._shares(layer), {}, dict(h), {}
+            shares = self._shares(layer)
+            kept = {}
+            next_h = dict(h)
+            next_x = {}
             reduce = reduce_into(shares or (0, 0, 0), model.residual, model.left_bias, model.dim)
             for etype, last in self._in_turn(2):
-                ntype, rows = etype[2], h[etype[2]]
+                ntype = etype[2]
+                rows = h[etype[2]]
                 # The copy serves backward in half the memory, unless it would keep its halo alive.
                 for_backward = (rows if self.shard.halos else x[ntype]) if self.keeps_tables else None
                 in_place = layer > 1 and for_backward is not rows and (copied or last)
@@ -90,7 +101,8 @@ class _Pass:
                 next_h[ntype] = update(self.shard, etype, fused_message, reduce, x[etype[0]], rows, to)
                 kept[ntype] = _Kept(for_backward, to.diff, to.alpha)
             self.kept.append(kept)
-            h, x = next_h, next_x if copied else next_h
+            h = next_h
+            x = next_x if copied else next_h
         return total or h
 
     def _room_for_gradient(self, ntype: str, like: torch.Tensor) -> torch.Tensor:
@@ -101,17 +113,21 @@ class _Pass:
         return 1 / (self.model.layers + 1) if self.model.holistic and not self.kept else 1
 
     def _sent_home(self, of_sources: Embeddings) -> Embeddings:
-        grad, dim = dict(of_sources), self.width
+        grad = dict(of_sources)
+        dim = self.width
         for ntype, halo in self.shard.halos.items():
             grad[ntype], theirs = grad[ntype].tensor_split([self.shard.num_dst_nodes(ntype)])
             halo.send_home(theirs[:, :dim], grad[ntype][:, :dim], self.wire)
         return grad
 
     def _exact_backward(self, grad: Embeddings, of_mean: Embeddings) -> Embeddings:
-        kernels, model, relations = fused.kernels_for(self.shard.device), self.model, self.shard.relations
+        kernels = fused.kernels_for(self.shard.device)
+        model = self.model
+        relations = self.shard.relations
         out = {ntype: self._room_for_gradient(ntype, rows) for ntype, rows in grad.items()}
         while self.kept:
-            kept, messages = self.kept.pop(), {}
+            kept = self.kept.pop()
+            messages = {}
             for (_, _, dst), relation in relations.items():
                 h, diff, alpha = kept.pop(dst)
                 assert h is not None and diff is not None
@@ -124,11 +140,15 @@ class _Pass:
         return grad
 
     def _held_backward(self, grad: Embeddings, of_mean: Embeddings) -> Embeddings:
-        kernels, shard, x, out = fused.kernels_for(self.shard.device), self.shard, Embeddings(), Embeddings()
+        kernels = fused.kernels_for(self.shard.device)
+        shard = self.shard
+        x = Embeddings()
+        out = Embeddings()
         while self.kept:
             # On several ranks, a gradient is complete only once its halo shares are home, and is rounded after that.
             x = x or {ntype: buffers.cast(rows, self.wire) for ntype, rows in grad.items()}
-            kept, next_x = self.kept.pop(), {}
+            kept = self.kept.pop()
+            next_x = {}
             for (src, name, dst), last in self._in_turn(0):
                 if src not in out or not (self.narrow or last):
                     out[src] = self._room_for_gradient(src, grad[src])
@@ -137,7 +157,8 @@ class _Pass:
                 own = grad[src] if self.model.residual else None
                 arguments = kept[dst].alpha, x[dst], own, of_mean.get(src), self._scale(), out[src], next_x.get(src)
                 kernels.held_backward(shard.relations[src, name, dst], *arguments)
-            grad, x = self._sent_home(out), next_x
+            grad = self._sent_home(out)
+            x = next_x
         return grad
 
     def backward(self, grad: Embeddings) -> Embeddings:
@@ -148,7 +169,8 @@ class _Pass:
 class _HybridStack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: _Pass, ntypes: list[str], *tables: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.run, ctx.ntypes = run, ntypes
+        ctx.run = run
+        ctx.ntypes = ntypes
         final = run.forward({ntype: table.detach() for ntype, table in zip(ntypes, tables, strict=True)})
         return tuple(final[ntype] for ntype in ntypes)
 

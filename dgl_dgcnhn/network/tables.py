@@ -27,7 +27,8 @@ class Tables(nn.Module):
         super().__init__()
         self.weight = nn.ParameterDict()
         for ntype, total in totals.items():
-            key, bound = stream_key(seed, _STREAMS[ntype]), math.sqrt(6 / (total + dim))
+            key = stream_key(seed, _STREAMS[ntype])
+            bound = math.sqrt(6 / (total + dim))
             values = keyed_uniform(key, ids[ntype], range(dim)[columns], bound)
             # Copied, because torch aligns rows with cache lines and NumPy does not.
             self.weight[ntype] = nn.Parameter(torch.tensor(values, device=device))

@@ -28,7 +28,8 @@ def all_layouts(ranks: int) -> list[Layout]:
 
 def layouts_for(runtime: RuntimeConfig, ranks: int) -> list[Layout]:
     """Those that the settings leave open, on raw data."""
-    mode, columns = runtime.parallel, runtime.column_ranks
+    mode = runtime.parallel
+    columns = runtime.column_ranks
     columns = 1 if columns == "auto" and mode != "auto" else columns
     found = [
         layout

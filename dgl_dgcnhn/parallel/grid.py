@@ -38,7 +38,8 @@ class Layout:
             raise UserError(f"{obstacle}. Use as many parts as ranks, with runtime.column_ranks=1.")
 
     def __str__(self) -> str:
-        rows, columns = f"{self.parts} parts ({self.mode})", f"{self.columns} column ranks"
+        rows = f"{self.parts} parts ({self.mode})"
+        columns = f"{self.columns} column ranks"
         return " x ".join([rows] * (self.parts > 1) + [columns] * (self.columns > 1)) or "one rank"
 
 
@@ -89,21 +90,24 @@ class Grid:
     """One rank's place. Making one is a collective."""
 
     def __init__(self, world: World, layout: Layout, dim: int) -> None:
-        ranks, parts = range(layout.ranks), layout.parts
+        ranks = range(layout.ranks)
+        parts = layout.parts
         self.across = world.split(tuple(ranks[first : first + parts] for first in ranks[::parts]))
         self.columns = Columns(world.split(tuple(ranks[part::parts] for part in range(parts))), dim)
 
     @staticmethod
     def _sums_in_a_layer(config: Config) -> int:
         """Over columns, for each node: forward, again if it is recomputed, and backward."""
-        model, exact = config.model, config.train.attention_gradient
+        model = config.model
+        exact = config.train.attention_gradient
         scores = 0 if model.mixing == "average" else {1: 0, 2: 1, 3: 3}[len(model.norms)]
         return scores * (1 + exact + (exact and config.runtime.recompute))
 
     @classmethod
     def traffic(cls, share: Share) -> float:
         """Bytes that a rank sends in a step to the other ranks of its part, by ring all-reduces."""
-        config, ranks = share.config, share.layout.columns
+        config = share.config
+        ranks = share.layout.columns
         pairs = 1 + config.negatives + (config.train.loss == "bpr" and config.negatives > 1)
         numbers = config.model.layers * cls._sums_in_a_layer(config) * share.owned + pairs * share.slots
         return 4 * numbers * 2 * (ranks - 1) / ranks
@@ -111,6 +115,8 @@ class Grid:
     @classmethod
     def collectives(cls, share: Share) -> int:
         """In a step, within the part and across the parts."""
-        layers, layout = share.config.model.layers, share.layout
-        within, across = 2 * layers * cls._sums_in_a_layer(share.config) + 2, 4 * layers + 7
+        layers = share.config.model.layers
+        layout = share.layout
+        within = 2 * layers * cls._sums_in_a_layer(share.config) + 2
+        across = 4 * layers + 7
         return within * (layout.columns > 1) + across * (layout.parts > 1)

@@ -24,7 +24,9 @@ class Mode(ABC):
     """
 
     def __init__(self, part: Part, config: Config, grid: Grid) -> None:
-        self.world, self._items, dim = grid.across, part.nodes["item"], config.model.dim
+        self.world = grid.across
+        self._items = part.nodes["item"]
+        dim = config.model.dim
         self.held_columns = grid.columns.share(dim)
         self.held_ids = {ntype: self._held(nodes) for ntype, nodes in part.nodes.items()}
         totals = {ntype: nodes.total for ntype, nodes in part.nodes.items()}

@@ -43,7 +43,8 @@ def _best_columns(scores: torch.Tensor, k: int) -> torch.Tensor:
     tied = (values[:, k - 1] == values[:, k]).nonzero().flatten()
     columns = columns[:, :k]
     if len(tied):  # torch would choose among the last equal scores at will
-        rows, last = scores[tied], values[tied, k, None]
+        rows = scores[tied]
+        last = values[tied, k, None]
         earliest = -torch.arange(scores.shape[1], device=scores.device, dtype=scores.dtype)
         columns[tied] = torch.where(rows > last, 1.0, torch.where(rows == last, earliest, -torch.inf)).topk(k).indices
     return columns
@@ -64,7 +65,8 @@ def _empty_lists(users: Users, k: int) -> Lists:
 
 def _offer(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum) -> None:
     """Merges a block of items into the lists, through a matrix of some users' scores at a time."""
-    device, k = lists.items.device, lists.items.shape[1]
+    device = lists.items.device
+    k = lists.items.shape[1]
     ready = [(weight, scorer.against(ids)) for weight, scorer in terms]
     hidden = users.hidden[:, ids]
     row_of_entry = np.repeat(np.arange(len(users), dtype=np.int32), np.diff(hidden.indptr))
@@ -85,12 +87,14 @@ def _offer(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum) -> N
             torch.cat([lists.items[rows], block_ids[columns]], 1),
             torch.cat([lists.scores[rows], scores.gather(1, columns)], 1),
         )
-        lists.items[rows], lists.scores[rows] = merged.items[:, :k], merged.scores[:, :k]
+        lists.items[rows] = merged.items[:, :k]
+        lists.scores[rows] = merged.scores[:, :k]
 
 
 def _fuses(terms: WeightedSum, users: Users, items: int, k: int) -> bool:
     """Whether to rank without a score matrix."""
-    device, kinds = users.vectors.device.type, [type(scorer) for _, scorer in terms]
+    device = users.vectors.device.type
+    kinds = [type(scorer) for _, scorer in terms]
     known = kinds.count(DotProduct) < 2 and all(issubclass(kind, DotProduct | ItemItem | Bias) for kind in kinds)
     large = len(users) >= FEWEST_FUSED_USERS and len(users) * items > SCORES_AT_A_TIME[device]
     if not (known and large and k <= LONGEST_FUSED_LIST[device]):
@@ -114,7 +118,8 @@ def _triton_ranks(device: torch.device, dim: int, k: int) -> bool:
 def kernel_equals_a_sort(device: torch.device, dim: int, k: int) -> bool:
     """Whether the fused kernel gives the lists of a float64 sort, on whole numbers, whose sums are exact and tie."""
     rng = np.random.default_rng(0)
-    count, items = 20, k + 150
+    count = 20
+    items = k + 150
     user_vectors = rng.integers(-2, 3, (count, dim)).astype(float)
     item_vectors = rng.integers(-2, 3, (items, dim)).astype(float)
     weights = rng.integers(-1, 4, (items, items)) * (rng.random((items, items)) < 0.1)
@@ -136,12 +141,15 @@ def kernel_equals_a_sort(device: torch.device, dim: int, k: int) -> bool:
 
 def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum) -> None:
     device = users.vectors.device
-    vectors, scale, bias = users.vectors.new_empty(len(ids), 0), 0.0, torch.zeros(len(ids))
+    vectors = users.vectors.new_empty(len(ids), 0)
+    scale = 0.0
+    bias = torch.zeros(len(ids))
     sources = [csr_array((len(users), 0), dtype=np.float32)]
     weights = [csr_array((0, users.hidden.shape[1]), dtype=np.float32)]
     for weight, term in terms:
         if isinstance(term, DotProduct):
-            vectors, scale = term.vectors_of(ids), weight
+            vectors = term.vectors_of(ids)
+            scale = weight
         elif isinstance(term, ItemItem):
             sources.append(term.weigh(users.history) * np.float32(weight))
             weights.append(term.toward(ids))
@@ -172,7 +180,8 @@ def top_k(terms: WeightedSum, users: Users, k: int, items: np.ndarray | None = N
         (_offer_fused if fused else _offer)(lists, users, block, terms)
     for rows in row_blocks(lists.items) if fused else ():
         ordered = _in_order(lists.items[rows], lists.scores[rows])
-        lists.items[rows], lists.scores[rows] = ordered.items, ordered.scores
+        lists.items[rows] = ordered.items
+        lists.scores[rows] = ordered.scores
     return lists
 
 
@@ -187,7 +196,8 @@ def top_k_of_one(terms: WeightedSum, user: Users, k: int, items: np.ndarray) -> 
     for weight, term in terms:
         scores += term.of_one(user) if weight == 1 else np.float32(weight) * term.of_one(user)
     scores[user.hidden.indices] = -np.inf
-    scores, floor = scores if len(items) == len(scores) else scores[items], np.finfo(np.float32).min
+    scores = scores if len(items) == len(scores) else scores[items]
+    floor = np.finfo(np.float32).min
     if len(sample := scores[::_SAMPLED_ONE_IN]) > k:  # k of all scores reach the k-th best of a sample
         floor = max(floor, np.partition(sample, -k)[-k])
     near = np.flatnonzero(scores >= floor)

@@ -121,7 +121,8 @@ def search(run: Run, plan: Plan) -> str:
 def accuracy_against_coverage(runs: Sequence[Run], k: int) -> str:
     def draw(axes: Axes) -> None:
         for number, run in enumerate(runs):
-            test, popular = run.metrics["test"], run.metrics["popular"]
+            test = run.metrics["test"]
+            popular = run.metrics["popular"]
             axes.plot(test[f"coverage@{k}"], test[f"recall@{k}"], "o", color=run.colour, label=f"run {run.number}")
             label = "most popular" if number == len(runs) - 1 else None
             axes.plot(popular[f"coverage@{k}"], popular[f"recall@{k}"], "x", color=GREY, label=label)
@@ -132,7 +133,8 @@ def accuracy_against_coverage(runs: Sequence[Run], k: int) -> str:
 
 def by_degree(runs: Sequence[Run], metric: str) -> str:
     def draw(axes: Axes) -> None:
-        width, names = 0.8 / len(runs), list(runs[0].metrics["by_degree"])
+        width = 0.8 / len(runs)
+        names = list(runs[0].metrics["by_degree"])
         for place, run in enumerate(runs):
             heights = [run.metrics["by_degree"][name].get(metric, 0) for name in names]
             positions = [group - 0.4 + (place + 0.5) * width for group in range(len(names))]
@@ -144,7 +146,8 @@ def by_degree(runs: Sequence[Run], metric: str) -> str:
 
 
 def attention(run: Run) -> str | None:
-    norms, groups = run.config.model.norms, run.metrics["attention"]
+    norms = run.config.model.norms
+    groups = run.metrics["attention"]
     if len(norms) < 2 or not run.config.model.layers:
         return None
 

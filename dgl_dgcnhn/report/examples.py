@@ -28,7 +28,8 @@ def examples(run: FinishedRun) -> list[Example]:
     degree = model.degree(np.arange(len(model.ids["user"])))
     by_degree = np.argsort(degree, kind="stable")[np.sum(degree == 0) :]
     numbers = np.array(list(dict.fromkeys(by_degree[int(share * len(by_degree))] for share in _QUANTILES)))
-    users, rng = model.users(numbers), np.random.default_rng(0)
+    users = model.users(numbers)
+    rng = np.random.default_rng(0)
     lists = model.blend.lists(users, _SHOWN).items.numpy()
 
     def text(ntype: str, some: np.ndarray) -> list[str]:

@@ -9,7 +9,8 @@ from dgl_dgcnhn.common.climbing import GoOn
 from dgl_dgcnhn.store.search import Plan
 
 _MINUTES_FOR_A_MILLION_PAIRS = {"cpu": 12.0, "cuda": 1.5}
-_LEAST_MINUTES, _MOST_MINUTES = 3, 240
+_LEAST_MINUTES = 3
+_MOST_MINUTES = 240
 
 
 def default_minutes(pairs: int, device: torch.device) -> float:

@@ -12,7 +12,8 @@ from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.scorers import Scorer, Users
 
 _LISTS_DEEP = 4  # a user's candidates are the best this many times k by each of some blends
-_ROUNDS, _PASSES = 2, 3
+_ROUNDS = 2
+_PASSES = 3
 
 Weights = Mapping[str, float]  # by the name of its `blend.*` setting
 
@@ -26,12 +27,12 @@ class _Candidates:
     def __init__(
         self, scorers: Mapping[str, Scorer], blends: Sequence[Weights], validator: Validator, users: Users
     ) -> None:
-        items, device = np.arange(users.hidden.shape[1]), users.vectors.device
-        ready, pieces = {name: scorer.against(items) for name, scorer in scorers.items()}, []
-        step, deep = (
-            max(16, SCORES_AT_A_TIME[device.type] // len(items) // 2),
-            min(_LISTS_DEEP * validator.k, len(items)),
-        )
+        items = np.arange(users.hidden.shape[1])
+        device = users.vectors.device
+        ready = {name: scorer.against(items) for name, scorer in scorers.items()}
+        pieces = []
+        step = max(16, SCORES_AT_A_TIME[device.type] // len(items) // 2)
+        deep = min(_LISTS_DEEP * validator.k, len(items))
         for start in range(0, len(users), step):
             some = users[start : start + step]
             scores = {name: some.vectors.new_zeros(len(some), len(items)) for name in ready}
@@ -45,12 +46,11 @@ class _Candidates:
             unusable[:, 1:] |= found[:, 1:] == found[:, :-1]
             pieces.append([found.masked_fill(unusable, -1), *(x.gather(1, found) * ~unusable for x in scores.values())])
         self.items, *picked = map(torch.cat, zip(*pieces, strict=True))
-        self.scores, self._validator, truth = (
-            dict(zip(scorers, picked, strict=True)),
-            validator,
-            validator.holdout.truth,
-        )
-        self._hit, self._relevant = metrics.hits(self.items, truth), torch.from_numpy(np.diff(truth.indptr)).to(device)
+        self.scores = dict(zip(scorers, picked, strict=True))
+        self._validator = validator
+        truth = validator.holdout.truth
+        self._hit = metrics.hits(self.items, truth)
+        self._relevant = torch.from_numpy(np.diff(truth.indptr)).to(device)
 
     def total(self, weights: Weights) -> torch.Tensor:
         return _summed(weights, self.scores, torch.zeros_like(self.items, dtype=torch.float32))
@@ -85,7 +85,8 @@ def _climbed(candidates: _Candidates, fixed: Weights) -> dict[str, float]:
 
     for at, (move, shares) in list(enumerate(moves)) * _ROUNDS:
         amounts[at] = 0.0
-        rest, term = candidates.total(weights()), candidates.total(move)
+        rest = candidates.total(weights())
+        term = candidates.total(move)
         if not candidates.spread(term):
             continue
         tried = [share * (candidates.spread(rest) or 1) / candidates.spread(term) for share in shares]

@@ -11,7 +11,9 @@ from scipy.sparse import csr_array
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
 
-_VOCABULARY_FILE, _VALUES_FILE, _ROWS_FILE = "features.json", "features.parquet", "features.arrow"
+_VOCABULARY_FILE = "features.json"
+_VALUES_FILE = "features.parquet"
+_ROWS_FILE = "features.arrow"
 
 Kind = Literal["tags", "text", "number", "flag"]
 
@@ -61,7 +63,8 @@ def write_features(folder: Path, features: Features) -> None:
 
 
 def read_features(folder: Path) -> Features:
-    vocabulary, file = read_vocabulary(folder), ArrayFile(folder / _ROWS_FILE)
+    vocabulary = read_vocabulary(folder)
+    file = ArrayFile(folder / _ROWS_FILE)
     data, indices, indptr = (file[name].copy() for name in ("data", "indices", "indptr"))
     return Features(
         vocabulary, csr_array((data, indices, indptr), shape=(len(indptr) - 1, vocabulary.size)), read_values(folder)

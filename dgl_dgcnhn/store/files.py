@@ -43,7 +43,8 @@ def read_now(read: Callable[[], Record]) -> Callable[[], Record]:
     try:
         content = read()
     except UserError as error:
-        kind, message = type(error), str(error)
+        kind = type(error)
+        message = str(error)
 
         def fail() -> Record:
             raise kind(message)

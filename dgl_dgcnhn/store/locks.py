@@ -43,7 +43,8 @@ def _locked(lock_file: Path, path: Path) -> Iterator[Holder]:
     """It leaves nothing behind, not even the folders that it had to make, if they are still empty."""
     from filelock import FileLock, Timeout
 
-    made, lock = [folder for folder in lock_file.parents if not folder.exists()], FileLock(lock_file)
+    made = [folder for folder in lock_file.parents if not folder.exists()]
+    lock = FileLock(lock_file)
     with files.writing(path):
         lock_file.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -7,7 +7,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 # The marks that a pair can have. Of its latest event: the time, and the share of the training pairs that are newer.
-TIMES, AGES = "times", "ages"
+TIMES = "times"
+AGES = "ages"
 COUNTS, WEIGHTS = "counts", "weights"  # of its events: their number, and the sum of their weights
 SECONDS = "seconds"  # its time on a clock that other logs share
 SINCE = "since"  # of a dislike: the place among the splits of the first that knows of it
@@ -47,7 +48,8 @@ class Pairs:
         if not (first := starts_of_pairs(users, items)).all():
             starts = np.flatnonzero(first)
             marks = {name: _JOINED[name].reduceat(values, starts) for name, values in marks.items()}
-            users, items = users[starts], items[starts]
+            users = users[starts]
+            items = items[starts]
         indptr = np.concatenate([[0], np.cumsum(np.bincount(users, minlength=shape[0]))])
         return Pairs.of_rows(indptr, items, shape[1], marks)
 
@@ -91,7 +93,8 @@ class Pairs:
     def __getitem__(self, rows: slice | np.ndarray) -> "Pairs":
         if not self.marks:
             return Pairs(self.matrix[rows])
-        starts, matrix = self.matrix.indptr[:-1][rows], self.matrix[rows]
+        starts = self.matrix.indptr[:-1][rows]
+        matrix = self.matrix[rows]
         entries = entries_of(starts, np.diff(matrix.indptr))
         return Pairs(matrix, {name: values[entries] for name, values in self.marks.items()})
 

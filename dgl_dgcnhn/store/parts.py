@@ -88,7 +88,8 @@ class Part:
 
     def train_pairs(self) -> Pairs:
         """Owned users x all items."""
-        users, items = self.nodes["user"], self.nodes["item"]
+        users = self.nodes["user"]
+        items = self.nodes["item"]
         return Pairs.of_rows(users.indptr, items.ids[users.indices], items.total, self.marks)
 
     def history_before(self, split: str) -> Pairs:
@@ -111,17 +112,20 @@ class Part:
 
         pieces = {}
         for ntype, other in (NODE_TYPES, NODE_TYPES[::-1]):
-            nodes, first = self.nodes[ntype], rows[ntype].start
+            nodes = self.nodes[ntype]
+            first = rows[ntype].start
             indptr, indices = cut(nodes.indptr, nodes.indices, ntype)
             indices = (indices - rows[other].start) % len(self.nodes[other].ids)
-            ids, degree = np.roll(nodes.ids, -first), np.roll(nodes.degree, -first)
+            ids = np.roll(nodes.ids, -first)
+            degree = np.roll(nodes.degree, -first)
             pieces[ntype] = replace(nodes, ids=ids, degree=degree, indptr=indptr, indices=indices)
         held_out = {split: pairs[rows["user"]] for split, pairs in self.held_out.items()}
         marks = {name: cut(self.nodes["user"].indptr, values, "user")[1] for name, values in self.marks.items()}
         return replace(self, nodes=pieces, held_out=held_out, marks=marks)
 
     def sizes(self) -> Sizes:
-        user, item = self.nodes["user"], self.nodes["item"]
+        user = self.nodes["user"]
+        item = self.nodes["item"]
         return {
             "users": user.owned,
             "items": item.owned,

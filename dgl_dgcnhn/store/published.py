@@ -107,7 +107,8 @@ class FinishedRun(RunFolder):
         if (self.path / INFO_FILE).exists():
             self.model_folder = self.path
         while True:
-            self.state, opened = published_state(self), files.read_now(self._open)
+            self.state = published_state(self)
+            opened = files.read_now(self._open)
             if published_state(self) == self.state:
                 return opened()
 
@@ -122,15 +123,19 @@ class FinishedRun(RunFolder):
 
     def _open(self) -> None:
         super().info()
-        self._metrics, folder = files.read_now(self._read_metrics), self.model_folder
+        self._metrics = files.read_now(self._read_metrics)
+        folder = self.model_folder
         with suppress(UserError):  # version 1 served its last model without metrics while it was resumed
             folder = _folder_of(self, self._metrics())
         self._require(folder)
-        self.opened_folder, self.model = folder, StoredModel(folder, self._mapped_above)
+        self.opened_folder = folder
+        self.model = StoredModel(folder, self._mapped_above)
         own = RunFolder(folder if RunFolder(folder).exists() else self.path)  # version 1 has no copies
-        self._info, self._history = own.info(), files.read_now(own.history)
+        self._info = own.info()
+        self._history = files.read_now(own.history)
         self._ids = {ntype: own.ids(ntype) for ntype in NODE_TYPES}
-        self.summary, self.config = self._info.summary, self.model.config
+        self.summary = self._info.summary
+        self.config = self.model.config
         counts_fit = [len(self._ids["user"]), len(self._ids["item"])] == [self.summary["users"], self.summary["items"]]
         if not counts_fit or self.model.data_digest not in (None, self._info.data_digest()):
             raise files.DamagedFile(f"The files in {own.path} don't belong together. Restore them from a copy.")

@@ -61,16 +61,19 @@ class RankFiles:
         if group not in self._places:
             held = [file[f"{group}.ids"] for file in self.files]
             size = max(int(ids.max(initial=-1)) for ids in held) + 2
-            owner, row = np.full(size, -1, np.int16), np.zeros(size, np.int32)
+            owner = np.full(size, -1, np.int16)
+            row = np.zeros(size, np.int32)
             for rank, ids in enumerate(held):
-                owner[ids], row[ids] = rank, np.arange(len(ids))
+                owner[ids] = rank
+                row[ids] = np.arange(len(ids))
             self._places[group] = owner, row
         return self._places[group]
 
     def locate(self, group: str, ids: np.ndarray) -> list[tuple[ArrayFile, np.ndarray, np.ndarray]]:
         """For each file that holds some of `ids`: which of them, and in which rows."""
         owner, row = self._places_of(group)
-        owners, found = owner.take(ids, mode="clip"), []
+        owners = owner.take(ids, mode="clip")
+        found = []
         for rank, file in enumerate(self.files):
             if len(mine := (owners == rank).nonzero()[0]):
                 found.append((file, mine, row[ids[mine]]))
@@ -114,13 +117,17 @@ class Column:
 
     def _compressed(self, ids: np.ndarray, kinds: Iterable[str]) -> tuple[np.ndarray, Arrays]:
         """The rows' starts, and their entries in the arrays of those kinds that were stored."""
-        first, found = self.source.files[0], self.source.locate(self.group, ids)
+        first = self.source.files[0]
+        found = self.source.locate(self.group, ids)
         names = {kind: f"{self._name}_{kind}" for kind in ("items", *kinds) if f"{self._name}_{kind}" in first}
-        starts, indptr = np.empty(len(ids), np.int64), np.zeros(len(ids) + 1, np.int64)
+        starts = np.empty(len(ids), np.int64)
+        indptr = np.zeros(len(ids) + 1, np.int64)
         for file, mine, rows in found:
             stored = file[f"{self._name}_indptr"]
-            starts[mine], indptr[mine + 1] = stored[rows], stored[rows + 1] - stored[rows]
-        counts, indptr = indptr[1:], indptr.cumsum()
+            starts[mine] = stored[rows]
+            indptr[mine + 1] = stored[rows + 1] - stored[rows]
+        counts = indptr[1:]
+        indptr = indptr.cumsum()
         arrays = {kind: np.empty(indptr[-1], first[name].dtype) for kind, name in names.items()}
         for file, mine, _ in found:
             for block in (mine[start : start + _ROWS_AT_A_TIME] for start in range(0, len(mine), _ROWS_AT_A_TIME)):

@@ -39,15 +39,22 @@ class Identity:
 
 def _optuna_trials(journal: Path) -> list[Trial]:
     """Format version 1 kept its trials in Optuna's journal, a line for each operation."""
-    set_parameter, set_state, set_attribute, complete, pruned = 5, 6, 8, 1, 2
+    set_parameter = 5
+    set_state = 6
+    set_attribute = 8
+    complete = 1
+    pruned = 2
     points: dict[int, Settings] = {}
-    epochs, trials = {}, []
+    epochs = {}
+    trials = []
     with files.reading(journal):
         for line in journal.read_text().split("\n")[:-1]:  # a line without its end was cut short
             entry = json.loads(line)
-            operation, number = entry["op_code"], entry.get("trial_id")
+            operation = entry["op_code"]
+            number = entry.get("trial_id")
             if operation == set_parameter:
-                distribution, value = json.loads(entry["distribution"]), entry["param_value_internal"]
+                distribution = json.loads(entry["distribution"])
+                value = entry["param_value_internal"]
                 if choices := distribution["attributes"].get("choices"):
                     value = choices[int(value)]
                 points.setdefault(number, {})[entry["param_name"]] = value

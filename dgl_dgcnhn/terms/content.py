@@ -18,7 +18,8 @@ def feature_map(
     known = degree * (np.diff(features.indptr) > 0)
     known = known if known.any() else degree  # which leaves only the intercept
     teachers = np.sort(np.argsort(-known, kind="stable")[: min(np.count_nonzero(known), _MOST_TEACHERS)])
-    trust, vectors = np.sqrt(degree[teachers]), vectors_of(teachers).double().cpu().numpy()
+    trust = np.sqrt(degree[teachers])
+    vectors = vectors_of(teachers).double().cpu().numpy()
     rows = features[teachers].astype(np.float64)
     fitted = Ridge(ridge, solver="sparse_cg", tol=1e-7).fit(rows, vectors, trust / trust.mean())
     return np.vstack([fitted.coef_.reshape(vectors.shape[1], -1).T, fitted.intercept_]).astype(np.float32)

@@ -38,7 +38,8 @@ def _nearest(
     degree: Array, ratio: float, shrink: float, near: Array, shared: Array,
 ) -> None:  # fmt: skip
     """Each target's nearest items by cosine, ties to the lower id, and the summed weight of the users they share."""
-    together, touched = np.zeros(len(degree), np.float32), np.empty(len(degree) + 1, np.int32)
+    together = np.zeros(len(degree), np.float32)
+    touched = np.empty(len(degree) + 1, np.int32)
     for row, target in enumerate(targets):
         found = 0
         for user in users_of[item_ptr[target] : item_ptr[target + 1]]:
@@ -46,14 +47,16 @@ def _nearest(
                 touched[found] = item
                 found += together[item] == 0
                 together[item] += user_weight[user]
-        best, most = [(0.0, 0)] * near.shape[1], max(SMALL_DEGREE, ratio * degree[target])
+        best = [(0.0, 0)] * near.shape[1]
+        most = max(SMALL_DEGREE, ratio * degree[target])
         for item in touched[:found]:
             entry = together[item] / (np.sqrt(degree[item] * degree[target]) + shrink), -int(item)
             if entry > best[0] and item != target and degree[item] <= most:
                 heapq.heapreplace(best, entry)
         for slot in range(near.shape[1] - 1, -1, -1):
             similarity, negated = heapq.heappop(best)
-            near[row, slot], shared[row, slot] = -negated, together[-negated] if similarity else 0
+            near[row, slot] = -negated
+            shared[row, slot] = together[-negated] if similarity else 0
         for item in touched[:found]:
             together[item] = 0
 
@@ -70,17 +73,21 @@ def _regress(
         for _ in range(_SWEEPS):
             change = largest = 0.0
             for slot in range(near.shape[1]):
-                item, old = near[row, slot], weights[row, slot]
+                item = near[row, slot]
+                old = weights[row, slot]
                 if old == 0 and not (everything and shared[row, slot]):
                     continue
-                users, explained = users_of[item_ptr[item] : item_ptr[item + 1]], np.float32(0)
+                users = users_of[item_ptr[item] : item_ptr[item + 1]]
+                explained = np.float32(0)
                 for at in range(len(users)):
                     explained += fitted[np.uint32(users[at])]
                 new = np.maximum(_ZERO, (shared[row, slot] - explained + own[item] * old) / (own[item] + ridge))
                 if new != old:
                     for user in users:
                         fitted[np.uint32(user)] += (new - old) * user_weight[np.uint32(user)]
-                weights[row, slot], change, largest = new, max(change, abs(new - old)), max(largest, new)
+                weights[row, slot] = new
+                change = max(change, abs(new - old))
+                largest = max(largest, new)
             settled = change <= _TOLERANCE * largest
             if settled and everything:
                 break
@@ -91,7 +98,8 @@ def _regress(
 
 
 def _with_long_histories_sampled(train: csr_array) -> csr_array:
-    counts, kept = np.diff(train.indptr), np.ones(train.nnz, bool)
+    counts = np.diff(train.indptr)
+    kept = np.ones(train.nnz, bool)
     key = np.uint64(stream_key(0, Stream.LONG_HISTORIES))
     for user in np.flatnonzero(counts > LONGEST_HISTORY):
         row = slice(train.indptr[user], train.indptr[user + 1])
@@ -105,11 +113,13 @@ def _sparse_solver(by_user: csr_array, regress: bool, ridge: float, count: int) 
     by_item = by_user.T.tocsr()
     degree = np.diff(by_item.indptr).astype(np.float64)
     user_weight = (np.maximum(np.diff(by_user.indptr), 1) ** (-0.5 * regress)).astype(np.float32)
-    graph, own = (by_item.indptr, by_item.indices, user_weight), by_item @ user_weight
+    graph = (by_item.indptr, by_item.indices, user_weight)
+    own = by_item @ user_weight
     ratio, shrink = (float(DEGREE_RATIO), 0.0) if regress else (np.inf, ridge)
 
     def solve(targets: Array) -> tuple[Array, Array]:
-        near, (shared, weights) = np.zeros((len(targets), count), np.int32), np.zeros((2, len(targets), count), "f")
+        near = np.zeros((len(targets), count), np.int32)
+        (shared, weights) = np.zeros((2, len(targets), count), "f")
         _nearest(targets, by_user.indptr, by_user.indices, *graph, degree, ratio, shrink, near, shared)
         if not regress:
             return near, shared / (np.sqrt(degree[near] * degree[targets, None]) + shrink)

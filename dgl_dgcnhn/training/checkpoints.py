@@ -28,7 +28,8 @@ KEPT = 2
 
 
 def save(folder: Path, trainer: Trainer, progress: Progress, best: Weights | None) -> None:
-    model, world = trainer.model, trainer.model.world
+    model = trainer.model
+    world = trainer.model.world
     world.doing = f"the checkpoint after step {progress.step}"
     trainer.free_buffers()
     arrays: Arrays = {}
@@ -46,8 +47,10 @@ def save(folder: Path, trainer: Trainer, progress: Progress, best: Weights | Non
 
 
 def _load(path: Path, trainer: Trainer) -> tuple[Progress, Weights | None]:
-    model, state = trainer.model, files.read_record(path / STATE_FILE, State)
-    stored, best = RankFiles(path, state.ranks), {}
+    model = trainer.model
+    state = files.read_record(path / STATE_FILE, State)
+    stored = RankFiles(path, state.ranks)
+    best = {}
 
     def read(column: Column, ids: np.ndarray | None, *columns: slice) -> torch.Tensor:
         return torch.from_numpy(column.whole() if ids is None else column.take(ids, *columns)).to(model.world.device)
@@ -65,7 +68,8 @@ def _load(path: Path, trainer: Trainer) -> tuple[Progress, Weights | None]:
 def restore(folder: Path, trainer: Trainer) -> tuple[Progress, Weights | None] | None:
     """From the newest whole checkpoint, or None if there never was one."""
     world = trainer.model.world
-    world.doing, candidates = "restoring a checkpoint", world.gather(newest_first(folder))[0]
+    world.doing = "restoring a checkpoint"
+    candidates = world.gather(newest_first(folder))[0]
     for tried, path in enumerate(candidates):
         seen_by_all(path, world)
         try:

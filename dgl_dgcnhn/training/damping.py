@@ -27,11 +27,15 @@ class Damping:
 
     def __init__(self, config: Config, mode: Mode, shard: Shard) -> None:
         """A collective. It takes the tables' initial values as W's."""
-        runtime, norms = config.runtime, config.model.norms
-        self.strength, self.mode, self.shard = config.train.damping, mode, shard
+        runtime = config.runtime
+        norms = config.model.norms
+        self.strength = config.train.damping
+        self.mode = mode
+        self.shard = shard
         self.wire = WIRE[runtime.precision]
         mean = partial(HybridConv, mixing="average", residual=False, kernel=runtime.kernel, precision=runtime.precision)
-        self.adjacency, self.transposed = mean(norms=norms), mean(norms=[_TRANSPOSED[norm] for norm in norms])
+        self.adjacency = mean(norms=norms)
+        self.transposed = mean(norms=[_TRANSPOSED[norm] for norm in norms])
         self.weights = {ntype: weight.detach() for ntype, weight in mode.tables.weight.items()}
         self._subtract(self.weights, self.adjacency, self.weights)
 

@@ -56,14 +56,13 @@ def _similarity(rows: torch.Tensor) -> float:
 
 @torch.no_grad()
 def _describe_layers(model: LocalModel) -> None:
-    norms, base = model.config.model.norms, model.layer_zero()
+    norms = model.config.model.norms
+    base = model.layer_zero()
     print(f"{'layer':>5} {'norm':>10} {'over-smoothing':>15}" + "".join(f" {'attention ' + n:>20}" for n in norms))
 
     def show(layer: int, h: Embeddings, weights: list[float]) -> None:
-        norm, similarity = (
-            torch.cat(list(h.values())).double().norm(dim=1).mean(),
-            sum(map(_similarity, h.values())) / 2,
-        )
+        norm = torch.cat(list(h.values())).double().norm(dim=1).mean()
+        similarity = sum(map(_similarity, h.values())) / 2
         print(f"{layer:>5} {norm:>10.4g} {similarity:>15.4f}" + "".join(f" {weight:>20.4f}" for weight in weights))
 
     show(0, base, [])
@@ -72,7 +71,9 @@ def _describe_layers(model: LocalModel) -> None:
 
 
 def _watch(loop: Loop) -> None:
-    progress, tables, layers = loop.progress, loop.model.mode.tables, loop.model.network.layers
+    progress = loop.progress
+    tables = loop.model.mode.tables
+    layers = loop.model.network.layers
     loop.model.network.stacked = False  # so that each layer has an output and a gradient to watch
 
     def check(what: str, values: torch.Tensor) -> None:

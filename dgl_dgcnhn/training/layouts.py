@@ -56,8 +56,10 @@ def step_seconds(share: Share, device: torch.device, measured: Rates = NOTHING_M
 
 def projected_sizes(summary: Summary, parts: int) -> Sizes:
     """Without the graph. The halo is a guess: the owned rows again for each doubling of the parts."""
-    users, items = math.ceil(summary["users"] / parts), math.ceil(summary["items"] / parts)
-    edges, growth = 2 * summary["splits"]["train"] // parts, math.log2(parts)
+    users = math.ceil(summary["users"] / parts)
+    items = math.ceil(summary["items"] / parts)
+    edges = 2 * summary["splits"]["train"] // parts
+    growth = math.log2(parts)
     return Sizes(
         users=users,
         items=items,
@@ -73,7 +75,8 @@ def options(
     device: torch.device, limit: int, feature_bytes: int, measured: Rates = NOTHING_MEASURED,
 ) -> list[Option]:  # fmt: skip
     """The best first: those that fit by their speed, then the others by their memory."""
-    found, sizes_of = [], cache(sizes_of)
+    found = []
+    sizes_of = cache(sizes_of)
     for layout in layouts:
         shares = [Share(config, sizes, summary, layout, feature_bytes) for sizes in sizes_of(layout.parts)]
         memory = max(estimate(share, device) for share in shares)
@@ -84,7 +87,8 @@ def options(
 
 def reason(ranked: list[Option]) -> str:
     """For taking the first, of two or more."""
-    best, rival = ranked[0], next((x for x in ranked if x.layout.parts != ranked[0].layout.parts), ranked[-1])
+    best = ranked[0]
+    rival = next((x for x in ranked if x.layout.parts != ranked[0].layout.parts), ranked[-1])
     if not best.fits:
         return "no layout fits, and this one needs the least memory"
     if not rival.fits:
@@ -127,7 +131,8 @@ def check(share: Share, world: World) -> int:
         # Refuses a GPU without Triton's compiler before anything is written.
         batch_kernels(world.device, share.config.runtime.kernel)
         share.layout.check(share.config)
-        needed, limit = estimate(share, world.device), available(share.config, world)
+        needed = estimate(share, world.device)
+        limit = available(share.config, world)
         if needed > limit:
             raise UserError(
                 f"This job needs about {needed / GIB:.3g} GiB of memory on rank {world.rank}, and "

@@ -27,9 +27,13 @@ class LocalModel:
 
     def __init__(self, part: Part, config: Config, world: World, layout: Layout = ALONE) -> None:
         """A collective."""
-        self.part, self.config, self.world, self.layout = part, config, world, layout
+        self.part = part
+        self.config = config
+        self.world = world
+        self.layout = layout
         grid = Grid(world, layout, config.model.dim)
-        self.columns, self.shard = grid.columns, Shard.from_part(part, grid.across, grid.columns)
+        self.columns = grid.columns
+        self.shard = Shard.from_part(part, grid.across, grid.columns)
         self.piece = part.piece({ntype: grid.columns.share(nodes.owned) for ntype, nodes in part.nodes.items()})
         self.mode = mode_for(layout)(part, config, grid)
         self.network = (RecomputingNetwork if config.runtime.recompute else Network)(config).to(world.device)

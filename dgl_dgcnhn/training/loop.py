@@ -44,14 +44,17 @@ class Loop:
             raise Diverged(f"The loss is not finite by step {self.progress.step}")
 
     def _validate(self, record: Epoch) -> None:
-        progress, self.world.doing = self.progress, f"the validation after epoch {record['epoch']}"
+        progress = self.progress
+        self.world.doing = f"the validation after epoch {record['epoch']}"
         self.trainer.free_buffers()
         assert self._validation_scores is not None
         record["validation"] = self._validation_scores()
         score = record["validation"][self.config.eval.monitor]
         progress.evaluations_since_best += 1
         if progress.best_score is None or score > progress.best_score:
-            progress.best_epoch, progress.best_score, progress.evaluations_since_best = record["epoch"], score, 0
+            progress.best_epoch = record["epoch"]
+            progress.best_score = score
+            progress.evaluations_since_best = 0
             self.best = None  # freed before its successor is made
             self.best = self.model.snapshot()
         log.info(
@@ -88,7 +91,9 @@ class Loop:
         return 0 < self.config.train.patience <= self.progress.evaluations_since_best
 
     def _train(self, last_step: int, signals: list[int]) -> None:
-        trainer, progress, train = self.trainer, self.progress, self.config.train
+        trainer = self.trainer
+        progress = self.progress
+        train = self.config.train
         saved_at = self._clock = time.perf_counter()
         with progress_bar(total=last_step, initial=progress.step, desc="training", unit="step") as bar:
             while progress.step < last_step and not self._out_of_patience():
@@ -118,7 +123,8 @@ class Loop:
 
     def fit(self, max_steps: int | None = None) -> None:
         """Train from `progress` on, and leave the model with the best weights, or without validation the last."""
-        progress, last_step = self.progress, self.trainer.total_steps
+        progress = self.progress
+        last_step = self.trainer.total_steps
         self._record(progress.history, "w")
         if self.run is not None and self.config.runtime.tensorboard and self.world.leads:
             from torch.utils.tensorboard import SummaryWriter

@@ -23,21 +23,28 @@ _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
 
 def _tables_in_a_step(share: Share, on_heap: bool) -> float:
     """Activations and their gradients at their peak, counted in tables of the owned nodes."""
-    config, model, runtime = share.config, share.config.model, share.config.runtime
+    config = share.config
+    model = share.config.model
+    runtime = share.config.runtime
     wire = 0.5 if runtime.precision == "bfloat16" else 1.0
     if is_stacked(config):
         if config.train.attention_gradient:  # the input and the difference; then two gradients and two messages
             return model.layers * (wire + (wire if share.layout.parts == 1 else 1)) + 3 + 2 * wire
         return 3 + (wire < 1) + (share.layout.columns > 1) + model.layers / share.width
-    norms, stock = len(model.norms), runtime.kernel == "stock"
+    norms = len(model.norms)
+    stock = runtime.kernel == "stock"
     if norms == 1 or model.mixing == "average":
-        per_layer, passing = 0.0, 6.0 + 2 * norms * stock
+        per_layer = 0.0
+        passing = 6.0 + 2 * norms * stock
     elif not stock and model.is_hybrid:
-        per_layer, passing = 1 + wire, 3 + 3 * wire
+        per_layer = 1 + wire
+        passing = 3 + 3 * wire
     elif model.mixing == "learned":
-        per_layer, passing = 2.0 + 4 * norms, 8.0
+        per_layer = 2.0 + 4 * norms
+        passing = 8.0
     else:
-        per_layer, passing = 2.0 if norms == 2 else 1.0 + norms, 10.0
+        per_layer = 2.0 if norms == 2 else 1.0 + norms
+        passing = 10.0
     if stock and on_heap and per_layer:
         per_layer += 3  # the holes that temporaries leave between kept tables
     if runtime.recompute and model.layers:
@@ -82,14 +89,16 @@ def _graph(share: Share) -> float:
 
 def _sampler(share: Share) -> float:
     """Returns the bytes of the lists in which a user or an item stands several times."""
-    train, users = share.config.train, share.summary["users"]
+    train = share.config.train
+    users = share.summary["users"]
     pairs = share.summary["splits"]["train"]
     by_degree = 4 * users * (pairs / users) ** train.user_power if train.user_power else 0
     return by_degree + (4 * COPIES * share.of_users * pairs if train.strength else 0)
 
 
 def _step(share: Share, device: torch.device) -> float:
-    config, sizes = share.config, share.sizes
+    config = share.config
+    sizes = share.sizes
     per_negative = 20 if config.train.loss == "bpr" else 40  # softmax has a gradient for each
     batch = 12 * config.train.batch_size + share.slots * (56 + per_negative * config.negatives)
     on_heap = device.type == "cpu" and 4 * share.width * max(sizes["users"], sizes["items"]) < _LARGEST_HEAP_BLOCK
@@ -104,7 +113,8 @@ def _neighbours_of_an_item(share: Share) -> int:
 
 def _ranking(share: Share, device: torch.device, users: float, k: int) -> float:
     """Returns the bytes for ranking that many of all users: two tables, the lists, and some users' scores."""
-    config, items = share.config, share.summary["items"]
+    config = share.config
+    items = share.summary["items"]
     ranked = users * share.of_users / share.layout.columns
     per_score = 8.0
     if config.data.item_features:  # then all terms go through a matrix, and the neighbours' as sparse entries first
@@ -122,7 +132,8 @@ def _neighbours(share: Share) -> float:
 
 def _baselines(share: Share) -> float:
     """Returns the bytes on rank 0, which gathers all pairs, and ranks all users by item kNN a block at a time."""
-    summary, splits = share.summary, share.summary["splits"]
+    summary = share.summary
+    splits = share.summary["splits"]
     if not splits["test"] or splits["train"] > MAX_PAIRS_FOR_BASELINES:
         return 0
     pairs = (25 + 38 * _marks(share)) * (splits["train"] + splits["valid"])
@@ -132,7 +143,9 @@ def _baselines(share: Share) -> float:
 
 def stages(share: Share, device: torch.device) -> dict[str, float]:
     """Returns the bytes at the peak of each stage of a job. Main memory counts only where it is the device's."""
-    config, summary, splits = share.config, share.summary, share.summary["splits"]
+    config = share.config
+    summary = share.summary
+    splits = share.summary["splits"]
     on_cpu = device.type == "cpu"
     row = 4 * share.width
     ranked_pairs = share.of_users * splits["train"] / share.layout.columns  # of the users whose lists this rank makes

@@ -34,18 +34,22 @@ class Sampler:
         if config.train.user_power:  # a uniform draw from a list in which a user stands that many times
             degree = world.concatenate(users.owned_degree)[drawable]
             drawable = np.repeat(drawable, np.rint(degree**config.train.user_power).astype(np.int32))
-        pairs, position = part.train_pairs(), part.lookup.item_position
+        pairs = part.train_pairs()
+        position = part.lookup.item_position
         liked = pairs.matrix.indices.astype(np.int32, copy=False)
         if part.features:
             items = part.nodes["item"]
             trained = all_values(items.owned_ids, items.owned_degree, world) > 0
-            liked, position = (np.cumsum(trained, dtype=np.int32) - 1)[liked], position[trained]
+            liked = (np.cumsum(trained, dtype=np.int32) - 1)[liked]
+            position = position[trained]
 
         def put(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array).to(world.device)
 
-        self.drawable, self.item_position = put(drawable), put(position)
-        self.liked, self.first = Adjacency(put(users.indptr), put(liked)), int(users.offsets[world.rank])
+        self.drawable = put(drawable)
+        self.item_position = put(position)
+        self.liked = Adjacency(put(users.indptr), put(liked))
+        self.first = int(users.offsets[world.rank])
         self.by_strength = None
         if config.train.strength:  # likewise
             copies = np.rint(COPIES * pairs.strengths() ** config.train.strength).clip(min=1).astype(np.int64)
@@ -59,7 +63,8 @@ class Sampler:
 
     def draw(self, step: torch.Tensor) -> Batch:
         """Users as this rank's rows, and items as positions. `step` is on the device, where a CUDA graph reads it."""
-        slots, users = self.slots, self.kernels.draw_from(self.user_key, step, self.drawable, len(self.slots))
+        slots = self.slots
+        users = self.kernels.draw_from(self.user_key, step, self.drawable, len(self.slots))
         if not self.alone:
             users -= self.first
             slots = ((users >= 0) & (users < len(self.liked))).nonzero().flatten()

@@ -84,9 +84,11 @@ def open_source(data: Any, config: Config, world: World, scratch: Path, admit: A
 
     def partition() -> Layout:
         log.info("Preparing the data for %d ranks.", world.size)
-        layout, partitioner = possible[0], Partitioner(dataset := read_dataset(data, config.data), 1)
+        layout = possible[0]
+        partitioner = Partitioner(dataset := read_dataset(data, config.data), 1)
         if len(possible) > 1:
-            summary, of_features = dataset.summary(), feature_bytes(dataset.features)
+            summary = dataset.summary()
+            of_features = feature_bytes(dataset.features)
             ranked = layouts.options(config, summary, possible, partitioner.try_out, world.device, limit, of_features)
             log.info(f"Layout: {(layout := ranked[0].layout)}, because {layouts.reason(ranked)}.")
         partitioner.assign(layout.parts)

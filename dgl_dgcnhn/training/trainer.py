@@ -20,7 +20,8 @@ class Trainer:
     """Adam on a model. It holds what only training needs, and nothing refers back to it, so dropping it frees that."""
 
     def __init__(self, model: LocalModel, training_pairs: int) -> None:
-        config, world = model.config, model.world
+        config = model.config
+        world = model.world
         self.model = model
         self.steps_per_epoch = math.ceil(training_pairs / config.train.batch_size)
         self.total_steps = config.train.epochs * self.steps_per_epoch
@@ -69,7 +70,8 @@ class Trainer:
 
     def _loss(self) -> torch.Tensor:
         """This part's share of the batch's mean."""
-        mode, config = self.model.mode, self.model.config
+        mode = self.model.mode
+        config = self.model.config
         batch = self._sampler.draw(self._step)
         base = mode.layer_zero()
         # First, so that its backward is the last, and its table doesn't wait through the network's.

@@ -34,14 +34,16 @@ def check_compatible(earlier: FinishedRun, config: Config) -> None:
 
 class WarmStart:
     def __init__(self, run: RunFolder, earlier: FinishedRun) -> None:
-        self._earlier, self._old_number = earlier, {}
+        self._earlier = earlier
+        self._old_number = {}
         for ntype in NODE_TYPES:
             ids, known = (source.ids(ntype).cast(pa.large_string()) for source in (run, earlier))
             respelled = pc.index_in(canonical_ids(ids), canonical_ids(known))  # earlier releases kept ids as typed
             self._old_number[ntype] = old = pc.coalesce(pc.index_in(ids, known), respelled).fill_null(-1).to_numpy()
             log.info(f"{np.sum(old >= 0):,} of {len(ids):,} {ntype}s start from {earlier.path}.")
             if np.sum(old >= 0) < _FEW_MATCHES * min(len(ids), len(known)):
-                here, there = ids.filter(old < 0)[0].as_py(), known.filter(pc.invert(pc.is_in(known, ids)))[0].as_py()
+                here = ids.filter(old < 0)[0].as_py()
+                there = known.filter(pc.invert(pc.is_in(known, ids)))[0].as_py()
                 log.warning(f"Warning: few {ntype} ids match. They look like {here!r} here, and {there!r} in that run.")
 
     def copy_weights(self, model: LocalModel) -> None:
@@ -59,8 +61,10 @@ class WarmStart:
         """[pairs, 2] global ids: the owned users' held-out pairs that the earlier run has learned."""
         rows, items = (part.held_out["valid"].matrix + part.held_out["test"].matrix).nonzero()
         pairs = np.stack([part.nodes["user"].ids[rows], items], 1).astype(np.int32)
-        old_users, old_items = self._old_number["user"][pairs[:, 0]], self._old_number["item"][pairs[:, 1]]
-        both, stored = np.flatnonzero((old_users >= 0) & (old_items >= 0)), self._earlier.model.users
+        old_users = self._old_number["user"][pairs[:, 0]]
+        old_items = self._old_number["item"][pairs[:, 1]]
+        both = np.flatnonzero((old_users >= 0) & (old_items >= 0))
+        stored = self._earlier.model.users
         # Version 1 doesn't tell its training pairs from its validation pairs, unless the splits are these very ones.
         if not len(both) or (not stored.learned.exists() and self._earlier.info().fingerprint == fingerprint):
             return pairs[:0]
@@ -71,9 +75,11 @@ class WarmStart:
 
 def without_leaks(part: Part, inherited: np.ndarray, world: World) -> Part:
     """A collective. The pairs leave validation and test, and count as seen, so they neither score nor crowd a list."""
-    users, items = part.nodes["user"], part.nodes["item"].total
+    users = part.nodes["user"]
+    items = part.nodes["item"].total
     leaked = csr_array((np.ones(len(inherited), bool), inherited.T), shape=(users.total, items))[users.owned_ids]
-    held_out, learned = {}, []
+    held_out = {}
+    learned = []
     for split, name in (("valid", "validation"), ("test", "test")):
         before = part.held_out[split]
         held_out[split] = before.where(~(known := before.among(leaked)))

@@ -23,7 +23,8 @@ def step_work(config: Config, nodes: int, pairs: int, of_batch: float = 1) -> fl
 
 
 def note_a_wasteful_batch(config: Config, nodes: int, pairs: int) -> None:
-    steps, work = math.ceil(pairs / config.train.batch_size), step_work(config, nodes, pairs)
+    steps = math.ceil(pairs / config.train.batch_size)
+    work = step_work(config, nodes, pairs)
     if steps >= _MANY_STEPS and (share := _whole_graph(config, nodes, pairs) / work) >= _WASTED:
         batch = min(2 ** round(math.log2(pairs / _FEW_STEPS)), 2**30)
         larger = step_work(make_config(config.settings() | {"train.batch_size": batch}), nodes, pairs)

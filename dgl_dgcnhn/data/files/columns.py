@@ -82,7 +82,8 @@ def _feedback_columns(names: Sequence[str], config: DataConfig, found: dict[str,
 
 
 def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[str, int]:
-    found, roles = {}, roles_needed(config)
+    found = {}
+    roles = roles_needed(config)
     if config.wants_times and "time" not in roles and (config.time_column or candidates(names, "time", config)):
         roles.append("time")
     for role in roles:

@@ -21,8 +21,12 @@ _MOSTLY = 0.8
 
 class _File:
     def __init__(self, path: Path, layout: FileLayout, config: DataConfig, needed: Iterable[int]) -> None:
-        self.path, self.layout, self.config, self.needed = path, layout, config, list(needed)
-        self.delimiter, self.width = layout.delimiter, len(layout.names)
+        self.path = path
+        self.layout = layout
+        self.config = config
+        self.needed = list(needed)
+        self.delimiter = layout.delimiter
+        self.width = len(layout.names)
 
     def lines(self) -> Iterator[str]:
         with open_text(self.path, self.config) as text:
@@ -49,7 +53,9 @@ class _File:
         raw: list[str] = []
         dialect = {"delimiter": self.delimiter, "escapechar": escape}
         reader = csv.reader((raw.append(line) or line for line in self.lines()), **dialect)  # type: ignore[arg-type, func-returns-value]
-        swallowed, genuine, first = [], 0, self.layout.skip + 1
+        swallowed = []
+        genuine = 0
+        first = self.layout.skip + 1
         try:
             for fields in reader:
                 where = f"Line {first} of {self.path}"

@@ -43,7 +43,9 @@ def _unpacked(document: Any) -> list[Any]:
 
 
 def _from_documents(path: Path, text: str) -> Iterator[Any]:
-    documents, gap, at = [], re.compile(r"\s*"), 0
+    documents = []
+    gap = re.compile(r"\s*")
+    at = 0
     try:
         while (at := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
             document, at = _DECODER.raw_decode(text, at)
@@ -83,7 +85,8 @@ def _records(path: Path, config: DataConfig) -> Iterator[Any]:
 def read_json(
     path: Path, config: DataConfig, choose: Choose, as_text: Callable[[Any], Any] = lambda value: value
 ) -> Iterator[pa.Table]:
-    records, keys = _records(path, config), None
+    records = _records(path, config)
+    keys = None
     while block := list(islice(records, _RECORDS_AT_A_TIME)):
         if keys is None:
             names = list(dict.fromkeys(key for record in block for key in record))

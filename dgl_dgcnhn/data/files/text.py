@@ -61,7 +61,8 @@ def _split_table(
 def _csv(
     path: Path, layout: FileLayout, columns: Columns, config: DataConfig, dropped: Counter[str]
 ) -> Iterator[pa.Table]:
-    quoting, reasons = find_quoting(path, layout, config, columns.values()), []
+    quoting = find_quoting(path, layout, config, columns.values())
+    reasons = []
 
     def skip(row: Any) -> str:
         if layout.delimiter in row.text or row.text.strip():
@@ -112,7 +113,8 @@ def read_text(
         if not any(line.strip() for line in islice(text, layout.skip, None)):
             return
     reader = _csv if len(layout.delimiter) == 1 and layout.delimiter != SPACES else _split_table
-    kept, ragged_before = 0, dropped["wrong number of fields"]
+    kept = 0
+    ragged_before = dropped["wrong number of fields"]
     for table in reader(path, layout, columns, config, dropped):
         kept += len(table)
         if layout.padded:

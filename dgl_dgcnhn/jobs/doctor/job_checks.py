@@ -66,7 +66,8 @@ def one_rank(bench: Bench) -> Finding:
     run = _train(bench, _events(), _folder(bench, "unbroken", bench.device), {})
     run.model.verify()
     metrics = run.metrics()
-    ours, popular = metrics["test"]["recall@20"], metrics["popular"]["recall@20"]
+    ours = metrics["test"]["recall@20"]
+    popular = metrics["popular"]["recall@20"]
     if not ours > popular:
         raise Mismatch(f"it learned nothing: Recall@20 is {ours:.3f}, and that of the popular items {popular:.3f}")
     return Finding(f"trained and stored; Recall@20 is {ours:.3f}, and that of the popular items {popular:.3f}")

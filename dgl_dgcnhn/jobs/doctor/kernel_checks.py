@@ -121,7 +121,10 @@ def _splitmix(state: int, *values: int) -> int:
 
 
 def sampler(bench: Bench) -> Finding:
-    key, step, slots, negatives = 2**62 + 12345, 7, 300, 3
+    key = 2**62 + 12345
+    step = 7
+    slots = 300
+    negatives = 3
     likes = _likes()
     expected = []
     for slot in range(slots):

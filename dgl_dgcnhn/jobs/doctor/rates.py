@@ -81,7 +81,8 @@ def step_against_stock(bench: Bench) -> Finding:
 
 def link(bench: Bench) -> Finding:
     """A collective: times a large exchange, as of halo rows, and the smallest all-reduce."""
-    world, device = bench.world, bench.device
+    world = bench.world
+    device = bench.device
     counts = [_VALUES_SENT // world.size] * world.size
     sent = torch.full((sum(counts),), float(world.rank), device=device)
     received = torch.empty_like(sent)

@@ -58,7 +58,8 @@ class _Worker:
     def _start(self) -> subprocess.Popen[bytes]:
         supervisor = self._supervisor
         self._results.write_text("")
-        scratch, results = str(supervisor.scratch), str(self._results)
+        scratch = str(supervisor.scratch)
+        results = str(self._results)
         task = Task(self.left, self.launch.on, supervisor.runtime, scratch, results, supervisor.seconds_allowed)
         task_file = self._results.with_suffix(".json")
         files.write_record(task_file, task)

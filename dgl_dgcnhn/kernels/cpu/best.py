@@ -23,7 +23,9 @@ Sparse = tuple[Array, Array, Array]  # compressed rows: their starts, columns an
 _LANES = lanes_for(TILE)
 _GROUP = 24  # users that meet a panel while it is in the nearest cache
 _TASKS_FOR_A_THREAD = 4
-_UNTOUCHED, _ZERO, _LOWEST = np.float32(-1), np.float32(0), np.finfo(np.float32).min
+_UNTOUCHED = np.float32(-1)
+_ZERO = np.float32(0)
+_LOWEST = np.finfo(np.float32).min
 _EPSILON = 2.0**-23
 
 
@@ -37,12 +39,16 @@ def _sink(items: Array, scores: Array, user: int, at: int, item: int, score: flo
     """Puts the item at or below `at` in the user's heap, whose root is the worst."""
     k = items.shape[1]
     while 2 * at + 1 < k:
-        left, right = 2 * at + 1, min(2 * at + 2, k - 1)
+        left = 2 * at + 1
+        right = min(2 * at + 2, k - 1)
         child = left + _is_worse(scores[user, right], items[user, right], scores[user, left], items[user, left])
         if not _is_worse(scores[user, child], items[user, child], score, item):
             break
-        items[user, at], scores[user, at], at = items[user, child], scores[user, child], child
-    items[user, at], scores[user, at] = item, score
+        items[user, at] = items[user, child]
+        scores[user, at] = scores[user, child]
+        at = child
+    items[user, at] = item
+    scores[user, at] = score
 
 
 @njit
@@ -52,16 +58,20 @@ def _spread(
     """Into `extra`, the user's neighbour scores, and -inf for its hidden items. `lift` bounds each panel's."""
     indptr, targets, weights = links
     for own in range(sources[0][user], sources[0][user + 1]):
-        source, share = sources[1][own], sources[2][own]
+        source = sources[1][own]
+        share = sources[2][own]
         for entry in range(indptr[source], indptr[source + 1]):
             at = place[np.uint32(targets[np.uint64(entry)])]
             if at >= 0:
-                value, panel = extra[np.uint32(at)] + share * weights[np.uint64(entry)], np.uint32(at // TILE)
-                extra[np.uint32(at)], lift[panel] = value, max(lift[panel], value, _ZERO)
+                value = extra[np.uint32(at)] + share * weights[np.uint64(entry)]
+                panel = np.uint32(at // TILE)
+                extra[np.uint32(at)] = value
+                lift[panel] = max(lift[panel], value, _ZERO)
     for own in range(hidden[0][user], hidden[0][user + 1]):
         at = place[hidden[1][own]]
         if at >= 0:
-            extra[at], lift[at // TILE] = -np.inf, max(lift[at // TILE], _ZERO)
+            extra[at] = -np.inf
+            lift[at // TILE] = max(lift[at // TILE], _ZERO)
 
 
 @partial(cached, nogil=True, error_model="numpy")
@@ -70,9 +80,13 @@ def _scan(
     panel_norm: Array, panel_bias: Array, hidden: Sparse, sources: Sparse, links: Sparse, place: Array,
     items: Array, scores: Array,
 ) -> None:  # fmt: skip
-    dim, group = users.shape[1], min(_GROUP, last - first)
-    extra, lift = np.zeros((group, ids.size), np.float32), np.full((group, len(ids)), _UNTOUCHED)
-    found, active, worst = np.empty((group + 1, TILE), np.float32), np.zeros(group + 1, np.int64), np.empty(group)
+    dim = users.shape[1]
+    group = min(_GROUP, last - first)
+    extra = np.zeros((group, ids.size), np.float32)
+    lift = np.full((group, len(ids)), _UNTOUCHED)
+    found = np.empty((group + 1, TILE), np.float32)
+    active = np.zeros(group + 1, np.int64)
+    worst = np.empty(group)
     for start in range(first, last, group):
         count = min(group, last - start)
         for n in range(count):
@@ -89,8 +103,10 @@ def _scan(
                 wanted += most >= worst[n]
             active[wanted] = 0
             for j in range(0, wanted, 2):  # a third tile of sums would spill out of AVX2's registers
-                u, v = np.uint32(start + active[j]), np.uint32(start + active[j + 1])
-                a, b = zeros(_LANES), zeros(_LANES)
+                u = np.uint32(start + active[j])
+                v = np.uint32(start + active[j + 1])
+                a = zeros(_LANES)
+                b = zeros(_LANES)
                 for k in range(dim):
                     column = load(panels, p, k * TILE, _LANES)
                     a += column * users[u, np.uint64(k)]
@@ -98,7 +114,8 @@ def _scan(
                 store(found, j, 0, a * scale)
                 store(found, j + 1, 0, b * scale)
             for j in range(wanted):
-                n, tile = active[j], load(found, j, 0, _LANES)
+                n = active[j]
+                tile = load(found, j, 0, _LANES)
                 if lift[n, p] != _UNTOUCHED:
                     tile += load(extra, n, p * TILE, _LANES)
                 tile += load(bias, p, 0, _LANES)
@@ -129,10 +146,13 @@ def _sparse(matrix: csr_array) -> Sparse:
 
 
 def merge_best(rows: UserBlock, block: ItemBlock, items: torch.Tensor, scores: torch.Tensor) -> None:
-    users, dim, everything = rows.vectors, rows.vectors.shape[1], rows.hidden.shape[1]
+    users = rows.vectors
+    dim = rows.vectors.shape[1]
+    everything = rows.hidden.shape[1]
     norm = block.vectors.double().norm(dim=1)
     order = torch.argsort(norm if dim else block.bias, descending=True, stable=True)
-    ids, bias = _in_panels(block.ids[order], -1), _in_panels(block.bias[order], -torch.inf)
+    ids = _in_panels(block.ids[order], -1)
+    bias = _in_panels(block.bias[order], -torch.inf)
     panels = block.vectors[_in_panels(order, 0)].transpose(1, 2).reshape(len(ids), dim * TILE).contiguous()
     place = np.full(everything, -1, np.int32)
     place[block.ids[order].numpy()] = np.arange(len(order))

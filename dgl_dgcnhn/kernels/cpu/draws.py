@@ -37,13 +37,16 @@ def _draw_items(
 ) -> None:
     negatives = out.shape[1] - 1
     for block in prange(-(-len(users) // _SLOTS_IN_A_BLOCK)):
-        wanted, passed = np.empty(negatives, np.int64), np.empty(negatives, np.int64)
+        wanted = np.empty(negatives, np.int64)
+        passed = np.empty(negatives, np.int64)
         for at in range(block * _SLOTS_IN_A_BLOCK, min((block + 1) * _SLOTS_IN_A_BLOCK, len(users))):
-            start, state = indptr[users[at]], _state(key, step, slots[at])
+            start = indptr[users[at]]
+            state = _state(key, step, slots[at])
             count = indptr[users[at] + 1] - start
             out[at, 0] = item_position[liked[start + _below(count, state, 0)]]
             for n in range(negatives):
-                wanted[n], passed[n] = _below(len(item_position) - count, state, n + 1), 0
+                wanted[n] = _below(len(item_position) - count, state, n + 1)
+                passed[n] = 0
             # The r-th item that is not liked is r, plus the number of liked items with at most r unliked ones below.
             # A slot's binary searches go in step and without branches, so that their loads overlap.
             answers = count + 1

@@ -38,7 +38,8 @@ def _group(users: Array, items: Array, grad: Array, by_item: bool, ends: Array, 
         for n in range(items.shape[1]):
             row, other = (items[slot, n], users[slot]) if by_item else (users[slot], items[slot, n])
             at = np.uint64(ends[np.uint32(row + 1)])
-            others[at], weights[at] = other, grad[slot, n]
+            others[at] = other
+            weights[at] = grad[slot, n]
             ends[np.uint32(row + 1)] += 1
 
 
@@ -63,7 +64,8 @@ def pair_gradients(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The batch is a small sparse matrix, so each side's gradient is an SpMM, with no two threads on one row."""
     ends = [torch.zeros(len(rows) + 2, dtype=torch.int64) for rows in (user_rows, item_rows)]
-    others, weights = buffers.empty(items, 2, items.numel()), buffers.empty(grad, 2, items.numel())
+    others = buffers.empty(items, 2, items.numel())
+    weights = buffers.empty(grad, 2, items.numel())
     _group_both_ways(users, items, grad, *ends, others, weights)
     return (
         weighted_sum(Adjacency(ends[0][:-1], others[0]), weights[0], item_rows, None),

@@ -21,7 +21,9 @@ TILE = 32  # two accumulators of this width leave half of AVX2's registers free
 _TILES = (8, 16, TILE)
 CACHE_LINE = 64
 
-_I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+_I16 = ir.IntType(16)
+_I32 = ir.IntType(32)
+_F32 = ir.FloatType()
 
 
 def _tile_for(width: int) -> int:
@@ -107,7 +109,8 @@ def load_shuffled(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any
         if matrix.dtype == types.float32:
             return _read(context, builder, signature, args, _F32, count)
         pairs = _read(context, builder, signature, args, _I32, count // 2)
-        even, odd = builder.shl(pairs, _words(count // 2, 16)), builder.and_(pairs, _words(count // 2, -(2**16)))
+        even = builder.shl(pairs, _words(count // 2, 16))
+        odd = builder.and_(pairs, _words(count // 2, -(2**16)))
         joined = builder.shuffle_vector(even, odd, _words(count, list(range(count))))
         return builder.bitcast(joined, ir.VectorType(_F32, count))
 
@@ -127,9 +130,11 @@ def unshuffled(_: Any, matrix: Any, value: Any) -> Any:
 
 
 def _store(context: Any, builder: Any, signature: Any, args: Any, align: int = 2) -> Any:
-    value, count = args[3], signature.args[3].count
+    value = args[3]
+    count = signature.args[3].count
     if signature.args[0].dtype != types.float32:
-        bits, sixteen = builder.bitcast(value, ir.VectorType(_I32, count)), _words(count, 16)
+        bits = builder.bitcast(value, ir.VectorType(_I32, count))
+        sixteen = _words(count, 16)
         to_even = builder.add(builder.and_(builder.lshr(bits, sixteen), _words(count, 1)), _words(count, 0x7FFF))
         value = builder.trunc(builder.lshr(builder.add(bits, to_even), sixteen), ir.VectorType(_I16, count))
     return builder.store(value, _address(context, builder, signature, args, value.type), align=align)
@@ -182,7 +187,8 @@ def reaches(_: Any, value: Any, limit: Any) -> Any:
     """Whether any column is at least `limit`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        limits, mask = _as_tile(context, builder, args[1], signature.args[1], value.count), ir.IntType(value.count)
+        limits = _as_tile(context, builder, args[1], signature.args[1], value.count)
+        mask = ir.IntType(value.count)
         return builder.icmp_unsigned("!=", builder.bitcast(builder.fcmp_ordered(">=", args[0], limits), mask), mask(0))
 
     return types.boolean(value, limit), generate

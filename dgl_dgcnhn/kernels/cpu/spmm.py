@@ -68,16 +68,20 @@ def _forward(
         for u in range(blocks[block], blocks[block + 1]):
             at = u if stage != _WHOLE else 0
             if stage != _FROM_SUMS:
-                s, score, (first, last, ahead) = dst_rsqrt[u], zeros(lanes), _edges(indptr, u)
+                s = dst_rsqrt[u]
+                score = zeros(lanes)
+                (first, last, ahead) = _edges(indptr, u)
                 for k in range(0, width, columns(lanes)):
-                    left, sym = zeros(lanes), zeros(lanes)
+                    left = zeros(lanes)
+                    sym = zeros(lanes)
                     for e in range(first, last):
                         prefetch(x, _at(indices, e + ahead), k, lanes)
                         v = _at(indices, e)
                         row = load_shuffled(x, v, k, lanes)
                         left += row
                         sym += row * src_rsqrt[v]
-                    own, sym = load(h, u, k, lanes), unshuffled(x, sym) * s
+                    own = load(h, u, k, lanes)
+                    sym = unshuffled(x, sym) * s
                     gap = unshuffled(x, left) * (s * s) - sym
                     score += gap * own + gap
                     store(gaps, at, k, gap)
@@ -107,7 +111,8 @@ def _held_backward(
 ) -> None:  # fmt: skip
     for block in prange(len(blocks) - 1):
         for v in range(blocks[block], blocks[block + 1]):
-            s, (first, last, ahead) = src_rsqrt[v], _edges(indptr, v)
+            s = src_rsqrt[v]
+            (first, last, ahead) = _edges(indptr, v)
             for k in range(0, out.shape[1], columns(lanes)):
                 row = zeros(lanes)
                 for e in range(first, last):
@@ -132,7 +137,10 @@ def _emit(
     """A message is a tile of g_left / d beside a tile of g_sym / sqrt(d). All nodes' first tiles come first."""
     width = h.shape[1]
     for u in prange(len(alpha)):
-        s, a, product, tile = dst_rsqrt[u], alpha[u], zeros(lanes), columns(lanes)
+        s = dst_rsqrt[u]
+        a = alpha[u]
+        product = zeros(lanes)
+        tile = columns(lanes)
         for k in range(0, 0 if stage == _FROM_SUMS else width, tile):
             product += load(grad, u, k, lanes) * load(diff, u, k, lanes)
         if stage == _TO_SUMS:
@@ -156,10 +164,13 @@ def _collect(
     """The tile of `out` that starts at column k, from that tile's messages."""
     for block in prange(len(blocks) - 1):
         for v in range(blocks[block], blocks[block + 1]):
-            left, sym, (first, last, ahead) = zeros(lanes), zeros(lanes), _edges(indptr, v)
+            left = zeros(lanes)
+            sym = zeros(lanes)
+            (first, last, ahead) = _edges(indptr, v)
             prefetch(out, min(v + _ROWS_AHEAD, len(out) - 1), k, lanes)
             for e in range(first, last):
-                soon, u = _at(indices, e + ahead), _at(indices, e)
+                soon = _at(indices, e + ahead)
+                u = _at(indices, e)
                 prefetch(messages, soon, 0, lanes)
                 prefetch(messages, soon, columns(lanes), lanes)
                 left += load_shuffled(messages, u, 0, lanes)
@@ -193,7 +204,8 @@ def hybrid_forward(
     relation: Relation, x: torch.Tensor, h: torch.Tensor, to: LayerOutputs, shares: Shares, residual: bool, bias: float,
     dim: int, stage: Stage, halfway: Halfway,
 ) -> None:  # fmt: skip
-    rows, scalars = relation.incoming, np.array([*shares, residual, bias, dim], np.float32)
+    rows = relation.incoming
+    scalars = np.array([*shares, residual, bias, dim], np.float32)
     graph = _blocks(rows), rows.indptr, rows.indices, relation.src_rsqrt, relation.dst_rsqrt
     outputs = to.rows, to.alpha, *_given(x, to.diff, to.wire), *_given(h, to.total, *halfway)
     _forward(*graph, x, h, *outputs, scalars, int(stage), lanes_for(h.shape[1]))
@@ -203,7 +215,8 @@ def held_backward(
     relation: Relation, alpha: torch.Tensor, grad: torch.Tensor, own: torch.Tensor | None,
     of_mean: torch.Tensor | None, scale: float, out: torch.Tensor, wire: torch.Tensor | None,
 ) -> None:  # fmt: skip
-    rows, lanes = relation.outgoing, lanes_for(out.shape[1])
+    rows = relation.outgoing
+    lanes = lanes_for(out.shape[1])
     graph = _blocks(rows), rows.indptr, rows.indices, relation.src_rsqrt, relation.dst_rsqrt
     _held_backward(*graph, alpha, grad, *_given(out, own, of_mean), np.float32(scale), out, *_given(grad, wire), lanes)
 
@@ -212,7 +225,8 @@ def emit(
     relation: Relation, grad: torch.Tensor, h: torch.Tensor, diff: torch.Tensor, alpha: torch.Tensor,
     of_mean: torch.Tensor | None, residual: bool, dim: int, own: torch.Tensor, stage: Stage, sums: torch.Tensor | None,
 ) -> torch.Tensor:  # fmt: skip
-    lanes, numbers = lanes_for(h.shape[1]), (np.float32(residual), np.float32(dim))
+    lanes = lanes_for(h.shape[1])
+    numbers = (np.float32(residual), np.float32(dim))
     tiles = h.shape[1] // lanes.itemsize
     messages = buffers.empty(diff, tiles * len(h), 2 * lanes.itemsize)
     inputs = relation.dst_rsqrt, grad, h, diff, alpha, *_given(grad, of_mean)
@@ -222,7 +236,8 @@ def emit(
 
 def collect(relation: Relation, messages: torch.Tensor, scale: float, out: torch.Tensor, started: int) -> None:
     """One tile at a time over all rows, so that the messages in use are few enough to stay in cache."""
-    rows, lanes = relation.outgoing, lanes_for(out.shape[1])
+    rows = relation.outgoing
+    lanes = lanes_for(out.shape[1])
     graph = _blocks(rows), rows.indptr, rows.indices, relation.src_rsqrt
     for tile, its_messages in enumerate(messages):
         _collect(*graph, its_messages, np.float32(scale), out, started, tile * lanes.itemsize, lanes)

@@ -19,16 +19,20 @@ _NO_ID = tl.constexpr(2**31 - 1)
 @triton.jit
 def _enter(tile: tl.tensor, ids: tl.tensor, items: tl.tensor, scores: tl.tensor, K: tl.constexpr) -> Any:
     """Swaps each list's worst for the tile's best, until no list gains."""
-    slot, gaining = tl.arange(0, K)[None, :], tl.max(tl.where(tl.max(tile, 1) >= tl.min(scores, 1), 1, 0))
+    slot = tl.arange(0, K)[None, :]
+    gaining = tl.max(tl.where(tl.max(tile, 1) >= tl.min(scores, 1), 1, 0))
     while gaining > 0:
-        best, worst = tl.max(tile, 1)[:, None], tl.min(scores, 1)[:, None]
+        best = tl.max(tile, 1)[:, None]
+        worst = tl.min(scores, 1)[:, None]
         best_id = tl.min(tl.where(tile == best, ids, _NO_ID), 1)[:, None]
         worst_id = tl.max(tl.where(scores == worst, items, -1), 1)[:, None]
         worst_slot = tl.max(tl.where((scores == worst) & (items == worst_id), slot, 0), 1)[:, None]
         gains = (best > worst) | ((best == worst) & (best_id < worst_id))
         swapped = gains & (slot == worst_slot)
-        items, scores = tl.where(swapped, best_id, items), tl.where(swapped, best, scores)
-        tile, gaining = tl.where(ids == best_id, float("-inf"), tile), tl.max(gains.to(tl.int32))
+        items = tl.where(swapped, best_id, items)
+        scores = tl.where(swapped, best, scores)
+        tile = tl.where(ids == best_id, float("-inf"), tile)
+        gaining = tl.max(gains.to(tl.int32))
     return items, scores
 
 
@@ -39,14 +43,19 @@ def _scan(
     count: tl.tensor, D: tl.constexpr, K: tl.constexpr, R: tl.constexpr, T: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     user, live = my_rows(count, R)
-    entries, listed = user[:, None] * k + tl.arange(0, K)[None, :], live[:, None] & (tl.arange(0, K)[None, :] < k)
-    items, scores = tl.load(ITEMS + entries, listed, -1), tl.load(SCORES + entries, listed, float("inf"))
-    entry, end = tl.load(INDPTR + user, live, 0), tl.load(INDPTR + user + 1, live, 0)
+    entries = user[:, None] * k + tl.arange(0, K)[None, :]
+    listed = live[:, None] & (tl.arange(0, K)[None, :] < k)
+    items = tl.load(ITEMS + entries, listed, -1)
+    scores = tl.load(SCORES + entries, listed, float("inf"))
+    entry = tl.load(INDPTR + user, live, 0)
+    end = tl.load(INDPTR + user + 1, live, 0)
     place = tl.load(PLACES + entry, entry < end, _NO_ID)
     for first in range(0, size, T):
-        at, tile = first + tl.arange(0, T)[None, :], tl.zeros((R, T), tl.float32)
+        at = first + tl.arange(0, T)[None, :]
+        tile = tl.zeros((R, T), tl.float32)
         for done in range(0, D, C):
-            across, down = done + tl.arange(0, C)[None, :], done + tl.arange(0, C)[:, None]
+            across = done + tl.arange(0, C)[None, :]
+            down = done + tl.arange(0, C)[:, None]
             rows = tl.load(USERS + user[:, None] * D + across, live[:, None] & (across < D), 0.0)
             columns = tl.load(VECTORS + at.to(tl.int64) * D + down, (at < size) & (down < D), 0.0)
             tile = tl.dot(rows, columns, tile, input_precision="ieee")
@@ -73,7 +82,9 @@ def _sparse_terms(hidden: csr_array, sources: csr_array, weights: csr_array, ids
 
 def merge_best(rows: UserBlock, block: ItemBlock, items: torch.Tensor, scores: torch.Tensor) -> None:
     users = rows.vectors
-    ids, k, of_items = block.ids.cpu().numpy(), items.shape[1], (block.vectors.contiguous(), block.ids, block.bias)
+    ids = block.ids.cpu().numpy()
+    k = items.shape[1]
+    of_items = (block.vectors.contiguous(), block.ids, block.bias)
     shape = {"D": users.shape[1], "K": triton.next_power_of_2(k), "R": _USERS, "T": _ITEMS, "C": _COLUMNS}
     for start in range(0, len(users), _USERS_AT_A_TIME):
         some = slice(start, start + _USERS_AT_A_TIME)

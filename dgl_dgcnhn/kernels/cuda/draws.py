@@ -44,18 +44,22 @@ def _draw_items(
     OUT: tl.tensor, key: tl.tensor, items: tl.tensor, count: tl.tensor, N: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
     at, live = my_rows(count, R)
-    slot, user = tl.load(SLOTS + at, live, 0), tl.load(USERS + at, live, 0)
+    slot = tl.load(SLOTS + at, live, 0)
+    user = tl.load(USERS + at, live, 0)
     start = tl.load(INDPTR + user, live, 0)
     liked = tl.load(INDPTR + user + 1, live, 0) - start
     positive = tl.load(LIKED + start + _below(liked, key, STEP, slot, 0), live, 0)
     tl.store(OUT + at * N, tl.load(POSITION + positive), live)
     for draw in range(1, N):
         r = _below(items - liked, key, STEP, slot, draw)
-        low, high = tl.zeros_like(liked), liked
+        low = tl.zeros_like(liked)
+        high = liked
         while tl.max(high - low) > 0:
-            searching, middle = low < high, (low + high) >> 1
+            searching = low < high
+            middle = (low + high) >> 1
             passed = searching & (tl.load(LIKED + start + middle, searching, 0) - middle <= r)
-            low, high = tl.where(passed, middle + 1, low), tl.where(passed, high, middle)
+            low = tl.where(passed, middle + 1, low)
+            high = tl.where(passed, high, middle)
         tl.store(OUT + at * N + draw, tl.load(POSITION + r + low, live, 0), live)
 
 

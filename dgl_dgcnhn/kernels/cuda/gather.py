@@ -31,7 +31,8 @@ def make_plan(indptr: torch.Tensor) -> Schedule:
     # The square root keeps both a chunk and a hub's list of chunks short, however large the hub.
     size = degree.double().sqrt().ceil().long().clamp(min=HUB_EDGES)
     chunks = torch.where(degree > HUB_EDGES, (degree + size - 1) // size, 0)
-    first_chunk, direct = chunks.cumsum(0) - chunks, torch.where(chunks > 0, 0, degree)
+    first_chunk = chunks.cumsum(0) - chunks
+    direct = torch.where(chunks > 0, 0, degree)
     hub = torch.repeat_interleave(chunks)
     skipped = (torch.arange(len(hub), device=hub.device) - first_chunk[hub]) * size[hub]
     # By length, so that the rows of one program finish together.
@@ -47,10 +48,12 @@ def _sum_edges(
     X: tl.tensor, S: tl.tensor, A: tl.tensor, INDICES: tl.tensor, start: tl.tensor, length: tl.tensor,
     MODE: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> Any:  # fmt: skip
-    first, second = tl.zeros((R, W), tl.float32), tl.zeros((R, W), tl.float32)
+    first = tl.zeros((R, W), tl.float32)
+    second = tl.zeros((R, W), tl.float32)
     for done in range(0, tl.max(length), _UNROLL):
         for step in tl.static_range(_UNROLL):
-            live, edge = done + step < length, start + done + step
+            live = done + step < length
+            edge = start + done + step
             v = tl.load(INDICES + edge, live, 0).to(tl.int64)
             if MODE == BOTH_NORMS:
                 x = load_rows(X, v, live, D, W)
@@ -60,7 +63,8 @@ def _sum_edges(
                 first += load_rows(X, 2 * v, live, D, W)
                 second += load_rows(X, 2 * v + 1, live, D, W)
             elif MODE == ATTENDED:
-                s, a = tl.load(S + v, live, 0.0)[:, None], tl.load(A + v, live, 0.0)[:, None]
+                s = tl.load(S + v, live, 0.0)[:, None]
+                a = tl.load(A + v, live, 0.0)[:, None]
                 x = load_rows(X, v, live, D, W)
                 first += x * (a * s * s)
                 second += x * ((1 - a) * s)
@@ -75,7 +79,8 @@ def _sum_chunks(
     count: tl.tensor, MODE: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
     chunk, live = my_rows(count, R)
-    start, length = tl.load(CHUNKS + 2 * chunk, live, 0), tl.load(CHUNKS + 2 * chunk + 1, live, 0).to(tl.int32)
+    start = tl.load(CHUNKS + 2 * chunk, live, 0)
+    length = tl.load(CHUNKS + 2 * chunk + 1, live, 0).to(tl.int32)
     first, second = _sum_edges(X, S, A, INDICES, start, length, MODE, D, W, R)
     store_rows(PARTIAL, 2 * chunk, live, first, D, W)
     if MODE != EDGE_WEIGHTED:
@@ -90,9 +95,11 @@ def row_sums(
     """This program's rows, which of them exist, and their two sums."""
     place, live = my_rows(count, R)
     entry = PLAN + 5 * place
-    start, length = tl.load(entry + 1, live, 0), tl.load(entry + 2, live, 0).to(tl.int32)
+    start = tl.load(entry + 1, live, 0)
+    length = tl.load(entry + 2, live, 0).to(tl.int32)
     first, second = _sum_edges(X, S, A, INDICES, start, length, MODE, D, W, R)
-    chunk, chunks = tl.load(entry + 3, live, 0), tl.load(entry + 4, live, 0).to(tl.int32)
+    chunk = tl.load(entry + 3, live, 0)
+    chunks = tl.load(entry + 4, live, 0).to(tl.int32)
     for done in range(0, tl.max(chunks), 4):
         for step in tl.static_range(4):
             first += load_rows(PARTIAL, 2 * (chunk + done + step), done + step < chunks, D, W)
@@ -105,7 +112,8 @@ def prepare(
     rows: Adjacency, x: torch.Tensor, scales: torch.Tensor, mode: tl.constexpr, alpha: torch.Tensor | None = None
 ) -> tuple[Any, ...]:
     """Sums the hubs' chunks, and returns the first six arguments of `row_sums`."""
-    plan, dim = rows.derived("plan", lambda: make_plan(rows.indptr)), x.shape[1]
+    plan = rows.derived("plan", lambda: make_plan(rows.indptr))
+    dim = x.shape[1]
     partial = x.new_empty((2 * max(len(plan.chunks), 1), dim), dtype=torch.float32)
     launch(_sum_chunks, len(plan.chunks), dim, x, scales, alpha, rows.indices, plan.chunks, partial, MODE=mode)
     return x, scales, alpha, rows.indices, plan.rows, partial

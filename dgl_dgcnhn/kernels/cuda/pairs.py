@@ -36,9 +36,11 @@ def _gradients(
 ) -> None:  # fmt: skip
     slot, live = my_rows(count, R)
     u = tl.load(USERS + slot, live, 0)
-    user, total = load_rows(USER_ROWS, u, live, D, W), tl.zeros((R, W), tl.float32)
+    user = load_rows(USER_ROWS, u, live, D, W)
+    total = tl.zeros((R, W), tl.float32)
     for n in range(N):
-        i, grad = tl.load(ITEMS + slot * N + n, live, 0), tl.load(GRAD + slot * N + n, live, 0.0)[:, None]
+        i = tl.load(ITEMS + slot * N + n, live, 0)
+        grad = tl.load(GRAD + slot * N + n, live, 0.0)[:, None]
         total += grad * load_rows(ITEM_ROWS, i, live, D, W)
         _add_rows(ITEM_GRAD, i, live, grad * user, D, W)
     _add_rows(USER_GRAD, u, live, total, D, W)
@@ -58,7 +60,8 @@ def pair_gradients(
     """Like torch's own indexing, it adds in no fixed order unless deterministic algorithms are on."""
     if torch.are_deterministic_algorithms_enabled():
         return stock.pair_gradients(user_rows, item_rows, users, items, grad)
-    user_grad, item_grad = torch.zeros_like(user_rows), torch.zeros_like(item_rows)
+    user_grad = torch.zeros_like(user_rows)
+    item_grad = torch.zeros_like(item_rows)
     arguments = user_rows, item_rows, users, items, grad, user_grad, item_grad
     launch(_gradients, len(users), user_rows.shape[1], *arguments, N=items.shape[1])
     return user_grad, item_grad

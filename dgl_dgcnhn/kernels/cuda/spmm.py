@@ -9,7 +9,8 @@ from dgl_dgcnhn.kernels.cuda.gather import ATTENDED, BOTH_HALVES, BOTH_NORMS, ED
 from dgl_dgcnhn.kernels.cuda.tiles import launch, load_rows, my_rows, store_rows
 from dgl_dgcnhn.kernels.interface import Halfway, LayerOutputs, Shares, Stage
 
-_TO_SUMS, _FROM_SUMS = tl.constexpr(int(Stage.TO_SUMS)), tl.constexpr(int(Stage.FROM_SUMS))
+_TO_SUMS = tl.constexpr(int(Stage.TO_SUMS))
+_FROM_SUMS = tl.constexpr(int(Stage.FROM_SUMS))
 
 
 @triton.jit
@@ -22,11 +23,14 @@ def _forward(
 ) -> None:  # fmt: skip
     if STAGE == _FROM_SUMS:
         u, live = my_rows(count, R)
-        base, diff = load_rows(HALF_BASE, u, live, D, W), load_rows(HALF_DIFF, u, live, D, W)
-        h, score = load_rows(H, u, live & (of_input != 0), D, W), tl.load(ALPHA + u, live, 0.0)
+        base = load_rows(HALF_BASE, u, live, D, W)
+        diff = load_rows(HALF_DIFF, u, live, D, W)
+        h = load_rows(H, u, live & (of_input != 0), D, W)
+        score = tl.load(ALPHA + u, live, 0.0)
     else:
         u, live, plain, scaled = row_sums(X, SRC_RSQRT, A, INDICES, PLAN, PARTIAL, count, BOTH_NORMS, D, W, R)
-        s, h = tl.load(DST_RSQRT + u)[:, None], load_rows(H, u, live, D, W)
+        s = tl.load(DST_RSQRT + u)[:, None]
+        h = load_rows(H, u, live, D, W)
         base = scaled * s
         diff = plain * (s * s) - base
         score = tl.sum(diff * (1 + h), 1)
@@ -75,12 +79,14 @@ def _emit(
     RESIDUAL: tl.constexpr, STAGE: tl.constexpr, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
     u, live = my_rows(count, R)
-    grad, diff = load_rows(GRAD, u, live, D, W), load_rows(DIFF, u, live, D, W)
+    grad = load_rows(GRAD, u, live, D, W)
+    diff = load_rows(DIFF, u, live, D, W)
     product = tl.load(SUMS + u, live, 0.0) if STAGE == _FROM_SUMS else tl.sum(grad * diff, 1)
     if STAGE == _TO_SUMS:
         tl.store(SUMS + u, product, live)
     else:
-        s, alpha = tl.load(DST_RSQRT + u, live, 0.0)[:, None], tl.load(ALPHA + u, live, 0.0)[:, None]
+        s = tl.load(DST_RSQRT + u, live, 0.0)[:, None]
+        alpha = tl.load(ALPHA + u, live, 0.0)[:, None]
         c = product[:, None] * alpha * (1 - alpha) / dim
         left = alpha * grad + c * (1 + load_rows(H, u, live, D, W))
         store_rows(MESSAGES, 2 * u, live, left * (s * s), D, W)
