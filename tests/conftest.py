@@ -1,17 +1,44 @@
 import gc
+import os
+import socket
+import subprocess
+import sys
+import tempfile
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support import COLOURS, QUICK, QUICK_FIT, error_lines
+from support import COLOURS, LOOPBACK, QUICK, QUICK_FIT, TESTS, error_lines
 
 import dgl_dgcnhn
 from dgl_dgcnhn.cli import main
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.demo import planted_pairs
+from dgl_dgcnhn.jobs import finish
 from dgl_dgcnhn.kernels import cpu
+
+
+def pytest_configure(config):
+    # A fork can't use CUDA once its parent has.
+    if "WARM_PARENT" in os.environ or sys.platform != "linux" or torch.cuda.is_available():
+        return
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    with socket.create_server(f"{folder.name}/socket", family=socket.AF_UNIX) as listener:
+        command = [sys.executable, TESTS / "startup/warm_parent.py", str(listener.fileno())]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        parent = subprocess.Popen(command, env=LOOPBACK, pass_fds=[listener.fileno()], **pipes)
+        os.environ["WARM_PARENT"] = LOOPBACK["WARM_PARENT"] = listener.getsockname()
+    config.add_cleanup(parent.communicate)
+
+
+@pytest.fixture(autouse=True)
+def _baselines_only_where_marked(request, monkeypatch):
+    """They take most of a tiny training's time. The shared runs are made before this, and have them."""
+    if not request.node.get_closest_marker("baselines"):
+        monkeypatch.setattr(finish, "MAX_PAIRS_FOR_BASELINES", 0)
 
 
 @pytest.fixture(scope="session", autouse=True)

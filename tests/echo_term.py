@@ -25,16 +25,16 @@ class Echo(Term):
         def together(train, items):
             return csr_array(train.T.tocsr()[items].astype(float) @ train / 100, dtype=np.float32)
 
-        return {"echoes": log.solved(together, "echoes")}
+        return {"echoes": log.solved(together, "echoes")} if blend.echo else {}
 
     def scorers(self, items, blend):
-        return {"echo": ItemItem(items.learned["echoes"], evenly)}
+        return {"echo": ItemItem(items.learned["echoes"], evenly)} if "echoes" in items.learned else {}
 
     def export_users(self, history, items, blend):
         return {"echoes_weight": evenly(history)}
 
     def export_links(self, items, blend):
-        return {"echoes": blend.echo * items.learned["echoes"]}
+        return {"echoes": blend.echo * items.learned["echoes"]} if blend.echo else {}
 
 
 def install():

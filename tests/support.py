@@ -34,6 +34,7 @@ INPUTS = TESTS / "inputs"
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 LOOPBACK["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 LOOPBACK["PYTHONPATH"] = os.pathsep.join([str(TESTS / "startup"), str(TESTS)])
+COLD = {"WARM_PARENT": ""}  # for a process that must start by itself: see startup/warm_parent.py
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 _triton = importlib.metadata.version("triton") if importlib.util.find_spec("triton") else "0"
 # Before 3.7, the interpreter converts arrays to numbers in a way that NumPy 2.4 refuses.

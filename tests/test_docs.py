@@ -4,8 +4,11 @@ import csv
 import re
 import socket
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import reference
+import torch
 from support import LOOPBACK, QUICK, ROOT, assert_same_run, execute, flags, free_port
 
 import dgl_dgcnhn
@@ -56,7 +59,9 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_the_layer_example():
     names = {}
     exec(blocks("reference.md", "python")[-1], names)
-    assert names["h"]["item"].shape == (2, 64)
+    links = reference.square(np.array([[1, 1], [0, 1]]))
+    before, after = (torch.cat([names[name][ntype] for ntype in ("user", "item")]) for name in ("x", "h"))
+    assert reference.relative_error(after, reference.layer(links, before.double())) < 1e-6
 
 
 def test_the_debug_script(events, tmp_path):

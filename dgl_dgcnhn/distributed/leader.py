@@ -16,7 +16,8 @@ _STILL_WORKING: Order = ()
 
 class Leader:
     def __init__(self, world: World) -> None:
-        self._world, self._turn = world, threading.Lock()  # to use the process group
+        self._world = world
+        self._turn = threading.Lock()  # to use the process group
 
     def lead(self, work: Callable[[], T], obey: Callable[[Order], object] = lambda _: None) -> T:
         """A collective, like `World.from_leader`. Inside `work`, collectives need `ordering`."""

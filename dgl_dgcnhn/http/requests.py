@@ -15,7 +15,8 @@ MOST_BODY_BYTES = 2**20
 MOST_K = 1000
 MOST_USERS = 1000
 MOST_IDS = 10_000  # in a list, and in all users' lists together
-MOST_LISTED, MOST_EXPLAINED = 100_000, 2000  # items in one answer
+MOST_LISTED = 100_000  # items in one answer
+MOST_EXPLAINED = 2000
 MOST_FILTERS = 20
 # The most that a light request has.
 LIGHT_USERS = 4

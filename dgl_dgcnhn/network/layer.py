@@ -98,7 +98,8 @@ class Layer(nn.Module):
                 weights[ntype] = dst.new_full((len(dst), len(config.norms)), 1 / len(config.norms))
             elif self._fused and config.is_hybrid:
                 reduce = reduce_into((0, 0, 0), config.residual, config.left_bias, config.dim)
-                dst, width = padded(dst), dst.shape[1]
+                width = dst.shape[1]
+                dst = padded(dst)
                 to = LayerOutputs(buffers.empty(dst), buffers.empty(dst, len(dst)))
                 rows = update(shard, etype, fused_message, reduce, buffers.cast(padded(src), self._wire), dst, to)
                 out[ntype] = trimmed(rows, width)

@@ -9,7 +9,8 @@ from scipy.sparse import csr_array
 # The marks that a pair can have. Of its latest event: the time, and the share of the training pairs that are newer.
 TIMES = "times"
 AGES = "ages"
-COUNTS, WEIGHTS = "counts", "weights"  # of its events: their number, and the sum of their weights
+COUNTS = "counts"  # the number of its events
+WEIGHTS = "weights"  # the sum of their weights
 SECONDS = "seconds"  # its time on a clock that other logs share
 SINCE = "since"  # of a dislike: the place among the splits of the first that knows of it
 STORED_MARKS = (AGES, COUNTS, WEIGHTS, SINCE)

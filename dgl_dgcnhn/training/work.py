@@ -7,7 +7,8 @@ from dgl_dgcnhn.config import Config, make_config
 
 log = logging.getLogger(__name__)
 
-_MANY_STEPS, _FEW_STEPS = 40, 8  # in an epoch
+_MANY_STEPS = 40  # in an epoch
+_FEW_STEPS = 8
 _WASTED = 0.9  # of a step
 ROW_OVERHEAD = 24  # a row costs as if it had this many more columns
 

@@ -1,6 +1,6 @@
 import sys
 
-from support import INPUTS, execute
+from support import COLD, INPUTS, execute
 
 
 def test_what_each_command_may_import(run):
@@ -15,4 +15,4 @@ assert main(["inspect", {str(INPUTS / "clean.csv")!r}]) == 0 and "torch" not in 
 assert main(["recommend", {str(run)!r}, "--user", "u1"]) == main(["recommend", {str(run)!r}, "--history", "i1"]) == 0
 assert "dgl" not in sys.modules and "numba" not in sys.modules
 """
-    assert execute([sys.executable, "-c", script]).stderr == ""
+    assert execute([sys.executable, "-c", script], env=COLD).stderr == ""

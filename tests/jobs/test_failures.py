@@ -10,7 +10,7 @@ import threading
 import psutil
 import pytest
 import torch
-from support import LOOPBACK, QUICK, TESTS, assert_same_run, error_lines, execute, flags, free_port, torchrun
+from support import COLD, LOOPBACK, QUICK, TESTS, assert_same_run, error_lines, execute, flags, free_port, torchrun
 
 from dgl_dgcnhn import UserError
 from dgl_dgcnhn.distributed.folder import seen_by_all
@@ -82,7 +82,7 @@ def resume(cli, events, run, tmp_path):
 
 
 def test_a_second_writer_is_refused_until_the_first_is_killed(cli, events, faulty, start, resume, tmp_path):
-    first = start([sys.executable, *faulty("SIGSTOP", 0)])
+    first = start([sys.executable, *faulty("SIGSTOP", 0)], **COLD)
     os.waitpid(first.pid, os.WUNTRACED)
     for command, *flag in (("train",), ("train", "--resume"), ("fit",), ("tune",)):
         cli(command, events, "--out", tmp_path / "run", *flag, fails=f"process {first.pid} on {socket.gethostname()}")

@@ -1,3 +1,4 @@
+import io
 import re
 import shutil
 from types import SimpleNamespace
@@ -76,16 +77,28 @@ def test_stated_settings_are_kept(timed_events, tmp_path):
 
 
 def test_a_baseline_that_clearly_wins_is_served_beside_the_embeddings(cli, events, tmp_path, monkeypatch):
+    """The one trial ranks by vectors that were never trained."""
     monkeypatch.setattr(trials, "choose_weights", lambda *_: {"embeddings": 1.0, "neighbours": 0.0})
-    result = cli(
-        "fit", events, "--out", tmp_path, "--trials", 1, *flags(QUICK_FIT | {"train.lr": 0, "model.layers": 0})
-    )
+    untrained = flags(QUICK_FIT | {"train.lr": 0, "model.layers": 0})
+    result = cli("fit", events, "--out", tmp_path, "--trials", 1, *untrained)
+    plan = plan_of(tmp_path)
+    assert plan.served_baseline == max(plan.baseline_scores, key=plan.baseline_scores.get)
+    assert dict(FinishedRun(tmp_path).config.blend).items() >= plan.baselines[plan.served_baseline].items()
     name, run = re.search("Serving (.*), which clearly", result.err)[1], FinishedRun(tmp_path)
     assert run.config.blend.embeddings == 0 and all(rows.any() for rows in stored_rows(tmp_path))
     assert run.metrics()["test"] == pytest.approx(run.metrics()["comparison"]["baselines"][name]["test"], rel=0.01)
-    cli("similar", tmp_path, "--item", "i1")
-    cli("recommend", tmp_path, "--history", "i1")
+
+    def listed(*command):
+        return pd.read_csv(io.StringIO(cli(*command, "-k", 5).out))
+
     cli("export", tmp_path, "--out", tmp_path / "export")
+    items = pd.read_parquet(tmp_path / "export/items.parquet").set_index("id")
+    directions = items["embedding"].map(lambda vector: vector / np.linalg.norm(vector))
+    cosines = directions.map(directions["i1"].dot).drop("i1")
+    assert listed("similar", tmp_path, "--item", "i1")["item"].tolist() == cosines.nlargest(5).index.tolist()
+    weights = pd.read_parquet(tmp_path / "export/neighbours.parquet").query("source == 'i1' and target != 'i1'")
+    scores = listed("recommend", tmp_path, "--history", "i1")["score"]
+    assert scores.tolist() == pytest.approx(weights["weight"].nlargest(5).tolist(), rel=1e-4)
 
 
 def test_of_two_equal_trials_the_simpler_is_taken(events, tmp_path):
@@ -136,7 +149,7 @@ def test_two_ranks_choose_and_store_the_same_model(timed_events, fitted, tmp_pat
     assert_same_run(tmp_path, fitted, 1e-4)
 
 
-@pytest.mark.parametrize("minutes", [1, 10])
+@pytest.mark.parametrize("minutes", [1, 4])
 def test_the_budget_is_kept_on_a_clock_that_only_steps_move(events, tmp_path, monkeypatch, minutes):
     clock, step = SimpleNamespace(now=0.0), Trainer.step
     clock.perf_counter = lambda: clock.now
@@ -149,7 +162,7 @@ def test_the_budget_is_kept_on_a_clock_that_only_steps_move(events, tmp_path, mo
     for module in (budget, fit_search, runner, trials):
         monkeypatch.setattr(module, "time", clock)
     job.fit(events, tmp_path, {"model.dim": 16, "runtime.device": "cpu"}, minutes, None, False, 0.0)
-    assert 0.5 * minutes < clock.now / 60 < 1.2 * minutes
+    assert 0.75 * minutes < clock.now / 60 <= minutes
 
 
 def test_a_log_too_small_to_validate_on_gets_the_starting_guesses(cli, tmp_path):

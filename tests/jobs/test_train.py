@@ -16,6 +16,7 @@ from dgl_dgcnhn.kernels import cpu
 from dgl_dgcnhn.store.published import FinishedRun
 
 
+@pytest.mark.baselines
 def test_the_defaults_clearly_beat_popularity_on_the_demo(cli, tmp_path):
     cli("train", "demo", "--out", tmp_path)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
@@ -39,6 +40,7 @@ def test_a_run_that_ends_early_on_a_longer_schedule_has_its_rates(events, run, t
     assert short == long[:2]
 
 
+@pytest.mark.baselines
 def test_validation_takes_a_fixed_sample_of_many_users_and_the_test_takes_all(cli, events, run, tmp_path):
     err = cli("train", events, "--out", tmp_path, *flags(QUICK | {"eval.validation_users": 1})).err
     sampled, whole = (FinishedRun(path).metrics() for path in (tmp_path, run))
@@ -56,6 +58,7 @@ def test_learned_mixing_needs_the_attentions_gradient(cli, events, tmp_path):
     cli("train", events, "--out", tmp_path, *flags(HELD | {"model.mixing": "learned"}), fails="attention_gradient=true")
 
 
+@pytest.mark.baselines
 def test_a_model_that_loses_to_a_baseline_points_to_fit(cli, events, tmp_path):
     out = cli("train", events, "--out", tmp_path, *flags(QUICK | {"train.lr": 0, "model.layers": 0})).out
     assert "item kNN" in out and "worse than the best baseline" in out and "`dgcnhn fit" in out
@@ -90,6 +93,7 @@ def test_bad_settings(cli, events, tmp_path, setting, words):
 
 
 @pytest.mark.parametrize("value", ["1e38", "1e39", "-1e39", "1e308", str(10**30)])
+@pytest.mark.baselines
 def test_no_huge_number_ends_in_a_traceback(events, tmp_path, value):
     tried = 0
     for key, default in make_config({}).resolved().settings().items():
@@ -172,6 +176,7 @@ def test_the_users_file_comes_before_a_ready_config(cli, events, tmp_path, monke
 @pytest.mark.parametrize(
     "settings", [{}, {"train.damping": 0.5, "runtime.recompute": True}, {"train.lr": 1e30}], ids=str
 )
+@pytest.mark.baselines
 def test_the_tables_are_free_when_train_ends_without_the_garbage_collector(events, run, tmp_path, settings):
     def tables():
         return sum(type(x) is torch.nn.Parameter for x in gc.get_objects())

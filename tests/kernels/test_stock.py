@@ -5,7 +5,7 @@ import torch
 from kernel_checks import training_errors
 from support import awkward_matrix, trainer_of
 
-from dgl_dgcnhn.kernels import cpu, interface, stock
+from dgl_dgcnhn.kernels import choice, cpu, stock
 
 
 @pytest.mark.parametrize(
@@ -19,6 +19,6 @@ def test_the_draws_are_those_of_the_cpus_kernel(settings):
 
 
 def test_training_steps_equal_dense_adam(monkeypatch):
-    monkeypatch.setattr(interface, "kernels_for", lambda device: stock)
+    monkeypatch.setattr(choice, "kernels_for", lambda device: stock)
     loss_error, weight_error = training_errors({"runtime.kernel": "stock", "train.loss": "softmax"})
     assert loss_error < 1e-5 and weight_error < 1e-4

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,7 +50,13 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
     cuda.merge_best(
         UserBlock(torch.ones(1, 64), one, one), block, torch.zeros(1, 20, dtype=torch.int32), torch.ones(1, 20)
     )
-    assert len(assembly) == 15
+    sources = {file.stem: file.read_text() for file in Path(cuda.__file__).parent.glob("*.py")}
+    jitted = {(file, name) for file, text in sources.items() for name in re.findall(r"jit.*\ndef (\w+)", text)}
+    inlined = {(file, name) for file, name in jitted if re.search(rf"(?<!def )\b{name}\(", "".join(sources.values()))}
+    compiled = {re.sub(r"\d+$", "", name) for name in assembly}
+    assert compiled == {f"{cuda.__name__}.{file}.{name}" for file, name in jitted - inlined}
+    assert all(re.search(r"\b(st|atom|red)[\w.]*\.global", ptx) for ptx in assembly.values())  # each one writes
+    assert sum(name[-1].isdigit() for name in assembly) == 9  # three kernels, each whole and in its two halves
     assert [name for name, ptx in assembly.items() if re.search(r"\b(atom|red)\.", ptx)] == [
         f"{cuda.__name__}.pairs._gradients"
     ]

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import dgl_dgcnhn
+from dgl_dgcnhn.jobs import finish
 from dgl_dgcnhn.network import tables
 
 
@@ -31,6 +32,7 @@ gc.disable()  # until DDP has imported torch's compiler, which leaves cycles tha
 keyed_uniform = tables.keyed_uniform
 for job in json.loads(Path(sys.argv[1]).read_text()):
     scale = job.pop("scale", 1)
+    finish.MAX_PAIRS_FOR_BASELINES = 10**6 * job.pop("baselines", True)
     tables.keyed_uniform = lambda *arguments, scale=scale: scale * keyed_uniform(*arguments)
     (dgl_dgcnhn.fit if "trials" in job else dgl_dgcnhn.train)(**job)
     if not gc.isenabled() and "torch._dynamo" in sys.modules:

@@ -5,11 +5,13 @@ import math
 import re
 import shutil
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
 from support import (
     BLENDED,
+    COLD,
     HELD,
     LOOPBACK,
     QUICK,
@@ -29,6 +31,7 @@ import dgl_dgcnhn
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.graph.partition import Partitioner, write_parts
+from dgl_dgcnhn.jobs import finish
 from dgl_dgcnhn.store.published import FinishedRun
 
 DDP, SHARDED = {"runtime.parallel": "ddp"}, {"runtime.parallel": "sharded"}
@@ -71,16 +74,18 @@ BY_COLUMNS = {
     ],
 }
 LOPSIDED = ("ddp", "held", "stock", "softmax", "damped", "blended", "learned-sharded-recomputed")
+WITH_BASELINES = "ddp", "blended", "shop"  # the first job of a launch, and those whose baselines are checked
 RESPLIT = QUICK | {"data.seed": 1}
 EVERY_EPOCH = {"train.checkpoint_every": 1}
 CONSTANT = QUICK | {"train.schedule": "constant"}
 
 
 def launch(ranks, jobs, folder):
+    jobs = [job | {"baselines": job["out"].name.startswith(WITH_BASELINES)} for job in jobs]
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
     # Four ranks start from a group of their caller's which, like one of NCCL, takes no CPU tensor.
     env = {"CALLERS_BACKEND": "cuda:gloo"} if ranks == 4 else {}
-    return execute(torchrun(ranks, TESTS / "parallel/many_runs.py", folder / "jobs.json"), env=env)
+    return execute(torchrun(ranks, TESTS / "parallel/many_runs.py", folder / "jobs.json"), env=env | COLD)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +101,8 @@ def runs(events, run, timed_events, shop, tmp_path_factory):
     write_parts(Partitioner(read_dataset(events, DataConfig()), 2, owner=owner), DataConfig(), folder / "halves")
 
     for name, settings in CASES.items():
-        dgl_dgcnhn.train(**job(f"{name}-1", QUICK | settings))
+        with mock.patch.object(finish, "MAX_PAIRS_FOR_BASELINES", 10**6 * name.startswith(WITH_BASELINES)):
+            dgl_dgcnhn.train(**job(f"{name}-1", QUICK | settings))
     dgl_dgcnhn.train(**job("unbroken", CONSTANT | {"train.epochs": 7}))
     dgl_dgcnhn.train(**job("relay", CONSTANT | {"train.epochs": 1}))
     dgl_dgcnhn.train(**job("warm-1", RESPLIT, init_from=run))

@@ -1,6 +1,7 @@
 import html
 import re
 
+from matplotlib.figure import Figure
 from support import QUICK
 
 import dgl_dgcnhn
@@ -13,10 +14,37 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(cli, events, run, 
     cli("report", run, odd, "--out", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "&lt;script&gt;$x$&amp;" in page and "<script" not in page
-    assert not re.search(r'(src|href)="(?!#|data:)', page) and page.count("<svg") == 7
+    assert not re.search(r'(src|href)="(?!#|data:)', page)
     assert all(f"{FinishedRun(run).metrics()[row]['recall@20']:.4f}" in page for row in ("test", "popular"))
     cli("report", odd, "--out", tmp_path / "page.html", fails="--force")
     cli("report", odd, "--out", tmp_path / "page.html", "--force")
+
+
+def test_the_charts_draw_the_runs_own_figures(cli, run, tmp_path, monkeypatch):
+    drawn, save = {}, Figure.savefig
+
+    def note(figure, *arguments, **options):
+        (axes,) = figure.axes
+        points = [line.get_xydata().tolist() for line in axes.lines]
+        drawn[axes.get_xlabel(), axes.get_ylabel()] = points or [bar.get_height() for bar in axes.patches]
+        save(figure, *arguments, **options)
+
+    monkeypatch.setattr(Figure, "savefig", note)
+    cli("report", run, "--out", tmp_path / "page.html")
+    assert (tmp_path / "page.html").read_text(encoding="utf-8").count("<svg") == len(drawn)
+    history, metrics = FinishedRun(run).history(), FinishedRun(run).metrics()
+    assert drawn["epoch", "training loss"] == [[[epoch, history[epoch - 1]["loss"]] for epoch in (1, 2, 3, 4)]]
+    validated = [[epoch, history[epoch - 1]["validation"]["recall@20"]] for epoch in (2, 4)]
+    assert drawn["epoch", "validation recall@20"] == [validated]
+    points = [[[metrics[row]["coverage@20"], metrics[row]["recall@20"]]] for row in ("test", "popular")]
+    assert drawn["coverage@20", "recall@20"] == points
+    by_degree = [group.get("recall@20", 0) for group in metrics["by_degree"].values()]
+    assert drawn["training interactions of the user", "recall@20"] == by_degree
+    intervals = drawn["the model's recall@20 less the baseline's", ""][:-1:2]
+    gains = [list(each["gain"]["recall@20"]) for each in metrics["comparison"]["baselines"].values()]
+    assert [[x for x, _ in line] for line in intervals] == gains
+    weights = [layer["left"] for layer in next(iter(metrics["attention"]["user"].values()))]
+    assert [y for _, y in drawn["layer", "mean weight of left normalization"][0]] == weights
 
 
 def test_a_fits_report_goes_from_the_verdict_to_titled_lists(cli, fitted, tmp_path):

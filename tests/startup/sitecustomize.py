@@ -8,9 +8,17 @@ import gc
 import importlib
 import os
 
+from warm_parent import hand_over
+
+
+def plant():
+    if "PLANT" in os.environ:
+        importlib.import_module(os.environ["PLANT"]).install()
+
+
+hand_over()
 gc.set_threshold(100_000)
-if "PLANT" in os.environ:
-    importlib.import_module(os.environ["PLANT"]).install()
+plant()
 
 
 @atexit.register

@@ -11,9 +11,10 @@ import torch
 from support import QUICK, TESTS, execute
 
 import dgl_dgcnhn
-from dgl_dgcnhn.config import make_config
+from dgl_dgcnhn.config import make_blend, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.recommend import explanations, topk
+from dgl_dgcnhn.recommend.blend import Blend
 from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.terms import TERMS
@@ -146,9 +147,10 @@ def test_its_export_repeats_its_scores(alone, scores, tmp_path):
     assert from_an_export(tmp_path) == pytest.approx(scores, abs=1e-4)
 
 
-def test_fit_weighs_it(term, fitted):
+def test_fit_weighs_it(term, fitted, timed_events):
     chosen = json.loads((fitted / "search/plan.json").read_text())["chosen"]
-    has_data = term.weights[0] in Model(FinishedRun(fitted), CPU).blend.scorers or term.tuning
+    log = TrainingLog.of(read_dataset(timed_events, FinishedRun(fitted).config.data), CPU)
+    has_data = term.weights[0] in Blend.learn(log, make_blend({term.weights[0]: 1})).scorers
     assert (f"blend.{term.weights[0]}" in chosen) == bool(term.moves and has_data)
 
 

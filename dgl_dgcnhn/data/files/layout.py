@@ -172,7 +172,8 @@ def _without_header(
 
 def _of_items(lines: list[str], skip: int, config: DataConfig) -> FileLayout:
     """Under a header that names an item column, or else under the first line, in which an id comes first."""
-    delimiters, first = _DELIMITERS[:-1], lines[skip]  # spaces belong to the items' text
+    delimiters = _DELIMITERS[:-1]  # spaces belong to the items' text
+    first = lines[skip]
     delimiter = min(delimiters, key=lambda each: (first + each).index(each))
     names = tuple(name.strip() for name in _fields(first, delimiter))
     return _find_header(lines, delimiters, config) or FileLayout("table", delimiter, names, skip + 1, guessed=True)

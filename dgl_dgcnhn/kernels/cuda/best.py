@@ -11,7 +11,10 @@ from scipy.sparse import csr_array
 from dgl_dgcnhn.kernels.cuda.tiles import OPTIONS, my_rows
 from dgl_dgcnhn.kernels.interface import ItemBlock, UserBlock
 
-_USERS, _ITEMS, _COLUMNS = 16, 128, 32  # of a tile; `tl.dot` needs at least 16 of each
+# The sides of a tile. `tl.dot` needs at least 16 of each.
+_USERS = 16
+_ITEMS = 128
+_COLUMNS = 32
 _USERS_AT_A_TIME = 2**13  # bounds the sparse scores that the host makes
 _NO_ID = tl.constexpr(2**31 - 1)
 
