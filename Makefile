@@ -16,7 +16,7 @@ demo: install
 	rm -rf $(DEMO)
 	$(BIN)/dgcnhn partition demo --parts 2 --config configs/demo.yaml --out $(DEMO)/parts
 	PATH="$(abspath $(BIN)):$$PATH" RANKS=2 launch/single_node.sh $(DEMO)/parts --config configs/demo.yaml --out $(DEMO)/run
-	$(BIN)/dgcnhn recommend $(DEMO)/run --user 0 1 -k 5
+	$(BIN)/dgcnhn recommend $(DEMO)/run --user 0 1 -k 3
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile

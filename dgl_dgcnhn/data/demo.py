@@ -31,6 +31,9 @@ def planted_pairs(users: int, items: int, draws: int, tastes: int, seed: int = 0
 
 
 def demo_events() -> pa.Table:
+    """Returns a log in which users keep their tastes, while each item is in fashion for a season."""
     user, item = planted_pairs(users=1200, items=900, draws=30_000, tastes=12)
-    seconds = 1_700_000_000 + 60 * np.random.default_rng(1).permutation(len(user))
+    rng = np.random.default_rng(1)
+    moments = rng.normal(rng.random(item.max() + 1)[item], 0.15) % 1
+    seconds = 1_700_000_000 + 60 * moments.argsort().argsort()
     return pa.table({"user": pc.cast(user, pa.string()), "item": pc.cast(item, pa.string()), "timestamp": seconds})

@@ -11,7 +11,7 @@ from typing import Any
 
 from dgl_dgcnhn.common.garbage import collect_if_alive, release_free_pages
 from dgl_dgcnhn.config import Config, Settings
-from dgl_dgcnhn.data.dataset import describe, read_dataset
+from dgl_dgcnhn.data.dataset import Dataset, describe, read_dataset
 from dgl_dgcnhn.distributed.folder import claimed, seen_by_all
 from dgl_dgcnhn.distributed.leader import Leader
 from dgl_dgcnhn.distributed.rendezvous import own_job
@@ -80,7 +80,8 @@ def prepare(
 ) -> tuple[Loop, ModelShare]:
     source = open_source(data, config, world, run.scratch_parts, layouts.announce)
     release_free_pages()  # of reading and partitioning
-    describe(source.summary)
+    if not (holds_parts(data) or isinstance(data, Dataset)):  # `partition` or `fit` has described those
+        describe(source.summary)
     note_a_wasteful_batch(config, sum(source.part.shape), source.summary["splits"]["train"])
     world.doing = "building the model"
     check_trainable(source, config)

@@ -24,6 +24,16 @@ def test_the_defaults_clearly_beat_popularity_on_the_demo(cli, tmp_path):
     assert metrics["test"]["coverage@20"] > 10 * metrics["popular"]["coverage@20"]
 
 
+@pytest.mark.baselines
+def test_the_demo_beats_its_baselines_and_says_each_thing_once(cli, tmp_path):
+    parted = cli("partition", "demo", "--parts", 1, "--config", "demo", "--out", tmp_path / "parts")
+    trained = cli("train", tmp_path / "parts", "--config", "demo", "--out", tmp_path / "run")
+    comparison = json.loads((tmp_path / "run/metrics.json").read_text())["comparison"]
+    assert all(low > 0 for each in comparison["baselines"].values() for low, _ in each["gain"].values())
+    lines = (parted.err + parted.out + trained.err + trained.out).splitlines()
+    assert len(set(lines)) == len(lines)
+
+
 def test_the_best_epoch_is_the_one_that_is_kept(events, tmp_path):
     settings = QUICK | {"train.schedule": "constant", "train.lr": 0.05, "train.eval_every": 1, "train.patience": 3}
     long = dgl_dgcnhn.train(events, tmp_path / "long", settings=settings | {"train.epochs": 99})
