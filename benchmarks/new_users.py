@@ -34,7 +34,7 @@ def _fold_in_table(run: FinishedRun, data: Dataset, new: np.ndarray) -> str:
     stored = run.model.items
     vectors, degree = (torch.from_numpy(column.take(run_items)).float() for column in (stored.embedding, stored.degree))
     methods = {
-        "layers": (FoldIn(run.model).embed(torch.zeros(len(new), vectors.shape[1]), history), vectors),
+        "layers": (FoldIn.of(run.model).embed(torch.zeros(len(new), vectors.shape[1]), history), vectors),
         "mean of item vectors": (torch.from_numpy(history @ vectors.numpy()), vectors),
         "most popular": (torch.ones(len(new), 1), degree[:, None]),
     }

@@ -76,18 +76,22 @@ def evaluate(
     runs: PathLike | Iterable[PathLike],
     on: Any,
     *,
+    next_event: bool = False,
     minutes: float | None = None,
     config: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Scores finished runs and the baselines on a later log, which may be anything that `train` takes as raw data.
 
-    The baselines take about `minutes`, by default half of one.
+    The baselines take about `minutes`, by default half of one. With `next_event`, each user's last event is to be
+    told from those before it.
     """
     stated = gather_settings(config, settings)
     from dgl_dgcnhn.jobs import evaluate as job
 
-    return job.evaluate([Path(runs)] if isinstance(runs, str | Path) else list(map(Path, runs)), on, stated, minutes)
+    return job.evaluate(
+        [Path(runs)] if isinstance(runs, str | Path) else list(map(Path, runs)), on, stated, minutes, next_event
+    )
 
 
 def load(run: PathLike, device: str = "auto", *, preload: bool = False) -> "Recommender":

@@ -59,7 +59,7 @@ Weight = Annotated[float, Field(ge=0, le=1e9)]
 SignedWeight = Annotated[float, Field(ge=-1e9, le=1e9)]
 Penalty = Annotated[float, Field(gt=0, le=1e9)]
 HalfLife = Annotated[float, Field(gt=0)]
-Strength = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[float, Field(ge=0, le=_LARGEST)]
 Power = Annotated[float, Field(ge=-2, le=2)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -120,6 +120,7 @@ class DataConfig(Section):
     # No settings of their own: `Config` fills them in from the blend.
     repeats: bool = Field(default=False, exclude=True)
     wants_times: bool = Field(default=False, exclude=True)
+    wants_order: bool = Field(default=False, exclude=True)
     # Nor this: what an earlier log showed of its ratings and dates, which a short one may not.
     conventions: dict[str, Any] = Field(default_factory=dict, exclude=True)
 
@@ -202,7 +203,7 @@ class TrainConfig(Section):
     depth, for up to 1% of recall. See [Training](training.md#holding-the-attention-constant)"""
     user_power: Annotated[float, Field(ge=0, le=1)] = 0.0
     """a user is drawn in proportion to this power of its degree, rounded to a whole number; 1 draws pairs alike"""
-    strength: Strength = 0.0
+    strength: Fraction = 0.0
     """a user's items are drawn in proportion to this power of their strength; 0.5 by default if weights are read"""
     seed: Seed = 0
     """of the initial values and the draws"""
@@ -223,7 +224,9 @@ class BlendConfig(Section):
     """what a user without training interactions gets: the items with the most of them, or by the recent count"""
     history_half_life: HalfLife | None = None
     """the half-life of a user's items in the neighbour and profile scores; by default they don't fade"""
-    strength: Strength = 0.0
+    history_recency: Fraction = 1.0
+    """in those scores, an item counts by this power of the number of the user's events since it last had it"""
+    strength: Fraction = 0.0
     """in those scores, a user's items count by this power of their strength; 0.5 by default if weights are read"""
     repeats: bool = False
     """a list may hold items that its user has, and [a repeated event](signals.md#repeats) is split and scored"""
@@ -238,6 +241,11 @@ class BlendConfig(Section):
         """Returns the settings that are on, and need a log with times."""
         names = [*(name for term in _terms() for name in term.needs_times), "history_half_life"]
         return [name for name in names if getattr(self, name)] + ["cold=recent"] * (self.cold == "recent")
+
+    def needing_order(self) -> list[str]:
+        """Returns the settings that are on, and read each user's events in turn."""
+        names = [name for term in _terms() for name in term.needs_order if getattr(self, name)]
+        return names + ["history_recency"] * (self.history_recency < 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make_blend, (dict(self),)  # its class is made anew in each process
@@ -404,5 +412,7 @@ def make_config(settings: Settings) -> Config:
             raise UserError(f"{reason}.") from None
         key = ".".join(map(str, fault["loc"][:2]))
         raise UserError(f"{key} can't be {fault['input']!r}: {reason[0].lower()}{reason[1:]}.") from None
-    asked = {"repeats": config.blend.repeats, "wants_times": config.blend.repeats or bool(config.blend.needing_times())}
+    blend = config.blend
+    asked = {"repeats": blend.repeats, "wants_order": bool(blend.needing_order())}
+    asked["wants_times"] = blend.repeats or asked["wants_order"] or bool(blend.needing_times())
     return config.model_copy(update={"data": config.data.model_copy(update=asked)})

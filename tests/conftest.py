@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import COLOURS, LOOPBACK, QUICK, QUICK_FIT, TESTS, error_lines
+from support import COLOURS, LOOPBACK, ORDERED, QUICK, QUICK_FIT, TESTS, error_lines
 
 import dgl_dgcnhn
 from dgl_dgcnhn.cli import main
@@ -115,6 +115,14 @@ def shop_run(shop, tmp_path_factory):
     """Tests don't change it."""
     path = tmp_path_factory.mktemp("runs") / "shop"
     dgl_dgcnhn.train(shop.log, path, settings=QUICK | shop.settings)
+    return path
+
+
+@pytest.fixture(scope="session")
+def ordered_run(shop, tmp_path_factory):
+    """The same with the terms that read the order of events. Tests don't change it."""
+    path = tmp_path_factory.mktemp("runs") / "ordered"
+    dgl_dgcnhn.train(shop.log, path, settings=QUICK | shop.settings | ORDERED)
     return path
 
 

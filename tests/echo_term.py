@@ -25,7 +25,7 @@ class Echo(Term):
         def together(train, items):
             return csr_array(train.T.tocsr()[items].astype(float) @ train / 100, dtype=np.float32)
 
-        return {"echoes": log.solved(together, "echoes")} if blend.echo else {}
+        return {"echoes": log.solved(log.pairs.matrix, together, "echoes")} if blend.echo else {}
 
     def scorers(self, items, blend):
         return {"echo": ItemItem(items.learned["echoes"], evenly)} if "echoes" in items.learned else {}

@@ -49,6 +49,13 @@ QUICK_FIT = {"model.dim": 16, "train.epochs": 4, "runtime.device": "cpu"}
 COLOURS = ("red", "green", "blue", "grey")
 HELD = {"train.attention_gradient": False}
 BLENDED = {"blend.neighbours": 3.0, "blend.popularity": -0.05, "blend.ridge": 2.0, "blend.source_power": -0.25}
+ORDERED = {"blend.followers": 0.2, "blend.sequence": 0.5, "blend.history_recency": 0.9, "blend.sequence_dim": 16}
+ORDERED |= {"blend.sequence_epochs": 3, "blend.sequence_length": 8, "blend.sequence_negatives": 32}
+
+
+def sequences(pairs):
+    """Each user's items in turn."""
+    return [(items - 1).tolist() for items in np.split(pairs.order.data, pairs.order.indptr[1:-1])]
 
 
 def awkward_matrix(users=90, items=150, seed=0):

@@ -37,6 +37,11 @@ def test_the_guide(tmp_path):
         bought = {(row["Customer ID"], row["SKU"]) for row in csv.DictReader(file)}
     since = {("c7", "sku-12"), ("c-new", "sku-5"), ("c-new", "sku-10")}
     assert not (bought - since) & {(row["user"], row["item"]) for row in lists}
+    assert re.findall(r"Next: episode-(\d+), because you just viewed episode-(\d+)", output) == [
+        ("8", "7"),
+        ("9", "8"),
+        ("121", "120"),
+    ]
     assert output.count("the best baseline") >= 2  # of `fit` and of `evaluate`
     assert tuesday.recommend("c-new", 1)["source"].to_pylist() == ["model"]
 

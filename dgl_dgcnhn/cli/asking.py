@@ -67,7 +67,7 @@ def recommend(
 
     Args:
         users: a file with one id a line
-        history: the items of a new user, or the fresh ones of one --user
+        history: the items of a new user, or the fresh ones of one --user, oldest first
         source: whether to write the column that marks popular lists and new items
     """
     _check_who(user, bool(users) + all_users, history, request)

@@ -136,15 +136,23 @@ def plan(
 
 
 def evaluate(
-    runs: list[Path], /, *, on: str, minutes: float | None = None, as_json: Json = False, stated: Stated = Stated()
+    runs: list[Path],
+    /,
+    *,
+    on: str,
+    next_event: Annotated[bool, Parameter(name="--next")] = False,
+    minutes: float | None = None,
+    as_json: Json = False,
+    stated: Stated = Stated(),
 ) -> None:
     """Score finished runs on a later log, beside the baselines.
 
     Args:
         on: what the users did after the runs' data ends
+        next_event: score each user's last event, from the events before it
         minutes: for the baselines, by default 0.5
     """
-    results = api.evaluate(runs, on, minutes=minutes, settings=stated.settings())
+    results = api.evaluate(runs, on, next_event=next_event, minutes=minutes, settings=stated.settings())
     print(json.dumps(results)) if as_json else printing.print_evaluation(results)
 
 

@@ -23,6 +23,7 @@ class Stream(IntEnum):
     LONG_HISTORIES = 7
     JUDGED_USERS = 8
     HELD_OUT_ITEMS = 9
+    ENCODER = 10
 
 
 def mix(state: Any, value: Any) -> Any:

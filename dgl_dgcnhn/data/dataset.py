@@ -41,6 +41,7 @@ class Dataset:
     dislikes: Pairs | None = None  # and returns: what no list may hold, each with its SINCE
     given_splits: tuple[str, ...] = ()  # those of validation and test that came as files
     conventions: dict[str, Any] = field(default_factory=dict)  # what the log showed of its ratings and dates
+    order_counts: bool = False  # whether a model may depend on the order of its events
 
     @cached_property
     def pairs(self) -> dict[str, Pairs]:
@@ -81,14 +82,14 @@ class Dataset:
             times = self.pairs[split].marks[TIMES]
             trained = np.sort(self.events["train"].marks[TIMES])
             marks[AGES] = (1 - np.searchsorted(trained, times, "right") / len(trained)).astype(np.float32)
-        return Pairs(self.pairs[split].matrix, marks)
+        return replace(self.pairs[split], marks=marks)
 
     def training_on(self, first: str, *more: str) -> "Dataset":
         """With those splits as its training data, and nothing held out."""
         train = sum((self.events[split] for split in more), self.events[first])
-        nothing = Pairs(
-            csr_array(self.train.shape, dtype=bool), {name: x[:0].copy() for name, x in train.marks.items()}
-        )
+        nothing = Pairs.none(self.train.shape)
+        marks = {name: values[:0].copy() for name, values in train.marks.items()}
+        nothing = Pairs(nothing.matrix, marks, None if train.order is None else nothing.in_order)
         dislikes = self.dislikes
         if dislikes:
             known = np.isin(dislikes.marks[SINCE], [SPLITS.index(split) for split in (first, *more)])
@@ -113,7 +114,10 @@ class Dataset:
         if self.has_times:  # by their order alone, which is all that a model takes from them
             times = np.concatenate([pairs.marks[TIMES] for pairs in self.events.values()])
             digest.update(np.unique(times, return_inverse=True)[1].astype("<i8").data)
-        return digest.hexdigest()[:16]
+        found = digest.hexdigest()[:16]
+        for pairs in self.events.values() if self.order_counts else ():
+            digest.update(np.ascontiguousarray(pairs.in_order.data, "<i4").data)
+        return found + digest.hexdigest()[:16] * self.order_counts
 
     @cached_property
     def fingerprint(self) -> str:
@@ -227,10 +231,7 @@ def _with_features(dataset: Dataset, read: pa.Array, config: DataConfig, reading
     reading.features = {catalogue.id_column: "item id"} | {
         name: kinds.get(name, "unused") for name in catalogue.columns
     }
-    events = {
-        split: Pairs.of_rows(pairs.matrix.indptr, renumbered[pairs.matrix.indices], len(ids), pairs.marks)
-        for split, pairs in dataset.events.items()
-    }
+    events = {split: pairs.renumbered(renumbered, len(ids)) for split, pairs in dataset.events.items()}
     return replace(dataset, ids=dataset.ids | {"item": ids}, events=events, features=features, catalogue=counts)
 
 
@@ -265,7 +266,13 @@ def read_dataset(data: Any, config: DataConfig, reading: Reading | None = None) 
         by_split[split] = Pairs.of_sorted(some.users, some.items, marks, (len(ids["user"]), len(ids["item"])))
     given_splits = tuple(split for split in SPLITS[1:] if split in given)
     dataset = Dataset(
-        ids, by_split, dict(+dropped), config.repeats, given_splits=given_splits, conventions=reading.conventions
+        ids,
+        by_split,
+        dict(+dropped),
+        config.repeats,
+        given_splits=given_splits,
+        conventions=reading.conventions,
+        order_counts=config.wants_order,
     )
     if config.item_features is not None:
         dataset = _with_features(dataset, liked_items, config, reading)

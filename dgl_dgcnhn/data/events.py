@@ -17,7 +17,7 @@ from dgl_dgcnhn.data.splits import hold_out
 from dgl_dgcnhn.data.times import in_order, in_seconds, read_times
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store.dataset import SPLITS
-from dgl_dgcnhn.store.pairs import SECONDS, TIMES, WEIGHTS, starts_of_pairs
+from dgl_dgcnhn.store.pairs import PLACE, SECONDS, TIMES, WEIGHTS, starts_of_pairs
 
 _TRAIN, _VALID, _TEST = range(3)
 
@@ -71,11 +71,12 @@ def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events
     pa.default_memory_pool().release_unused()
 
     pairs = users.astype(np.int64) << 32 | items
-    if TIMES in marks:
-        order = np.lexsort((marks[TIMES], split))
+    if TIMES in marks or config.wants_order:
+        order = np.lexsort((marks[TIMES], split) if TIMES in marks else (split,))  # equal times count in file order
+        marks[PLACE] = np.empty(len(order), np.int32)
+        marks[PLACE][order] = np.arange(len(order))
         if config.split == "leave_last":
-            marks[TIMES] = np.empty_like(order)
-            marks[TIMES][order] = np.arange(len(order))  # equal times count in file order
+            marks[TIMES] = marks[PLACE].astype(np.int64)
         order = order[np.argsort(pairs[order], kind="stable")]
     else:
         order = np.argsort(pairs, kind="stable")

@@ -1,5 +1,6 @@
 """Chooses the validation that most resembles use."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store.pairs import TIMES
 
-# The latest events can judge a model only through the users that it has trained on.
+# The latest events judge a model through the users that it has trained on, or else through as many new sessions.
 _RETURNING_USERS = 100
 _RETURNING_SHARE = 0.25  # of the validation pairs
 
@@ -19,6 +20,19 @@ _HELD_OUT = {
     "time": "the latest events",
     "leave_last": "each user's last items",
 }
+
+
+def _returning(dataset: Dataset) -> tuple[int, float]:
+    """Returns how many users of the validation period were trained on, and their share of its pairs."""
+    pairs = np.diff(dataset.valid.indptr)[np.diff(dataset.train.indptr) > 0]
+    return int(np.count_nonzero(pairs)), pairs.sum() / max(dataset.valid.nnz, 1)
+
+
+def is_of_sessions(dataset: Dataset) -> bool:
+    """Returns whether a split by time must be judged on the users that come after the cut, since few return."""
+    users, share = _returning(dataset)
+    sessions = np.sum((np.diff(dataset.train.indptr) == 0) & (np.diff(dataset.valid.indptr) > 1))
+    return bool((users < _RETURNING_USERS or share < _RETURNING_SHARE) and sessions >= _RETURNING_USERS)
 
 
 def _obstacle(dataset: Dataset) -> str | None:
@@ -30,17 +44,17 @@ def _obstacle(dataset: Dataset) -> str | None:
         return None
     if missing := dataset.dropped.get("missing time"):
         return f"{missing:,} rows have no time, and data.split=time would drop them"
-    pairs = np.diff(dataset.valid.indptr)[np.diff(dataset.train.indptr) > 0]
-    users = np.count_nonzero(pairs)
-    share = pairs.sum() / max(dataset.valid.nnz, 1)
-    if dataset.valid.nnz and (users < _RETURNING_USERS or share < _RETURNING_SHARE):
+    users, share = _returning(dataset)
+    if dataset.valid.nnz and (users < _RETURNING_USERS or share < _RETURNING_SHARE) and not is_of_sessions(dataset):
         return f"the latest events have too few returning users: {users:,}, with {share:.0%} of the pairs"
     return None
 
 
 def _read(data: Any, config: DataConfig, split: str) -> tuple[Dataset, Reading]:
     reading = Reading()
-    return read_dataset(data, config.model_copy(update={"split": split}), reading), reading
+    config = config.model_copy(update={"split": split})
+    dataset = read_dataset(data, config, reading)
+    return replace(dataset, order_counts=dataset.events["train"].order is not None), reading
 
 
 class FitData(NamedTuple):
@@ -64,6 +78,8 @@ def read_for_fit(data: Any, config: DataConfig, stated: bool) -> FitData:
     except UserError:  # the other reading repeats it, unless it is about the times
         return chosen("random", "because the log has no usable times (data.split=time would say why)")
     obstacle = _obstacle(by_time[0])
+    if not obstacle and is_of_sessions(by_time[0]):
+        return chosen("time", "and judging by the sessions that begin among them, because few users return", by_time)
     if not obstacle:
         return chosen("time", "because the log has times" + " and returning users" * (not config.repeats), by_time)
     del by_time

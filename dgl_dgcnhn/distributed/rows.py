@@ -27,7 +27,8 @@ def all_rows(owned_ids: np.ndarray, owned: csr_array, world: World) -> csr_array
 def all_pairs(owned_ids: np.ndarray, owned: Pairs, world: World) -> Pairs:
     """Returns all ranks' users' pairs with their marks, in the order of the users' ids."""
     marks = {name: all_rows(owned_ids, owned.valued(owned.marks[name]), world).data for name in sorted(owned.marks)}
-    return Pairs(all_rows(owned_ids, owned.matrix, world), marks)
+    order = None if owned.order is None else all_rows(owned_ids, owned.order, world)
+    return Pairs(all_rows(owned_ids, owned.matrix, world), marks, order)
 
 
 def rows_from_owners(nodes: Nodes, owned: torch.Tensor, world: World, ids: np.ndarray) -> torch.Tensor:

@@ -15,6 +15,7 @@ from dgl_dgcnhn.evaluation.compare import Rival, compared_metrics
 from dgl_dgcnhn.evaluation.holdout import Holdout
 from dgl_dgcnhn.evaluation.validator import Validator
 from dgl_dgcnhn.recommend.blend import Blend, learn_items
+from dgl_dgcnhn.terms import followers
 from dgl_dgcnhn.terms.ease import Ease, ease_allowed
 from dgl_dgcnhn.terms.log import TrainingLog
 from dgl_dgcnhn.terms.neighbour_weights import Solver
@@ -26,6 +27,7 @@ POPULAR = "most popular"
 RECENT = "recently popular"
 OWN = "own recent items"
 KNN = "item kNN"
+FOLLOWERS = "what followed"
 EASE = "EASE"
 
 _QUICK_TRIALS = 6
@@ -49,16 +51,25 @@ BASELINES = {
             "target_power": POWERS,
         },
     ),
+    FOLLOWERS: Tuning(
+        {"embeddings": 0.0, "followers": 1.0, "follower_power": 1.0, "popularity": 1e-5, **followers.TUNING.start},
+        followers.TUNING.axes,
+    ),
     EASE: Tuning(
         {"embeddings": 0.0, "neighbours": 1.0, "method": "ease", "count": 1000, "ridge": 128.0},
         {"ridge": Ladder([2.0**n for n in range(1, 15)])},
     ),
 }
-PERSONAL = (OWN, KNN, EASE)
+PERSONAL = (OWN, KNN, FOLLOWERS, EASE)
 
 
 def available(log: TrainingLog, repeats: bool) -> list[str]:
-    possible = {RECENT: log.has_times, OWN: repeats, EASE: ease_allowed(log.pairs.matrix.shape)}
+    possible = {
+        RECENT: log.has_times,
+        OWN: repeats,
+        FOLLOWERS: log.pairs.order is not None,
+        EASE: ease_allowed(log.pairs.matrix.shape),
+    }
     return [name for name in BASELINES if possible.get(name, True)]
 
 
@@ -132,6 +143,8 @@ def tune_all(
     found: dict[str, Tuned] = {}
     for name in names:
         tuning = BASELINES[name]
+        if name == FOLLOWERS:
+            tuning = replace(tuning, start=tuning.start | {"repeats": validator.holdout.repeats})
         if name == OWN and RECENT in found:
             filling = {"trend": 1e-3, "half_life": found[RECENT].settings["half_life"]}
             tuning = replace(tuning, start=tuning.start | filling)

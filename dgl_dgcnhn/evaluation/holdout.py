@@ -45,6 +45,7 @@ class Holdout:
     history: Pairs
     truth: csr_array  # it may have more columns than `history`, for items that no list can hold
     barred: csr_array | None = None
+    are_new: bool = False  # whether training never saw these users, so that their vectors follow from their histories
 
     @staticmethod
     def of(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import DataConfig, Settings
@@ -15,8 +16,12 @@ from dgl_dgcnhn.data.later import read_like
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.evaluation.holdout import Holdout
+from dgl_dgcnhn.evaluation.next_event import as_fresh, last_apart
 from dgl_dgcnhn.recommend.model import Model
-from dgl_dgcnhn.store.pairs import COUNTS, SECONDS, Pairs
+from dgl_dgcnhn.recommend.query_users import with_fresh_events
+from dgl_dgcnhn.store.order import order_of
+from dgl_dgcnhn.store.pairs import COUNTS, PLACE, SECONDS, Pairs
+from dgl_dgcnhn.terms.scorers import Users
 
 _SAME_INSTANT = 1e-5  # seconds, by which the forms of one time may differ as floats
 # Without times, a log goes back over a run's own if it has this share of the run's events.
@@ -26,7 +31,8 @@ _MOST = 0.9
 @dataclass(frozen=True)
 class LaterLog:
     ids: dict[str, pa.Array]
-    pairs: Events  # that no model has seen, under the numbers of `ids`
+    pairs: Events  # to be found: no model has seen them. They are under the numbers of `ids`
+    told: Events | None  # if each user's next event is scored: those before it, in turn
     seen_events: int
     models: Sequence[Model]
     seen_pairs: list[int]  # for each model
@@ -48,8 +54,8 @@ class LaterLog:
             "seen_pairs": self.seen_pairs[place],
         }
 
-    def holdout(self, place: int, ks: Iterable[int]) -> Holdout:
-        """Returns the log under one model's numbers. The holdouts of all models have the same users."""
+    def holdout(self, place: int, ks: Iterable[int]) -> tuple[Holdout, torch.Tensor]:
+        """Returns the log under one model's numbers, and its users' vectors. All models get the same users."""
         model = self.models[place]
         users = self._numbers(place, "user")
         items = self._numbers(place, "item")
@@ -59,23 +65,30 @@ class LaterLog:
         truth = csr_array((np.ones(len(columns), bool), (self.pairs.users, columns)), (len(users), known + len(items)))
         repeats = model.config.blend.repeats
         barred = model.barred(users, with_held_out=not (repeats or self.is_test_split[place]))
-        history = model.history(users)
-        world = World(model.device)
-        return Holdout.of(
-            world, ks, history, truth, repeats=repeats, degree=model.degree(users), barred=barred, ids=users
+        history = model.history(users, with_order=True)
+        degree = model.degree(users)
+        vectors = model.user_vectors(users)
+        if self.told:
+            told = self.told[items[self.told.items] >= 0]
+            fresh = as_fresh(told.users, items[told.items], history.matrix.shape)
+            now = with_fresh_events(model, Users.of(vectors, history, cold=degree == 0), users, fresh)
+            history = now.history
+            degree = np.where(now.cold, 0, history.sizes)
+            vectors = now.vectors
+        holdout = Holdout.of(
+            World(model.device), ks, history, truth, repeats=repeats, degree=degree, barred=barred, ids=users
         )
+        return holdout, vectors[torch.from_numpy(holdout.rows)]
 
 
-def _in_rows(model: Model, ids: dict[str, pa.Array], events: Events) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the run's number of each of the log's users, and of each event's item."""
-    users = model.index["user"].numbers(ids["user"])
-    if np.all(users < 0):
-        here, there = (str(each["user"][0].as_py()) for each in (ids, model.ids))
+def _check_shares_ids(model: Model, ids: dict[str, pa.Array], ntype: str) -> None:
+    if np.all(model.index[ntype].numbers(ids[ntype]) < 0):
+        here, there = (str(each[ntype][0].as_py()) for each in (ids, model.ids))
+        or_sessions = " For later sessions, use --next." * (ntype == "user")
         raise UserError(
-            f"The log shares no user with {model.run.path}: its ids look like {here!r}, and the run's like "
-            f"{there!r}. Check the log, or data.user_column."
+            f"The log shares no {ntype} with {model.run.path}: its ids look like {here!r}, and the run's like "
+            f"{there!r}. Check the log, or data.{ntype}_column.{or_sessions}"
         )
-    return users, model.index["item"].numbers(ids["item"])[events.items]
 
 
 def _earlier_events(counts: np.ndarray, model: Model, events: Events) -> np.ndarray:
@@ -92,7 +105,8 @@ def _earlier_events(counts: np.ndarray, model: Model, events: Events) -> np.ndar
 
 def _seen_by(model: Model, ids: dict[str, pa.Array], events: Events, repeats: bool) -> tuple[np.ndarray, bool]:
     """Returns a mask of the events that the run has seen, and whether the others are its own test split."""
-    users, items = _in_rows(model, ids, events)
+    users = model.index["user"].numbers(ids["user"])
+    items = model.index["item"].numbers(ids["item"])[events.items]
 
     def values_in(pairs: Pairs) -> np.ndarray:
         return pairs.valued(pairs.mark(COUNTS))[events.users, items.clip(min=0)] * (items >= 0)
@@ -107,19 +121,30 @@ def _seen_by(model: Model, ids: dict[str, pa.Array], events: Events, repeats: bo
     return seen if repeats else seen | held_out, False
 
 
-def read_later_log(data: Any, models: Sequence[Model], stated: Settings) -> LaterLog:
+def _last_of_each_user(events: Events, is_known: np.ndarray, repeats: bool) -> tuple[Events, Events]:
+    """Returns the last event of each user that is known or has earlier ones, and those earlier ones in turn."""
+    events = events[np.lexsort((events.marks[PLACE], events.users))]
+    last, before = last_apart(order_of(events.users, events.items, events.marks[PLACE], len(is_known)), repeats)
+    last &= (is_known | (np.bincount(events.users[before], minlength=len(is_known)) > 0))[events.users]
+    if not last.any():
+        raise UserError("No user of the log has an event before its last. Give a log with several events of each user.")
+    return events[last], events[before]
+
+
+def read_later_log(data: Any, models: Sequence[Model], stated: Settings, next_event: bool = False) -> LaterLog:
     repeats = any(model.run.config.blend.repeats for model in models)
     has_clock = any("last_second" in model.run.summary for model in models)
 
     def read(config: DataConfig) -> tuple[Events, dict[str, pa.Array]]:
         reading = Reading()
-        likes, _, ids = read_sorted(
-            data, config.model_copy(update={"repeats": True, "wants_times": has_clock}), reading
-        )
+        wanted = {"repeats": True, "wants_times": has_clock or next_event, "wants_order": next_event}
+        likes, _, ids = read_sorted(data, config.model_copy(update=wanted), reading)
         reading.announce()
         return likes, ids
 
     events, ids = read_like(models[0].run, stated, read)
+    for model in models:
+        _check_shares_ids(model, ids, "item" if next_event else "user")
     masks, is_test_split = zip(*(_seen_by(model, ids, events, repeats) for model in models), strict=True)
     seen = np.any(masks, 0)
     if seen.all():
@@ -130,4 +155,6 @@ def read_later_log(data: Any, models: Sequence[Model], stated: Settings) -> Late
         )
     seen_pairs = [int(np.count_nonzero(events[mask].first)) for mask in masks]
     unseen = events[~seen]
-    return LaterLog(ids, unseen[unseen.first], int(seen.sum()), models, seen_pairs, list(is_test_split))
+    is_known = np.any([model.index["user"].numbers(ids["user"]) >= 0 for model in models], 0)
+    pairs, told = _last_of_each_user(unseen, is_known, repeats) if next_event else (unseen[unseen.first], None)
+    return LaterLog(ids, pairs, told, int(seen.sum()), models, seen_pairs, list(is_test_split))

@@ -1,6 +1,7 @@
 """Cuts a data set into parts."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -89,10 +90,12 @@ class Partitioner:
         }
         held_out = {split: self.pairs[split][owned["user"]] for split in ("valid", "test")}
         train = self.pairs["train"]
-        marks = train.marks and train[owned["user"]].marks
+        marks = train.marks and replace(train, order=None)[owned["user"]].marks
+        order = None if train.order is None else train.order[owned["user"]]
         if self.dataset.dislikes:
             held_out[DISLIKES] = self.dataset.dislikes[owned["user"]]
-        return Part(nodes, held_out, self.lookup, marks, self.dataset.features, "test" in self.dataset.given_splits)
+        test_is_given = "test" in self.dataset.given_splits
+        return Part(nodes, held_out, self.lookup, marks, self.dataset.features, test_is_given, order)
 
 
 def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> Manifest:

@@ -4,10 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import NoneType
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, NotRequired, Self, get_args
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, create_model, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    StrictInt,
+    ValidationError,
+    create_model,
+    model_validator,
+    with_config,
+)
+from typing_extensions import TypedDict
 
 from dgl_dgcnhn.recommend import request
 
@@ -28,7 +39,17 @@ _LIGHT_SCORES = 2**20  # users times items
 
 Id = str | StrictInt
 Ids = Annotated[list[Id], Field(max_length=MOST_IDS)]
-ByUser = Annotated[dict[str, Ids], Field(max_length=MOST_USERS)]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class Event(TypedDict):
+    item: Id
+    type: NotRequired[str]
+    time: NotRequired[str | StrictInt | FiniteFloat]
+
+
+Events = Annotated[list[Id | Event], Field(max_length=MOST_IDS)]
+ByUser = Annotated[dict[str, Events], Field(max_length=MOST_USERS)]
 K = Annotated[int, Field(ge=1, le=MOST_K)]
 
 
@@ -155,7 +176,7 @@ class SimilarQuery(_Query, _RulesInAQuery):
 class RecommendQuery(_Query, _RequestInAQuery):
     user: Annotated[str, Field(min_length=1)]
     history: list[str] | None = None
-    """the user's items since training"""
+    """the user's items since training, oldest first"""
 
     def size(self) -> Size:
         return Size([self.user], self.k, _ids_in(vars(self)), self.explain)
@@ -183,7 +204,7 @@ class ScoreBody(_Form):
     """one for all the items, or one for each"""
     items: Ids
     histories: ByUser | None = None
-    """by user: its items since training, with one entry for each event"""
+    """by user: its items since training, oldest first, with one entry for each event"""
     explain: bool = False
 
     @model_validator(mode="after")

@@ -21,6 +21,7 @@ from dgl_dgcnhn.evaluation.later_log import read_later_log
 from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.terms import followers
 from dgl_dgcnhn.terms.ease import solving_seconds
 from dgl_dgcnhn.terms.log import TrainingLog
 
@@ -51,16 +52,20 @@ def _baseline_settings(model: Model, known: TrainingLog, k: int, seconds: float)
         names.remove(baselines.EASE)
     if untuned := [name for name in (baselines.KNN, baselines.EASE) if name in names and name not in tuned]:
         tuned |= _tuned_on_a_tenth(untuned, known, k, 2 * seconds / 3)
-    # A run from the settings that `fit` chose has in them the half-lives of those baselines.
+    # A run from the settings that `fit` chose has in them the half-lives and the followers of those baselines.
     half_lives = {key: blend[key] for key in ("half_life", "own_half_life")}
-    settings = {name: baselines.BASELINES[name].start | half_lives | tuned.get(name, {}) for name in names}
+    of_followers = {key: blend[key] for key in (*followers.TUNING.start, "repeats")}
+    own = {name: half_lives | (of_followers if name == baselines.FOLLOWERS else {}) for name in names}
+    settings = {name: baselines.BASELINES[name].start | own[name] | tuned.get(name, {}) for name in names}
     # Cold users get from the personal baselines what they get from the run, so that they decide nothing.
     return {
         name: each | {"cold": blend["cold"]} if name in baselines.PERSONAL else each for name, each in settings.items()
     }
 
 
-def evaluate(paths: Sequence[Path], data: Any, stated: Settings, minutes: float | None = None) -> dict[str, Any]:
+def evaluate(
+    paths: Sequence[Path], data: Any, stated: Settings, minutes: float | None = None, next_event: bool = False
+) -> dict[str, Any]:
     if not paths:
         raise UserError("There is no run to evaluate. Give at least one.")
     if minutes is not None and not 0 < minutes < math.inf:
@@ -69,19 +74,21 @@ def evaluate(paths: Sequence[Path], data: Any, stated: Settings, minutes: float 
     k = config.eval.monitor_k
     device = choose_device(config.runtime.device)
     models = [Model(FinishedRun(path), device) for path in paths]
-    later = read_later_log(data, models, stated)
+    later = read_later_log(data, models, stated, next_event)
 
-    holdouts = [later.holdout(place, config.eval.all_k) for place in range(len(models))]
+    holdouts = []
     results = []
     rows = []
-    for place, (model, holdout) in enumerate(zip(models, holdouts, strict=True)):
-        outcome = holdout.rank(model.blend, model.user_vectors(holdout.ids))
+    for place, model in enumerate(models):
+        holdout, vectors = later.holdout(place, config.eval.all_k)
+        holdouts.append(holdout)
+        outcome = holdout.rank(model.blend, vectors)
         results.append(Result.of(holdout, outcome, k))
         by_kind = {"by_kind": holdout.by_kind(outcome)} if holdout.repeats else {}
         rows.append({"run": str(model.run.path), **results[-1].scores, **later.counts(place), **by_kind})
 
     first = models[0]
-    known = TrainingLog(first.history(np.arange(len(first.ids["user"]))), World(device))
+    known = TrainingLog(first.history(np.arange(len(first.ids["user"])), with_order=True), World(device))
     settings = _baseline_settings(first, known, k, 60 * (minutes or DEFAULT_MINUTES))
     log.info("Scoring %s.", ", ".join(settings))
     comparisons = compare(results, baselines.rivals(known, settings), holdouts[0], k)

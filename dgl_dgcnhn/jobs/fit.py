@@ -60,7 +60,7 @@ def _read(data: Any, stated: Settings, stored: Plan | None, run: RunFolder) -> t
     dataset, reading, split, why = read_for_fit(data, config.data, stored is not None or "data.split" in stated)
     reading.announce()
     describe(dataset.summary())
-    check_blend(config.blend, dataset.train.shape, dataset.has_times)
+    check_blend(config.blend, dataset.train.shape, dataset.has_times, has_order=True)
     plan = stored or Plan(dataset.fingerprint, stated, split, None, None, dataset.event_digest)
     if not same_data(plan, dataset):
         raise UserError(f"The fit in {run.path} is of other data. Give the same data, or choose another --out.")
@@ -75,7 +75,10 @@ def _refit(dataset: Dataset | None, plan: Plan, run: RunFolder, world: World) ->
     config = make_config((plan.chosen or {}) | plan.stated | everything).resolved()
     validation = None if plan.winner is None or plan.served_baseline else plan.trials[plan.winner].validation
     resumed = world.from_leader(run.exists)
-    return train_and_store(dataset, run, config, world, resumed, tested=plan.tested, validation=validation)
+    learned = world.from_leader(lambda: FitFolder(run).tables("known") or FitFolder(run).tables("train"))
+    return train_and_store(
+        dataset, run, config, world, resumed, tested=plan.tested, validation=validation, learned=learned
+    )
 
 
 def fit(

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dgl_dgcnhn.common.garbage import collect_if_alive, release_free_pages
 from dgl_dgcnhn.config import Config, Settings
 from dgl_dgcnhn.data.dataset import Dataset, describe, read_dataset
@@ -76,7 +78,13 @@ def _warm_start(
 
 
 def prepare(
-    data: Any, run: RunFolder, config: Config, world: World, resumed: bool, earlier: FinishedRun | None
+    data: Any,
+    run: RunFolder,
+    config: Config,
+    world: World,
+    resumed: bool,
+    earlier: FinishedRun | None,
+    learned: dict[str, np.ndarray] | None = None,
 ) -> tuple[Loop, ModelShare]:
     source = open_source(data, config, world, run.scratch_parts, layouts.announce)
     release_free_pages()  # of reading and partitioning
@@ -87,7 +95,7 @@ def prepare(
     check_trainable(source, config)
     info = world.from_leader(lambda: _start(run, source, config, resumed, earlier))
     part, warm = _warm_start(source, run, world, Grid(world, source.layout, config.model.dim).across, earlier)
-    loop, share = assemble(replace(source, part=part), config, world, run)
+    loop, share = assemble(replace(source, part=part), config, world, run, learned)
     if resumed and (restored := checkpoints.restore(run.checkpoints, loop.trainer)):
         loop.progress, loop.best = restored
         if loop.progress.step > loop.trainer.total_steps:
@@ -112,15 +120,17 @@ def train_and_store(
     debug: Debug | None = None,
     tested: Tested | None = None,
     validation: Scores | None = None,
+    learned: dict[str, np.ndarray] | None = None,
 ) -> Metrics:
-    """A refit on everything is given the results that its settings had while some data was still held out."""
-    loop, share = prepare(data, run, config, world, resumed, earlier)
+    """A refit on everything is given its results while some data was still held out, and what its terms `learned`."""
+    loop, share = prepare(data, run, config, world, resumed, earlier, learned)
     runtime = config.runtime
     kernel = "stock" if runtime.kernel == "stock" else "fused"
     held = "" if config.train.attention_gradient else ", attention held constant in backward"
     how = f"{kernel} kernel, {runtime.precision}{held}"
     layout = f", as {loop.model.layout}" if world.size > 1 else ""
     log.info(f"Training on {world.size} x {world.device.type}{layout}: {how}.")
+    share.train_terms()
     if debug:
         debug_fit(loop, debug)
     else:

@@ -8,7 +8,7 @@ from dgl_dgcnhn.distributed.columns import Columns
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store.dataset import Summary
-from dgl_dgcnhn.store.parts import Sizes
+from dgl_dgcnhn.store.parts import Part, Sizes
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,10 @@ class Grid:
         parts = layout.parts
         self.across = world.split(tuple(ranks[first : first + parts] for first in ranks[::parts]))
         self.columns = Columns(world.split(tuple(ranks[part::parts] for part in range(parts))), dim)
+
+    def piece_of(self, part: Part) -> Part:
+        """Returns the nodes of its part whose whole rows this rank evaluates and stores."""
+        return part.piece({ntype: self.columns.share(nodes.owned) for ntype, nodes in part.nodes.items()})
 
     @staticmethod
     def _sums_in_a_layer(config: Config) -> int:

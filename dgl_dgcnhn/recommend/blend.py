@@ -15,25 +15,31 @@ from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.ease import check_ease
 from dgl_dgcnhn.terms.log import TrainingLog
 from dgl_dgcnhn.terms.scorers import Bias, Scorer, Users
-from dgl_dgcnhn.terms.term import Items
+from dgl_dgcnhn.terms.term import Items, Table
 from dgl_dgcnhn.terms.trend import RECENT_COUNTS
 
 
-def check_blend(blend: BlendConfig, shape: tuple[int, int], has_times: bool) -> None:
+def check_blend(blend: BlendConfig, shape: tuple[int, int], has_times: bool, has_order: bool) -> None:
     """Refuses before the training what would fail after it."""
     if blend.needing_times() and not has_times:
         raise UserError(
             f"Settings such as blend.{blend.needing_times()[0]} need times. Name their column with "
             "data.time_column; if DATA is parts, partition again with these settings or data.split=time."
         )
+    if blend.needing_order() and not has_order:
+        raise UserError(
+            f"Settings such as blend.{blend.needing_order()[0]} need the order of the events, which these parts "
+            "don't hold. Partition again with these settings."
+        )
     if dict(blend)["method"] == "ease":
         check_ease(shape)
 
 
-def learn_items(log: TrainingLog, settings: BlendConfig) -> Items:
-    """Returns what all terms learn from the log. On several ranks, it is a collective."""
-    learned = {name: table for term in TERMS for name, table in term.learn(log, settings).items()}
-    return Items(log.degree, log.features, learned)
+def learn_items(log: TrainingLog, settings: BlendConfig, trained: Mapping[str, Table] | None = None) -> Items:
+    """Returns what all terms learn from the log, but for those that train if their tables are given. A collective."""
+    terms = [term for term in TERMS if trained is None or not term.trains]
+    learned = {name: table for term in terms for name, table in term.learn(log, settings).items()}
+    return Items(log.degree, log.features, {**learned, **(trained or {})}, log.world.device)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,9 @@ class Blend:
     @staticmethod
     def learn(log: TrainingLog, settings: BlendConfig, **given: Scorer) -> "Blend":
         return Blend(settings, learn_items(log, settings), given)
+
+    def with_tables(self, tables: Mapping[str, Table]) -> "Blend":
+        return replace(self, items=replace(self.items, learned={**self.items.learned, **tables}))
 
     def changed(self, **settings: Any) -> "Blend":
         """Returns it with other weights, or other settings that need nothing to be learned again."""

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.recommend.model import MODEL, SOURCES, UNTRAINED, Model
 from dgl_dgcnhn.store import files
-from dgl_dgcnhn.store.export import BLEND_FILE, ITEMS_FILE, USERS_FILE, BlendInfo, links_file, links_schema
+from dgl_dgcnhn.store.export import BLEND_FILE, ITEMS_FILE, USERS_FILE, links_file, links_schema
 from dgl_dgcnhn.store.locks import locked_folder
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.terms import TERMS
@@ -89,6 +89,7 @@ def _write_links(ids: pa.Array, weights: csr_array, path: Path) -> None:
 def export(model: Model, out: Path, force: bool) -> None:
     settings = model.config.blend
     links = {links_file(name): x for term in TERMS for name, x in term.export_links(model.items, settings).items()}
+    weights = {name: value for term in TERMS for name, value in term.export_weights(settings).items()}
     names = [USERS_FILE, ITEMS_FILE, *links, BLEND_FILE]
     with locked_folder(out):
         for name in names:
@@ -96,6 +97,6 @@ def export(model: Model, out: Path, force: bool) -> None:
         with files.staged_files(out, names) as staging:
             _write_rows(model, model.ids["user"], _of_users, staging / USERS_FILE)
             _write_rows(model, model.ids["item"], _of_items, staging / ITEMS_FILE)
-            for name, weights in links.items():
-                _write_links(model.ids["item"], weights, staging / name)
-            files.write_record(staging / BLEND_FILE, BlendInfo(dict(settings)["embeddings"], settings.repeats))
+            for name, matrix in links.items():
+                _write_links(model.ids["item"], matrix, staging / name)
+            files.write_record(staging / BLEND_FILE, weights | {"repeats": settings.repeats})

@@ -15,6 +15,8 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommend.request import Ids
 
 _KNOWN_FOR_A_SEARCH = 1000  # a binary search takes about as long as hashing that many ids
+_KNOWN_FOR_A_LOOKUP = 30  # and a lookup in a dict, which takes 100 bytes an id
+_IN_A_DICT = 2**16
 
 
 def _as_python(value: Any) -> Any:
@@ -27,7 +29,7 @@ def _as_python(value: Any) -> Any:
 def listed(ids: Any) -> list[Any]:
     ids = ids.to_pylist() if hasattr(ids, "to_pylist") else ids.tolist() if hasattr(ids, "tolist") else ids
     several = isinstance(ids, Iterable) and not isinstance(ids, str | bytes)
-    return [_as_python(one) for one in (ids if several else [ids])]
+    return [one if type(one) in (str, int) else _as_python(one) for one in (ids if several else [ids])]
 
 
 def as_text(values: Iterable[Any]) -> pa.Array:
@@ -54,7 +56,13 @@ class IdIndex:
         at = bisect_left(self._ids, _in_stored_order(text), key=lambda known: _in_stored_order(known.as_py()))
         return at if at < len(self._ids) and str(self._ids[at].as_py()) == text else -1
 
+    @cached_property
+    def _by_text(self) -> dict[str, int]:
+        return {text: number for number, text in enumerate(self._ids.cast(pa.large_string()).to_pylist())}
+
     def _exactly(self, ids: pa.Array) -> np.ndarray:
+        if len(self._ids) <= _IN_A_DICT and len(ids) <= len(self._ids) // _KNOWN_FOR_A_LOOKUP:
+            return np.array([self._by_text.get(str(one), -1) for one in ids.to_pylist()], np.int64)
         if self._in_order and len(ids) <= 1 + len(self._ids) // _KNOWN_FOR_A_SEARCH:
             return np.array([self._search(str(one)) for one in ids.to_pylist()], np.int64)
         # The hash table is built from the few asked for, not from the many known.

@@ -106,7 +106,9 @@ class Model:
             features = vstack([own, *(each.rows for each in self._added)], format="csr")
         columns = {name: stored.item_table(name) for term in TERMS for name in term.stores}
         learned = {name: self._table(column) for name, column in columns.items() if column.exists()}
-        return Items(self._table(stored.items.degree), features, learned)
+        whole = {name: stored.whole(name) for term in TERMS for name in term.stores_whole}
+        learned |= {name: array for name, array in whole.items() if array is not None}
+        return Items(self._table(stored.items.degree), features, learned, self.device)
 
     @cached_property
     def blend(self) -> Blend:
@@ -124,7 +126,7 @@ class Model:
 
     @cached_property
     def fold_in(self) -> FoldIn:
-        return FoldIn(self.run.model)
+        return FoldIn.of(self.run.model)
 
     @cached_property
     def sources(self) -> np.ndarray:
@@ -134,14 +136,15 @@ class Model:
     def degree(self, users: np.ndarray) -> np.ndarray:
         return self.run.model.users.degree.take(np.maximum(users, 0)) * (users >= 0)
 
-    def _pairs(self, column: Column, users: np.ndarray) -> Pairs:
-        if not column.exists():
+    def _pairs(self, column: Column, users: np.ndarray, with_order: bool = False) -> Pairs:
+        if not column.exists() or users.max(initial=-1) < 0 < len(users):
             return Pairs.none((len(users), len(self.all_items)))
-        stored = column.take_pairs(np.maximum(users, 0), len(self.all_items))
+        stored = column.take_pairs(np.maximum(users, 0), len(self.all_items), with_order)
         return stored if users.min(initial=0) >= 0 else stored.where(users[stored.users] >= 0)
 
-    def history(self, users: np.ndarray) -> Pairs:
-        return self._pairs(self.run.model.users.seen, users)
+    def history(self, users: np.ndarray, with_order: bool = False) -> Pairs:
+        """Returns the users' items, and their order if it was stored, and the blend or the caller wants it."""
+        return self._pairs(self.run.model.users.seen, users, with_order or self.config.data.wants_order)
 
     def held_out(self, users: np.ndarray) -> Pairs:
         """Returns the users' own items that training set aside for the test."""

@@ -1,6 +1,5 @@
 """Some users as a request sees them: as they were stored, and with what they have done since."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,48 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.feedback import CHANGE, DISLIKE, LIKE
-from dgl_dgcnhn.data.files.reading import Reading
-from dgl_dgcnhn.data.later import read_like
-from dgl_dgcnhn.data.sources import read_events
-from dgl_dgcnhn.errors import NoEvents
-from dgl_dgcnhn.recommend.lookup import listed
+from dgl_dgcnhn.recommend.fresh import read_pairs
+from dgl_dgcnhn.recommend.lookup import as_text, listed
 from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.recommend.request import Request
 from dgl_dgcnhn.recommend.rules import known_items
-from dgl_dgcnhn.store.pairs import COUNTS, WEIGHTS, Pairs
+from dgl_dgcnhn.store.order import last_places
+from dgl_dgcnhn.store.pairs import COUNTS, PLACE, WEIGHTS, Pairs
 from dgl_dgcnhn.terms.fold_in import FreshVectors
 from dgl_dgcnhn.terms.scorers import Users
-
-_EVERY_ROW = {
-    "data.min_rating": None,
-    "data.weight_column": None,
-    "data.event_weights": None,
-    "data.negative_feedback": False,
-}
-
-
-def read_pairs(data: Any, model: Model, as_events: bool) -> Mapping[str, Any]:
-    """Returns the columns `user` and `item`, from anything that is DATA, or from a dict of each user's items.
-
-    Events mean what those of the model's own log did, and may have a `weight` and a CHANGE.
-    """
-    if isinstance(data, Mapping):
-        items = {user: listed(some) for user, some in data.items()}
-        return {"user": [u for u, some in items.items() for _ in some], "item": [i for x in items.values() for i in x]}
-
-    def read(config: DataConfig) -> pa.Table:
-        reading = Reading()
-        table = read_events(data, config, reading)
-        reading.warn()
-        return table
-
-    try:
-        table = read_like(model.run, {} if as_events else _EVERY_ROW, read)
-    except NoEvents:
-        return {"user": [], "item": []}
-    return dict(zip(table.column_names, table.columns, strict=True))
 
 
 def _by_user(model: Model, users: pa.Array, data: Any, as_events: bool) -> Pairs:
@@ -61,13 +28,16 @@ def _by_user(model: Model, users: pa.Array, data: Any, as_events: bool) -> Pairs
     pairs = read_pairs(data, model, as_events)
     items = known_items(model, pairs["item"], "history" if as_events else "exclusions")
     asked = users.cast(pa.string()).dictionary_encode()
-    spelled, _ = model.index["user"].find(pairs["user"])
-    rows = pc.index_in(spelled, asked.dictionary).fill_null(-1).to_numpy()
+    of_pairs = as_text(listed(pairs["user"])).dictionary_encode()
+    spelled, _ = model.index["user"].find(of_pairs.dictionary)
+    rows = pc.index_in(spelled, asked.dictionary).fill_null(-1).to_numpy()[of_pairs.indices.to_numpy()]
     kept = (rows >= 0) & (items >= 0)
     change = np.asarray(pairs[CHANGE], np.float32) if CHANGE in pairs else np.full(len(kept), LIKE, np.float32)
     marks = {COUNTS: np.where(change == DISLIKE, -np.inf, change)[kept]}
     if "weight" in pairs:
         marks[WEIGHTS] = np.asarray(pairs["weight"], np.float32)[kept]
+    if as_events and model.config.data.wants_order:
+        marks[PLACE] = last_places(int(kept.sum()))
     shape = len(asked.dictionary), len(model.all_items)
     return Pairs.of_events(rows[kept], items[kept].astype(np.int32), marks, shape)[asked.indices.to_numpy()]
 
@@ -91,6 +61,27 @@ def _taken_away(fresh: Pairs, history: Pairs) -> csr_array | None:
     return changes.where(had + changes.mark(COUNTS) <= 0).matrix
 
 
+def with_fresh_events(model: Model, users: Users, numbers: np.ndarray, fresh: Pairs, new_only: bool = False) -> Users:
+    """Returns the users of those numbers after the events, which have a row for each."""
+    history = users.history
+    hidden = users.hidden
+    gone = _taken_away(fresh, history)
+    if gone is not None:
+        fresh = fresh.where(fresh.mark(COUNTS) > 0)
+        history = history.where(~history.among(gone))
+        hidden = hidden + gone
+    vectors = FreshVectors(
+        model.run.model, model.fold_in, model.items, model.item_vectors, numbers, model.degree(numbers), fresh, gone
+    )
+    if not fresh.matrix.nnz and gone is None:
+        return replace(users, vector_parts=vectors.parts)
+    if new_only or not model.config.blend.repeats:
+        hidden = hidden + fresh.matrix if hidden.nnz else fresh.matrix
+    history += _weighed_as_usual(fresh, history)
+    moved = vectors.moved(users.vectors) if "embeddings" in model.blend.terms else users.vectors
+    return Users(moved, history, hidden, vectors.cold, vectors.parts)
+
+
 class QueryUsers:
     """A request's users, under the ids that its answer gives them."""
 
@@ -108,29 +99,12 @@ class QueryUsers:
             None if request.exclude is None else _by_user(model, self.ids, request.exclude, as_events=False)
         )
 
-    def _with_fresh_events(self, users: Users, numbers: np.ndarray, fresh: Pairs) -> Users:
-        model = self._model
-        history = users.history
-        hidden = users.hidden
-        gone = _taken_away(fresh, history)
-        if gone is not None:
-            fresh = fresh.where(fresh.mark(COUNTS) > 0)
-            history = history.where(~history.among(gone))
-            hidden = hidden + gone
-        vectors = FreshVectors(
-            model.fold_in, model.items, model.item_vectors, numbers, model.degree(numbers), fresh, gone
-        )
-        if not fresh.matrix.nnz and gone is None:
-            return replace(users, vector_parts=vectors.parts)
-        if self._request.new_only or not model.config.blend.repeats:
-            hidden = hidden + fresh.matrix
-        history += _weighed_as_usual(fresh, history)
-        return Users(vectors.moved(users.vectors), history, hidden, vectors.cold, vectors.parts)
-
     def __getitem__(self, rows: slice) -> Users:
         numbers = self.numbers[rows]
         users = self._model.users(numbers, self._request.new_only)
         fresh = self.fresh[rows] if self.fresh else None
         if self._request.explain or (fresh and fresh.matrix.nnz):
-            users = self._with_fresh_events(users, numbers, fresh or Pairs.none(users.hidden.shape))
+            users = with_fresh_events(
+                self._model, users, numbers, fresh or Pairs.none(users.hidden.shape), self._request.new_only
+            )
         return replace(users, hidden=users.hidden + self._excluded[rows].matrix) if self._excluded else users

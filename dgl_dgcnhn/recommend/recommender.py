@@ -14,9 +14,10 @@ from dgl_dgcnhn.distributed.devices import choose_device
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommend.explanations import explanations, pair_scores
 from dgl_dgcnhn.recommend.export import export
+from dgl_dgcnhn.recommend.fresh import read_pairs
 from dgl_dgcnhn.recommend.lookup import listed
 from dgl_dgcnhn.recommend.model import MODEL, POPULAR, SOURCES, UNKNOWN, Model
-from dgl_dgcnhn.recommend.query_users import QueryUsers, read_pairs
+from dgl_dgcnhn.recommend.query_users import QueryUsers
 from dgl_dgcnhn.recommend.request import Ids, Request, Rules
 from dgl_dgcnhn.recommend.rules import EligibleItems
 from dgl_dgcnhn.recommend.topk import Lists, suits_one_pass, top_k, top_k_of_one
@@ -122,7 +123,7 @@ class Recommender:
         return pa.concat_tables(self.recommend_batches(users, k, **options))
 
     def fold_in(self, history: Ids, k: int = 20, **options: Any) -> pa.Table:
-        """Returns rank, item, score and source: a list for a new user who has had `history`, without retraining."""
+        """Returns rank, item, score and source: a list for a new user who has had `history`, oldest first."""
         request = Request(users="", fresh={"": history}, k=k, **options)  # no user has the empty id
         asked = QueryUsers(self._model, request)
         if not (asked.fresh and asked.fresh.matrix.nnz):

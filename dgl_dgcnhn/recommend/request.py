@@ -16,7 +16,9 @@ OPERATOR = re.compile("[!<>=~^≠≤≥]")
 # Plain types look the same everywhere. Each of these has a form of its own in cli/options.py and http/requests.py.
 Ids = TypeAliasType("Ids", Iterable[Any] | str | int)
 Where = TypeAliasType("Where", Mapping[str, Any])  # by feature column, the values of which an item must have one
-ByUser = TypeAliasType("ByUser", Any)  # anything that `train` takes as raw data, or a dict of each user's items
+ByUser = TypeAliasType(
+    "ByUser", Any
+)  # anything that `train` takes as raw data, or a dict of each user's items or events
 
 
 def _option(default: T, description: str) -> T:
@@ -42,7 +44,7 @@ class Request(Rules):
     """For the lists of some users."""
 
     users: Ids | None = None  # all by default. Each way in has its own words for them
-    fresh: ByUser | None = _option(None, "the users' events since training")
+    fresh: ByUser | None = _option(None, "the users' events since training, oldest first")
     exclude: ByUser | None = _option(None, "pairs of a user and an item that its list must not hold")
     new_only: bool = _option(False, "under blend.repeats, only items that are new to the user")
     explain: bool = _option(False, "add each term's `shares` of a score, and `because`: the items that added most")

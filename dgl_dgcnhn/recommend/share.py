@@ -1,6 +1,7 @@
 """One rank's share of a model while it is trained: how it ranks, and how it is saved."""
 
 from functools import cached_property, partial
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,10 +12,13 @@ from dgl_dgcnhn.distributed.rows import all_values, rows_from_owners
 from dgl_dgcnhn.recommend.blend import Blend, learn_items
 from dgl_dgcnhn.store.features import write_all_but_rows
 from dgl_dgcnhn.store.model import FEATURE_MAP, ItemRows, UserRows, Weight
+from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.parts import DISLIKES, LEAKED
 from dgl_dgcnhn.store.rows import Arrays, as_arrays
+from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.content import feature_map, with_features
-from dgl_dgcnhn.terms.log import TrainingLog
+from dgl_dgcnhn.terms.fold_in import FoldIn
+from dgl_dgcnhn.terms.log import Context, TrainingLog
 from dgl_dgcnhn.terms.scorers import DotProduct
 from dgl_dgcnhn.terms.term import Items
 
@@ -27,7 +31,8 @@ Vectors = dict[str, torch.Tensor]  # by node type: the whole rows of the nodes t
 class ModelShare:
     """Its methods are collectives."""
 
-    def __init__(self, local: "LocalModel") -> None:
+    def __init__(self, local: "LocalModel", context: Context | None = None) -> None:
+        self._context = context or Context()
         self.local = local
         self.piece = local.piece
         self.world = local.world
@@ -35,11 +40,16 @@ class ModelShare:
         self._feature_map: np.ndarray | None = None  # of the vectors that were completed last
 
     def log(self) -> TrainingLog:
-        return TrainingLog.of_part(self.piece, self.world)
+        return TrainingLog.of_part(self.piece, self.world, self._context)
 
     @cached_property
     def items(self) -> Items:
         return learn_items(self.log(), self.config.blend)
+
+    def train_terms(self) -> None:
+        """Has the terms learn now if one of them trains, so that it doesn't happen within a step of the graph's."""
+        if any(term.trains and term.is_on(self.config.blend) for term in TERMS):
+            self.items  # noqa: B018
 
     def _item_vectors(self, vectors: Vectors) -> DotProduct:
         return DotProduct(partial(rows_from_owners, self.piece.nodes["item"], vectors["item"], self.world))
@@ -61,6 +71,26 @@ class ModelShare:
 
     def vectors(self) -> Vectors:
         return self.completed(self.local.embeddings())
+
+    @torch.no_grad()
+    def of_new_users(self, history: Pairs, item_vectors: torch.Tensor) -> torch.Tensor:
+        """Returns the vectors that a stored model would give users of whom it knows only those items."""
+        local = self.local
+        nodes = self.piece.nodes["item"]
+        degree = all_values(nodes.owned_ids, nodes.owned_degree, self.world)
+        links = history.where(degree[history.matrix.indices] > 0)
+        if not self.config.model.layers:
+            shares = links.valued((1 / links.sizes[links.users]).astype(np.float32))
+            return torch.from_numpy(shares @ item_vectors.cpu().numpy()).to(item_vectors.device)
+        base = local.layer_zero()
+        outputs = chain([base], (h for h, _ in local.network.trace(local.shard, base)))
+        layers = [
+            rows_from_owners(nodes, local.columns.to_rows(h["item"]), self.world, np.arange(nodes.total)).cpu().numpy()
+            for h in islice(outputs, self.config.model.layers)
+        ]
+        dense = [weight.cpu() for weight in local.dense.values()]
+        fold_in = FoldIn(self.config.model, degree.__getitem__, [rows.__getitem__ for rows in layers], dense)
+        return fold_in.embed(torch.zeros(len(links.sizes), self.config.model.dim), links.matrix).to(item_vectors.device)
 
     def blend(self, vectors: Vectors) -> Blend:
         return Blend(self.config.blend, self.items, {"embeddings": self._item_vectors(vectors)})
@@ -93,7 +123,12 @@ class ModelShare:
         arrays |= as_arrays(
             "item", ItemRows(weight["item"], embedding["item"], items.owned_degree, features), items.owned_ids
         )
-        arrays |= as_arrays("item", {name: table[items.owned_ids] for name, table in self.items.learned.items()})
+        whole = {name for term in TERMS for name in term.stores_whole}
+        for name, table in self.items.learned.items():
+            if name not in whole:
+                arrays |= as_arrays("item", {name: table[items.owned_ids]})
+            elif self.world.leads:
+                arrays |= as_arrays(name, Weight(table))
         for name in local.dense:
             arrays |= as_arrays(name, Weight(weight[name]))
         if self.world.leads:

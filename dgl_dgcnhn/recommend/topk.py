@@ -94,8 +94,7 @@ def _offer(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum) -> N
 def _fuses(terms: WeightedSum, users: Users, items: int, k: int) -> bool:
     """Whether to rank without a score matrix."""
     device = users.vectors.device.type
-    kinds = [type(scorer) for _, scorer in terms]
-    known = kinds.count(DotProduct) < 2 and all(issubclass(kind, DotProduct | ItemItem | Bias) for kind in kinds)
+    known = all(isinstance(scorer, DotProduct | ItemItem | Bias) for _, scorer in terms)
     large = len(users) >= FEWEST_FUSED_USERS and len(users) * items > SCORES_AT_A_TIME[device]
     if not (known and large and k <= LONGEST_FUSED_LIST[device]):
         return False
@@ -142,13 +141,18 @@ def kernel_equals_a_sort(device: torch.device, dim: int, k: int) -> bool:
 def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum) -> None:
     device = users.vectors.device
     vectors = users.vectors.new_empty(len(ids), 0)
+    queries = users.vectors[:, :0]
     scale = 0.0
     bias = torch.zeros(len(ids))
     sources = [csr_array((len(users), 0), dtype=np.float32)]
     weights = [csr_array((0, users.hidden.shape[1]), dtype=np.float32)]
     for weight, term in terms:
-        if isinstance(term, DotProduct):
+        if isinstance(term, DotProduct) and scale:  # two products are one, of the vectors end to end
+            vectors = torch.cat([vectors, term.vectors_of(ids)], 1)
+            queries = torch.cat([queries, term.queries(users) * (weight / scale)], 1)
+        elif isinstance(term, DotProduct):
             vectors = term.vectors_of(ids)
+            queries = term.queries(users)
             scale = weight
         elif isinstance(term, ItemItem):
             sources.append(term.weigh(users.history) * np.float32(weight))
@@ -157,7 +161,7 @@ def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum
             bias += weight * torch.from_numpy(term.scores[ids]).float()
     links = weights[-1] if len(weights) < 3 else vstack(weights, format="csr")
     block = ItemBlock(torch.tensor(ids, dtype=torch.int32, device=device), vectors, scale, links, bias.to(device))
-    rows = UserBlock(users.vectors[:, : vectors.shape[1]], hstack(sources, format="csr"), users.hidden)
+    rows = UserBlock(queries, hstack(sources, format="csr"), users.hidden)
     kernels_for(device).merge_best(rows, block, lists.items, lists.scores)
 
 

@@ -5,9 +5,10 @@ import logging
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.evaluation import baselines
 from dgl_dgcnhn.evaluation.compare import Result, compare, tested, untested
-from dgl_dgcnhn.recommend.blend import Blend
+from dgl_dgcnhn.recommend.blend import Blend, learn_items
 from dgl_dgcnhn.search.fit_search import FEWEST_USERS, FitSearch, in_blend
 from dgl_dgcnhn.search.new_items import add_new_item_settings
+from dgl_dgcnhn.search.order import try_the_encoder
 from dgl_dgcnhn.search.stages import Stage
 from dgl_dgcnhn.search.term_settings import tune_baselines, tune_terms
 from dgl_dgcnhn.search.trials import first_guess, run_trials, take_the_best
@@ -26,6 +27,7 @@ def search_and_test(search: FitSearch) -> Plan:
     stages = [
         Stage("baselines", tune_baselines),
         Stage("neighbours", tune_terms),
+        Stage("encoder", try_the_encoder),
         Stage("start", first_guess),
         Stage("winner", run_trials),
         Stage("best", take_the_best),
@@ -45,7 +47,8 @@ def search_and_test(search: FitSearch) -> Plan:
 def _say_how_it_chooses(search: FitSearch) -> None:
     users = search.validator.holdout.size
     if search.can_validate:
-        log.info(f"A validation score is the mean of {' and '.join(search.metrics)} over {users:,} users.")
+        whose = "later sessions, each for its last item from those before it" if search.of_sessions else "users"
+        log.info(f"A validation score is the mean of {' and '.join(search.metrics)} over {users:,} {whose}.")
     elif search.config({}).data.validation:
         log.warning(
             f"This log is too small to validate on: {users} users can have items held out, and {FEWEST_USERS} are "
@@ -67,14 +70,19 @@ def _test_once(search: FitSearch) -> Tested:
     found = untested()
     if search.can_test:
         log.info("Refitting on train and validation data, to score the winner and the baselines once on test data.")
-        if holdout.truth.nnz < search.dataset.test.nnz:
+        if holdout.size < search.test_users:
             log.info(f"The test ranks all items for a fixed sample of {holdout.size:,} users.")
         vars(search).pop("terms", None)  # their tables are of the training pairs alone
         config = search.config(plan.chosen or {})
         search.runner.load(search.known, config)
-        users, items = search.runner.vectors(config, holdout.ids)
+        trained = search.runner.train_terms(config, search.folder.tables("train"))
+        if trained:
+            search.folder.write_tables("known", trained)
+        users, items = search.vectors(config, holdout)
         known = TrainingLog.of(search.known, search.device)
-        outcome = holdout.rank(Blend.learn(known, config.blend, embeddings=DotProduct.of(items)), users)
+        blend = Blend(config.blend, learn_items(known, config.blend, trained), {"embeddings": DotProduct.of(items)})
+        outcome = holdout.rank(blend, users)
+        del blend  # before the baselines are fitted
         found = tested(holdout, outcome, known.degree)
 
         usual = {name: baselines.BASELINES[name].start for name in baselines.available(known, holdout.repeats)}

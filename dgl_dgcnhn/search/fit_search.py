@@ -4,14 +4,17 @@ import time
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from dgl_dgcnhn.common.climbing import Point
-from dgl_dgcnhn.config import Settings, make_blend
+from dgl_dgcnhn.config import Config, Settings, make_blend
 from dgl_dgcnhn.data.dataset import Dataset
+from dgl_dgcnhn.data.fit_split import is_of_sessions
 from dgl_dgcnhn.evaluation.compare import compared_metrics
 from dgl_dgcnhn.evaluation.holdout import Holdout
+from dgl_dgcnhn.evaluation.next_event import later_sessions
 from dgl_dgcnhn.evaluation.validator import Validator
-from dgl_dgcnhn.recommend.blend import Blend
+from dgl_dgcnhn.recommend.blend import Blend, learn_items
 from dgl_dgcnhn.search.budget import Budget
 from dgl_dgcnhn.search.guesses import Space
 from dgl_dgcnhn.search.runner import TrialRunner
@@ -57,14 +60,25 @@ class FitSearch(Search):
         self.log = TrainingLog.of(dataset, self.device)
         self.metrics = [self.eval.monitor] if "eval.monitor" in plan.stated else compared_metrics(self.eval.monitor_k)
         self.most_users = min(_MOST_VALIDATION_USERS, max(1000, _SCORES_IN_A_VALIDATION // items))
-        validation = Holdout.of_dataset(dataset, dataset.valid, self.eval.all_k, self.device)
+        self.of_sessions = plan.split == "time" and is_of_sessions(dataset)
+        validation = self._holdout(dataset, "valid")
         self.validator = Validator.of(validation, self.metrics, self.most_users)
         self.can_validate = self.validator.holdout.size >= FEWEST_USERS
 
         self.known = dataset.training_on("train", "valid")
-        test = Holdout.of_dataset(self.known, dataset.test, self.eval.all_k, self.device)
+        test = self._holdout(self.known, "test")
+        self.test_users = test.size
         self.test = test.sampled(min(_MOST_TEST_USERS, max(5000, _SCORES_IN_A_TEST // items)))
         self.can_test = self.test.size >= FEWEST_USERS
+
+    def _holdout(self, trained: Dataset, split: str) -> Holdout:
+        if self.of_sessions:
+            return later_sessions(trained, self.dataset.events[split], self.eval.all_k, self.device)
+        return Holdout.of_dataset(trained, self.dataset.pairs[split].matrix, self.eval.all_k, self.device)
+
+    def vectors(self, config: Config, holdout: Holdout) -> tuple[torch.Tensor, torch.Tensor]:
+        """Trains the graph's network, and returns the vectors of the holdout's users and of all items."""
+        return self.runner.vectors(config, holdout.history if holdout.are_new else holdout.ids)
 
     def save(self) -> None:
         self.plan.spent = self.budget.spent
@@ -77,17 +91,23 @@ class FitSearch(Search):
         self.plan.costs.partition = time.perf_counter() - start
 
     def learn_terms(self, tuned: Settings) -> Blend:
-        """Returns a blend in which each term that the user has not turned off has learned its tables."""
+        """Returns a blend in which each term that the user has not turned off has learned its tables.
+
+        One that trains has those of its own stage.
+        """
         on = {term.weights[0]: 1 for term in TERMS if self.fixed.get(term.weights[0]) != 0}
         start = time.perf_counter()
-        blend = Blend.learn(self.log, make_blend(tuned | self.fixed | on | {"embeddings": 1}))
+        settings = make_blend(tuned | self.fixed | on | {"embeddings": 1})
+        blend = Blend(
+            settings, learn_items(self.log, settings, self.folder.tables("train") if self.plan.encoder else {})
+        )
         self.plan.costs.neighbours = time.perf_counter() - start
         return blend
 
     @cached_property
     def terms(self) -> Blend:
         """Those with the settings that were tuned. The weights mean nothing yet."""
-        return self.learn_terms(self.plan.neighbours or {})
+        return self.learn_terms((self.plan.neighbours or {}) | (self.plan.encoder or {}))
 
     def ending_seconds(self, point: Point) -> float:
         """Returns the seconds that testing and refitting a point would take, and a margin."""
@@ -97,12 +117,24 @@ class FitSearch(Search):
 
         def refit(pairs: int) -> float:
             growth = pairs / dataset.train.nnz  # of the steps, and in part of each step
-            return (training + costs.neighbours + costs.partition) * growth**1.4
+            return (training + costs.neighbours + costs.partition) * growth**1.4 + costs.going_on * growth
 
         test = refit(self.known.train.nnz) + 1.3 * costs.baselines + 3 * costs.ranking_a_user * self.test.size
         storing = 1 + 6 * training / self.space.steps(point)
         new_items = (refit(dataset.train.nnz) + 3 * costs.around_a_trial) * bool(dataset.features)
         return new_items + test * self.can_test + refit(self.known.train.nnz + dataset.test.nnz) + storing
+
+    def least_seconds(self) -> float:
+        """Returns the seconds of one trial and the ending, without the graph's trainings."""
+        self.time_ranking()
+        return self.plan.costs.around_a_trial + self.ending_seconds(next(self.space.guesses()))
+
+    def time_ranking(self) -> None:
+        start = time.perf_counter()
+        self.validator(self.terms.changed(**dict.fromkeys(WEIGHT_NAMES, 0) | dict.fromkeys(self.terms.scorers, 1)))
+        seconds = time.perf_counter() - start
+        self.plan.costs.ranking_a_user = seconds / self.validator.holdout.size
+        self.plan.costs.around_a_trial = 5 * seconds
 
     def affordable(self, point: Point) -> bool:
         """Returns whether there is time to try a point, if anything is tried, and then to end with it or the best."""

@@ -8,7 +8,8 @@ import torch
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
-from dgl_dgcnhn.config import Config, Settings, make_blend
+from dgl_dgcnhn.config import Config, DataConfig, Settings, make_blend
+from dgl_dgcnhn.data.splits import hold_out
 from dgl_dgcnhn.evaluation.compare import Result, Rival, compare
 from dgl_dgcnhn.evaluation.holdout import Holdout
 from dgl_dgcnhn.evaluation.validator import Validator, clear_best
@@ -51,16 +52,21 @@ class _Trial:
         self.held_items = np.flatnonzero(held)
         known = dataset.training_on("train")
         train = known.events["train"]
+        valid = dataset.valid
+        if search.of_sessions:  # then no user of the validation period was trained on
+            is_valid = hold_out(train.users, train.matrix.indices, None, 0.1, DataConfig(), 0)
+            valid = train.where(is_valid).matrix
+            train = train.where(~is_valid)
         self._dataset = replace(known, events=known.events | {"train": train.where(~held[train.matrix.indices])})
 
         def validator(truth: csr_array) -> Validator:
             holdout = Holdout.of_dataset(self._dataset, truth, search.eval.all_k, search.device)
             return Validator.of(holdout, search.metrics, search.most_users)
 
-        theirs = _only(dataset.train + dataset.valid, held)
+        theirs = _only(dataset.train + valid, held)
         chooses = _one_in(2, users, 1)[:, None]
         self._among_new = validator(_only(theirs, chooses))
-        self._among_all = validator(_only(dataset.valid, chooses))
+        self._among_all = validator(_only(valid, chooses))
         self._for_the_verdict = validator(_only(theirs, ~chooses))
         self.holdouts = [each.holdout for each in (self._among_new, self._among_all, self._for_the_verdict)]
 
@@ -70,7 +76,9 @@ class _Trial:
         self._search.runner.load(self._dataset, plain)
         self._user_vectors, self._item_vectors = self._search.runner.vectors(plain, self._users)
         self._settings = dict(config.blend)
-        self._items = learn_items(TrainingLog.of(self._dataset, self._search.device), config.blend)
+        self._items = learn_items(
+            TrainingLog.of(self._dataset, self._search.device), config.blend, self._search.folder.tables("train")
+        )
         self._maps: dict[float, np.ndarray] = {}  # by ridge
 
     def _vectors(self, validator: Validator) -> torch.Tensor:

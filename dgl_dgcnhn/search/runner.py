@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,15 +16,22 @@ from dgl_dgcnhn.distributed.leader import Leader, Order
 from dgl_dgcnhn.distributed.rows import rows_from_owners
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.parallel.grid import Grid
 from dgl_dgcnhn.recommend.share import ModelShare
 from dgl_dgcnhn.search.training import assemble, check_trainable
 from dgl_dgcnhn.store.checkpoints import Progress
+from dgl_dgcnhn.store.pairs import Pairs
+from dgl_dgcnhn.terms import TERMS
+from dgl_dgcnhn.terms.encoder_training import EncoderTraining
+from dgl_dgcnhn.terms.log import Context, TrainingLog
+from dgl_dgcnhn.terms.sequence import SequenceSettings
 from dgl_dgcnhn.training import layouts
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.loop import Loop
 from dgl_dgcnhn.training.source import Source, open_source
 
 T = TypeVar("T")
+Tables = dict[str, np.ndarray]
 
 _SEARCHING = "rank 0's search"
 _TIMED_STEPS = {"cpu": (1, 2), "cuda": (5, 10)}  # before the clock starts, and on the clock
@@ -75,9 +82,16 @@ class TrialRunner:
         """Trains, and returns how the validation went."""
         return self._on_all_ranks(TrialRunner._progress, config)
 
-    def vectors(self, config: Config, users: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-        """Trains, and returns the vectors of `users` and of all items."""
+    def vectors(self, config: Config, users: np.ndarray | Pairs) -> tuple[torch.Tensor, torch.Tensor]:
+        """Trains, and returns the vectors of `users`, which are global ids or new users' items, and of all items."""
         return self._on_all_ranks(TrialRunner._vectors, config, users)
+
+    def train_terms(self, config: Config, learned: Tables) -> Tables:
+        """Returns the tables of the terms that train, which go on from those that they have `learned`."""
+        return self._on_all_ranks(TrialRunner._train_terms, config, learned)
+
+    def encoder_epoch_seconds(self, config: Config) -> float:
+        return self._on_all_ranks(TrialRunner._encoder_epoch_seconds, config)
 
     def _load(self, config: Config) -> Source:
         self._source = None  # freed before its successor is made
@@ -112,13 +126,25 @@ class TrialRunner:
         loop.fit()
         return loop.progress
 
-    def _vectors(self, config: Config, users: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    def _log(self, config: Config, learned: Tables) -> TrainingLog:
+        assert self._source is not None
+        piece = Grid(self.world, self._source.layout, config.model.dim).piece_of(self._source.part)
+        return TrainingLog.of_part(piece, self.world, Context(config.train.seed, learned=learned))
+
+    def _train_terms(self, config: Config, learned: Tables) -> Tables:
+        log = self._log(config, learned)
+        return {name: table for term in TERMS if term.trains for name, table in term.learn(log, config.blend).items()}
+
+    def _encoder_epoch_seconds(self, config: Config) -> float:
+        return EncoderTraining(self._log(config, {}), cast(SequenceSettings, config.blend)).epoch_seconds()
+
+    def _vectors(self, config: Config, users: np.ndarray | Pairs) -> tuple[torch.Tensor, torch.Tensor]:
         loop, share = self._assemble(config)
         loop.fit()
         del loop
         vectors = share.vectors()
         nodes = share.piece.nodes
-        return (
-            rows_from_owners(nodes["user"], vectors["user"], self.world, users),
-            rows_from_owners(nodes["item"], vectors["item"], self.world, np.arange(nodes["item"].total)),
-        )
+        items = rows_from_owners(nodes["item"], vectors["item"], self.world, np.arange(nodes["item"].total))
+        if isinstance(users, Pairs):
+            return share.of_new_users(users, items), items
+        return rows_from_owners(nodes["user"], vectors["user"], self.world, users), items

@@ -18,7 +18,11 @@ log = logging.getLogger(__name__)
 
 _MOST_TRIALS = 16  # for each baseline, and for each term
 # How a user's items count. The first value is off.
-_HISTORY = {"history_half_life": (None, 0.8, 0.4, 0.2, 0.1, 0.05), "strength": (0.0, 0.125, 0.25, 0.5, 1.0)}
+_HISTORY = {
+    "history_half_life": (None, 0.8, 0.4, 0.2, 0.1, 0.05),
+    "history_recency": (1.0, 0.97, 0.9),
+    "strength": (0.0, 0.125, 0.25, 0.5, 1.0),
+}
 
 
 def tune_baselines(search: FitSearch) -> dict[str, Settings]:
@@ -48,7 +52,7 @@ def _beside_the_others(search: FitSearch, weight: str, settings: Settings) -> fl
         search.log, make_blend(settings | {"embeddings": 0, weight: 1, "repeats": search.dataset.repeats})
     )
     blend = replace(blend, items=replace(blend.items, features=None))
-    weights = choose_weights(blend.scorers, {weight: 1.0}, search.validator, None)
+    weights = choose_weights(blend.scorers, {weight: 1.0}, search.validator, None, search.log.has_times)
     return float(search.validator(blend.changed(**weights)).mean())
 
 
@@ -58,6 +62,9 @@ def _tune_term(search: FitSearch, term: Term, tuning: Tuning, shared: Settings) 
     weight = term.weights[0]
     fixed = without_weights(search.fixed)
     axes = {key: axis for key, axis in tuning.axes.items() if key not in fixed}
+    for name, settings in (plan.baselines or {}).items():
+        if baselines.BASELINES[name].axes is tuning.axes and not fixed.keys() & tuning.start:  # it is this very term
+            return {key: settings[key] for key in tuning.start}
     alone = Tuning({"embeddings": 0.0, weight: 1.0} | tuning.start | fixed, axes)
     best = baselines.tune(alone, search.log.remembering(), search.validator, search.budget.share(0.12, _MOST_TRIALS))
     better = [
@@ -76,13 +83,21 @@ def _tune_history(search: FitSearch) -> Settings:
     chosen: Settings = {key: values[0] for key, values in _HISTORY.items()}
     if "neighbours" not in search.terms.scorers:
         return chosen
-    known = {"history_half_life": search.log.has_times, "strength": search.space.has_strengths}
+    known = {
+        "history_half_life": search.log.has_times,
+        "history_recency": search.log.pairs.order is not None,
+        "strength": search.space.has_strengths,
+    }
     alone = search.terms.changed(**dict.fromkeys(WEIGHT_NAMES, 0) | {"neighbours": 1})
     for key, values in _HISTORY.items():
         if known[key] and key not in search.fixed:
             others = chosen | without_weights(search.fixed)
             chosen[key] = clear_best({x: search.validator(alone.changed(**others | {key: x})) for x in values})
-            log.info("In a user's history, blend.%s %s.", key, f"is {chosen[key]}" if chosen[key] else "adds nothing")
+            log.info(
+                "In a user's history, blend.%s %s.",
+                key,
+                "adds nothing" if chosen[key] == values[0] else f"is {chosen[key]}",
+            )
     return chosen
 
 
@@ -95,7 +110,8 @@ def tune_terms(search: FitSearch) -> Settings:
         shared["own_half_life"] = plan.baselines[baselines.OWN]["own_half_life"]
     found = dict(shared)
     for term in TERMS:
-        if term.tuning and search.fixed.get(term.weights[0]) != 0:
+        has_its_data = search.log.pairs.order is not None or not term.needs_order
+        if term.tuning and has_its_data and search.fixed.get(term.weights[0]) != 0:
             found |= _tune_term(search, term, term.tuning, shared)
     search.terms = search.learn_terms(found)
     history = _tune_history(search)

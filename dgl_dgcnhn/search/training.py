@@ -1,7 +1,9 @@
 """A training with its validation, put together in the one way that `train`, `fit` and `tune` share."""
 
 import logging
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from dgl_dgcnhn.config import Config
@@ -11,6 +13,7 @@ from dgl_dgcnhn.recommend.blend import check_blend
 from dgl_dgcnhn.recommend.share import ModelShare
 from dgl_dgcnhn.store.pairs import AGES
 from dgl_dgcnhn.store.runs import RunFolder, Scores
+from dgl_dgcnhn.terms.log import Context
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.loop import Loop
 from dgl_dgcnhn.training.sampler import check_drawable
@@ -21,14 +24,26 @@ log = logging.getLogger(__name__)
 
 
 def check_trainable(source: Source, config: Config) -> None:
-    check_blend(config.blend, source.part.shape, AGES in source.part.marks)
+    check_blend(config.blend, source.part.shape, AGES in source.part.marks, source.part.order is not None)
     check_drawable(source.part)
 
 
-def assemble(source: Source, config: Config, world: World, run: RunFolder | None = None) -> tuple[Loop, ModelShare]:
-    """Returns the loop, and this rank's share of the model that it trains. It is a collective."""
+def assemble(
+    source: Source,
+    config: Config,
+    world: World,
+    run: RunFolder | None = None,
+    learned: Mapping[str, np.ndarray] | None = None,
+) -> tuple[Loop, ModelShare]:
+    """Returns the loop, and this rank's share of the model that it trains. It is a collective.
+
+    A term that trains goes on from what it has `learned`.
+    """
     local = LocalModel(source.part, config, world, source.layout)
-    share = ModelShare(local)
+    context = Context(
+        config.train.seed, run.checkpoints if run else None, config.train.checkpoint_minutes, learned or {}
+    )
+    share = ModelShare(local, context)
     holdout = Holdout.of_part(local.piece, "valid", [config.eval.monitor_k], world, config.blend.repeats)
     most = config.eval.validation_users
     if 0 < most < holdout.size:

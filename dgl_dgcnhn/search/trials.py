@@ -23,21 +23,13 @@ from dgl_dgcnhn.terms.term import Items
 log = logging.getLogger(__name__)
 
 _CLEAR_WIN = 2  # standard errors, for a baseline to be served
-
-
-def _time_ranking(search: FitSearch) -> None:
-    cheap = search.terms.changed(**dict.fromkeys(WEIGHT_NAMES, 0) | {"neighbours": 1, "popularity": 1})
-    start = time.perf_counter()
-    search.validator(cheap)
-    seconds = time.perf_counter() - start
-    search.plan.costs.ranking_a_user = seconds / search.validator.holdout.size
-    search.plan.costs.around_a_trial = 5 * seconds
+_TRIALS_FOR_NO_USE = 2
 
 
 def first_guess(search: FitSearch) -> Point:
     """Returns the best guess that fits the memory and the time, or else the cheapest."""
     if search.can_validate:
-        _time_ranking(search)
+        search.time_ranking()
     space = search.space
     costs = search.plan.costs
     guesses = list(space.guesses())
@@ -65,7 +57,7 @@ def _attempt(search: FitSearch, number: int, point: Point) -> Trial:
     settings = search.space.settings(point)
     start = time.perf_counter()
     try:
-        users, items = search.runner.vectors(search.config(settings), holdout.ids)
+        users, items = search.vectors(search.config(settings), holdout)
     except UserError as error:  # it diverged, or needs too much memory
         if not search.plan.trials:
             raise
@@ -76,14 +68,14 @@ def _attempt(search: FitSearch, number: int, point: Point) -> Trial:
     items[torch.from_numpy(terms.items.new)] = 0  # how new items are scored is chosen afterwards
     blend = Blend(terms.settings, terms.items, {"embeddings": DotProduct.of(items)})
     scorers = {name: scorer for name, scorer in blend.scorers.items() if name in MOVED or name == "embeddings"}
-    weights = choose_weights(scorers, {"embeddings": 1.0} | search.fixed, search.validator, users)
+    weights = choose_weights(scorers, search.fixed, search.validator, users, search.log.has_times)
     outcome = holdout.rank(blend.changed(**dict.fromkeys(WEIGHT_NAMES, 0) | weights), users)
     results = outcome.values(search.metrics).mean(1)
     search.folder.write_results(number, results)
 
     search.plan.costs.unit_of_work = (trained - start) / search.space.work(point)
     search.plan.costs.around_a_trial = time.perf_counter() - trained
-    settings |= in_blend({name: weight for name, weight in weights.items() if name != "embeddings"})
+    settings |= in_blend({name: weight for name, weight in weights.items() if name != "embeddings" or not weight})
     return Trial(number, point, settings, float(results.mean()), time.perf_counter() - start, holdout.score(outcome))
 
 
@@ -93,6 +85,10 @@ def run_trials(search: FitSearch) -> int:
 
     def points() -> "filter[Point]":
         offered = search.next_points(search.space.axes, exhaustive=False)
+        unused = sum(trial.settings.get("blend.embeddings") == 0 for trial in plan.trials)
+        if unused == len(plan.trials) >= _TRIALS_FOR_NO_USE and plan.most_trials is None:
+            log.info("The graph's vectors add nothing to the other terms, so there are no more trials.")
+            offered = iter(())
         return filter(lambda point: not plan.trials or search.affordable(point), offered)
 
     def cost(trial: Trial) -> tuple[float, float, float]:
@@ -132,4 +128,4 @@ def take_the_best(search: FitSearch) -> Settings:
         )
         return winner.settings | in_blend(dict(make_blend(plan.baselines[plan.served_baseline])))
     log.info("Taking trial %d, the simplest that validation can't tell from the best.", winner.number + 1)
-    return in_blend(plan.neighbours or {}) | winner.settings
+    return in_blend((plan.neighbours or {}) | (plan.encoder or {})) | winner.settings

@@ -1,6 +1,7 @@
 """Chooses a blend's weights on validation data, among a few candidates for each user."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,17 +9,20 @@ import torch
 from dgl_dgcnhn.common.limits import SCORES_AT_A_TIME
 from dgl_dgcnhn.evaluation import metrics
 from dgl_dgcnhn.evaluation.validator import Validator, clearly_better
+from dgl_dgcnhn.search.convex import likeliest_weights
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.scorers import Scorer, Users
 
 _LISTS_DEEP = 4  # a user's candidates are the best this many times k by each of some blends
 _ROUNDS = 2
 _PASSES = 3
+_FEW_USERS = 2048
 
 Weights = Mapping[str, float]  # by the name of its `blend.*` setting
 
 _MOVES = [move for term in TERMS for move in term.moves]
 MOVED = {name for move in _MOVES for name in move.direction}  # the weights that are chosen here
+_SIGNED = {name for move in _MOVES for name, part in move.direction.items() if min(part * x for x in move.sizes) < 0}
 
 
 class _Candidates:
@@ -49,7 +53,7 @@ class _Candidates:
         self.scores = dict(zip(scorers, picked, strict=True))
         self._validator = validator
         truth = validator.holdout.truth
-        self._hit = metrics.hits(self.items, truth)
+        self.hit = metrics.hits(self.items, truth)
         self._relevant = torch.from_numpy(np.diff(truth.indptr)).to(device)
 
     def total(self, weights: Weights) -> torch.Tensor:
@@ -62,7 +66,7 @@ class _Candidates:
 
     def per_user(self, total: torch.Tensor) -> np.ndarray:
         best = total.masked_fill(self.items < 0, -torch.inf).topk(min(self._validator.k, total.shape[1])).indices
-        found = metrics.accuracy(self._hit.gather(1, best), self._relevant, self._validator.k)
+        found = metrics.accuracy(self.hit.gather(1, best), self._relevant, self._validator.k)
         return torch.stack([found[name.partition("@")[0]] for name in self._validator.names]).mean(0).cpu().numpy()
 
 
@@ -98,14 +102,46 @@ def _climbed(candidates: _Candidates, fixed: Weights) -> dict[str, float]:
     return weights()
 
 
-def choose_weights(
-    scorers: Mapping[str, Scorer], fixed: Weights, validator: Validator, vectors: torch.Tensor | None
-) -> dict[str, float]:
-    """Returns a weight for each scorer, which is chosen for those that `fixed` has none for."""
+def _fitted(candidates: _Candidates, fixed: Weights) -> dict[str, float] | None:
+    """Returns the weights of the convex fit, unless it has no use for the fixed ones or for any."""
+    free = [name for name in candidates.scores if name not in fixed]
+    anchor = {name: weight for name, weight in fixed.items() if name in candidates.scores}
+    scores = [candidates.total(anchor), *(candidates.scores[name] for name in free)]
+    signed = [False, *(name in _SIGNED for name in free)]
+    of_anchor, *found = likeliest_weights(scores, candidates.items >= 0, candidates.hit, signed)
+    weights = dict(zip(free, found, strict=True))
+    unit = of_anchor if any(anchor.values()) else weights.get("embeddings") or float(any(found))
+    return anchor | {name: float(f"{weight / unit:.3g}") for name, weight in weights.items()} if unit else None
+
+
+def _by_steps(scorers: Mapping[str, Scorer], fixed: Weights, validator: Validator, users: Users) -> dict[str, float]:
     blends: list[Weights] = [{name: 1} for name in scorers]
     for _ in range(_PASSES):
-        weights = _climbed(_Candidates(scorers, blends, validator, validator.holdout.users(vectors)), fixed)
+        weights = _climbed(_Candidates(scorers, blends, validator, users), {"embeddings": 1.0, **fixed})
         if min(weights.values()) >= 0 or weights in blends:
             break
         blends.append(weights)  # a weight below 0 lifts items that lead by no scorer, and these must be judged too
     return weights
+
+
+def _by_likelihood(
+    scorers: Mapping[str, Scorer], fixed: Weights, validator: Validator, users: Users
+) -> dict[str, float] | None:
+    """A first fit, on a few users, shows which items the blend lifts that lead by no scorer."""
+    blends: list[Weights] = [{name: 1} for name in scorers]
+    few = np.arange(len(users)) % -(-len(users) // _FEW_USERS) == 0
+    on_few = replace(validator, holdout=validator.holdout.only(few))
+    first = _fitted(_Candidates(scorers, blends, on_few, users[np.flatnonzero(few)]), fixed)
+    return _fitted(_Candidates(scorers, [*blends, first] if first else blends, validator, users), fixed)
+
+
+def choose_weights(
+    scorers: Mapping[str, Scorer], fixed: Weights, validator: Validator, vectors: torch.Tensor | None, has_times: bool
+) -> dict[str, float]:
+    """Returns a weight for each scorer, which is chosen for those that `fixed` has none for.
+
+    With times there are many terms, and one convex fit does best. Among the few of a log without times, steps that
+    follow the metric itself do better.
+    """
+    given = scorers, fixed, validator, validator.holdout.users(vectors)
+    return (_by_likelihood(*given) if has_times else None) or _by_steps(*given)

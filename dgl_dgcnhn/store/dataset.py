@@ -44,11 +44,15 @@ class OfData(Protocol):
 
     @property
     def event_digest(self) -> str | None:
-        """One of the pairs' times, counts and weights, and of the dislikes. It is stored from version 3 on."""
+        """One of the pairs' times, counts and weights, and of the dislikes. It is stored from version 3 on.
+
+        Where a model may read the events in turn, a digest of their order follows.
+        """
 
 
 def same_data(one: OfData, other: OfData) -> bool:
-    return one.fingerprint == other.fingerprint and len({one.event_digest, other.event_digest} - {None}) < 2
+    shorter, longer = sorted((one.event_digest or "", other.event_digest or ""), key=len)
+    return one.fingerprint == other.fingerprint and longer.startswith(shorter)
 
 
 def ids_file(folder: Path, ntype: str) -> Path:

@@ -1,7 +1,5 @@
 """The files of an export."""
 
-from dataclasses import dataclass
-
 import pyarrow as pa
 
 from dgl_dgcnhn.store.files import VERSION_TAG
@@ -9,12 +7,6 @@ from dgl_dgcnhn.store.files import VERSION_TAG
 USERS_FILE = "users.parquet"
 ITEMS_FILE = "items.parquet"
 BLEND_FILE = "blend.json"
-
-
-@dataclass(frozen=True)
-class BlendInfo:
-    embeddings: float  # the weight of the dot product
-    repeats: bool  # whether a list may hold what its user has seen
 
 
 def links_file(name: str) -> str:

@@ -114,9 +114,13 @@ class StoredModel:
         """Returns the users' edges in training. Version 1 can't tell them from the validation items."""
         return next(column for column in (self.users.linked, self.users.learned, self.users.seen) if column.exists())
 
-    def dense_weight(self, number: int) -> np.ndarray | None:
-        column = self._rows.record(dense_name(number), Weight).weight
+    def whole(self, name: str) -> np.ndarray | None:
+        """Returns an array that has no row for each node, if it was stored."""
+        column = self._rows.record(name, Weight).weight
         return column.whole() if column.exists() else None
+
+    def dense_weight(self, number: int) -> np.ndarray | None:
+        return self.whole(dense_name(number))
 
     def feature_map(self) -> np.ndarray:
         return self._rows.record(FEATURE_MAP, Weight).weight.whole()

@@ -14,6 +14,7 @@ from dgl_dgcnhn.store.arrays import ArrayFile, checksum, write_arrays
 from dgl_dgcnhn.store.contents import Contents
 from dgl_dgcnhn.store.dataset import NODE_TYPES, SPLITS, Summary
 from dgl_dgcnhn.store.features import Features, read_features
+from dgl_dgcnhn.store.order import as_arrays, order_of_rows
 from dgl_dgcnhn.store.pairs import STORED_MARKS, Marks, Pairs
 
 MANIFEST_FILE = "parts.json"
@@ -80,6 +81,7 @@ class Part:
     marks: Marks = field(default_factory=dict)  # of the users' in-edges
     features: Features | None = None  # of all items
     test_is_given: bool = False  # as a file, whose items then stay eligible in lists
+    order: csr_array | None = None  # of the owned users' training events
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -90,7 +92,7 @@ class Part:
         """Owned users x all items."""
         users = self.nodes["user"]
         items = self.nodes["item"]
-        return Pairs.of_rows(users.indptr, items.ids[users.indices], items.total, self.marks)
+        return Pairs.of_rows(users.indptr, items.ids[users.indices], items.total, self.marks, self.order)
 
     def history_before(self, split: str) -> Pairs:
         """Returns the owned users' train items, leaked ones, and for the test split their validation items too."""
@@ -121,7 +123,8 @@ class Part:
             pieces[ntype] = replace(nodes, ids=ids, degree=degree, indptr=indptr, indices=indices)
         held_out = {split: pairs[rows["user"]] for split, pairs in self.held_out.items()}
         marks = {name: cut(self.nodes["user"].indptr, values, "user")[1] for name, values in self.marks.items()}
-        return replace(self, nodes=pieces, held_out=held_out, marks=marks)
+        order = None if self.order is None else self.order[rows["user"]]
+        return replace(self, nodes=pieces, held_out=held_out, marks=marks, order=order)
 
     def sizes(self) -> Sizes:
         user = self.nodes["user"]
@@ -180,9 +183,14 @@ def _part_file(folder: Path, index: int) -> Path:
 
 def write_part(folder: Path, index: int, part: Part) -> None:
     groups: dict[str, Marks] = {ntype: vars(nodes) for ntype, nodes in part.nodes.items()}
-    groups["train"] = part.marks
+    groups["train"] = {**part.marks, **as_arrays(part.order)}
     for split, pairs in part.held_out.items():
-        groups[split] = {"indptr": pairs.matrix.indptr, "indices": pairs.matrix.indices, **pairs.marks}
+        groups[split] = {
+            "indptr": pairs.matrix.indptr,
+            "indices": pairs.matrix.indices,
+            **pairs.marks,
+            **as_arrays(pairs.order),
+        }
     arrays = {f"{group}.{name}": array for group, named in groups.items() for name, array in named.items()}
     write_arrays(_part_file(folder, index), arrays)
 
@@ -196,9 +204,13 @@ def read_part(folder: Path, index: int, manifest: Manifest, features: Features |
     def marks(split: str) -> Marks:
         return {name: file[f"{split}.{name}"].copy() for name in STORED_MARKS if f"{split}.{name}" in file}
 
+    def order(split: str) -> csr_array | None:
+        names = [f"{split}.order_{name}" for name in ("indptr", "items", "values")]
+        return order_of_rows(*(file[name].copy() for name in names)) if names[0] in file else None
+
     def held_out(split: str) -> Pairs:
         indptr, indices = (file[f"{split}.{name}"].copy() for name in ("indptr", "indices"))
-        return Pairs.of_rows(indptr, indices, manifest.summary["items"], marks(split))
+        return Pairs.of_rows(indptr, indices, manifest.summary["items"], marks(split), order(split))
 
     file = ArrayFile(_part_file(folder, index))
     part = Part(
@@ -208,6 +220,7 @@ def read_part(folder: Path, index: int, manifest: Manifest, features: Features |
         marks("train"),
         features or features_of(folder, manifest),
         "test" in manifest.summary.get("given_splits", ()),
+        order("train"),
     )
     found = [part.sizes(), part.checksum(), part.lookup.checksum()]
     if found != [manifest.parts[index], manifest.checksums[index], manifest.checksums[-1]]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
+from dgl_dgcnhn.store import order
 from dgl_dgcnhn.store.arrays import ArrayFile
 from dgl_dgcnhn.store.files import DamagedFile, Record
 from dgl_dgcnhn.store.pairs import STORED_MARKS, Pairs, entries_of
@@ -38,6 +39,7 @@ def as_arrays(group: str, record: Any, ids: np.ndarray | None = None) -> Arrays:
         name = f"{group}.{field}"
         if isinstance(value, Pairs):
             arrays |= {f"{name}_{mark}": values for mark, values in value.marks.items()}
+            arrays |= {f"{name}_{key}": values for key, values in order.as_arrays(value.order).items()}
             value = value.matrix
         if isinstance(value, csr_array):
             arrays |= {f"{name}_indptr": value.indptr.astype(np.int64), f"{name}_items": value.indices.astype(np.int32)}
@@ -142,6 +144,11 @@ class Column:
         pairs = Pairs.of_rows(indptr, arrays["items"], items)
         return pairs.valued(arrays["values"]) if "values" in arrays else pairs.matrix
 
-    def take_pairs(self, ids: np.ndarray, items: int) -> Pairs:
+    def take_pairs(self, ids: np.ndarray, items: int, with_order: bool = False) -> Pairs:
+        """Returns ids x items, and if asked for and stored, with their order."""
+        of_events = None
+        if with_order and (column := Column(self.source, self.group, f"{self.field}_order")).exists():
+            indptr, arrays = column._compressed(ids, ["values"])
+            of_events = order.order_of_rows(indptr, arrays["items"], arrays["values"])
         indptr, arrays = self._compressed(ids, STORED_MARKS)
-        return Pairs.of_rows(indptr, arrays.pop("items"), items, arrays)
+        return Pairs.of_rows(indptr, arrays.pop("items"), items, arrays, of_events)

@@ -1,6 +1,7 @@
 """The files of a search: `tune`'s folder, and `fit`'s within its run."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -98,6 +99,7 @@ class Costs:
     ranking_a_user: float = 0.0
     baselines: float = 0.0  # to fit each of them once
     around_a_trial: float = 0.0
+    going_on: float = 0.0  # for the terms that train to take in more events
 
 
 @dataclass
@@ -116,6 +118,7 @@ class Plan:
     baselines: dict[str, Settings] | None = None
     baseline_scores: dict[str, float] = field(default_factory=dict)
     neighbours: Settings | None = None  # the terms' settings, but for their weights
+    encoder: Settings | None = None  # likewise; none if it is left out
     start: Settings | None = None
     trials: list[Trial] = field(default_factory=list)
     winner: int | None = None  # the trial whose embeddings are stored
@@ -136,6 +139,20 @@ class FitFolder:
 
     def write_plan(self, plan: Plan) -> None:
         files.write_record(self._plan_file, plan)
+
+    def write_tables(self, data: str, tables: Mapping[str, np.ndarray]) -> None:
+        """Stores what the terms that train have learned from that data: "train", or "known", which adds validation."""
+        with files.staged(self.tables_file(data)) as staging:
+            write_arrays(staging, dict(tables))
+
+    def tables_file(self, data: str) -> Path:
+        return self._path / f"learned-{data}.arrow"
+
+    def tables(self, data: str) -> dict[str, np.ndarray]:
+        if not self.tables_file(data).exists():
+            return {}
+        file = ArrayFile(self.tables_file(data))
+        return {name: file[name].copy() for name in file.layout}
 
     def write_results(self, trial: int, per_user: np.ndarray) -> None:
         with files.staged(self._path / f"trial-{trial}.arrow") as staging:

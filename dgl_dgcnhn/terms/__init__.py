@@ -13,6 +13,8 @@ _FILES = (
     "graph",
     "own",
     "neighbours",
+    "followers",
+    "sequence",
     "trend",
     "profile",
     "popularity",

@@ -1,50 +1,64 @@
 """The graph's layers for a few users, against the items' stored layers. Needs no DGL."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from itertools import count, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array, vstack
 
+from dgl_dgcnhn.config import ModelConfig
 from dgl_dgcnhn.kernels.norms import POWERS
 from dgl_dgcnhn.network.mixing import Mixer
 from dgl_dgcnhn.store.model import StoredModel
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.terms.term import Items
 
+Take = Callable[[np.ndarray], np.ndarray]  # the rows of some items
+
 
 class _Step(NamedTuple):
     h: torch.Tensor  # the users' input
     aggregates: list[torch.Tensor]
-    edges: list[csr_array]  # for each normalization, users x the items that any of them has
-    rows: np.ndarray  # those items' input
+    edges: np.ndarray  # [normalizations, links]: their weights
+    rows: np.ndarray  # the input of the items that any of the users has
     out: torch.Tensor
 
 
 class FoldIn:
     """The users hear their items, which don't hear them. `base` is their layer 0, and `links` users x all items."""
 
-    def __init__(self, stored: StoredModel) -> None:
-        self.stored = stored
-        self.config = stored.config.model
-        self._layers = stored.item_layers()
-        self._mixers = [Mixer(self.config) for _ in range(self.config.layers)]
-        for number, weight in enumerate(torch.nn.ModuleList(self._mixers).parameters()):
-            weight.data.copy_(torch.tensor(stored.dense_weight(number)))
+    def __init__(self, config: ModelConfig, degree: Take, layers: Sequence[Take], dense: Sequence[Any]) -> None:
+        """`layers` are the items' rows in layers 0 to L - 1, and `dense` the weights of learned mixing."""
+        self.config = config
+        self._degree = degree
+        self._layers = layers
+        self._mixers = [Mixer(config) for _ in range(config.layers)]
+        for weight, values in zip(torch.nn.ModuleList(self._mixers).parameters(), dense, strict=True):
+            weight.data.copy_(torch.as_tensor(values))
+
+    @staticmethod
+    def of(stored: StoredModel) -> "FoldIn":
+        dense = list(takewhile(lambda weight: weight is not None, map(stored.dense_weight, count())))
+        layers = [layer.take for layer in stored.item_layers()]
+        return FoldIn(stored.config.model, stored.items.degree.take, layers, dense)
 
     def _steps(self, base: torch.Tensor, links: csr_array) -> Iterator[_Step]:
         items, columns = np.unique(links.indices, return_inverse=True)
         sizes = np.diff(links.indptr)
-        theirs = self.stored.items.degree.take(items).clip(min=1)[columns] ** -0.5
+        theirs = self._degree(items).clip(min=1)[columns] ** -0.5
         own = sizes.repeat(sizes) ** -0.5
         weights = [theirs ** POWERS[norm][0] * own ** POWERS[norm][1] for norm in self.config.norms]
-        edges = [csr_array((x.astype(np.float32), columns, links.indptr), (len(sizes), len(items))) for x in weights]
+        edges = np.array(weights, np.float32)
+        # One product serves all normalizations, whose rows stand below one another.
+        indptr = np.concatenate([[0], np.tile(sizes, len(edges)).cumsum()])
+        stacked = csr_array((edges.ravel(), np.tile(columns, len(edges)), indptr), (len(indptr) - 1, len(items)))
         h = base
         for mixer, layer in zip(self._mixers, self._layers, strict=True):
-            rows = layer.take(items)
-            aggregates = [torch.from_numpy(each @ rows) for each in edges]
+            rows = layer(items)
+            aggregates = list(torch.from_numpy((stacked @ rows).reshape(len(edges), *h.shape)))
             out = mixer(aggregates, h)
             yield _Step(h, aggregates, edges, rows, out)
             h = out
@@ -67,7 +81,7 @@ class FoldIn:
             carrying = config.layers - layer + 1 if config.residual else 1  # the outputs that hold its messages
             kept = carrying / (config.layers + 1) if config.holistic else config.residual or layer == config.layers
             shares = even if mixer.is_average else mixer.weights(step.aggregates, step.h)[0]
-            parts += kept * (shares.numpy() @ [each.data for each in step.edges])[:, None] * step.rows
+            parts += kept * (shares.numpy() @ step.edges)[:, None] * step.rows
         return parts
 
 
@@ -76,6 +90,7 @@ class FreshVectors:
 
     def __init__(
         self,
+        stored: StoredModel,
         fold_in: FoldIn,
         items: Items,
         item_vectors: torch.Tensor,
@@ -85,48 +100,62 @@ class FreshVectors:
         gone: csr_array | None,
     ) -> None:
         """`liked`, and `gone`, which was disliked or returned, have a row for each of the users' `numbers`."""
+        self._stored = stored
         self._fold_in = fold_in
         self._item_vectors = item_vectors
         self._numbers = numbers.clip(min=0)
         self._degree = degree
         self._layers = fold_in.config.layers
 
-        links = fold_in.stored.training_links().take_pairs(self._numbers, len(items.degree))
-        self._links = links.where(degree[links.users] > 0).matrix
+        self._links = csr_array(liked.matrix.shape, dtype=bool)
+        if degree.any():
+            links = stored.training_links().take_pairs(self._numbers, len(items.degree))
+            self._links = links.where(degree[links.users] > 0).matrix
+        users = liked.users
         unlinked = ~liked.among(self._links)
-        heard = liked.where(unlinked & (items.degree > 0)[liked.matrix.indices] & (self._layers > 0))
-        self._links_now = (self._links if gone is None else self._links > gone) + heard.matrix
+        is_heard = unlinked & (items.degree[liked.matrix.indices] > 0) & (self._layers > 0)
+        self._links_now = Pairs(liked.matrix).where(is_heard).matrix
+        if self._links.nnz:
+            self._links_now += self._links if gone is None else self._links > gone
 
-        known = liked.where(unlinked & ~items.untrained[liked.matrix.indices])
-        self.cold = (degree == 0) & (known.sizes == 0)
+        def count(mask: np.ndarray) -> np.ndarray:
+            return np.bincount(users[mask], minlength=len(degree))
+
+        is_known = unlinked & ~items.untrained[liked.matrix.indices]
+        self.cold = (degree == 0) & (count(is_known) == 0)
         # Vectors are averaged in for a model without layers, and for a user with only items that training never saw.
-        is_averaged = (heard.sizes == 0) & ((degree == 0) | (self._layers == 0))
-        averaged = known.where(is_averaged[known.users])
-        self._shares = averaged.valued((1 / (degree + averaged.sizes)[averaged.users]).astype(np.float32))
+        is_averaged = is_known & ((count(is_heard) == 0) & ((degree == 0) | (self._layers == 0)))[users]
+        self._shares = None
+        if is_averaged.any():
+            averaged = Pairs(liked.matrix).where(is_averaged)
+            self._shares = averaged.valued((1 / (degree + averaged.sizes)[averaged.users]).astype(np.float32))
 
     @cached_property
     def _base(self) -> torch.Tensor:
-        return torch.from_numpy(self._fold_in.stored.users.weight.take(self._numbers) * (self._degree > 0)[:, None])
+        return torch.from_numpy(self._stored.users.weight.take(self._numbers) * (self._degree > 0)[:, None])
 
     def _vectors_of(self, items: np.ndarray) -> np.ndarray:
         return self._item_vectors[torch.from_numpy(items)].cpu().numpy()
 
     def moved(self, stored: torch.Tensor) -> torch.Tensor:
         """Returns the vectors, moved by as much as the fresh events change the layers' output."""
-        vectors = stored.cpu() * torch.from_numpy((self._degree > 0) * (1 - self._shares.sum(1)))[:, None]
-        rows = np.flatnonzero(np.diff((self._links_now != self._links).indptr))
-        if self._layers and len(rows):
+        shares = self._shares
+        own_share = (self._degree > 0) * (1 if shares is None else 1 - shares.sum(1))
+        vectors = stored.cpu() * torch.from_numpy(own_share.astype(np.float32))[:, None]
+        if self._layers and not self._links.nnz:  # all are new, and the layers make nothing of nothing
+            vectors += self._fold_in.embed(torch.zeros_like(vectors), self._links_now)
+        elif self._layers and len(rows := np.flatnonzero(np.diff((self._links_now != self._links).indptr))):
             links = vstack([self._links_now[rows], self._links[rows]], format="csr")
             after, before = self._fold_in.embed(self._base[rows].repeat(2, 1), links).chunk(2)
             vectors[rows] += after - before
-        if self._shares.nnz:
-            items = np.unique(self._shares.indices)
-            vectors += torch.from_numpy(self._shares[:, items] @ self._vectors_of(items))
+        if shares is not None:
+            items = np.unique(shares.indices)
+            vectors += torch.from_numpy(shares[:, items] @ self._vectors_of(items))
         return vectors.to(stored.device)
 
     def parts(self, row: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns some of one user's items, and what each adds to its vector. The rest is the user's own layer 0."""
-        shares = self._shares[[row]]
+        shares = csr_array((1, 1), dtype=np.float32) if self._shares is None else self._shares[[row]]
         if shares.nnz or not self._layers or self._links[[row]].nnz != self._degree[row]:
             return shares.indices, shares.data[:, None] * self._vectors_of(shares.indices)
         links = self._links_now[[row]]

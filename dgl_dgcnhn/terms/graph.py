@@ -21,5 +21,8 @@ class Graph(Term):
     def scorers(self, items: Items, blend: GraphSettings) -> dict[str, Scorer]:
         return {}
 
+    def export_weights(self, blend: GraphSettings) -> dict[str, float]:
+        return {"embeddings": blend.embeddings}
+
 
 TERM = Graph()

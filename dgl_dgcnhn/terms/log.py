@@ -1,8 +1,9 @@
 """The training events, as a term sees them on any number of ranks."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +19,16 @@ _REMEMBERED = 2  # solutions: the best so far, and the one that is being tried
 
 
 @dataclass(frozen=True)
+class Context:
+    """What a term that trains needs beside the events."""
+
+    seed: int = 0
+    checkpoints: Path | None = None
+    checkpoint_minutes: float = 10.0
+    learned: Mapping[str, np.ndarray] = field(default_factory=dict)  # from most of these events, to go on from
+
+
+@dataclass(frozen=True)
 class TrainingLog:
     """On several ranks, `degree` and all methods are collectives."""
 
@@ -26,15 +37,18 @@ class TrainingLog:
     features: csr_array | None = None
     owned: dict[str, np.ndarray] | None = None  # this rank's global ids by node type, unless it has all in their order
     solutions: dict[Hashable, csr_array] | None = field(default=None, repr=False)
+    context: Context = field(default_factory=Context)
 
     @staticmethod
     def of(dataset: Dataset, device: torch.device) -> "TrainingLog":
         return TrainingLog(dataset.aged(), World(device), dataset.features.rows if dataset.features else None)
 
     @staticmethod
-    def of_part(part: Part, world: World) -> "TrainingLog":
+    def of_part(part: Part, world: World, context: Context) -> "TrainingLog":
         owned = {ntype: nodes.owned_ids for ntype, nodes in part.nodes.items()}
-        return TrainingLog(part.train_pairs(), world, part.features.rows if part.features else None, owned)
+        return TrainingLog(
+            part.train_pairs(), world, part.features.rows if part.features else None, owned, None, context
+        )
 
     @property
     def has_times(self) -> bool:
@@ -49,6 +63,10 @@ class TrainingLog:
         """Returns the sum over all ranks."""
         return self.world.sum(torch.from_numpy(by_item)).numpy()
 
+    def whole(self, by_user: csr_array) -> csr_array:
+        """Returns all ranks' rows."""
+        return by_user if self.owned is None else all_rows(self.owned["user"], by_user, self.world)
+
     def gathered(self) -> "TrainingLog":
         """Returns all users' events, for one process to work on alone."""
         pairs = self.pairs if self.owned is None else all_pairs(self.owned["user"], self.pairs, self.world)
@@ -58,18 +76,20 @@ class TrainingLog:
         """Returns a log that keeps its last solutions, for a search that needs some again."""
         return replace(self, solutions={})
 
-    def solved(self, solve: Callable[[csr_array, np.ndarray], csr_array], key: Hashable) -> csr_array:
-        """Returns a row for each item. Ranks share the items out, and `solve` gets all pairs and some of the items.
+    def solved(
+        self, by_user: csr_array, solve: Callable[[csr_array, np.ndarray], csr_array], key: Hashable
+    ) -> csr_array:
+        """Returns a row for each item. Ranks share the items out, and `solve` gets all users' rows and some items.
 
         `key` holds all that the solution depends on.
         """
         if self.owned is not None:
-            matrix = all_rows(self.owned["user"], self.pairs.matrix, self.world)
+            matrix = self.whole(by_user)
             with self.world.together():
                 rows = solve(matrix, self.owned["item"])
             return all_rows(self.owned["item"], rows, self.world)
         solutions = {} if self.solutions is None else self.solutions
-        rows = solutions.pop(key) if key in solutions else solve(self.pairs.matrix, np.arange(len(self.degree)))
+        rows = solutions.pop(key) if key in solutions else solve(by_user, np.arange(len(self.degree)))
         solutions[key] = rows
         if len(solutions) > _REMEMBERED:
             del solutions[next(iter(solutions))]

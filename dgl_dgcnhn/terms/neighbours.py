@@ -33,24 +33,26 @@ class NeighbourSettings(BlendConfig):
     """likewise, of the item that is scored"""
 
 
+def scaled_by_degrees(weights: csr_array, degree: np.ndarray, source_power: float, target_power: float) -> csr_array:
+    """Returns the source x target weights, scaled in place by degrees relative to a typical interaction's."""
+    logs = np.log(np.maximum(degree, 1))
+    logs -= logs @ degree / degree.sum()
+    if source_power:
+        weights.data *= np.repeat(np.exp(source_power * logs), np.diff(weights.indptr))
+    if target_power:
+        weights.data *= np.exp(target_power * logs).astype(np.float32)[weights.indices]
+    return weights
+
+
 def by_source(
     toward: csr_array, degree: np.ndarray, blend: NeighbourSettings, targets: np.ndarray | None = None
 ) -> csr_array:
-    """Returns source x target weights, scaled by degrees relative to a typical interaction's.
-
-    `toward` has a row for each of `targets`, which ascend and are all items by default.
-    """
-    logs = np.log(np.maximum(degree, 1))
-    logs -= logs @ degree / degree.sum()
+    """Returns scaled source x target weights. `toward` has a row for each of `targets`, by default all, ascending."""
     weights = toward.T.tocsr()
     if targets is not None:
         columns = targets.astype(np.int32)[weights.indices]
         weights = csr_array((weights.data, columns, weights.indptr), (len(degree), len(degree)))
-    if blend.source_power:
-        weights.data *= np.repeat(np.exp(blend.source_power * logs), np.diff(weights.indptr))
-    if blend.target_power:
-        weights.data *= np.exp(blend.target_power * logs).astype(np.float32)[weights.indices]
-    return weights
+    return scaled_by_degrees(weights, degree, blend.source_power, blend.target_power)
 
 
 class Neighbours(Term):
@@ -74,7 +76,9 @@ class Neighbours(Term):
         from dgl_dgcnhn.terms.neighbour_weights import Solver
 
         options = blend.method, blend.count, blend.ridge
-        toward = log.solved(lambda train, targets: Solver(train, *options).toward(targets), ("neighbours", options))
+        toward = log.solved(
+            log.pairs.matrix, lambda train, targets: Solver(train, *options).toward(targets), ("neighbours", options)
+        )
         return {"neighbours": by_source(toward, log.degree, blend)}
 
     def scorers(self, items: Items, blend: NeighbourSettings) -> dict[str, Scorer]:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _COSINE_VALUES = 2**23  # that are dense at a time
 
+VectorParts = tuple[np.ndarray, np.ndarray]  # some items of a history, and [items, dim]: what each adds to a vector
+
 
 def tensor(array: np.ndarray, beside: "Tensor") -> "Tensor":
     """Returns the array on the device of another tensor."""
@@ -33,8 +35,7 @@ class Users:
     history: Pairs  # users x all items
     hidden: csr_array  # users x all items: what no list may hold
     cold: np.ndarray  # whether nothing is known of a user's taste
-    # For a row: some items of its history, and [items, dim], what each adds to its vector.
-    vector_parts: Callable[[int], tuple[np.ndarray, np.ndarray]] | None = None
+    vector_parts: Callable[[int], VectorParts] | None = None  # for a row
 
     @staticmethod
     def of(
@@ -105,20 +106,28 @@ class DotProduct(Scorer):
 
         return DotProduct(rows, table)
 
+    def queries(self, users: Users) -> "Tensor":
+        return users.vectors
+
+    def query_parts(self, users: Users, row: int) -> VectorParts | None:
+        return users.vector_parts(row) if users.vector_parts else None
+
     def against(self, items: np.ndarray) -> AddScores:
         columns = self.vectors_of(items).T
-        return lambda users, out, weight: out.addmm_(users.vectors, columns, alpha=weight)
+        return lambda users, out, weight: out.addmm_(self.queries(users), columns, alpha=weight)
 
     def of_one(self, user: Users) -> np.ndarray:
         table = self.vectors_of(np.arange(user.hidden.shape[1])) if self.table is None else self.table
+        queries = self.queries(user)
         if table.is_cpu:
-            return table.numpy() @ user.vectors.numpy()[0]
-        return (table @ user.vectors[0]).cpu().numpy()
+            return table.numpy() @ queries.numpy()[0]
+        return (table @ queries[0]).cpu().numpy()
 
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray | float:
-        if users.vector_parts is None:
+        found = self.query_parts(users, row)
+        if found is None:
             return 0.0
-        sources, parts = users.vector_parts(row)
+        sources, parts = found
         history = users.history.items_of(row)
         added = np.zeros((len(history), len(items)), np.float32)
         added[np.searchsorted(history, sources)] = parts @ self.vectors_of(items).cpu().numpy().T
@@ -153,7 +162,7 @@ class ItemItem(Scorer):
         """Returns source x target weights, which include all those toward `items`."""
         return self.weights
 
-    def against(self, items: np.ndarray) -> AddScores:
+    def against(self, items: np.ndarray, power: float = 1) -> AddScores:
         weights = self.toward(items)
         column = np.full(weights.shape[1], -1, np.int32)
         column[items] = np.arange(len(items))
@@ -162,7 +171,9 @@ class ItemItem(Scorer):
             touched = (self.weigh(users.history) @ weights).tocoo()
             kept = np.flatnonzero(column[touched.col] >= 0)
             places = touched.row[kept] * np.int64(len(items)) + column[touched.col[kept]]
-            out.view(-1).index_add_(0, tensor(places, out), tensor(touched.data[kept], out), alpha=weight)
+            out.view(-1).index_add_(
+                0, tensor(places, out), tensor(touched.data[kept] ** np.float32(power), out), alpha=weight
+            )
 
         return add
 
@@ -178,6 +189,24 @@ class ItemItem(Scorer):
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
         had = self.weigh(users.history[row : row + 1])
         return had.data[:, None] * self.weights[had.indices][:, items].toarray()
+
+
+@dataclass(frozen=True)
+class Tempered(Scorer):
+    """A power of such a sum, which is never below 0. Each of the user's items has the same share in both."""
+
+    sums: ItemItem
+    power: float
+
+    def against(self, items: np.ndarray) -> AddScores:
+        return self.sums.against(items, self.power)
+
+    def of_one(self, user: Users) -> np.ndarray:
+        return self.sums.of_one(user) ** self.power
+
+    def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
+        parts = self.sums.by_source(users, row, items)
+        return parts * parts.sum(0).clip(min=1e-30) ** (self.power - 1)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Items:
     degree: np.ndarray
     features: csr_array | None = None  # items x tokens
     learned: Mapping[str, Table] = field(default_factory=dict)  # by the terms, under the names in their `stores`
+    device: Any = "cpu"  # that ranks
 
     @cached_property
     def new(self) -> np.ndarray:
@@ -68,7 +69,10 @@ class Term(ABC):
     Settings: ClassVar[type[BlendConfig]]  # with a field and a description for each of its `blend.*` settings
     weights: ClassVar[tuple[str, ...]]  # those of them that weigh a scorer, the main one first
     needs_times: ClassVar[tuple[str, ...]] = ()  # those that can be above 0 only for a log with times
+    needs_order: ClassVar[tuple[str, ...]] = ()  # those that read each user's events in turn
     stores: ClassVar[tuple[str, ...]] = ()  # the names of the tables that it learns
+    stores_whole: ClassVar[tuple[str, ...]] = ()  # and of the arrays that have no row for each item
+    trains: ClassVar[bool] = False  # whether it learns by many steps, with checkpoints, and can go on from its tables
     moves: ClassVar[Sequence[Move]] = ()
     tuning: ClassVar[Tuning | None] = None  # of its other settings, which `fit` runs on this term alone
 
@@ -89,6 +93,10 @@ class Term(ABC):
 
     def export_items(self, numbers: np.ndarray, items: Items, blend: Any) -> Columns:
         """Returns its columns of items.parquet."""
+        return {}
+
+    def export_weights(self, blend: Any) -> dict[str, float]:
+        """Returns its entries of blend.json."""
         return {}
 
     def export_links(self, items: Items, blend: Any) -> dict[str, csr_array]:

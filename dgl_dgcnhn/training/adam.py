@@ -7,7 +7,8 @@ from torch.optim.adam import adam
 class Adam:
     """It calls the function, since torch's class imports torch's compiler, which takes as long as torch itself."""
 
-    def __init__(self, weights: dict[str, torch.Tensor], beta2: float, device: torch.device) -> None:
+    def __init__(self, weights: dict[str, torch.Tensor], beta2: float, device: torch.device, decay: float = 0) -> None:
+        self._decay = decay
         self._weights = weights
         self._beta2 = beta2
         self.moments = {name: (torch.zeros_like(x), torch.zeros_like(x)) for name, x in weights.items()}
@@ -35,7 +36,8 @@ class Adam:
             beta1=0.9,
             beta2=self._beta2,
             lr=self.rate,
-            weight_decay=0,
+            weight_decay=self._decay,
+            decoupled_weight_decay=bool(self._decay),
             eps=1e-8,
             maximize=False,
         )

@@ -34,7 +34,7 @@ class LocalModel:
         grid = Grid(world, layout, config.model.dim)
         self.columns = grid.columns
         self.shard = Shard.from_part(part, grid.across, grid.columns)
-        self.piece = part.piece({ntype: grid.columns.share(nodes.owned) for ntype, nodes in part.nodes.items()})
+        self.piece = grid.piece_of(part)
         self.mode = mode_for(layout)(part, config, grid)
         self.network = (RecomputingNetwork if config.runtime.recompute else Network)(config).to(world.device)
         self.dense: Weights = {dense_name(number): weight for number, weight in enumerate(self.network.parameters())}

@@ -2,19 +2,16 @@
 
 import logging
 import math
-import signal
 import time
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from dgl_dgcnhn.common.progress import progress_bar
 from dgl_dgcnhn.store.checkpoints import Epoch, Progress
 from dgl_dgcnhn.store.runs import RunFolder, Scores
 from dgl_dgcnhn.training import checkpoints
 from dgl_dgcnhn.training.local_model import Diverged, Weights
-from dgl_dgcnhn.training.signals import Stopped, deferred_signals
+from dgl_dgcnhn.training.signals import Stopped, agreed, deferred_signals
 from dgl_dgcnhn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -102,23 +99,22 @@ class Loop:
                 progress.step += 1
                 bar.update()
                 overdue = time.perf_counter() - saved_at > 60 * train.checkpoint_minutes
-                votes = torch.tensor([signal.SIGTERM in signals, signal.SIGINT in signals, overdue], dtype=torch.int32)
-                terminated, interrupted, due = map(bool, self.world.sum(votes).tolist())
+                stop, due = agreed(signals, overdue, self.world)
                 due |= progress.step == last_step
                 ends_epoch = progress.step % trainer.steps_per_epoch == 0
-                if not (ends_epoch or terminated or interrupted or due):
+                if not (ends_epoch or stop or due):
                     continue
                 self._settle()
                 if ends_epoch:
                     self._close_epoch()
                     bar.set_postfix(epoch=len(progress.history), loss=progress.history[-1]["loss"], refresh=False)
                     due |= len(progress.history) % train.checkpoint_every == 0 or self._out_of_patience()
-                if self.run is not None and (due or terminated or interrupted):
+                if self.run is not None and (due or stop):
                     checkpoints.save(self.run.checkpoints, trainer, progress, self.best)
                     saved_at = time.perf_counter()
-                if terminated or interrupted:
+                if stop:
                     log.warning("Stopped after step %d. The same command with --resume continues.", progress.step)
-                    raise Stopped(signal.SIGTERM if terminated else signal.SIGINT)
+                    raise Stopped(stop)
                 self._clock = time.perf_counter()
 
     def fit(self, max_steps: int | None = None) -> None:

@@ -73,10 +73,10 @@ def computed_width(share: Share, device: torch.device) -> int:
 
 
 def _marks(share: Share) -> int:
-    """Returns how many of an age, a count and a weight each pair has."""
+    """Returns how many numbers each pair has: an age, a count, a weight, and two for its place in the order."""
     data = share.config.data
     has_times = data.uses_times
-    return has_times + (share.summary.get("repeat_share", 0) > 0) + data.has_weights
+    return 3 * has_times + (share.summary.get("repeat_share", 0) > 0) + data.has_weights
 
 
 def _graph(share: Share) -> float:
@@ -130,6 +130,25 @@ def _neighbours(share: Share) -> float:
     return 8 * share.summary["items"] * _neighbours_of_an_item(share)
 
 
+def _followers(share: Share) -> tuple[float, float]:
+    """Returns the bytes of their weights, and of counting them from all events, which each rank holds."""
+    summary = share.summary
+    events = summary["splits"]["train"] / (1 - summary.get("repeat_share", 0))
+    weights = 8 * min(summary["items"] * dict(share.config.blend)["follower_count"], 20 * events)
+    return weights, 3 * weights + 45 * events + 2**26
+
+
+def _encoder(share: Share) -> tuple[float, float]:
+    """Returns the bytes of its vectors, and of its training: Adam's state, the gradient and a batch."""
+    blend = dict(share.config.blend)
+    items = share.summary["items"]
+    row = 4 * blend["sequence_dim"]
+    of_an_event = 12 * (blend["sequence_negatives"] or 1024) + blend["sequence_layers"] * (
+        30 * row + 32 * blend["sequence_length"]
+    )
+    return 2 * row * items, 6 * row * items + max(2048, items // 4) * of_an_event
+
+
 def _baselines(share: Share) -> float:
     """Returns the bytes on rank 0, which gathers all pairs, and ranks all users by item kNN a block at a time."""
     summary = share.summary
@@ -138,7 +157,10 @@ def _baselines(share: Share) -> float:
         return 0
     pairs = (25 + 38 * _marks(share)) * (splits["train"] + splits["valid"])
     listed = min(summary["users"], splits["test"]) * min(max(share.config.eval.all_k), summary["items"])
-    return pairs + _LISTED_ITEM * listed + 32 * min(WEIGHTS_AT_A_TIME, summary["items"] ** 2)
+    fitting = max(
+        32 * min(WEIGHTS_AT_A_TIME, summary["items"] ** 2), _followers(share)[1] * share.config.data.uses_times
+    )
+    return pairs + _LISTED_ITEM * listed + fitting
 
 
 def stages(share: Share, device: torch.device) -> dict[str, float]:
@@ -160,21 +182,25 @@ def stages(share: Share, device: torch.device) -> dict[str, float]:
     neighbours = on_cpu * _neighbours(share)
     # The weights exist twice while they are transposed, beside all the pairs by user and by item.
     solving = row * share.owned + 2 * neighbours + 16 * splits["train"] * (neighbours > 0)
+    blend = dict(config.blend)
+    ordered = [_followers(share)] * (on_cpu and blend["followers"] > 0) + [_encoder(share)] * (blend["sequence"] > 0)
+    tables = neighbours + sum(kept for kept, _ in ordered)
+    solving = max([solving, *(tables + learning for _, learning in ordered)])
     histories = (16 + 12 * _marks(share) * on_cpu) * ranked_pairs  # at the peak of adding the validation pairs
     step = _step(share, device)
 
-    found = {"steps": training + step + neighbours * (splits["valid"] > 0)}
+    found = {"steps": training + step + tables * (splits["valid"] > 0 or blend["sequence"] > 0)}
+    if blend["sequence"]:
+        found["the encoder"] = training + solving
     if splits["valid"]:
         users = min(summary["users"], splits["valid"], config.eval.validation_users or math.inf)
-        validation = max(
-            solving, neighbours + 16 * ranked_pairs + _ranking(share, device, users, config.eval.monitor_k)
-        )
+        validation = max(solving, tables + 16 * ranked_pairs + _ranking(share, device, users, config.eval.monitor_k))
         # A CUDA graph keeps the step's memory to itself.
         found["validation"] = training + validation + step * replays_steps(config, share.layout.ranks, device)
     test = _ranking(share, device, min(summary["users"], splits["test"]), max(config.eval.all_k))
-    found["test and storing"] = finishing + max(solving, neighbours + histories + test)
+    found["test and storing"] = finishing + max(solving, tables + histories + test)
     if on_cpu:
-        found["baselines"] = finishing + neighbours + 2 * row * share.owned + _baselines(share)
+        found["baselines"] = finishing + tables + 2 * row * share.owned + _baselines(share)
     return found
 
 

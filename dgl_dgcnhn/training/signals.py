@@ -5,6 +5,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
+from dgl_dgcnhn.distributed.world import World
+
 
 class Stopped(SystemExit):
     """Training was asked to stop, and has saved. Uncaught, it ends the process with the signal's usual status."""
@@ -24,3 +28,10 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def agreed(signals: list[int], overdue: bool, world: World) -> tuple[int | None, bool]:
+    """A collective: returns a signal that some rank has received, and whether a checkpoint is overdue on any."""
+    votes = torch.tensor([signal.SIGTERM in signals, signal.SIGINT in signals, overdue], dtype=torch.int32)
+    terminated, interrupted, due = world.sum(votes).tolist()
+    return signal.SIGTERM if terminated else signal.SIGINT if interrupted else None, bool(due)

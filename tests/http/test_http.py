@@ -90,6 +90,19 @@ def test_the_service_the_command_and_python_give_the_same_lists(cli, server, sho
         assert [row["item"] for row in printed] == [row["item"] for row in answer["items"]]
 
 
+def test_a_history_is_oldest_first_and_its_events_may_have_a_type_and_a_time(ordered_run):
+    expected = rows(dgl_dgcnhn.load(ordered_run, "cpu").recommend("new", fresh={"new": ["i8", "i1", "i8"]}))
+    timed = [{"item": item, "time": time, "type": "view"} for item, time in (("i1", 2), ("i8", 3.5), ("i8", 1))]
+    with serving(ordered_run) as server:
+        assert server("/recommend?user=new&history=i8&history=i1&history=i8")[1]["items"] == expected
+        assert server("/recommend?user=new&history=i8&history=i8&history=i1")[1]["items"] != expected
+        assert server("/recommend", {"users": ["new"], "histories": {"new": timed}})[1]["lists"][0]["items"] == expected
+        assert server("/recommend", {"users": ["new"], "histories": {"new": [{"sku": "i1"}]}})[0] == 422
+        assert (
+            server("/recommend", {"users": ["new"], "histories": {"new": [{"item": "i1", "time": "soon"}]}})[0] == 400
+        )
+
+
 def test_several_users_similar_items_and_pairs(server, shop_run):
     recommender, users = dgl_dgcnhn.load(shop_run, "cpu"), ["u1", "new", "u2", "u1"]
     options = {"items": ["i1", "i2"], "exclude": {"u2": ["i1", "i2"]}}

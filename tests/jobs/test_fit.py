@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 import reference
 from support import INPUTS, QUICK_FIT, assert_same_run, execute, flags, listed_pairs, pairs_of, stored_rows, torchrun
@@ -13,7 +12,6 @@ from support import INPUTS, QUICK_FIT, assert_same_run, execute, flags, listed_p
 import dgl_dgcnhn
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.data.fit_split import read_for_fit
 from dgl_dgcnhn.jobs import fit as job
 from dgl_dgcnhn.search import budget, fit_search, runner, trials
 from dgl_dgcnhn.search.guesses import Space
@@ -40,7 +38,13 @@ def test_with_no_settings_it_searches_gives_a_verdict_and_lists_only_new_items(c
 def test_a_log_with_times_is_judged_on_its_latest_events_and_gets_a_trend(fitted):
     run = FinishedRun(fitted)
     assert run.config.data.split == "time" and run.config.blend.trend > 0
-    assert list(run.metrics()["comparison"]["baselines"]) == ["most popular", "recently popular", "item kNN", "EASE"]
+    assert list(run.metrics()["comparison"]["baselines"]) == [
+        "most popular",
+        "recently popular",
+        "item kNN",
+        "what followed",
+        "EASE",
+    ]
 
 
 def test_the_test_figures_are_those_of_models_that_never_saw_the_test_data(timed_events, fitted, tmp_path):
@@ -170,13 +174,6 @@ def test_a_log_too_small_to_validate_on_gets_the_starting_guesses(cli, tmp_path)
     assert "too small to validate on" in result.err and "The time budget is 3 minutes" in result.err
     assert len(listed_pairs(dgl_dgcnhn.load(tmp_path))) == 5 * 5 - 12
     cli("report", tmp_path, "--out", tmp_path / "page.html")
-
-
-def test_users_that_never_return_are_not_split_by_time():
-    users = np.repeat(np.arange(500), 8)
-    log = pa.table({"user": users, "item": np.random.default_rng(0).integers(90, size=4000), "time": np.arange(4000)})
-    *_, split, why = read_for_fit(log, DataConfig(), False)
-    assert split == "random" and "too few returning users" in why
 
 
 def test_the_guesses_follow_density_and_get_ever_cheaper():

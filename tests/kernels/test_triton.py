@@ -56,7 +56,9 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
     compiled = {re.sub(r"\d+$", "", name) for name in assembly}
     assert compiled == {f"{cuda.__name__}.{file}.{name}" for file, name in jitted - inlined}
     assert all(re.search(r"\b(st|atom|red)[\w.]*\.global", ptx) for ptx in assembly.values())  # each one writes
-    assert sum(name[-1].isdigit() for name in assembly) == 9  # three kernels, each whole and in its two halves
+    assert (
+        sum(name[-1].isdigit() for name in assembly) == 6
+    )  # the two kernels that sum over columns: whole, and in each half
     assert [name for name, ptx in assembly.items() if re.search(r"\b(atom|red)\.", ptx)] == [
         f"{cuda.__name__}.pairs._gradients"
     ]

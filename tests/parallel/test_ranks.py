@@ -14,6 +14,7 @@ from support import (
     COLD,
     HELD,
     LOOPBACK,
+    ORDERED,
     QUICK,
     QUICK_FIT,
     ROOT,
@@ -119,7 +120,11 @@ def runs(events, run, timed_events, shop, tmp_path_factory):
         jobs.append(job(f"warm-{ranks}-columns", RESPLIT | columns, init_from=run))
         jobs.append(job(f"timed-{ranks}-columns", timed | columns, timed_events))
         jobs.append(
-            job(f"shop-{ranks}", QUICK | shop.settings | mode | {"runtime.column_ranks": 1 + ranks // 4}, shop.log)
+            job(
+                f"shop-{ranks}",
+                QUICK | shop.settings | ORDERED | mode | {"runtime.column_ranks": 1 + ranks // 4},
+                shop.log,
+            )
         )
         jobs.append(job("relay", {"train.epochs": 2 * ranks - 2} | mode | columns, resume=True))
         if ranks < 4:
@@ -269,9 +274,9 @@ def test_two_ranks_on_gpus(events, run, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_times_repeats_strengths_and_features_give_the_same_model_and_lists(runs, shop_run, ranks):
-    assert_same_run(runs / f"shop-{ranks}", shop_run)
-    ours, theirs = (dgl_dgcnhn.load(run) for run in (runs / f"shop-{ranks}", shop_run))
+def test_times_repeats_strengths_features_and_order_give_the_same_model_and_lists(runs, ordered_run, ranks):
+    assert_same_run(runs / f"shop-{ranks}", ordered_run)
+    ours, theirs = (dgl_dgcnhn.load(run) for run in (runs / f"shop-{ranks}", ordered_run))
     assert ours.recommend()["score"].to_numpy() == pytest.approx(theirs.recommend()["score"].to_numpy(), abs=1e-4)
     assert ours.metrics["by_kind"]["new"] == pytest.approx(theirs.metrics["by_kind"]["new"])
     for name, baseline in theirs.metrics["comparison"]["baselines"].items():

@@ -7,7 +7,7 @@ import pretend_cuda
 import pytest
 import torch
 from scorer_checks import blend, check_lists
-from support import BLENDED, HELD, assert_same_run, flags
+from support import BLENDED, HELD, ORDERED, assert_same_run, flags
 from tiny import CPU, GPU, TINY, write_events
 
 import dgl_dgcnhn
@@ -18,6 +18,7 @@ from dgl_dgcnhn.jobs.doctor.check import Bench
 from dgl_dgcnhn.kernels import choice, cuda
 from dgl_dgcnhn.recommend import topk
 from dgl_dgcnhn.search import fit_search
+from dgl_dgcnhn.search.convex import likeliest_weights
 from dgl_dgcnhn.training import replay, sampler, trainer
 
 SMALLEST = TINY | GPU | {"model.layers": 0}
@@ -200,3 +201,17 @@ def test_repeats_strengths_and_features_give_the_cpus_model(events, device, tmp_
     ]
     assert device.replays == 3 and scores[1].to_numpy() == pytest.approx(scores[0].to_numpy(), abs=1e-4)
     assert_same_run(tmp_path / "gpu", tmp_path / "cpu")
+
+
+def test_the_encoder_and_the_convex_fit_follow_the_devices_rules(events, tmp_path):
+    settings = TINY | ORDERED | {"model.layers": 0, "train.epochs": 1, "blend.sequence_epochs": 2}
+    found = []
+    for name, where in (("cpu", CPU), ("cuda", GPU)):
+        dgl_dgcnhn.train(events, tmp_path / name, settings=settings | where)
+        model = dgl_dgcnhn.load(tmp_path / name, name)
+        model.export(tmp_path / f"{name}-export")
+        scores = torch.arange(60.0, device=name).view(2, 6, 5).sin()
+        hit = scores[0] > 0.5
+        found.append([*model.recommend()["score"].to_pylist(), *likeliest_weights(scores, hit | True, hit, [True] * 2)])
+        found[-1].append(model.fold_in(["i1", "i2"], explain=True)["because"][0][0]["added"].as_py())
+    assert found[1] == pytest.approx(found[0], rel=1e-3, abs=1e-4)

@@ -36,6 +36,7 @@ def alone(term, shop, tmp_path_factory):
     settings = {key: value for key, value in shop.settings.items() if key.startswith("data.")}
     settings |= {f"blend.{name}": 1.5 * (name in term.weights) for name in WEIGHTS}
     settings |= {"blend.repeats": True, "blend.history_half_life": 0.5, "data.validation": 0, "data.test": 0}
+    settings["blend.sequence_epochs"] = 2
     run = tmp_path_factory.mktemp("alone")
     dgl_dgcnhn.train(shop.log, run, settings=QUICK | settings)
     return Model(FinishedRun(run), CPU)
@@ -70,7 +71,7 @@ def test_its_settings_are_its_own_and_it_is_off_by_default(term):
 def test_what_it_learns_is_stored(term, alone, shop):
     log = TrainingLog.of(read_dataset(shop.log, alone.config.data), CPU)
     learned = term.learn(log, alone.config.blend)
-    assert set(learned) == set(term.stores)
+    assert set(learned) == {*term.stores, *term.stores_whole}
     for name, table in learned.items():
         stored = alone.items.learned[name]
         assert stored.shape == table.shape and (stored != table).sum() == 0
@@ -106,7 +107,7 @@ def test_its_explanation_adds_up(alone, users, scores):
     rows = recommender.score(recommender.users[7], recommender.items, explain=True).to_pylist()
     assert [sum(row["shares"].values()) for row in rows] == pytest.approx(scores[7], abs=1e-4)
     for name, (weight, scorer) in alone.blend.terms.items():
-        if isinstance(scorer, DotProduct):  # a part of it is the user's own layer 0, which belongs to no item
+        if type(scorer) is DotProduct:  # a part of it is the user's own layer 0, which belongs to no item
             assert any(row["because"] for row in rows)
         elif not isinstance(scorer, Bias):
             parts = weight * scorer.by_source(users, 7, alone.all_items)
@@ -127,7 +128,8 @@ def from_an_export(folder):
     def of_seen(column):
         return dense([[number[item] for item in seen] for seen in users["seen"]], users[column], len(number))
 
-    share = json.loads((folder / "blend.json").read_text())["embeddings"]
+    blend = json.loads((folder / "blend.json").read_text())
+    share = blend["embeddings"]
     scores = (
         share * np.array(users["embedding"]) @ np.array(items["embedding"]).T + items["bias"] + of_seen("seen_score")
     )
@@ -136,7 +138,10 @@ def from_an_export(folder):
         weights[[number[item] for item in links["source"]], [number[item] for item in links["target"]]] = links[
             "weight"
         ]
-        scores += of_seen(f"{file.stem}_weight" if f"{file.stem}_weight" in users else "seen_weight") @ weights
+        sums = of_seen(f"{file.stem}_weight" if f"{file.stem}_weight" in users else "seen_weight") @ weights
+        scores += blend["followers"] * sums ** blend["follower_power"] if file.stem == "followers" else sums
+    if "sequence" in users:
+        scores += np.array(users["sequence"]) @ np.array(items["sequence"]).T
     tokens = dense(items["tokens"], items["token_values"], 99)
     profiles = of_seen("seen_weight") @ tokens
     return scores + items["profile_weight"] * (profiles @ tokens.T) / np.linalg.norm(profiles, axis=1, keepdims=True)
@@ -151,7 +156,7 @@ def test_fit_weighs_it(term, fitted, timed_events):
     chosen = json.loads((fitted / "search/plan.json").read_text())["chosen"]
     log = TrainingLog.of(read_dataset(timed_events, FinishedRun(fitted).config.data), CPU)
     has_data = term.weights[0] in Blend.learn(log, make_blend({term.weights[0]: 1})).scorers
-    assert (f"blend.{term.weights[0]}" in chosen) == bool(term.moves and has_data)
+    assert (f"blend.{term.weights[0]}" in chosen) == bool(term.moves and has_data and not term.trains)
 
 
 @pytest.mark.skipif("PLANT" in os.environ, reason="this is that process")

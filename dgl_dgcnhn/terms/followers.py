@@ -1,0 +1,138 @@
+"""What came soon after what: sparse, directed item-to-item weights, read from the end of a history."""
+
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+from pydantic import Field
+from scipy.sparse import csr_array, identity, vstack
+
+from dgl_dgcnhn.common.climbing import Ladder
+from dgl_dgcnhn.config import BlendConfig, Count, Fraction, Power, Weight
+from dgl_dgcnhn.store.order import first_times, in_turn
+from dgl_dgcnhn.store.pairs import Pairs
+from dgl_dgcnhn.terms.history import from_the_end
+from dgl_dgcnhn.terms.neighbours import scaled_by_degrees
+from dgl_dgcnhn.terms.scorers import ItemItem, Scorer, Tempered
+from dgl_dgcnhn.terms.term import Columns, Items, Move, Table, Term, Tuning, sizes
+
+if TYPE_CHECKING:
+    from dgl_dgcnhn.terms.log import TrainingLog
+
+WINDOW = 10  # the most events by which one can follow another
+_PAIRS_AT_A_TIME = 2**21  # of an event and one near it
+_GRAINS = 2**20  # of a count. Whole numbers add up exactly, in any order
+
+
+class FollowerSettings(BlendConfig):
+    followers: Weight = 0.0
+    """the weight of what came soon after the user's latest items, in the log: see [Order](order.md#followers)"""
+    follower_recency: Fraction = 0.6
+    """an event of the user counts by this power of the number of events after it"""
+    follower_decay: Fraction = 0.7
+    """in the log, an item that followed another counts by this power of the number of events between them"""
+    follower_reverse: Fraction = 0.5
+    """an item that came before counts this much of one that followed"""
+    follower_count: Count = 300
+    """the most followers that an item has"""
+    follower_power: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """the score is this power of the sum over the user's events, which tempers the largest counts"""
+    follower_source_power: Power = -0.25
+    """scales a follower's weight by this power of the degree of the item that the user had"""
+    follower_target_power: Power = 0.0
+    """likewise, of the item that is scored"""
+
+
+_AXES = {
+    "follower_recency": Ladder([0.2, 0.4, 0.6, 0.75, 0.9, 1.0]),
+    "follower_reverse": Ladder([0.0, 0.2, 0.5, 1.0]),
+    "follower_source_power": Ladder([-1.0, -0.75, -0.5, -0.25, 0.0]),
+    "follower_target_power": Ladder([-0.5, -0.25, -0.125, 0.0, 0.125]),
+    "follower_decay": Ladder([0.3, 0.5, 0.7, 0.9]),
+}
+TUNING = Tuning({name: FollowerSettings.model_fields[name].default for name in _AXES}, _AXES)
+
+
+def _largest(counts: csr_array, most: int) -> csr_array:
+    """Returns each row's largest entries. Those that tie at the cut all go, so that no id decides."""
+    for row in np.flatnonzero(np.diff(counts.indptr) > most):
+        values = counts.data[counts.indptr[row] : counts.indptr[row + 1]]
+        values[values <= np.partition(values, -most - 1)[-most - 1]] = 0
+    counts.eliminate_zeros()
+    return counts
+
+
+def count_followers(blend: FollowerSettings, items: int, order: csr_array, sources: np.ndarray) -> csr_array:
+    """Returns sources x all items. No bit of a row depends on which other sources are asked for."""
+    users, item, _ = in_turn(order)
+    wanted = np.ones(len(item), bool) if blend.repeats else first_times(order)
+    row_of = np.full(items, -1, np.int32)
+    row_of[sources] = np.arange(len(sources))
+    events = np.flatnonzero(row_of[item] >= 0)
+    events = events[np.argsort(row_of[item[events]], kind="stable")]
+    starts = np.searchsorted(row_of[item[events]], np.arange(len(sources) + 1))
+
+    gaps = np.arange(1, WINDOW + 1)
+    faded = blend.follower_decay ** (gaps - 1.0)
+    shares = np.concatenate([faded, blend.follower_reverse * faded])
+    gaps = np.concatenate([gaps, -gaps])[shares > 0]
+    shares = np.rint(shares[shares > 0] * _GRAINS).astype(np.int64)
+
+    def block(first: int, last: int) -> csr_array:
+        at = events[starts[first] : starts[last], None]
+        other = (at + gaps).clip(0, len(item) - 1)
+        counts = (other == at + gaps) & (users[other] == users[at]) & wanted[other] & (item[other] != item[at])
+        indptr = np.concatenate([[0], counts.sum(1).cumsum()])[starts[first : last + 1] - starts[first]]
+        each = csr_array(
+            (np.broadcast_to(shares, counts.shape)[counts], item[other[counts]], indptr), (last - first, items)
+        )
+        # The product adds up a row's duplicates without sorting them.
+        summed = csr_array(identity(last - first, np.int64, "csr") @ each)
+        return _largest(summed, blend.follower_count).sorted_indices()
+
+    cuts = np.unique([0, *np.searchsorted(starts, range(0, len(events), _PAIRS_AT_A_TIME // len(gaps))), len(sources)])
+    blocks = [csr_array((0, items), dtype=np.int64), *(block(*ends) for ends in pairwise(cuts))]
+    return (vstack(blocks, format="csr") / _GRAINS).astype(np.float32)
+
+
+def _by_recency(blend: FollowerSettings, history: Pairs) -> csr_array:
+    values = from_the_end(history, blend.follower_recency, np.add)
+    return history.valued(
+        values * history.strengths().astype(np.float32) ** blend.strength if blend.strength else values
+    )
+
+
+class Followers(Term):
+    Settings = FollowerSettings
+    weights = ("followers",)
+    needs_order = ("followers",)
+    stores = ("followers",)
+    moves = (Move({"followers": 1}, sizes(-6, 10)),)
+    tuning = TUNING
+
+    def learn(self, log: "TrainingLog", blend: FollowerSettings) -> dict[str, Table]:
+        if not blend.followers or log.pairs.order is None:
+            return {}
+        key = "followers", blend.follower_decay, blend.follower_reverse, blend.follower_count, blend.repeats
+        counts = log.solved(log.pairs.order, partial(count_followers, blend, len(log.degree)), key)
+        powers = blend.follower_source_power, blend.follower_target_power
+        return {"followers": scaled_by_degrees(counts.copy(), log.degree, *powers)}
+
+    def scorers(self, items: Items, blend: FollowerSettings) -> dict[str, Scorer]:
+        if "followers" not in items.learned:
+            return {}
+        counts = ItemItem(items.learned["followers"], partial(_by_recency, blend))
+        return {"followers": counts if blend.follower_power == 1 else Tempered(counts, blend.follower_power)}
+
+    def export_users(self, history: Pairs, items: Items, blend: FollowerSettings) -> Columns:
+        return {"followers_weight": _by_recency(blend, history)} if blend.followers else {}
+
+    def export_weights(self, blend: FollowerSettings) -> dict[str, float]:
+        return {"followers": blend.followers, "follower_power": blend.follower_power} if blend.followers else {}
+
+    def export_links(self, items: Items, blend: FollowerSettings) -> dict[str, csr_array]:
+        return {"followers": items.learned["followers"]} if blend.followers else {}
+
+
+TERM = Followers()
