@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/dgcnhn recommend $(DEMO)/run --user 0 1 -k 3
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 crash-test: install
 	rm -rf build/crashes

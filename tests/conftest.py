@@ -34,6 +34,25 @@ def pytest_configure(config):
     config.add_cleanup(parent.communicate)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no worker is left alone with one at the end."""
+    longest = (
+        "ranks",
+        "pretend_gpu",
+        "failures",
+        "doctor",
+        "http",
+        "docs",
+        "fit",
+        "publishing",
+        "train",
+        "next_item",
+        "triton",
+    )
+    places = {f"test_{name}": place for place, name in enumerate(longest)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
 @pytest.fixture(autouse=True)
 def _baselines_only_where_marked(request, monkeypatch):
     """They take most of a tiny training's time. The shared runs are made before this, and have them."""

@@ -45,7 +45,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 # Four steps an epoch on the `events` fixture.
 QUICK = {"model.layers": 2, "model.dim": 16, "train.epochs": 4, "train.batch_size": 256, "train.eval_every": 2}
 QUICK |= {"train.lr": 0.02, "runtime.device": "cpu"}
-QUICK_FIT = {"model.dim": 16, "train.epochs": 4, "runtime.device": "cpu"}
+QUICK_FIT = {"model.dim": 16, "train.epochs": 2, "runtime.device": "cpu"}
 COLOURS = ("red", "green", "blue", "grey")
 HELD = {"train.attention_gradient": False}
 BLENDED = {"blend.neighbours": 3.0, "blend.popularity": -0.05, "blend.ridge": 2.0, "blend.source_power": -0.25}

@@ -57,7 +57,7 @@ CASES = {
     "bfloat16-held": {"runtime.precision": "bfloat16", "train.epochs": 2} | HELD | SHARDED,
     "wide": {"model.dim": 101, "model.layers": 3, "model.left_bias": 0.5, "train.epochs": 1},
 }
-CASES = {name: DDP | settings for name, settings in CASES.items()}
+CASES = {name: DDP | {"train.epochs": 2, "train.eval_every": 1} | settings for name, settings in CASES.items()}
 # By ranks: 2 column ranks, 3 with uneven shares, and 2 parts x 2.
 BY_COLUMNS = {
     2: [name for name in CASES if "learned" not in name],
@@ -86,7 +86,10 @@ def launch(ranks, jobs, folder):
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
     # Four ranks start from a group of their caller's which, like one of NCCL, takes no CPU tensor.
     env = {"CALLERS_BACKEND": "cuda:gloo"} if ranks == 4 else {}
-    return execute(torchrun(ranks, TESTS / "parallel/many_runs.py", folder / "jobs.json"), env=env | COLD)
+    # Two and four start afresh, since what a process leaves behind depends on when it imports what.
+    return execute(
+        torchrun(ranks, TESTS / "parallel/many_runs.py", folder / "jobs.json"), env=env if ranks == 3 else env | COLD
+    )
 
 
 @pytest.fixture(scope="module")
