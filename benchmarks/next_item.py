@@ -88,11 +88,11 @@ def _ours(task: Task, folder: Path, minutes: float) -> dict[str, Any]:
 
 def _sasrec(task: Task, folder: Path, minutes: float, python: Path) -> list[float]:
     told, sought = _told_and_sought(task)
-    files = [folder / f"{name}.parquet" for name in ("past", "histories", "lists")]
-    task.past.to_parquet(files[0])
-    (told if len(told) else task.past).to_parquet(files[1])
+    files = [folder / f"{name}.csv" for name in ("past", "histories", "lists")]
+    task.past.to_csv(files[0])
+    (told if len(told) else task.past).to_csv(files[1])
     subprocess.run([python, "-P", Path(__file__).with_name("sasrec.py"), *files, str(minutes)], check=True)
-    return accuracy(pd.read_parquet(files[2]), sought)
+    return accuracy(pd.read_csv(files[2]), sought)
 
 
 def _kept(path: Path, measure: Callable[[], Any]) -> Any:

@@ -1,4 +1,4 @@
-"""RecTools' SASRec, for `next_item.py`: `sasrec.py PAST HISTORIES LISTS MINUTES`, of which the first three are Parquet.
+"""RecTools' SASRec, for `next_item.py`: `sasrec.py PAST HISTORIES LISTS MINUTES`. The first three are CSV files.
 
 It runs in an environment of its own, since RecTools needs an older NumPy, and so imports nothing of ours.
 """
@@ -36,8 +36,8 @@ class _Decay(Callback):
 
 
 def main(past_file: str, histories_file: str, lists_file: str, minutes: str) -> None:
-    past = pd.read_parquet(past_file)
-    histories = pd.read_parquet(histories_file)
+    past = pd.read_csv(past_file)
+    histories = pd.read_csv(histories_file)
     rate = 0.005
 
     def trainer() -> Any:
@@ -60,7 +60,7 @@ def main(past_file: str, histories_file: str, lists_file: str, minutes: str) -> 
     lists = model.recommend(
         histories["user"].unique(), _dataset(histories), k=10, filter_viewed=True, on_unsupported_targets="ignore"
     )
-    lists.rename(columns={"user_id": "user", "item_id": "item"}).to_parquet(lists_file)
+    lists.rename(columns={"user_id": "user", "item_id": "item"}).to_csv(lists_file)
     print(f"SASRec trained for {model.fit_trainer.current_epoch} epochs.", file=sys.stderr)
 
 

@@ -139,7 +139,7 @@ class _Trial:
         holdout = validator.holdout
         outcome = holdout.rank(self._blend(chosen), self._vectors(validator), self.held_items)
         ours = Result.of(holdout, outcome, validator.k)
-        profile = Blend(make_blend({"embeddings": 0, "profile": 1, "new_profile": 1}), self._items)
+        profile = Blend(make_blend({"embeddings": 0, "profile": 1, "new_profile": 1}), replace(self._items, learned={}))
         (comparison,) = compare([ours], [Rival("a tf-idf profile", {}, profile)], holdout, validator.k, self.held_items)
         return NewItems(**comparison, items=len(self.held_items), test=ours.scores)
 

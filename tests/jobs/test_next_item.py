@@ -172,3 +172,12 @@ def test_two_ranks_fit_the_same_encoder_and_fold_sessions_in_alike(clicks, by_or
     assert ours.fold_in([2, 3])["score"].to_numpy() == pytest.approx(
         theirs.fold_in([2, 3])["score"].to_numpy(), rel=0.02
     )
+
+
+def test_a_catalogues_new_items_are_tuned_beside_the_encoder_and_get_nothing_from_it(clicks, tmp_path):
+    (tmp_path / "items.csv").write_text("item,tags\n" + "".join(f"{item},t{item % 9}\n" for item in range(1, 160)))
+    settings = SMALL | {"data.item_features": str(tmp_path / "items.csv"), "blend.sequence": 1}
+    model = dgl_dgcnhn.fit(clicks, tmp_path / "run", trials=1, settings=settings)
+    assert model.metrics["new_items"]["users"] > 100
+    known, new = model.score("new", [14, 155], fresh={"new": [2, 3, 156]}, explain=True).to_pylist()
+    assert (new["source"], new["shares"]["sequence"]) == ("features", 0) and known["shares"]["sequence"] > 1
