@@ -1,12 +1,13 @@
 """The commands as functions. Each imports only what it needs, since torch and DGL take seconds to load."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dgl_dgcnhn.config import Settings
-from dgl_dgcnhn.jobs.settings import gather_settings, runtime_of
+from dgl_dgcnhn.config import IN_MEMORY, Settings
+from dgl_dgcnhn.jobs.settings import CATALOGUE, gather_settings, runtime_of
 from dgl_dgcnhn.store.runs import RunFolder
 
 if TYPE_CHECKING:
@@ -15,12 +16,27 @@ if TYPE_CHECKING:
 PathLike = str | Path
 
 
+@contextmanager
+def _stated(config: PathLike | None, settings: Mapping[str, Any] | None) -> Iterator[Settings]:
+    """Yields the settings. They are stored as text, so a table among them is at hand only for that long."""
+    from dgl_dgcnhn.data.item_table import in_memory
+
+    stated = gather_settings(config, settings)
+    table = stated.get(CATALOGUE)
+    is_named = table is None or isinstance(table, str)
+    token = in_memory.set(None if is_named else table)
+    try:
+        yield stated if is_named else stated | {CATALOGUE: IN_MEMORY}
+    finally:
+        in_memory.reset(token)
+
+
 def inspect(data: Any, *, config: PathLike | None = None, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Sizes, dropped rows by reason, degrees, and how raw data was read. The arguments are those of `train`."""
-    stated = gather_settings(config, settings)
-    from dgl_dgcnhn.jobs import inspect as job
+    with _stated(config, settings) as stated:
+        from dgl_dgcnhn.jobs import inspect as job
 
-    return job.inspect(data, stated)
+        return job.inspect(data, stated)
 
 
 def _trained(out: PathLike, stated: Settings) -> "Recommender":
@@ -42,10 +58,10 @@ def train(
     `data` is a path, "demo", an Arrow table, a DataFrame, or a SciPy sparse matrix of users x items. `config` is a
     YAML file or a ready config's name, and `settings` override it, as in `{"train.epochs": 50}`.
     """
-    stated = gather_settings(config, settings)
-    from dgl_dgcnhn.jobs import train as job
+    with _stated(config, settings) as stated:
+        from dgl_dgcnhn.jobs import train as job
 
-    job.train(data, Path(out), stated, resume, None if init_from is None else Path(init_from))
+        job.train(data, Path(out), stated, resume, None if init_from is None else Path(init_from))
     return _trained(out, stated)
 
 
@@ -65,10 +81,10 @@ def fit(
     they take, and so gives the same model each time. The other arguments are those of `train`.
     """
     started = time.perf_counter()
-    stated = gather_settings(config, settings)
-    from dgl_dgcnhn.jobs import fit as job
+    with _stated(config, settings) as stated:
+        from dgl_dgcnhn.jobs import fit as job
 
-    job.fit(data, Path(out), stated, minutes, trials, resume, started)
+        job.fit(data, Path(out), stated, minutes, trials, resume, started)
     return _trained(out, stated)
 
 

@@ -33,6 +33,7 @@ Loss = Literal["bpr", "softmax"]
 Kernel = Literal["auto", "fused", "stock"]
 Precision = Literal["float32", "bfloat16"]
 
+IN_MEMORY = "<a table in memory>"  # what the settings store for a DataFrame
 NORMS: tuple[Norm, ...] = ("left", "symmetric", "right")
 
 
@@ -96,7 +97,15 @@ class DataConfig(Section):
     """the weight of each event type in that column, as in `view:1,cart:3,purchase:5`. One below 0 is a dislike,
     and other types are dropped"""
     item_features: Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, Path) else x)] | None = None
-    """a table of [the items' categories, tags, text and numbers](signals.md#item-features)"""
+    """a table of [the items' categories, tags, text and numbers](signals.md#item-features); or a DataFrame"""
+    item_id_column: str | None = None
+    """that table's column of ids, or `index`; by default the one that has the log's items"""
+    allow_unknown: bool = False
+    """take that table, or the log of `evaluate`, although [its ids mostly fail to join](data.md#ids-across-files)"""
+    literal_ids: bool = False
+    """take ids as they stand, although they look like lists or all have quote marks around them"""
+    decimal: Literal[".", ","] | None = None
+    """the decimal mark, for a column in which no number shows what `1,201` means"""
     columns: Annotated[tuple[str, ...], Listed] | None = None
     """names for the columns of a file without a header"""
     delimiter: str | None = None
@@ -123,6 +132,7 @@ class DataConfig(Section):
     wants_order: bool = Field(default=False, exclude=True)
     # Nor this: what an earlier log showed of its ratings and dates, which a short one may not.
     conventions: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    is_later: bool = Field(default=False, exclude=True)  # than the log of a run, which has settled how to read it
 
     @property
     def uses_times(self) -> bool:

@@ -80,10 +80,10 @@ def recommend(
         if history and not user:
             tables = [recommender.fold_in(history, **options)]
         else:
+            tables = recommender.recommend_batches(ids, **options)
             if cold := recommender.cold_users(ids).to_pylist():
                 unless = " unless they have fresh events" * ("fresh" in options)
                 log.warning(f"Users unknown to training get popular items{unless}: {len(cold)}, such as {cold[0]!r}.")
-            tables = recommender.recommend_batches(ids, **options)
         write_lists(
             tables if source else map(partial(pa.Table.drop_columns, columns="source"), tables), out, output.spreadsheet
         )
@@ -124,6 +124,7 @@ def score(
     pairs: str,
     fresh: str | None = None,
     explain: bool = False,
+    allow_unknown: bool = False,
     new_items: NewItems = None,
     device: Device = "auto",
     output: Output = Output(),
@@ -134,9 +135,10 @@ def score(
         pairs: a table with a user and an item in each row
         fresh: the users' events since training
         explain: add each score's shares, and the items behind it
+        allow_unknown: go on although most users, or most ids of the fresh log, are unknown
     """
     output.check()
-    table = _load(run, device, new_items).score(pairs, fresh=fresh, explain=explain)
+    table = _load(run, device, new_items).score(pairs, fresh=fresh, explain=explain, allow_unknown=allow_unknown)
     write_lists([table], output.out, output.spreadsheet)
 
 

@@ -1,128 +1,247 @@
-"""Reads a table of items: their titles, or their features."""
+"""Reads a table of items: which column joins it to the log, which rows are items, and their features."""
 
-from collections import Counter
+import logging
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import values
+from dgl_dgcnhn.data.cells import TEXT, Columns, gathered, unpacked
 from dgl_dgcnhn.data.files.columns import candidates, normalize
-from dgl_dgcnhn.data.files.folders import refuse_table_formats
-from dgl_dgcnhn.data.files.layout import recognize
-from dgl_dgcnhn.data.files.records import read_json
-from dgl_dgcnhn.data.files.text import read_text
-from dgl_dgcnhn.data.sources import check_readable, explaining, is_parquet
+from dgl_dgcnhn.data.files.reading import a_few
+from dgl_dgcnhn.data.ids import spread_sample
+from dgl_dgcnhn.data.item_table import Named, matches, read_item_table
+from dgl_dgcnhn.data.numbers import read_numbers
 from dgl_dgcnhn.errors import UserError, first_line
+from dgl_dgcnhn.store.features import Vocabulary
 
-_TEXT = pa.large_string()
+log = logging.getLogger(__name__)
+
+MOSTLY = 0.9
+_SAMPLE = 1000
 _TITLES = ("title", "name", "description", "label")  # the likeliest first; each may end a longer name
+_SEPARATORS_OF_TYPES = {"token": "|", "token_seq": "| ", "float": "|", "float_seq": "|"}  # RecBole's
+_CODE = r"^\S*\d\S*$"
+_TOTAL = r"(?i)\b(sub)?totals?\b|\b(sum|summe|gesamt|totale|totaal|average)\b|итого|合计|总计|合計|総計"
+# The names of a long table's two columns. The last kind counts only if items have several rows.
+_VALUE = r".*(value|wert|valeur|valor)s?|val"
+_KEY = r".*(feature|attribute|attr|property|field|variable|spec|option|meta|merkmal)(name|key|code|id|type)?|key"
+_OTHER_KEY = r"name|type|label|tag"
 
 
 @dataclass(frozen=True)
 class Catalogue:
-    """A row for each row of the file, so an item may have several."""
+    """An item may have several rows."""
 
     ids: pa.ChunkedArray  # as text
-    id_column: str
-    columns: dict[str, pa.ChunkedArray]  # as text, with | between the values of a list
+    id_column: str  # empty for an index without a name
+    columns: Columns  # of text, or of vectors
+    separators: dict[str, str]  # the characters between a cell's values, for the columns where the file tells them
     dropped: Counter[str]
 
 
-def _as_text(value: Any) -> str | None:
-    if isinstance(value, list | tuple | dict):
-        return "|".join(filter(None, map(_as_text, value.values() if isinstance(value, dict) else value)))
-    return None if value is None else str(value)
+def named_like(name: str, names: Iterable[str]) -> str | None:
+    """Returns the one of `names` that is spelled most like that."""
+    names = list(names)
+    likenesses = (str, str.casefold, normalize)
+    return next((other for plain in likenesses for other in names if plain(other) == plain(name)), None)
 
 
-def _every(names: Sequence[str]) -> dict[str, int]:
-    """A column without a name is a data frame's index, or follows a closing delimiter."""
-    return {name: at for at, name in enumerate(names) if name}
+def _is_counter(text: pa.ChunkedArray) -> bool:
+    """Row numbers meet any small ids by chance."""
+    start = int(text[0].as_py() == "1")
+    return bool(text.equals(pa.chunked_array([np.arange(start, start + len(text))]).cast(text.type)))
 
 
-def _read_file(path: Path, config: DataConfig, known: pa.Array, dropped: Counter[str]) -> list[pa.Table]:
-    check_readable(path)
-    refuse_table_formats(path)
-    if path.is_dir() or is_parquet(path, config):
-        return [pq.read_table(path)]
-    if (layout := recognize(path, config, of_items=True)) is None:
-        return []
-    if layout.kind == "jsonl":
-        return list(read_json(path, config, _every, _as_text))
-    if layout.guessed and (layout.names[0].isdigit() or pc.index(known, layout.names[0]).as_py() >= 0):
-        names = tuple(f"column {number}" for number in range(1, len(layout.names) + 1))
-        layout = replace(layout, names=names, skip=layout.skip - 1)
-    return list(read_text(path, layout, config, _every, dropped))
+def _rank(name: str, expected: Sequence[str]) -> int:
+    """Returns how strongly a name says that its column has the ids."""
+    if name and named_like(name, expected):
+        return 2
+    return int(bool(candidates([name], "item", DataConfig())) or normalize(name) == "id")
 
 
-def _as_table(source: Any, config: DataConfig, known: pa.Array, dropped: Counter[str]) -> pa.Table:
-    if not isinstance(source, str | Path):
-        try:
-            return pa.table(source)
-        except (TypeError, ValueError) as error:
-            raise UserError(
-                f"Can't read the items ({first_line(error)}). Pass a path, a table or a DataFrame."
-            ) from None
-    if not Path(source).exists():
-        raise UserError(f"{source} does not exist. Give a table with the items' ids, and a column for each feature.")
-    with explaining(Path(source), config):
-        tables = _read_file(Path(source), config, known, dropped)
-    return pa.concat_tables(tables) if tables else pa.table({})
+def _column_of_new_ids(named: Named, run: Vocabulary, expected: Sequence[str], what: str) -> int:
+    """New items share no ids with the log, so their column is the one that was no feature."""
+    features = [*(column.name for column in run.columns), *run.unused]
+    free = [
+        at
+        for at, (name, text) in enumerate(named)
+        if text.type == TEXT and (not named_like(name, features) if name else not _is_counter(text))
+    ]
+    if not free:
+        raise UserError(f"{what} has no column of ids beside its features. Add one, named {run.id_column or 'item'!r}.")
+    return max(free, key=lambda at: (named[at][0] == run.id_column, _rank(named[at][0], expected)))
 
 
-def _text_column(name: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
-    column = values.plain(column)
-    if not pa.types.is_nested(column.type):
-        return values.without_placeholders(column.cast(_TEXT))
-    if pa.types.is_floating(getattr(column.type, "value_type", pa.null())):
-        raise UserError(f"The items' column {name!r} holds vectors, which are not read. Give their source, or drop it.")
-    return pa.chunked_array([list(map(_as_text, column.to_pylist()))], _TEXT)
+def _joining_column(named: Named, known: pa.Array, expected: Sequence[str], what: str) -> int:
+    """Returns the place of the column that has the most of the log's items. Names decide where that can't."""
+    found = {at: matches(text, known) for at, (_, text) in enumerate(named) if text.type == TEXT}
+    most = max(found.values())
+    counters = {at for at in found if 2 * found[at] >= most and _is_counter(named[at][1])}
+    by_chance = any(found[at] == most for at in counters)
+    merits = {
+        at: (_rank(named[at][0], expected), count, bool(named[at][0]) or at not in counters)
+        for at, count in found.items()
+        if count == most or (by_chance and 2 * count >= most)
+    }
+    first, *others = (at for at, merit in merits.items() if merit == max(merits.values()))
+    if most and any(not named[at][1].equals(named[first][1]) for at in others):
+        rivals = " and ".join(repr(named[at][0] or "index") for at in (first, *others))
+        raise UserError(f"In {what}, {rivals} each have the log's items. Choose with --set data.item_id_column=NAME.")
+    return first
 
 
-def read_catalogue(source: Any, of_log: DataConfig, known: pa.Array) -> Catalogue:
-    """It may share its item column and encoding with the log, whose item ids are `known`."""
-    plain = DataConfig(encoding=of_log.encoding, user_column="id")
-    config = plain.model_copy(update={"item_column": of_log.item_column})
+def _stated_column(named: Named, stated: str, what: str) -> int:
+    names = [name or "index" for name, _ in named]
+    if (name := named_like(stated, names)) is None:
+        raise UserError(f"{what} has no column {stated!r}; it has {a_few(names, 12)}. Correct data.item_id_column.")
+    return names.index(name)
+
+
+def _no_items(ids: pa.ChunkedArray, id_column: str, columns: Columns, known: pa.Array) -> np.ndarray:
+    """Returns a mask of the rows that the log lacks, and that are headers or show two signs of being a total."""
+    known_are_codes = pc.mean(pc.match_substring_regex(spread_sample(known, _SAMPLE), _CODE)).as_py() >= MOSTLY
+    is_odd = pc.invert(pc.match_substring_regex(ids, _CODE)).fill_null(False).to_numpy() & known_are_codes
+    says_so = pc.match_substring_regex(ids, _TOTAL).fill_null(False).to_numpy()
+    has_words = np.zeros(len(ids), bool)
+    for text in columns.values():
+        has_words |= pc.match_substring_regex(text, r"\pL").fill_null(False).to_numpy() if text.type == TEXT else True
+    is_header = pc.equal(ids, id_column).fill_null(False).to_numpy()
+    return (is_header | (np.sum([is_odd, says_so, ~has_words], 0) >= 2)) & ~pc.is_in(ids, known).to_numpy()
+
+
+def _merged(columns: Iterable[tuple[str, pa.ChunkedArray]]) -> Columns:
+    """Returns one column for each name, in whatever letter case."""
+    by_name = defaultdict(list)
+    for name, column in columns:
+        by_name[name.casefold()].append((name, column))
+    merged: Columns = {}
+    for (name, first), *others in by_name.values():
+        cells = [chunk for _, column in ((name, first), *others) for chunk in column.chunks]
+        rows = np.tile(np.arange(len(first)), 1 + len(others))
+        merged |= (
+            gathered(rows, [name] * len(rows), pa.chunked_array(cells), len(first), name) if others else {name: first}
+        )
+    return merged
+
+
+def _widened(ids: pa.ChunkedArray, columns: Columns) -> tuple[pa.ChunkedArray, Columns]:
+    """Returns a long table of id, feature and value with a column for each feature, and any other as it is."""
+    distinct = ids.unique()
+    patterns = _VALUE, f"{_KEY}|{_OTHER_KEY}" if len(distinct) < len(ids) else _KEY
+    value, key = (next((name for name in columns if re.fullmatch(each, normalize(name))), "") for each in patterns)
+    if not (key and value) or len(columns) > 4 or any(column.type != TEXT for column in columns.values()):
+        return ids, columns
+    rows = pc.index_in(ids, distinct)
+    wide = gathered(rows, columns[key], columns[value], len(distinct), key)
+    firsts = pc.index_in(distinct, ids)
+    return pa.chunked_array([distinct]), wide | {n: x.take(firsts) for n, x in columns.items() if n not in (key, value)}
+
+
+def _with_plain_numbers(text: pa.ChunkedArray, decimal: str | None) -> pa.ChunkedArray:
+    """Returns a column of numbers without currencies and grouping, since only all of it shows how to read each."""
+    if text.type != TEXT:
+        return text
+    sample = (
+        text[: 100 * _SAMPLE].drop_null()[:_SAMPLE] if text.null_count < len(text) / 2 else text.drop_null()[:_SAMPLE]
+    )
+    if (
+        read_numbers(sample).values.null_count > len(sample) / 2
+        or not pc.any(pc.match_substring_regex(text, r"\D")).as_py()
+    ):
+        return text
+    numbers = read_numbers(text, decimal).values
+    return (
+        text
+        if len(text) - numbers.null_count < MOSTLY * (len(text) - text.null_count)
+        else pc.coalesce(numbers.cast(TEXT), text)
+    )
+
+
+def _unpacked_columns(named: Named) -> tuple[Named, dict[str, str]]:
+    """Returns the columns of text or vectors, and their separators. It empties `named`, to free each in turn."""
+    plain: Named = []
+    separators = {}
+    while named:
+        name, cells = named.pop(0)
+        base, _, stated = name.rpartition(":")
+        if stated in _SEPARATORS_OF_TYPES:
+            name = base
+            separators[name] = _SEPARATORS_OF_TYPES[stated]
+            cells = pc.replace_substring_regex(cells, "^(.+)$", r"[\1]") if stated == "float_seq" else cells
+        columns, are_lists = unpacked(name, cells)
+        plain += columns.items()
+        separators |= dict.fromkeys(columns, "|") if are_lists else {}
+    return plain, separators
+
+
+def read_catalogue(
+    source: Any, config: DataConfig, known: pa.Array, names: Sequence[str] = (), run: Vocabulary | None = None
+) -> Catalogue:
+    """`known` are the log's item ids, and `names` those of their column. New items' table needs the `run`'s columns."""
+    known = known.cast(TEXT)
+    what = str(source) if isinstance(source, str | Path) else "The table of items"
+    expected = [name for name in (*names, config.item_column, config.item_id_column, run and run.id_column) if name]
+    in_a_header = [*expected, *(column.name for column in run.columns)] if run else expected
     dropped = Counter[str]()
-    table = _as_table(source, config, known.cast(_TEXT), dropped)
-    names = table.column_names
-    what = source if isinstance(source, str | Path) else "The table of items"
-    if len(names) < 2 or not len(table):
+    try:
+        named, separators = _unpacked_columns(
+            read_item_table(
+                source, config.encoding, known[:0] if run else known, lambda x: _rank(x, in_a_header) > 0, dropped
+            )
+        )
+    except pa.ArrowException as error:
+        raise UserError(f"Can't read {what}: {first_line(error)}. Export text, numbers or lists.") from None
+    if len(named) < 2 or not len(named[0][1]) or not any(text.type == TEXT for _, text in named):
         raise UserError(
             f"{what} says nothing of any item. Give rows of an item's id and its features, as in 7,red|wool"
         )
-    found = candidates(names, "item", config) or candidates(names, "item", plain) or candidates(names, "user", plain)
-    at = found[0] if found else 0
-    try:
-        ids = values.as_ids(values.plain(table[at]), "item", str(what)).cast(_TEXT)
-        others = [name for name in names if name != names[at] and not name.startswith("__index_level_")]
-        columns = {name: _text_column(name, table[name]) for name in others}
-    except (pa.ArrowException, KeyError) as error:
-        raise UserError(f"Can't read {what}: {first_line(error)}. Export text, numbers or lists.") from None
-    del table
-    named = pc.invert(values.is_blank(ids))
-    if nameless := len(ids) - pc.sum(named).as_py():
-        dropped["missing item"] += nameless
-        ids = ids.filter(named)
-        columns = {name: column.filter(named) for name, column in columns.items()}
+    if run:
+        at = _column_of_new_ids(named, run, expected, what)
+    else:
+        stated = config.item_id_column
+        at = _stated_column(named, stated, what) if stated else _joining_column(named, known, expected, what)
+    id_column, text = named.pop(at)
+    ids = values.as_ids(text, "item", what)
+    # A copy of the ids is no feature, and nor is an index.
+    columns = _merged((name, values.without_placeholders(x)) for name, x in named if name and not x.equals(text))
+    del named
+
+    nameless = values.is_blank(ids).to_numpy()
+    no_items = _no_items(ids, id_column, columns, known) & ~nameless
+    dropped.update({"missing item": int(nameless.sum()), "no item": int(no_items.sum())})
+    if no_items.any():
+        examples = a_few([repr(one[:40]) for one in ids.filter(no_items).unique().to_pylist()])
+        log.warning("Warning: in %s, these look like totals or notes, and are no items: %s.", what, examples)
+    if not (kept := ~nameless & ~no_items).all():
+        ids = ids.filter(kept)
+        columns = {name: column.filter(kept) for name, column in columns.items()}
+    ids, columns = _widened(ids, columns)
+    columns = {name: _with_plain_numbers(column, config.decimal) for name, column in columns.items()}
     pa.default_memory_pool().release_unused()
-    return Catalogue(ids, names[at], columns, +dropped)
+    return Catalogue(ids, id_column, columns, separators, +dropped)
 
 
-def read_titles(path: Path, items: Iterable[str], config: DataConfig, column: str | None) -> dict[str, str]:
-    """Of those `items` that it has, by id as text."""
-    asked = pa.array(items, _TEXT)
-    catalogue = read_catalogue(path, config, wanted := values.canonical_ids(asked))
-    usual = [name for ending in _TITLES for name in catalogue.columns if normalize(name).endswith(ending)]
-    if column not in catalogue.columns and (column or not usual):
+def read_titles(
+    path: Path, items: Iterable[str], known: pa.Array, config: DataConfig, column: str | None
+) -> dict[str, str]:
+    """Returns the titles of those `items` that it has, by id as text. `known` are all ids of the run."""
+    asked = pa.array(items, TEXT)
+    catalogue = read_catalogue(path, config.model_copy(update={"item_id_column": None}), known)
+    usual = (name for ending in _TITLES for name in catalogue.columns if normalize(name).endswith(ending))
+    name = named_like(column, catalogue.columns) if column else next(usual, None)
+    if name is None:
         missing = f"column {column!r}" if column else "title column with a usual name"
         names = ", ".join(map(repr, [catalogue.id_column, *catalogue.columns]))
         raise UserError(f"{path} has no {missing}; its columns are {names}. Use --title-column.")
-    table = pa.table({"id": catalogue.ids, "title": catalogue.columns[column or usual[0]]}).drop_null()
-    titles = table["title"].take(pc.index_in(wanted, table["id"].combine_chunks()))
+    table = pa.table({"id": catalogue.ids, "title": catalogue.columns[name]}).drop_null()
+    titles = table["title"].take(pc.index_in(values.canonical_ids(asked), table["id"].combine_chunks()))
     return {item: title for item, title in zip(asked.to_pylist(), titles.to_pylist(), strict=True) if title is not None}

@@ -17,7 +17,8 @@ from dgl_dgcnhn.data.events import Events, dated, in_k_core, labelled, read_sort
 from dgl_dgcnhn.data.features import learn_features
 from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.ids import joined, number
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.data.item_table import table_named
+from dgl_dgcnhn.data.joins import MOST, Join, check_join
 from dgl_dgcnhn.store.dataset import SPLITS, SplitSizes, Summary
 from dgl_dgcnhn.store.features import Features
 from dgl_dgcnhn.store.pairs import AGES, COUNTS, SECONDS, SINCE, TIMES, WEIGHTS, Pairs
@@ -208,14 +209,14 @@ def _with_features(dataset: Dataset, read: pa.Array, config: DataConfig, reading
     """Items that only the features have join the others, unless they were `read` and `data.k_core` dropped them."""
     logged = dataset.ids["item"]
     source = config.item_features
-    catalogue = read_catalogue(source, config, read)
+    assert source is not None
+    catalogue = read_catalogue(table_named(source), config, read, reading.columns.get("item", ()))
     described = catalogue.ids.unique()
-    only_there = described.filter(pc.invert(pc.is_in(described, read.cast(described.type))))
-    if len(only_there) == len(described):
-        raise UserError(
-            f"{source} shares no item with the log: its column {catalogue.id_column!r} has ids like "
-            f"{described[:1].to_pylist()}, and the log like {read[:1].to_pylist()}. Name the ids' column `item`."
-        )
+    places = pc.index_in(described, read.cast(described.type)).fill_null(-1).to_numpy()
+    only_there = described.filter(places < 0)
+    if not config.allow_unknown or len(only_there) == len(described):
+        join = Join(f"The column {catalogue.id_column or 'index'!r} of {source}", "the log", "item", MOST)
+        check_join(join, described, places, read)
     renumbered, ids = number(pa.chunked_array([joined(logged, only_there)]))
     numbers = pc.index_in(catalogue.ids, ids.cast(described.type)).fill_null(-1).to_numpy()
     features = learn_features(catalogue, numbers, len(ids))
@@ -228,7 +229,7 @@ def _with_features(dataset: Dataset, read: pa.Array, config: DataConfig, reading
         "dropped rows": catalogue.dropped.total(),
     }
     kinds = {column.name: column.kind for column in features.vocabulary.columns}
-    reading.features = {catalogue.id_column: "item id"} | {
+    reading.features = {catalogue.id_column or "index": "item id"} | {
         name: kinds.get(name, "unused") for name in catalogue.columns
     }
     events = {split: pairs.renumbered(renumbered, len(ids)) for split, pairs in dataset.events.items()}

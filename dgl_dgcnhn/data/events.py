@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.feedback import CHANGE, LIKE
 from dgl_dgcnhn.data.files.reading import Reading
-from dgl_dgcnhn.data.ids import doubts, number, spread_sample
+from dgl_dgcnhn.data.ids import doubts, number, refuse_lists, spread_sample
 from dgl_dgcnhn.data.sources import no_events, read_events
 from dgl_dgcnhn.data.splits import hold_out
 from dgl_dgcnhn.data.times import in_order, in_seconds, read_times
@@ -65,6 +65,8 @@ def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events
     if "weight" in table.column_names:
         marks[WEIGHTS] = table["weight"].to_numpy()
     for (ntype, known), numbers in zip(ids.items(), (users, items), strict=True):
+        if not (config.literal_ids or config.is_later):
+            refuse_lists(known, ntype)
         reading.warnings += doubts(known, numbers, ntype)
         reading.examples[ntype] = spread_sample(known, 3).to_pylist()
     del table

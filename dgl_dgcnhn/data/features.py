@@ -1,29 +1,40 @@
 """Turns the items' features into tf-idf rows. Every kind of column becomes tokens."""
 
+import logging
 import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from icu4py.breakers import WordBreaker
 from scipy.sparse import csr_array, hstack, vstack
 
 from dgl_dgcnhn.common.garbage import release_free_pages
 from dgl_dgcnhn.common.progress import progress_bar
-from dgl_dgcnhn.data.catalogue import Catalogue
-from dgl_dgcnhn.data.values import as_numbers
+from dgl_dgcnhn.data.catalogue import MOSTLY, Catalogue, named_like
+from dgl_dgcnhn.data.cells import TEXT
+from dgl_dgcnhn.data.numbers import as_numbers
+from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store.features import FeatureColumn, Features, Kind, Vocabulary
+
+log = logging.getLogger(__name__)
 
 MOST_TOKENS = 2**15  # of a column: its most frequent ones
 _BYTES_AT_A_TIME = 2**17
 _FINE_BINS = 16
 _FINE_IN_A_COARSE = 4
-_NO = {"0", "0.0", "false"}
-_YES = {"1", "1.0", "true"}
+_NO = {"0", "false"}
+_YES = {"1", "true"}
+_COMMAS = ",;\uff0c\uff1b\u3001"  # also as Chinese and Japanese write them
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # scripts in which about three signs are a word
+_WORDS_IN_A_TAG = 1.5  # at most, on average
+_SAMPLE = 2000
 
 
 def _pieces(text: pa.ChunkedArray) -> Iterator[pa.ChunkedArray]:
@@ -32,29 +43,65 @@ def _pieces(text: pa.ChunkedArray) -> Iterator[pa.ChunkedArray]:
     return (text[start : start + step] for start in range(0, len(text), step))
 
 
-def _kind_of(text: pa.ChunkedArray) -> tuple[Kind, list[float]]:
-    """Returns what the column holds, and for numbers the edges of bins that have as many values each."""
+def _words_in_a_value(text: pa.ChunkedArray, separators: str) -> float:
+    word = f"[{_UNSPACED}]{{1,3}}|[^\\s{separators}{_UNSPACED}]+"
+    words, values = (pc.sum(pc.count_substring_regex(text, x)).as_py() or 0 for x in (word, f"[^{separators}]+"))
+    return words / max(values, 1)
+
+
+def _separators(text: pa.ChunkedArray) -> str:
+    """Commas part the values of a cell if those are short, or recur more than whole cells do."""
+    sample = text[: 50 * _SAMPLE].drop_null()[:_SAMPLE].unique()
+    parts = pc.utf8_trim_whitespace(pc.split_pattern_regex(sample, f"[|{_COMMAS}]").flatten())
+    recur = len(parts.unique()) <= 0.75 * len(parts)
+    return "|" + _COMMAS if recur or _words_in_a_value(sample, "|" + _COMMAS) <= _WORDS_IN_A_TAG else "|"
+
+
+def _described(name: str, catalogue: Catalogue) -> FeatureColumn:
+    """Returns what the column holds, without its tokens. A number's bins have as many values each."""
+    text = catalogue.columns[name]
+    if text.type != TEXT:
+        vectors = _unit_vectors(text)
+        return FeatureColumn(name, "vector", (vectors.sum(0) / max(vectors.any(1).sum(), 1)).tolist(), {})
     filled = len(text) - text.null_count
     flags = pa.array(_NO | _YES, text.type)
     if sum(pc.sum(pc.is_in(pc.utf8_lower(piece), flags)).as_py() for piece in _pieces(text)) == filled:
-        return "flag", []
+        return FeatureColumn(name, "flag", [], {})
     numbers = np.concatenate([as_numbers(piece).drop_null().to_numpy() for piece in _pieces(text)])
-    if len(numbers) >= 0.9 * filled:
+    if len(numbers) >= MOSTLY * filled:
         edges = np.quantile(np.nan_to_num(numbers), np.arange(1, _FINE_BINS) / _FINE_BINS, method="lower")
-        return "number", edges.tolist()
-    words, tags = (pc.mean(pc.count_substring_regex(text, pattern)).as_py() for pattern in (r"[^\s|]+", r"[^|]+"))
-    return "text" if words > 1.5 * tags else "tags", []
+        return FeatureColumn(name, "number", edges.tolist(), {})
+    separators = catalogue.separators.get(name) or _separators(text)
+    kind: Kind = "text" if _words_in_a_value(text, separators) > _WORDS_IN_A_TAG else "tags"
+    return FeatureColumn(name, kind, [], {}, separators)
 
 
-def _tokens(kind: Kind, edges: list[float], value: str | float) -> Iterable[str]:
+def _unit_vectors(column: pa.ChunkedArray) -> np.ndarray:
+    vectors = pc.list_flatten(column).to_numpy().reshape(len(column), column.type.list_size)
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-30)
+
+
+def _words(text: str) -> Iterable[str]:
+    if text.isascii():
+        return re.findall(r"\w+", text)
+    # Only ICU knows vowel signs and unspaced scripts. Punctuation parts words here as it does above.
+    segments = WordBreaker(re.sub(r"[^\w\u0300-\u1fff\u3099\u309a]", " ", text), "")
+    return (segment for segment in segments if re.search(r"\w", segment))
+
+
+def _split(text: pa.Array, separators: str) -> tuple[pa.Array, np.ndarray]:
+    """Returns the values of the cells in lower case, and the row of each."""
+    lists = pc.split_pattern_regex(text, f"[{separators}]")
+    return pc.utf8_lower(canonical_ids(lists.flatten())), lists.value_parent_indices().to_numpy()
+
+
+def _tokens(column: FeatureColumn, value: str | float) -> Iterable[str]:
     if isinstance(value, float):  # its exact value too, since it may be the code of a category
-        fine = bisect_left(edges, value)
+        fine = bisect_left(column.edges, value)
         return f"={value!r}", f"fine bin {fine}", f"coarse bin {fine // _FINE_IN_A_COARSE}"
-    if kind == "flag":
+    if column.kind == "flag":
         return ["yes"] * (value.lower() in _YES)
-    if kind == "text":
-        return re.findall(r"\w+", value.casefold())
-    return filter(None, map(str.strip, value.casefold().split("|")))
+    return _words(value.casefold()) if column.kind == "text" else filter(None, [value.casefold()])
 
 
 class _Items:
@@ -69,17 +116,33 @@ class _Items:
         step = max(1, items * _BYTES_AT_A_TIME // max(size, 1))
         self.blocks = [range(start, min(start + step, items)) for start in range(0, items, step)]
 
-    def tokens(self, block: range, name: str, kind: Kind, edges: list[float]) -> list[set[str]]:
+    def _cells(self, block: range, name: str) -> tuple[pa.Array, np.ndarray]:
+        """Returns the cells of the items in one column, and for each its item's place in the block."""
+        rows = self._order[self._starts[block.start] : self._starts[block.stop]]
+        return _take(self._columns[name], rows), self._numbers[rows] - block.start
+
+    def tokens(self, block: range, column: FeatureColumn) -> list[set[str]]:
         """Returns each item's tokens in one column. A column that the catalogue lacks counts as empty."""
         documents: list[set[str]] = [set() for _ in block]
-        if name in self._columns:
-            rows = self._order[self._starts[block.start] : self._starts[block.stop]]
-            cells = _take(self._columns[name], rows)
-            values = (as_numbers(cells) if kind == "number" else cells).to_pylist()
-            for item, value in zip(self._numbers[rows].tolist(), values, strict=True):
+        if column.name in self._columns:
+            cells, places = self._cells(block, column.name)
+            if column.kind == "tags":
+                cells, rows = _split(cells, column.separators)
+                places = places[rows]
+            values = (as_numbers(cells) if column.kind == "number" else cells).to_pylist()
+            for place, value in zip(places.tolist(), values, strict=True):
                 if value is not None:
-                    documents[item - block.start].update(_tokens(kind, edges, value))
+                    documents[place].update(_tokens(column, value))
         return documents
+
+    def directions(self, block: range, column: FeatureColumn) -> np.ndarray:
+        """Returns the direction of each item's vector from the mean of all, or zeros if it has none."""
+        vectors = np.zeros((len(block), len(column.edges)))
+        if column.name in self._columns:
+            cells, places = self._cells(block, column.name)
+            given = _unit_vectors(pa.chunked_array([cells]))
+            np.add.at(vectors, places, (given - column.edges) * given.any(1, keepdims=True))
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-6)
 
 
 def _take(text: pa.ChunkedArray, rows: np.ndarray) -> pa.Array:
@@ -109,12 +172,16 @@ class _Encoder:
         self._counter = CountVectorizer(analyzer=iter, vocabulary=list(column.idf))
         self._idf = np.array([*column.idf.values()])
 
-    def __call__(self, tokens: list[set[str]]) -> tuple[csr_array, np.ndarray]:
+    def __call__(self, items: _Items, block: range) -> tuple[csr_array, np.ndarray]:
         """Returns a column's part of the rows, and of their squared lengths.
 
         It counts by how rare the tokens are, not how many. A token without a place still counts in the row's length,
         as the rarest with one does. Otherwise a title of unusual words would be all "the".
         """
+        if self.column.kind == "vector":
+            rows = items.directions(block, self.column) * self._idf
+            return csr_array(rows), np.square(rows).sum(1)
+        tokens = items.tokens(block, self.column)
         has = csr_array(self._counter.transform(tokens))
         counts = np.array([len(some) for some in tokens])
         squares = (has @ self._idf**2 + (counts - has.sum(1)) * self._idf.max() ** 2) / counts.clip(min=1)
@@ -125,7 +192,7 @@ def _rows(items: _Items, vocabulary: Vocabulary) -> csr_array:
     encoders = [_Encoder(column) for column in vocabulary.columns]
     blocks = []
     for block in progress_bar(items.blocks, desc="item features", unit="block"):
-        parts = [each(items.tokens(block, each.column.name, each.column.kind, each.column.edges)) for each in encoders]
+        parts = [each(items, block) for each in encoders]
         squares = np.sum([squares for _, squares in parts], 0)
         lengths = np.sqrt(np.where(squares, squares, 1))
         blocks.append(csr_array(hstack([part for part, _ in parts]) / lengths[:, None], dtype=np.float32))
@@ -133,44 +200,71 @@ def _rows(items: _Items, vocabulary: Vocabulary) -> csr_array:
     return vstack(blocks, format="csr")
 
 
-def _values(catalogue: Catalogue, numbers: np.ndarray) -> pa.Table:
-    tables = []
+def _values(catalogue: Catalogue, numbers: np.ndarray, described: dict[str, FeatureColumn]) -> pa.Table:
+    """Returns what a filter can match: each value, and also the whole of a cell that commas part."""
+    tables = [
+        pa.schema({"item": pa.int32(), "column": pa.dictionary(pa.int32(), pa.string()), "value": TEXT}).empty_table()
+    ]
     for name, text in catalogue.columns.items():
         start = 0
-        for piece in _pieces(text):
-            tags = pc.split_pattern(piece.combine_chunks(), "|")
-            values = pc.utf8_lower(pc.utf8_trim_whitespace(tags.flatten()))
-            names = pa.DictionaryArray.from_arrays(np.zeros(len(values), np.int32), [name])
-            items = numbers[start + tags.value_parent_indices().to_numpy()].astype(np.int32)
-            tables.append(pa.table({"item": items, "column": names, "value": values}).filter(items >= 0))
+        separators = (described.get(name) or _described(name, catalogue)).separators
+        for piece in _pieces(text) if text.type == TEXT else ():
+            cells = piece.combine_chunks()
+            is_parted = pc.match_substring_regex(cells, f"[{separators[1:]}]") if separators[1:] else False
+            for values, rows in (_split(cells, separators), _split(pc.if_else(is_parted, cells, None), "|")):
+                names = pa.DictionaryArray.from_arrays(np.zeros(len(values), np.int32), [name])
+                items = numbers[start + rows].astype(np.int32)
+                tables.append(pa.table({"item": items, "column": names, "value": values}).filter(items >= 0))
             start += len(piece)
     return pa.concat_tables(tables)
+
+
+def _weights_of_tokens(items: _Items, column: FeatureColumn, count: int) -> dict[str, float]:
+    if column.kind == "vector":  # which tells as much as the rarest token
+        return dict.fromkeys(map(str, range(len(column.edges))), float(np.log((count + 1) / 3) + 1))
+    counts = Counter[str]()
+    for block in items.blocks:
+        counts.update(chain.from_iterable(items.tokens(block, column)))
+    return _idf(counts, count)
 
 
 def learn_features(catalogue: Catalogue, numbers: np.ndarray, count: int) -> Features:
     """`numbers` gives the item of each of the catalogue's rows, or -1. A token that only one item has is left out."""
     items = _Items(catalogue, numbers, count)
-    columns = []
-    for name, text in sorted(catalogue.columns.items()):
-        kind, edges = _kind_of(text)
-        counts = Counter[str]()
-        for block in items.blocks:
-            counts.update(chain.from_iterable(items.tokens(block, name, kind, edges)))
-        if idf := _idf(counts, count):
-            columns.append(FeatureColumn(name, kind, edges, idf))
-    if not columns:
+    described = {name: _described(name, catalogue) for name in sorted(catalogue.columns)}
+    columns = [replace(column, idf=_weights_of_tokens(items, column, count)) for column in described.values()]
+    used = [column for column in columns if column.idf]
+    if not used:
         raise UserError("No two items share a feature, so nothing can be learned from data.item_features. Add columns.")
-    vocabulary = Vocabulary(columns)
-    del counts
+    vocabulary = Vocabulary(used, catalogue.id_column, [column.name for column in columns if not column.idf])
     release_free_pages()
     rows = _rows(items, vocabulary)
     release_free_pages()
-    return Features(vocabulary, rows, _values(catalogue, numbers))
+    return Features(vocabulary, rows, _values(catalogue, numbers, described))
+
+
+def _under_the_runs_names(catalogue: Catalogue, vocabulary: Vocabulary) -> Catalogue:
+    used = {column.name: column for column in vocabulary.columns}
+    columns = {named_like(name, [*used, *vocabulary.unused]) or name: x for name, x in catalogue.columns.items()}
+    lacking = ", ".join(repr(name) for name in used if name not in columns)
+    if not used.keys() & columns.keys():
+        raise UserError(f"The new items have none of the run's feature columns. Name theirs {lacking}.")
+    if lacking:
+        log.warning("Warning: the new items lack the run's columns %s, which count as empty.", lacking)
+    for name in used.keys() & columns.keys():
+        length = len(used[name].edges) if used[name].kind == "vector" else None
+        if columns[name].null_count == len(columns[name]):
+            del columns[name]
+        elif getattr(columns[name].type, "list_size", None) != length:
+            held = f"vectors of {length} numbers" if length else "no vectors"
+            raise UserError(f"The run's column {name!r} holds {held}, unlike the new items'. Make theirs alike.")
+    return replace(catalogue, columns=columns)
 
 
 def encode(catalogue: Catalogue, numbers: np.ndarray, count: int, vocabulary: Vocabulary) -> Features:
     """Returns the features of items that came later, by the tokens that `learn_features` found."""
-    if not any(column.name in catalogue.columns for column in vocabulary.columns):
-        names = ", ".join(repr(column.name) for column in vocabulary.columns)
-        raise UserError(f"The new items have none of the run's feature columns. Name theirs {names}.")
-    return Features(vocabulary, _rows(_Items(catalogue, numbers, count), vocabulary), _values(catalogue, numbers))
+    catalogue = _under_the_runs_names(catalogue, vocabulary)
+    rows = _rows(_Items(catalogue, numbers, count), vocabulary)
+    return Features(
+        vocabulary, rows, _values(catalogue, numbers, {column.name: column for column in vocabulary.columns})
+    )

@@ -1,13 +1,15 @@
 """Numbers the ids, and points out those that look like a mistake."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.data.files.layout import DATE
+from dgl_dgcnhn.data.files.layout import DATE, UNIX_TIME
 from dgl_dgcnhn.data.values import is_text
+from dgl_dgcnhn.errors import BadEvents
 
 MOST_STRING_BYTES = 2**31 - 1  # that Arrow's 32-bit offsets reach
 WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,17})$"  # that int64 holds and gives back as it was typed
@@ -40,10 +42,49 @@ def _matching(text: pa.Array, pattern: str) -> pa.Array:
     return text.filter(pc.match_substring_regex(text, pattern))
 
 
+def shape(text: str) -> str:
+    """Returns the text with `a` for each run of letters and `9` for each of digits."""
+    return re.sub(r"\d+", "9", re.sub(r"[^\W\d_]+", "a", text))
+
+
+def _are_lists(ids: list[str], separator: str) -> bool:
+    """Returns whether the ids have varying numbers of parts, which are all alike or change places."""
+    split = [[part.strip() for part in one.split(separator)] for one in ids]
+    several = [parts for parts in split if len(parts) > 1 and all(part[:1].isalnum() for part in parts)]
+    if len(several) < max(2, len(ids) / 5):
+        return False
+    first = {parts[0] for parts in split}
+    later = {part for parts in several for part in parts[1:]}
+    shapes = set(map(shape, first | later))
+    are_codes = all("9" in each and " " not in each for each in shapes)
+    change_places = len(later & first) > max(2, len(later) / 2) and (are_codes or separator != " ")
+    varies = len(set(map(len, split))) > 1
+    return (varies and (change_places or (are_codes and len(shapes) == 1))) or (change_places and shapes == {"a9"})
+
+
+def refuse_lists(ids: pa.Array, ntype: str) -> None:
+    """A cell that holds a list of ids would pass for one more id."""
+    sample = spread_sample(ids, _SAMPLE // 10)
+    printed = _matching(sample, r"^\[.*\]$|^[({].*[,:].*[)}]$").to_pylist()
+    suspects = [
+        one for one in printed if re.search(r"""^\W*(['"].*['"]|[-\d, .]*)\W*$""", one) and re.search("[, ]", one)
+    ]
+    if len(printed) > len(sample) / 2:
+        suspects += printed
+    for separator in ",;| " if is_text(ids.type) else "":
+        if _are_lists(sample.to_pylist(), separator):
+            suspects += [one for one in sample.to_pylist() if separator in one]
+    if suspects:
+        raise BadEvents(
+            f"The {ntype} {suspects[0][:80]!r} looks like a list. Export a row for each {ntype}, "
+            "or if that is one id, use --set data.literal_ids=true"
+        )
+
+
 def doubts(ids: pa.Array, numbers: np.ndarray, ntype: str) -> Iterator[str]:
     """Yields a warning for ids that look like a mistake. `numbers` has the id of each row."""
     sample = spread_sample(ids, _SAMPLE)
-    for pattern, share in ((f"^({DATE})$", 0.1), (r"^(9|1\d)\d{8}(\d{3})?$", 0.4)):
+    for pattern, share in ((f"^({DATE})$", 0.1), (f"^({UNIX_TIME})$", 0.4)):
         if len(times := _matching(sample, pattern)) > share * len(sample):
             yield (
                 f"{ntype} ids such as {times[0].as_py()!r} look like times. If they are, name the right column with "

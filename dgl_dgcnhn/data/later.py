@@ -35,7 +35,9 @@ def read_like(run: FinishedRun, stated: Settings, read: Callable[[DataConfig], T
             continue
         configs.append(config)
         try:
-            result = read(config.model_copy(update={"conventions": run.summary.get("conventions", {})}))
+            result = read(
+                config.model_copy(update={"conventions": run.summary.get("conventions", {}), "is_later": True})
+            )
         except BadEvents:
             raise
         except UserError as error:

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.data.values import as_numbers, is_text
+from dgl_dgcnhn.data.numbers import read_numbers
+from dgl_dgcnhn.data.values import is_text
 from dgl_dgcnhn.errors import BadEvents
 
 _TOPS = (1, 5, 7, 10, 20, 100)  # of the usual scales
@@ -32,7 +33,9 @@ def as_ratings(column: pa.ChunkedArray, source: str, is_certain: bool) -> pa.Chu
     text = pc.replace_substring_regex(pc.utf8_lower(spellings), _WITH_ITS_SCALE, r"\1")
     for pattern, number in _THUMBS.items():
         text = pc.replace_substring_regex(text, pattern, number)
-    ratings = as_numbers(text).take(pc.index_in(column, spellings))
+    numbers = read_numbers(text)
+    is_doubtful = pc.equal(text, numbers.doubtful if "," in (numbers.doubtful or "") else "")
+    ratings = pc.if_else(is_doubtful, None, numbers.values).take(pc.index_in(column, spellings))
     unreadable = column.filter(pc.and_(pc.is_valid(column), pc.is_null(ratings)))
     if not len(unreadable):
         return ratings

@@ -23,6 +23,7 @@ from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.files.records import Choose
 from dgl_dgcnhn.data.files.text import read_text
 from dgl_dgcnhn.data.ratings import as_ratings
+from dgl_dgcnhn.data.rivals import check_losses, settled
 from dgl_dgcnhn.errors import NoEvents, UserError, first_line
 from dgl_dgcnhn.store.dataset import SPLITS
 
@@ -82,7 +83,13 @@ def _drop(table: pa.Table, mask: pa.ChunkedArray, reason: str, dropped: Counter[
     return table.filter(pc.invert(mask)) if count else table
 
 
-def _typed(table: pa.Table, config: DataConfig, source: str) -> pa.Table:
+def _unquoted(table: pa.Table, config: DataConfig) -> pa.Table:
+    return (
+        table if config.literal_ids else pa.table([values.unquoted(values.plain(x)) for x in table], table.column_names)
+    )
+
+
+def _typed(table: pa.Table, config: DataConfig, source: str, reading: Reading) -> pa.Table:
     """Returns each role's column as ids, numbers or kinds of events."""
     columns = {}
     for role in table.column_names:
@@ -92,20 +99,26 @@ def _typed(table: pa.Table, config: DataConfig, source: str) -> pa.Table:
     if "rating" in columns:
         is_certain = "rating" in roles_needed(config) or "rating_scale" in config.conventions
         columns["rating"] = as_ratings(columns["rating"], source, is_certain)
+    decimal = config.decimal or (config.conventions | reading.conventions).get("decimal")
     if "quantity" in columns:
-        columns["quantity"] = values.as_quantities(columns["quantity"])
+        columns["quantity"] = values.as_quantities(columns["quantity"], decimal)
     for role in {"kind", "status"} & set(columns):
         columns[role] = as_kinds(columns[role])
     if config.event_weights and config.negative_feedback:
         columns["kind"] = as_kinds(columns["weight"], config.event_weights)
-    if "weight" in columns:
-        columns["weight"] = values.as_weights(columns["weight"], config.event_weights)
+    if config.event_weights:
+        columns["weight"] = values.weights_of_types(columns["weight"], config.event_weights)
+    elif "weight" in columns:
+        weights = values.as_weights(columns["weight"], decimal, source)
+        columns["weight"] = weights.values
+        reading.conventions |= {"decimal": weights.decimal} if weights.decimal else {}
     return pa.table(columns)
 
 
-def _clean(table: pa.Table, config: DataConfig, source: str, dropped: Counter[str]) -> pa.Table:
+def _clean(table: pa.Table, config: DataConfig, source: str, reading: Reading) -> pa.Table:
     """Returns the rows that have the values which they need, typed."""
-    table = _typed(table, config, source)
+    dropped = reading.dropped
+    table = _typed(table, config, source, reading)
     no_ids = pc.and_(values.is_blank(table["user"]), values.is_blank(table["item"]))
     table = _drop(table, no_ids, "empty row", dropped)
     for role in ("user", "item") if config.min_rating is None else ("user", "item", "rating"):
@@ -115,12 +128,12 @@ def _clean(table: pa.Table, config: DataConfig, source: str, dropped: Counter[st
         table = _drop(table, missing, f"missing {role}", dropped)
     if config.has_weights:
         unusable = pc.is_null(table["weight"])
-        if not config.negative_feedback:
-            unusable = pc.or_kleene(unusable, pc.less(table["weight"], 0))
-        elif "kind" in table.column_names:
+        if "kind" in table.column_names:
             unusable = pc.and_(unusable, pc.greater_equal(table["kind"], 0))  # nor a weight
-        reason = "type not in data.event_weights" if config.event_weights else "weight negative or not a number"
+        reason = "type not in data.event_weights" if config.event_weights else "missing weight"
         table = _drop(table, unusable, reason, dropped)
+        if not config.negative_feedback:
+            table = _drop(table, pc.less(table["weight"], 0), "weight below 0", dropped)
     if config.min_rating is not None and not config.negative_feedback:
         table = _drop(table, pc.less(table["rating"], config.min_rating), "rating under data.min_rating", dropped)
     return table
@@ -180,6 +193,7 @@ class _Reader:
         check_readable(path)
         keys = path_keys(path)
         constants = {}
+        chosen = {}
 
         def choose(stored: Sequence[str]) -> dict[str, int]:
             names = [*stored, *(key for key in keys if key not in stored)]
@@ -188,6 +202,7 @@ class _Reader:
             except UserError:
                 found = find_columns(names, self.config, str(path))
             self.reading.took(names, found)
+            chosen.update({role: names[at] for role, at in found.items()})
             constants.update({role: keys[names[at]] for role, at in found.items() if at >= len(stored)})
             return {role: at for role, at in found.items() if at < len(stored)}
 
@@ -199,9 +214,11 @@ class _Reader:
         for table in tables:
             self.rows += len(table)
             _check_size(self.rows, self.source)
+            table = _unquoted(table, self.config)
             for role, value in constants.items():
                 table = table.append_column(role, pa.repeat(pa.scalar(value, pa.large_string()), len(table)))
-            yield _clean(table, self.config, str(path), self.reading.dropped)
+            table = settled(table, chosen, self.config, self.reading, str(path))
+            yield _clean(table, self.config, str(path), self.reading)
 
     def read(self, files: list[Path], split: bool) -> pa.Table:
         tables: list[pa.Table] = []
@@ -210,6 +227,7 @@ class _Reader:
             with explaining(file, self.config):
                 tables += self._tables(file, split)
         if not any(len(table) for table in tables):
+            check_losses(0, self.config, self.reading, self.source)
             raise no_events(self.source if files[1:] else files[0], self.reading)
         return _concatenate(tables)
 
@@ -231,20 +249,29 @@ def _from_matrix(matrix: Any, config: DataConfig, dropped: Counter[str]) -> pa.T
     return pa.table(columns).filter(kept)
 
 
+def _of_series(series: Any) -> pa.Array:
+    import pandas as pd
+
+    if series.dtype == object:
+        is_plain = not pd.api.types.infer_dtype(series).startswith(("mixed", "unknown"))
+        series = (series if is_plain else series.map(values.as_text, na_action="ignore")).astype("string")
+    return pa.array(series, from_pandas=True)
+
+
 def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
     kind = "the matrix" if scipy.sparse.issparse(data) else "the table"
     is_frame = hasattr(data, "iloc")
     try:
         if not is_frame:
             data = _from_matrix(data.tocoo(), config, reading.dropped) if kind == "the matrix" else pa.table(data)
+        elif any(name not in (None, *data.columns) for name in data.index.names):
+            data = data.reset_index(allow_duplicates=True)
         _check_size(len(data), kind.capitalize())
         names = list(map(str, data.columns)) if is_frame else data.column_names
         reading.took(names, found := find_columns(names, config, "the DataFrame" if is_frame else kind))
-        if not is_frame:
-            return pa.table({role: data[at] for role, at in found.items()})
-        series = {role: data.iloc[:, at] for role, at in found.items()}  # the other columns need not be convertible
-        series |= {role: column.astype("string") for role, column in series.items() if column.dtype == object}
-        return pa.table({role: pa.array(column, from_pandas=True) for role, column in series.items()})
+        # The other columns need not be convertible.
+        table = pa.table({role: _of_series(data.iloc[:, at]) if is_frame else data[at] for role, at in found.items()})
+        return settled(_unquoted(table, config), {role: names[at] for role, at in found.items()}, config, reading, kind)
     except UserError:
         raise
     except (TypeError, ValueError, AttributeError) as error:
@@ -258,8 +285,9 @@ def _read_splits(data: Any, config: DataConfig, reading: Reading) -> dict[str, p
     """Returns a table for "train", and for each other split that DATA fixes."""
     if not isinstance(data, str | Path) or data == "demo":
         table = _from_memory(demo_events() if isinstance(data, str) else data, config, reading)
-        table = _clean(table, config, "the table", reading.dropped)
+        table = _clean(table, config, "the table", reading)
         if not len(table):
+            check_losses(0, config, reading, "the table")
             raise NoEvents(f"The table is empty: no row has a usable {' and '.join(roles_needed(config))}. Check it.")
         return {"train": table}
     found = find_files(Path(data), reading)
@@ -282,9 +310,10 @@ def read_events(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
             reading.pass_over(role)
             table = table.drop_columns(role)
     table = feedback.judged(table, config, reading)
-    if "time" not in table.column_names:
-        return table
-    if not config.uses_times:
-        return table.drop_columns("time")
-    timeless = pc.and_(pc.is_null(table["time"]), pc.equal(table[feedback.CHANGE], feedback.LIKE))
-    return _drop(table, timeless, "missing time", reading.dropped)
+    if "time" in table.column_names and config.uses_times:
+        timeless = pc.and_(pc.is_null(table["time"]), pc.equal(table[feedback.CHANGE], feedback.LIKE))
+        table = _drop(table, timeless, "missing time", reading.dropped)
+    elif "time" in table.column_names:
+        table = table.drop_columns("time")
+    check_losses(len(table), config, reading, data if isinstance(data, str | Path) else "the table")
+    return table

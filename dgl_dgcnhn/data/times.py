@@ -1,27 +1,28 @@
 """Reads times of any usual form, and puts them in order."""
 
+import re
+from contextlib import suppress
+from datetime import datetime
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.files.reading import Reading
-from dgl_dgcnhn.data.values import NUMBER, is_text
+from dgl_dgcnhn.data.numbers import NUMBER
+from dgl_dgcnhn.data.values import is_text
 from dgl_dgcnhn.errors import UserError
 
-_DAYS = ["%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d.%m.%Y", "%d.%m.%y"]
-_DAYS += ["%d-%m-%Y", "%m-%d-%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "%m %d, %Y"]
-_CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S%z"]
-_FORMS = ["ISO8601", *(day + clock for day in _DAYS for clock in _CLOCKS)]
-_FORMS += ["%a %b %d %H:%M:%S %Y", "%a %b %d %H:%M:%S %z %Y", "%d/%b/%Y:%H:%M:%S%z"]
-_FORMS += ["%a, %d %b %Y %H:%M:%S", "%a, %d %b %Y %H:%M:%S%z"]
-# A zone's name beside its offset, UTC as a word, and a decimal comma.
-_RESPELLED = {
-    r" ?([+-]\d\d:?\d\d)( [A-Z]{3,4}|\[[\w/+-]+\])$": r"\1",
-    r" (UTC|GMT|Z)\b": "",
-    r"(:\d\d) ([+-][\d:]{4,5})$": r"\1\2",
-    r"(:\d\d),(\d)": r"\1.\2",
-}
+# A log has few days and many times of day, so each day is read once, and the clock is taken out of it first.
+_CLOCK = (
+    r"(?:^|[T ,:_] ?)(?P<hour>[012]?\d):(?P<minute>[0-5]?\d)(?::(?P<second>[0-6]?\d)(?:[.,](?P<fraction>\d{1,9}))?)?"
+    r"\pZ?(?P<half>[AaPp]\.?[Mm]\.?)? ?(?:UTC|GMT|Z)?"
+    r"(?:(?P<hours_ahead>[+-]\d\d?):?(?P<minutes_ahead>\d\d)?(?: [A-Z]{3,5}| ?\(.*\)|\[.*\])?)?"
+)
+_DAY_IN_FIGURES = r"(\d\d?)(\W+)(\d\d?)\W+\d+\W*"
+_UNSEPARATED = r"^(19|20)\d\d[01]\d[0-3]\d(\d{4}|\d{6})?$"  # as in 20240131, with or without a time of day
+_YEARS = range(1678, 2262)  # that nanoseconds can count
 _UNITS = ("seconds", "milliseconds", "microseconds", "nanoseconds")
 _PLAUSIBLE_SECONDS = 6.3e8, 4.1e9  # the years 1990 to 2099
 
@@ -33,44 +34,93 @@ def _misfit(text: str, form: str) -> UserError:
     )
 
 
-def _parse_dates(texts: pa.Array, config: DataConfig, reading: Reading) -> pa.Array:
-    """Dates that are not all in one ISO 8601 form. Every known format that fits must give the same order."""
+def _day(text: str, day_first: bool) -> float:
+    """Returns the Unix time at which it starts, or NaN unless it names a whole date in that order."""
+    from dateutil.parser import parse
+
+    text = re.sub("[年月]", "-", text).replace("日", " ").strip()
+    figures = re.fullmatch(_DAY_IN_FIGURES, text)
+    day_first = figures is not None and (day_first or "." in figures[2])
+    with suppress(ValueError, OverflowError):
+        # The parser fills in what is missing, and takes another order where this one doesn't fit.
+        date, again = (parse(text, dayfirst=day_first, default=datetime(2000 + n, 1 + 2 * n, 1 + n)) for n in (0, 1))
+        in_that_order = not figures or int(figures[1]) == (date.day if day_first else date.month)
+        if date == again and in_that_order and date.year in _YEARS:
+            return date.timestamp() if date.tzinfo else (date - datetime(1970, 1, 1)).total_seconds()
+    return np.nan
+
+
+def _nanoseconds_into_the_day(texts: pa.Array) -> np.ndarray:
+    clock = pc.extract_regex(texts, _CLOCK)
+
+    def part(name: str, digits: int = 1) -> np.ndarray:
+        text = pc.utf8_rpad(pc.utf8_ltrim(pc.struct_field(clock, name).fill_null(""), "+-"), digits, "0")
+        return text.cast(pa.int64()).to_numpy()
+
+    def starts(name: str, pattern: str) -> np.ndarray:
+        return pc.match_substring_regex(pc.struct_field(clock, name).fill_null(""), pattern).to_numpy(False)
+
+    hours = np.where(starts("half", "."), part("hour") % 12 + 12 * starts("half", "^[Pp]"), part("hour"))
+    ahead = (60 * part("hours_ahead") + part("minutes_ahead")) * np.where(starts("hours_ahead", "^-"), -1, 1)
+    return ((60 * hours + part("minute") - ahead) * 60 + part("second")) * 10**9 + part("fraction", 9)
+
+
+def _in_the_stated_format(texts: pa.Array, form: str) -> pa.Array:
+    """A date may lack the time of day that the format has."""
     import pandas as pd
 
-    time_format = config.time_format
-    spelled = texts
-    if not time_format:
-        if 0.5 <= (numeric := pc.match_substring_regex(texts, NUMBER).to_numpy(False)).mean() < 1:
-            raise _misfit(texts[int(numeric.argmin())].as_py(), "the others, which are numbers")
-        for pattern, replacement in _RESPELLED.items():
-            spelled = pc.replace_substring_regex(spelled, pattern, replacement)
-    series = spelled.to_pandas()
-    readings = {}
-    nearest = (0, 0, time_format or "any known form")
-    for form in [time_format] if time_format else _FORMS:
-        try:
-            if pd.to_datetime(series[:5], format=form, utc=True, errors="coerce").isna().all():
-                continue
-        except ValueError as error:
-            raise UserError(f"data.time_format can't be {form!r}: {error}. Write it as for strptime.") from None
-        dates = pd.to_datetime(series, format=form, utc=True, errors="coerce")
-        if (fits := dates.notna().to_numpy()).all():
-            readings[form] = dates
-        nearest = max(nearest, (int(fits.sum()), int(fits.argmin()), f"{form}, as others do"))
-    if not readings:
-        raise _misfit(texts[nearest[1]].as_py(), nearest[2])
-    usual = config.conventions.get("time_format")
-    if usual in readings:
-        return pa.array(readings[usual])
-    (form, dates), *others = readings.items()
-    for rival, other in others:
-        if not dates.rank(method="dense").equals(other.rank(method="dense")):
-            raise UserError(
-                f"Times such as {texts[0].as_py()!r} read both as {form} and as {rival}. "
-                f"Choose with --set 'data.time_format={form}' or --set 'data.time_format={rival}'"
-            )
-    reading.conventions["time_format"] = form
-    return pa.array(dates)
+    try:
+        forms = form, re.sub(r"[ T,]*%[HI].*", "", form) or form
+        dates, days = (pd.to_datetime(texts.to_pandas(), format=each, utc=True, errors="coerce") for each in forms)
+    except (ValueError, re.error) as error:
+        raise UserError(f"data.time_format can't be {form!r}: {error}. Write it as for strptime.") from None
+    if (unread := (dates.isna() & days.isna()).to_numpy()).any():
+        raise _misfit(texts[int(unread.argmax())].as_py(), form)
+    return pa.array(dates.fillna(days) if dates.notna().any() else days)
+
+
+def _either_order(texts: pa.Array) -> UserError:
+    example = max(texts[:1000].to_pylist(), key=len)
+    form = re.sub(r"^(\d\d?)(\W+)(\d\d?)(\W+)\d{4}", r"%d\2%m\4%Y", example)
+    form = re.sub(r"^(\d\d?)(\W+)(\d\d?)(\W+)\d\d", r"%d\2%m\4%y", form)
+    for pattern, code in {
+        r"\d+:\d+(?=\S* ?[AaPp][Mm])": "%I:%M",
+        r"\d+:\d+": "%H:%M",
+        r"(?<=M):\d+": ":%S",
+        "[AaPp][Mm]": "%p",
+    }.items():
+        form = re.sub(pattern, code, form, count=1)
+    rival = re.sub(r"%d(\W+)%m", r"%m\1%d", form)
+    return UserError(
+        f"Times such as {example!r} read both as {form} and as {rival}. "
+        f"Choose with --set 'data.time_format={form}' or --set 'data.time_format={rival}'"
+    )
+
+
+def _parse_dates(texts: pa.Array, config: DataConfig, reading: Reading) -> pa.Array:
+    """Returns dates of any forms. If they fit with the day first and with the month first, both must give one order."""
+    if config.time_format:
+        return _in_the_stated_format(texts, config.time_format)
+    if 0.5 <= (numeric := pc.match_substring_regex(texts, NUMBER).to_numpy(False)).mean() < 1:
+        raise _misfit(texts[int(numeric.argmin())].as_py(), "the others, which are numbers")
+    days = pc.replace_substring_regex(texts, _CLOCK, " ", max_replacements=1).dictionary_encode()
+    distinct = days.dictionary.to_pylist()
+    if all(np.isnan(_day(text, first)) for text in distinct[:100] for first in (True, False)):
+        raise _misfit(texts[0].as_py(), "any known form")
+    starts = {first: np.array([_day(text, first) for text in distinct])[days.indices] for first in (True, False)}
+    nearest = min(starts.values(), key=lambda seconds: np.isnan(seconds).sum())
+    if np.isnan(nearest).any():
+        raise _misfit(texts[int(np.isnan(nearest).argmax())].as_py(), "the form of the others")
+    clock = _nanoseconds_into_the_day(texts)
+    readings = {first: x.astype(np.int64) * 10**9 + clock for first, x in starts.items() if not np.isnan(x).any()}
+    day_first = config.conventions.get("day_first")
+    if day_first not in readings:
+        (day_first, times), *others = readings.items()
+        if any(not np.array_equal(np.argsort(times), np.argsort(other)) for _, other in others):
+            raise _either_order(texts)
+        if not np.array_equal(*starts.values()):
+            reading.conventions["day_first"] = day_first
+    return pa.array(readings[day_first], pa.timestamp("ns", "UTC"))
 
 
 def _in_one_unit(column: pa.ChunkedArray, reading: Reading) -> pa.ChunkedArray:
@@ -94,6 +144,11 @@ def _in_one_unit(column: pa.ChunkedArray, reading: Reading) -> pa.ChunkedArray:
 
 def read_times(column: pa.ChunkedArray, config: DataConfig, reading: Reading) -> pa.ChunkedArray:
     """Returns them as dates, or as numbers of one unit. None passes through a float, so no two merge."""
+    is_figures = (is_text(column.type) or pa.types.is_integer(column.type)) and not config.time_format
+    if is_figures and pc.all(pc.match_substring_regex(column[:100].cast(pa.string()), _UNSEPARATED)).as_py():
+        padded = pc.utf8_rpad(column.cast(pa.large_string()), 14, "0")
+        with suppress(pa.ArrowInvalid):
+            return pc.strptime(padded, "%Y%m%d%H%M%S", "s")
     if is_text(column.type):
         exact = (pa.int64(), pa.decimal128(38, 18), pa.timestamp("ns"), pa.timestamp("ns", "UTC"))
         for kind in () if config.time_format else exact:

@@ -1,10 +1,13 @@
 """Turns raw columns into ids, quantities and weights."""
 
+import unicodedata
 from collections.abc import Mapping
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dgl_dgcnhn.data.numbers import Numbers, as_numbers, read_numbers
 from dgl_dgcnhn.errors import BadEvents, UserError
 
 # What databases and data frames write for a missing value, in any letter case.
@@ -30,8 +33,8 @@ _MISSING_IDS = [
 ]
 _FLOAT_ID = r"^(-?\d+)\.0+$"
 _ROUNDED_ID = r"^-?\d([.,]\d+)?[eE]\+\d\d$"
-NUMBER = r"^[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
-_DECIMAL_COMMA = r"^(-?\d+),(\d{1,2})$"  # 4,5 has one; 1,234 could be either, and is no number
+# What a writer may put around every value: quote marks, a spreadsheet's ="007", and the ways that Python prints.
+_WRAPPED = r"""(?s)^(?:=?"(.*)"|b?'(.*)'|\x{201c}(.*)\x{201d}|(?:tensor|np\.\w+)\('?(.*?)'?\))$"""
 _HEAVIEST = 1e28  # so that the sum of a pair's weights stays within float32
 
 
@@ -72,8 +75,58 @@ def _any_holds(text: pa.ChunkedArray, sign: str) -> bool:
     return bool(pc.any(pc.match_substring(text, sign)).as_py())
 
 
+def as_python(value: Any) -> Any:
+    """Returns what a tensor, an array or a scalar of NumPy, pandas or Arrow holds."""
+    if isinstance(value, pa.Scalar):
+        return value.as_py()
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def as_text(value: Any) -> str | None:
+    """Returns one id or cell as text."""
+    value = as_python(value)
+    if isinstance(value, list) and len(value) == 1:  # a row of a matrix with one column
+        return as_text(value[0])
+    if isinstance(value, list | tuple | set | dict):
+        raise BadEvents(
+            f"An id is one plain value, and {str(value)[:60]} holds several. Give each by itself, or in a table "
+            "a row for each, as pandas' explode makes."
+        )
+    return None if value is None else value.decode() if isinstance(value, bytes) else str(value)
+
+
+def in_one_form(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _composed(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Arrow's own normalization doesn't compose in all of the versions that we allow."""
+    spellings = text.filter(pc.invert(pc.string_is_ascii(text))).unique().to_pylist()
+    changed = {old: new for old in spellings if (new := in_one_form(old)) != old}
+    if not changed:
+        return text
+    places = pc.index_in(text, pa.array(changed, text.type))
+    return pc.coalesce(pa.array(changed.values(), text.type).take(places), text)
+
+
+def unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns text without the marks that stand around all of its values. What has none then is missing."""
+    if (
+        not is_text(column.type)
+        or pc.all(pc.match_substring_regex(without_placeholders(column[:50]), _WRAPPED)).as_py() is False
+    ):
+        return column
+    text = without_placeholders(column)
+    if not pc.all(pc.match_substring_regex(text, _WRAPPED)).as_py():
+        return column
+    return pc.replace_substring_regex(text, _WRAPPED, r"\1\2\3\4")
+
+
 def canonical_ids(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Returns each id's one spelling: without padding, and a whole number without the .0 of a float."""
+    """Returns each id's one spelling: in one Unicode form, without padding, and without the .0 of a float."""
+    text = _composed(text)
     text = pc.utf8_trim_whitespace(pc.ascii_trim(text, "\0 "))  # fixed-width exports fill up with either
     return pc.replace_substring_regex(text, _FLOAT_ID, r"\1") if _any_holds(text, ".0") else text
 
@@ -105,29 +158,43 @@ def as_ids(column: pa.ChunkedArray, role: str, source: str) -> pa.ChunkedArray:
             return pa.chunked_array([[None if v is None else str(v) for v in column.to_pylist()]], pa.string())
         return _text_ids(column if is_text(column.type) else column.cast(pa.large_string()), role, source)
     except pa.ArrowException:
-        raise UserError(f"The {role} ids in {source} are of type {column.type}. Export text or integers.") from None
+        raise UserError(
+            f"The {role} ids in {source} are of type {column.type}. Export one text or integer in each row."
+        ) from None
 
 
-def as_numbers(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Missing where the text is no number."""
-    text = pc.replace_substring_regex(text, _DECIMAL_COMMA, r"\1.\2")
-    return pc.if_else(pc.match_substring_regex(text, NUMBER), text, None).cast(pa.float64())
-
-
-def as_quantities(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Returns them as numbers. Accounts write -2 also as (2) or 2-, and a return of an unreadable size counts as 1."""
+def as_quantities(column: pa.ChunkedArray, decimal: str | None) -> pa.ChunkedArray:
+    """Returns them as numbers. A return of an unreadable size counts as 1."""
     if not is_text(column.type):
         is_number = not (pa.types.is_nested(column.type) or pa.types.is_temporal(column.type))
         return column.cast(pa.float64(), safe=False) if is_number else pa.nulls(len(column), pa.float64())
-    sizes = as_numbers(pc.utf8_trim(column, "()-\u2212 "))
     is_return = pc.match_substring_regex(column, r"^[-\x{2212}(] ?\d|\d-$")
-    return pc.if_else(is_return, pc.negate(sizes.fill_null(1)), sizes)
+    return pc.coalesce(as_numbers(column, decimal), pc.if_else(is_return, -1.0, None))
 
 
-def as_weights(column: pa.ChunkedArray, of_types: Mapping[str, float] | None) -> pa.ChunkedArray:
-    """Missing for a type that has no weight, and for a weight that is no number."""
-    if of_types is not None:
-        types = pc.utf8_lower(pa.array(of_types, pa.large_string()))
-        return pa.array(of_types.values()).take(pc.index_in(pc.utf8_lower(column.cast(types.type)), types))
-    weights = as_numbers(column) if is_text(column.type) else column.cast(pa.float64(), safe=False)
-    return pc.if_else(pc.less(pc.abs(weights), _HEAVIEST), weights, None)
+def weights_of_types(column: pa.ChunkedArray, weights: Mapping[str, float]) -> pa.ChunkedArray:
+    """Returns each event type's weight, and a missing value for a type that has none."""
+    types, events = (
+        pc.utf8_lower(canonical_ids(x.cast(pa.large_string()))) for x in (pa.array(weights, pa.string()), column)
+    )
+    return pa.array(weights.values()).take(pc.index_in(events, types))
+
+
+def as_weights(column: pa.ChunkedArray, decimal: str | None, source: str) -> Numbers:
+    """Only an empty cell gives a missing weight."""
+    if is_text(column.type):
+        weights = read_numbers(column, decimal)
+    else:
+        weights = Numbers(column.cast(pa.float64(), safe=False), None, None)
+    if weights.doubtful:
+        raise BadEvents(
+            f"The weight {weights.doubtful!r} in {source} has either decimals or thousands. "
+            "Name the decimal mark with --set data.decimal=. or --set data.decimal=,"
+        )
+    unreadable = column.filter(pc.invert(pc.less(pc.abs(weights.values), _HEAVIEST).fill_null(False))).drop_null()
+    if len(unreadable):
+        raise BadEvents(
+            f"The weight {str(unreadable[0].as_py())[:80]!r} in {source} is no number below {_HEAVIEST:g}. Correct it "
+            "or data.weight_column; if the column holds types of events, set data.event_weights."
+        )
+    return weights

@@ -9,9 +9,10 @@ import pyarrow as pa
 import torch
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.config import DataConfig, Settings
+from dgl_dgcnhn.config import DataConfig, Settings, make_config
 from dgl_dgcnhn.data.events import Events, read_sorted
 from dgl_dgcnhn.data.files.reading import Reading
+from dgl_dgcnhn.data.joins import MOST, SOME, Join, check_join
 from dgl_dgcnhn.data.later import read_like
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
@@ -81,14 +82,12 @@ class LaterLog:
         return holdout, vectors[torch.from_numpy(holdout.rows)]
 
 
-def _check_shares_ids(model: Model, ids: dict[str, pa.Array], ntype: str) -> None:
-    if np.all(model.index[ntype].numbers(ids[ntype]) < 0):
-        here, there = (str(each[ntype][0].as_py()) for each in (ids, model.ids))
-        or_sessions = " For later sessions, use --next." * (ntype == "user")
-        raise UserError(
-            f"The log shares no {ntype} with {model.run.path}: its ids look like {here!r}, and the run's like "
-            f"{there!r}. Check the log, or data.{ntype}_column.{or_sessions}"
-        )
+def _check_joins(model: Model, ids: dict[str, pa.Array], events: Events, next_event: bool) -> None:
+    items = Join("The log", str(model.run.path), "item", MOST)
+    users = items._replace(ntype="user", least=SOME, way_out=f"{items.way_out}, or for later sessions --next")
+    for join, of_events in ((users._replace(least=None) if next_event else users, events.users), (items, events.items)):
+        numbers = model.index[join.ntype].numbers(ids[join.ntype])
+        check_join(join, ids[join.ntype].take(of_events), numbers[of_events], model.ids[join.ntype])
 
 
 def _earlier_events(counts: np.ndarray, model: Model, events: Events) -> np.ndarray:
@@ -143,8 +142,8 @@ def read_later_log(data: Any, models: Sequence[Model], stated: Settings, next_ev
         return likes, ids
 
     events, ids = read_like(models[0].run, stated, read)
-    for model in models:
-        _check_shares_ids(model, ids, "item" if next_event else "user")
+    for model in () if make_config(stated).data.allow_unknown else models:
+        _check_joins(model, ids, events, next_event)
     masks, is_test_split = zip(*(_seen_by(model, ids, events, repeats) for model in models), strict=True)
     seen = np.any(masks, 0)
     if seen.all():

@@ -123,7 +123,9 @@ def _add_lists(app: FastAPI, live: Live, lanes: Lanes) -> None:
     @app.post("/score", summary="The scores of given pairs")
     async def score(asked: ScoreBody) -> Response:
         def work(model: Recommender) -> Response:
-            table = model.score(asked.users, asked.items, fresh=asked.histories, explain=asked.explain)
+            table = model.score(
+                asked.users, asked.items, fresh=asked.histories, explain=asked.explain, allow_unknown=True
+            )
             return _long_answer("scores", table.to_pylist(), model.version)
 
         return await answer(asked.size(), work)

@@ -88,6 +88,7 @@ _IN_A_QUERY = {
     request.Where | None: Annotated[list[str], Field(max_length=MOST_FILTERS)] | None,
 }
 _PLAIN = (bool, int, float, str)
+_DEFAULTS = {"allow_unknown": True}  # live traffic brings new users and items, and must get its lists
 _NAMES_IN_A_BODY = {"fresh": "histories"}
 _NAMES_IN_A_QUERY = {"exclude_items": "exclude_item"}
 
@@ -104,7 +105,7 @@ def _form_of(kind: type[request.Rules], in_a_query: bool) -> Any:
         is_plain = set(get_args(option.kind) or [option.kind]) - {NoneType} <= set(_PLAIN)
         if is_plain or option.kind in types:
             alias = (_NAMES_IN_A_QUERY if in_a_query else _NAMES_IN_A_BODY).get(option.name)
-            field = Field(option.default, description=option.description, alias=alias)
+            field = Field(_DEFAULTS.get(option.name, option.default), description=option.description, alias=alias)
             fields[option.name] = K if option.name == "k" else types.get(option.kind, option.kind), field
     return create_model(kind.__name__, __base__=_Form, **fields)
 
@@ -158,7 +159,7 @@ class _Query(_Form):
     def options(self, *others: str) -> dict[str, Any]:
         """Returns what it was given as Python takes it, without those other fields."""
         given = {name: getattr(self, name) for name in self.model_fields_set.difference(others)}
-        return given | {"where": request.parse_where(given.get("where", ()))}
+        return _DEFAULTS | given | {"where": request.parse_where(given.get("where", ()))}
 
 
 _RulesInAQuery: Any = _form_of(request.Rules, in_a_query=True)

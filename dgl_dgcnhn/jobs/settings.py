@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from dgl_dgcnhn.config import (
+    IN_MEMORY,
     Config,
     DataConfig,
     RuntimeConfig,
@@ -20,7 +21,7 @@ from dgl_dgcnhn.config import (
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.store.parts import holds_parts, read_manifest
 
-_CATALOGUE = "data.item_features"
+CATALOGUE = "data.item_features"
 _FREE_ON_RESUME = ("eval.k", "train.epochs", "train.patience", "train.eval_every", "train.checkpoint_")
 
 
@@ -68,8 +69,9 @@ def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None
     settings = current(flatten(tree) | flatten(overrides or {}))
     for key in settings:
         check_key(key)
-    if isinstance(settings.get(_CATALOGUE), str | Path):  # so that the stored settings work from any folder
-        settings[_CATALOGUE] = str(Path(settings[_CATALOGUE]).absolute())
+    if isinstance(settings.get(CATALOGUE), str | Path) and settings[CATALOGUE] != IN_MEMORY:
+        # So the stored settings work from any folder.
+        settings[CATALOGUE] = str(Path(settings[CATALOGUE]).absolute())
     return settings
 
 
@@ -80,7 +82,7 @@ def without_runtime(settings: Settings) -> Settings:
 
 def deciding(settings: Settings) -> Settings:
     """Returns those that a continued job must repeat. A catalogue may move, since the fingerprint covers it."""
-    moved = {_CATALOGUE: "a table"} if settings.get(_CATALOGUE) else {}
+    moved = {CATALOGUE: "a table"} if settings.get(CATALOGUE) else {}
     return without_runtime(settings) | moved
 
 

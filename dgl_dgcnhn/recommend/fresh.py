@@ -77,9 +77,9 @@ def read_pairs(data: Any, model: Model, as_events: bool) -> Columns:
     """
     if not isinstance(data, Mapping):
         return _read(data, model, {} if as_events else _EVERY_ROW, as_events)
-    by_user = {user: [some] if isinstance(some, Mapping) else listed(some) for user, some in data.items()}
-    users = [user for user, some in by_user.items() for _ in some]
-    events = [event for some in by_user.values() for event in some]
+    by_user = [(user, [some] if isinstance(some, Mapping) else listed(some)) for user, some in data.items()]
+    users = [user for user, some in by_user for _ in some]
+    events = [event for _, some in by_user for event in some]
     if any(isinstance(event, Mapping) for event in events):
         return _described(users, events, model, as_events)
     return {"user": users, "item": events}

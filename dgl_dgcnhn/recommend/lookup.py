@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dgl_dgcnhn.data import values
 from dgl_dgcnhn.data.ids import WHOLE_NUMBER
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
@@ -19,22 +20,17 @@ _KNOWN_FOR_A_LOOKUP = 30  # and a lookup in a dict, which takes 100 bytes an id
 _IN_A_DICT = 2**16
 
 
-def _as_python(value: Any) -> Any:
-    """NumPy would write a large float32 with an exponent."""
-    if isinstance(value, np.floating):
-        return float(value)
-    return value.as_py() if isinstance(value, pa.Scalar) else value
-
-
 def listed(ids: Any) -> list[Any]:
-    ids = ids.to_pylist() if hasattr(ids, "to_pylist") else ids.tolist() if hasattr(ids, "tolist") else ids
+    """Returns one id or several as a list."""
+    ids = ids.to_numpy() if getattr(ids, "ndim", 0) == 2 and hasattr(ids, "iloc") else ids
+    ids = ids.to_pylist() if hasattr(ids, "to_pylist") else values.as_python(ids)
     several = isinstance(ids, Iterable) and not isinstance(ids, str | bytes)
-    return [one if type(one) in (str, int) else _as_python(one) for one in (ids if several else [ids])]
+    return [one if type(one) in (str, int) else values.as_python(one) for one in (ids if several else [ids])]
 
 
-def as_text(values: Iterable[Any]) -> pa.Array:
+def as_text(ids: Iterable[Any]) -> pa.Array:
     try:
-        return pa.array([one.decode() if isinstance(one, bytes) else str(one) for one in values], pa.string())
+        return pa.array([str(one if type(one) in (str, int) else values.as_text(one)) for one in ids], pa.string())
     except (UnicodeDecodeError, UnicodeEncodeError) as error:
         raise UserError(
             f"The id {error.object!r} is not UTF-8 text. Give it as in the data, in a UTF-8 locale."
@@ -74,7 +70,7 @@ class IdIndex:
 
     @cached_property
     def _stored_otherwise(self) -> dict[str, int]:
-        """The numbers by canonical id, where a run of an earlier release has kept an id's padding or its .0."""
+        """The numbers by canonical id, where a run of an earlier release has kept another spelling."""
         if pa.types.is_integer(self._ids.type):
             return {}
         canonical = canonical_ids(self._ids)

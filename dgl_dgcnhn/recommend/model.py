@@ -15,6 +15,7 @@ from scipy.sparse import csr_array, vstack
 from dgl_dgcnhn.data.catalogue import read_catalogue
 from dgl_dgcnhn.data.features import encode
 from dgl_dgcnhn.data.ids import joined
+from dgl_dgcnhn.data.joins import Join, check_join
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommend.blend import Blend
 from dgl_dgcnhn.recommend.lookup import IdIndex
@@ -60,9 +61,13 @@ class Model:
         vocabulary = self.run.model.vocabulary
         if vocabulary is None:
             raise UserError(f"{self.run.path} has no features to score new items by. Train with data.item_features.")
-        catalogue = read_catalogue(source, self.config.data, self.ids["item"])
+        catalogue = read_catalogue(source, self.config.data, self.ids["item"], run=vocabulary)
         described = catalogue.ids.unique()
-        added = described.filter(self.index["item"].numbers(described) < 0)
+        places = self.index["item"].numbers(described)
+        if not self.config.data.allow_unknown:
+            join = Join("The table of new items", "the run", "item", None, "train with data.allow_unknown=true")
+            check_join(join, described, places, self.ids["item"])
+        added = described.filter(places < 0)
         if known := len(described) - len(added):
             log.warning(f"Warning: {known:,} of the new items are in the run, and stay as they are.")
         if not len(added):

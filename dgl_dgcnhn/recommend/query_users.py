@@ -9,28 +9,35 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.data.feedback import CHANGE, DISLIKE, LIKE
+from dgl_dgcnhn.data.joins import SOME
 from dgl_dgcnhn.recommend.fresh import read_pairs
 from dgl_dgcnhn.recommend.lookup import as_text, listed
 from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.recommend.request import Request
-from dgl_dgcnhn.recommend.rules import known_items
+from dgl_dgcnhn.recommend.rules import check_known, known_items
 from dgl_dgcnhn.store.order import last_places
 from dgl_dgcnhn.store.pairs import COUNTS, PLACE, WEIGHTS, Pairs
 from dgl_dgcnhn.terms.fold_in import FreshVectors
 from dgl_dgcnhn.terms.scorers import Users
 
 
-def _by_user(model: Model, users: pa.Array, data: Any, as_events: bool) -> Pairs:
+def _by_user(model: Model, users: pa.Array, data: Any, as_events: bool, allow_unknown: bool) -> Pairs:
     """Returns the pairs with a row for each of `users`, known or not.
 
     A pair that was disliked or returned has a count of at most 0: how many of its earlier events that takes away.
     """
     pairs = read_pairs(data, model, as_events)
-    items = known_items(model, pairs["item"], "history" if as_events else "exclusions")
+    what = "history" if as_events else "list of exclusions"
+    items = known_items(model, pairs["item"], what, allow_unknown)
     asked = users.cast(pa.string()).dictionary_encode()
     of_pairs = as_text(listed(pairs["user"])).dictionary_encode()
-    spelled, _ = model.index["user"].find(of_pairs.dictionary)
-    rows = pc.index_in(spelled, asked.dictionary).fill_null(-1).to_numpy()[of_pairs.indices.to_numpy()]
+    spelled, numbers = model.index["user"].find(of_pairs.dictionary)
+    rows = pc.index_in(spelled, asked.dictionary).fill_null(-1).to_numpy()
+    if not allow_unknown and np.any(np.maximum(rows, numbers) < 0):
+        expected = pa.concat_arrays([each.cast(pa.large_string()) for each in (asked.dictionary, model.ids["user"])])
+        places = np.where((rows < 0) & (numbers >= 0), len(asked.dictionary) + numbers, rows)
+        check_known(what, "user", 0, spelled, places, expected)
+    rows = rows[of_pairs.indices.to_numpy()]
     kept = (rows >= 0) & (items >= 0)
     change = np.asarray(pairs[CHANGE], np.float32) if CHANGE in pairs else np.full(len(kept), LIKE, np.float32)
     marks = {COUNTS: np.where(change == DISLIKE, -np.inf, change)[kept]}
@@ -94,10 +101,13 @@ class QueryUsers:
         else:
             text, self.numbers = model.index["user"].find(request.users)
             self.ids = model.index["user"].as_stored(text, self.numbers)
-        self.fresh = None if request.fresh is None else _by_user(model, self.ids, request.fresh, as_events=True)
-        self._excluded = (
-            None if request.exclude is None else _by_user(model, self.ids, request.exclude, as_events=False)
-        )
+        allow = request.allow_unknown
+        self.fresh = None if request.fresh is None else _by_user(model, self.ids, request.fresh, True, allow)
+        self._excluded = None if request.exclude is None else _by_user(model, self.ids, request.exclude, False, allow)
+        if request.users is not None and not allow:
+            is_new = (self.numbers < 0) & (self.fresh.sizes > 0 if self.fresh else False)
+            if not is_new.all():
+                check_known("request", "user", SOME, text.filter(~is_new), self.numbers[~is_new], model.ids["user"])
 
     def __getitem__(self, rows: slice) -> Users:
         numbers = self.numbers[rows]

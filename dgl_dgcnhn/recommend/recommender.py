@@ -102,7 +102,7 @@ class Recommender:
 
     def cold_users(self, users: Ids | None = None) -> pa.Array:
         """Returns those of `users`, or of all, that had no training interactions and so get popular items."""
-        asked = QueryUsers(self._model, Request(users=users))
+        asked = QueryUsers(self._model, Request(users=users, allow_unknown=True))
         return asked.ids.filter(self._model.degree(asked.numbers) == 0)
 
     def recommend_batches(self, users: Ids | None = None, k: int = 20, **options: Any) -> Iterator[pa.Table]:
@@ -130,7 +130,15 @@ class Recommender:
             raise UserError("The run knows no item of that history. Check the ids, or ask for any unknown user's list.")
         return self._lists(asked.ids, asked[:], request, self._eligible(request)).drop_columns("user")
 
-    def score(self, users: Any, items: Ids | None = None, *, fresh: Any = None, explain: bool = False) -> pa.Table:
+    def score(
+        self,
+        users: Any,
+        items: Ids | None = None,
+        *,
+        fresh: Any = None,
+        explain: bool = False,
+        allow_unknown: bool = False,
+    ) -> pa.Table:
         """Returns user, item, score and source, for each pair in turn.
 
         One user stands for all of `items`. Without `items`, the first argument holds the pairs, as `exclude` does.
@@ -145,9 +153,12 @@ class Recommender:
         text, numbers = model.index["item"].find(items)
         if len(users) not in (1, len(numbers)):
             raise UserError(f"{len(users):,} users don't pair with {len(numbers):,} items. Give one, or one for each.")
-        of_pairs = QueryUsers(model, Request(users=users * len(numbers) if len(users) == 1 else users)).ids
+        users = users * len(numbers) if len(users) == 1 else users
+        of_pairs = QueryUsers(model, Request(users=users, allow_unknown=True)).ids
         distinct = of_pairs.dictionary_encode()
-        scored = QueryUsers(model, Request(users=distinct.dictionary, fresh=fresh, explain=explain))[:]
+        scored = QueryUsers(
+            model, Request(users=distinct.dictionary, fresh=fresh, explain=explain, allow_unknown=allow_unknown)
+        )[:]
 
         known = numbers >= 0
         rows = distinct.indices.to_numpy()[known]

@@ -33,6 +33,7 @@ class Rules:
     items: Ids | None = _option(None, "an allow-list")
     exclude_items: Ids | None = _option(None, "a block-list")
     where: Where | None = _option(None, "a feature that an item must have, or one of several values of it")
+    allow_unknown: bool = _option(False, "go on although most ids of a list or a log are unknown, or look misspelled")
 
     def __post_init__(self) -> None:
         if self.k < 1:

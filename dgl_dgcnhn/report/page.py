@@ -41,7 +41,11 @@ def write_report(paths: Sequence[Path], out: Path, force: bool, titles: Path | N
     settings = [run.config.settings() for run in runs]
     differing = [key for key in settings[0] if any(other[key] != settings[0][key] for other in settings)]
     shown = [item for run in runs for example in run.examples for item in example.history + example.listed]
-    named = read_titles(titles, shown, runs[0].config.data, title_column) if titles else {}
+    named = (
+        read_titles(titles, shown, FinishedRun(paths[0]).ids("item"), runs[0].config.data, title_column)
+        if titles
+        else {}
+    )
     if titles and not named:
         log.warning("Warning: %s has no title for any item shown, such as %r.", titles, shown[0])
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)

@@ -1,6 +1,6 @@
 """The items' features as tf-idf rows, and what makes such a row of a later item's features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -15,20 +15,23 @@ _VOCABULARY_FILE = "features.json"
 _VALUES_FILE = "features.parquet"
 _ROWS_FILE = "features.arrow"
 
-Kind = Literal["tags", "text", "number", "flag"]
+Kind = Literal["tags", "text", "number", "flag", "vector"]
 
 
 @dataclass(frozen=True)
 class FeatureColumn:
     name: str
     kind: Kind
-    edges: list[float]  # between a number's bins
-    idf: dict[str, float]  # by token, in the order of their places in a row
+    edges: list[float]  # between a number's bins; of vectors, their mean
+    idf: dict[str, float]  # by token, in the order of their places in a row. A vector has a token for each number
+    separators: str = "|"  # each of which parts two values of a cell
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     columns: list[FeatureColumn]
+    id_column: str | None = None  # empty for an index without a name
+    unused: list[str] = field(default_factory=list)  # the columns in which no two items share anything
 
     @property
     def size(self) -> int:

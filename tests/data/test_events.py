@@ -71,12 +71,12 @@ def test_inspect_gives_the_share_of_repeats_and_suggests_the_setting(cli, events
     assert "blend.repeats=true" not in cli("inspect", tmp_path / "log.csv", "--set", "blend.repeats=true").err
 
 
-def test_weights_that_are_negative_or_no_numbers_are_dropped_and_counted(tmp_path):
-    weights = ["2", "-1", "many", "", "nan", "inf", "1e99", '"1,5"', "0", " 3 "]
+def test_weights_that_are_missing_or_negative_are_dropped_and_counted(tmp_path):
+    weights = ["2", "-1", "NA", "", "nan", "-", "NULL", '"1,5"', "0", " 3 "]
     (tmp_path / "log.csv").write_text("user,item,n\n" + "".join(f"a,{n},{x}\n" for n, x in enumerate(weights)))
     data = read(tmp_path / "log.csv", data_weight_column="n", data_test=0, data_validation=0)
     assert marked(data, data.aged(), "weights") == {"a0": 2, "a7": 1.5, "a8": 0, "a9": 3}
-    assert data.dropped == {"weight negative or not a number": 5, "return, removal or skip": 1}
+    assert data.dropped == {"missing weight": 5, "return, removal or skip": 1}
 
 
 @pytest.mark.parametrize("mapping", ["view:1,cart:3", "view=1, cart=3", "{view: 1, cart: 3}", {"view": 1, "cart": 3}])
@@ -89,7 +89,7 @@ def test_event_types_get_their_weights(mapping):
 
 def test_weights_that_cant_be_read(cli, shop, tmp_path):
     cli("inspect", shop.log, "--set", "data.weight_column=plays", fails=["'plays'", "'amount'"])
-    cli("inspect", shop.log, "--set", "data.weight_column=user", fails="5000 with weight negative or not a number")
+    cli("inspect", shop.log, "--set", "data.weight_column=user", fails="is no number")
     cli("inspect", shop.log, "--set", "data.event_weights=view", fails="view:1,cart:3")
     (tmp_path / "config.yaml").write_text("data:\n  event_weights: {view: much}\n")
     cli("inspect", shop.log, "--config", tmp_path / "config.yaml", fails="data.event_weights can't be 'much'")

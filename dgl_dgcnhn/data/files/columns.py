@@ -1,6 +1,7 @@
 """Which column plays which role, such as the user, the item or the time."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from dgl_dgcnhn.config import DataConfig
@@ -33,11 +34,18 @@ _RARER = {
     "kind": "transactiontype ordertype activity activitytype feedback feedbacktype type interaction",
     "status": "",
 }
+# Of columns that are not taken by their name, but may be filled where the usual one is not.
+_STAND_INS = {
+    "user": f"({_ID_STEMS['user'].replace(' ', '|')}|session|anon|device|cookie|distinct|guest).*id$|email$|username",
+    "item": f"({_ID_STEMS['item'].replace(' ', '|')}|variant).*(id|code)$|sku",
+    "time": "date|time",
+}
 
 
 def normalize(name: str) -> str:
     """`User ID`, `userId` and RecBole's `user_id:token` are one name."""
-    return re.sub(r"[\W_]", "", re.sub(r":(token|float)(_seq)?$", "", name.strip())).casefold()
+    name = unicodedata.normalize("NFC", re.sub(r":(token|float)(_seq)?$", "", name.strip()))
+    return re.sub(r"[\W_]", "", name).casefold()
 
 
 def roles_needed(config: DataConfig) -> list[str]:
@@ -65,6 +73,17 @@ def candidates(names: Sequence[str], role: str, config: DataConfig) -> list[int]
     return usual or [at for at, name in enumerate(plain) if name in _RARER[role].split()]
 
 
+def stand_ins(names: Sequence[str], role: str) -> list[str]:
+    return [name for name in names if role in _STAND_INS and re.search(_STAND_INS[role], normalize(name))]
+
+
+def two_candidates(role: str, names: Sequence[str], source: str) -> UserError:
+    return (UserError if role in _ID_STEMS else BadEvents)(
+        f"In {source}, {' and '.join(map(repr, names))} could each be the {role} column. "
+        f"Choose with --set data.{role}_column=NAME."
+    )
+
+
 def _feedback_columns(names: Sequence[str], config: DataConfig, found: dict[str, int]) -> dict[str, int]:
     """Returns the further columns that may show a row to be no like, and the time that puts such rows in order."""
 
@@ -82,6 +101,7 @@ def _feedback_columns(names: Sequence[str], config: DataConfig, found: dict[str,
 
 
 def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[str, int]:
+    """Returns each role's position. Further candidates, between which the values decide, are named like `user 2`."""
     found = {}
     roles = roles_needed(config)
     if config.wants_times and "time" not in roles and (config.time_column or candidates(names, "time", config)):
@@ -90,9 +110,8 @@ def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[
         matches = candidates(names, role, config)
         way_out = f"--set data.{role}_column=NAME"
         error = UserError if role in _ID_STEMS else BadEvents
-        if len(matches) > 1:
-            rivals = " and ".join(repr(names[at]) for at in matches)
-            raise error(f"In {source}, {rivals} could each be the {role} column. Choose with {way_out}.")
+        if len(matches) > 1 and role not in _STAND_INS:
+            raise two_candidates(role, [names[at] for at in matches], source)
         if not matches:
             chosen = getattr(config, f"{role}_column")
             wanted = f"column {chosen!r}" if chosen else f"{role} column with a usual name"
@@ -104,6 +123,7 @@ def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[
             shown = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
             raise error(f"{source} has no {wanted}{why}; its columns are {shown}. Name one with {way_out}.")
         found[role] = matches[0]
+        found |= {f"{role} {number}": at for number, at in enumerate(matches[1:], 2)}
     if found["user"] == found["item"]:
         raise UserError(f"In {source}, one column is both user and item. Set data.user_column and data.item_column.")
     return found | _feedback_columns(names, config, found) if config.negative_feedback else found

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -23,8 +24,9 @@ _DELIMITERS = ("::", ",", "\t", ";", "|", SPACES)
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": SPACES}
 _POSITIONAL = ("user", "item", "rating", "timestamp")
 _SAMPLE_LINES = 2000
-_TITLE_LINES = 30
+TITLE_LINES = 30
 DATE = r"\d{4}[-/]\d\d[-/]\d\d([T ].*)?|\d\d?/\d\d?/\d{4}( .*)?|\d\d:\d\d:\d\d"
+UNIX_TIME = r"(9|1\d)\d{8}(\d{3}){0,3}(\.\d+)?"
 # Amazon's ids, and those that say what they are.
 _USER_ID = r"A[0-9A-Z]{11,27}|(?i:(u|user|cust|customer)[-_]?\d+)"
 _ITEM_ID = r"B0[0-9A-Z]{8}|(?i:(i|item|sku|prod|product)[-_]?\d+)"
@@ -38,6 +40,7 @@ class FileLayout:
     skip: int = 0  # lines before the data
     has_header: bool = False
     padded: bool = False  # spaces around delimiters are not part of the values
+    quoted: bool = False  # values between single spaces may hold spaces themselves
     guessed: bool = False  # the names follow a custom, and nothing in the file confirms them
 
 
@@ -50,8 +53,15 @@ def open_text(path: Path, config: DataConfig) -> io.TextIOWrapper:
     return io.TextIOWrapper(pa.input_stream(str(path)), encoding=encoding)
 
 
+def _is_quoted(line: str) -> bool:
+    """Returns whether its values have one space between them and text is in quotes, as R writes a table."""
+    return (
+        '"' in line and re.fullmatch(r'("([^"\\]|\\.|"")*"|[^"\s]+)( ("([^"\\]|\\.|"")*"|[^"\s]+))+', line) is not None
+    )
+
+
 def _fields(line: str, delimiter: str) -> list[str]:
-    if delimiter == SPACES:
+    if delimiter == SPACES and not _is_quoted(line):
         return line.split()
     if len(delimiter) > 1 or len(line) > csv.field_size_limit():
         return line.split(delimiter)
@@ -63,25 +73,39 @@ def _likeliest_delimiter(lines: list[str], delimiters: tuple[str, ...]) -> str:
     return next((d for d in delimiters if 2 * sum(d in line for line in lines) > len(lines)), delimiters[-1])
 
 
+def _widened(names: list[str], below: list[str], delimiter: str) -> list[str]:
+    """Returns the names with an empty one, if the rows have one more field: after a last delimiter, or R's index."""
+    rows = [_fields(line, delimiter) for line in below]
+    if sum(len(row) == len(names) + 1 for row in rows) <= len(rows) / 2:
+        return names
+    if all(line.endswith(delimiter) for line in below):
+        return [*names, ""]
+    return (
+        ["", *names]
+        if all(line.startswith('"') for line in below) and len({x[0] for x in rows}) == len(rows)
+        else names
+    )
+
+
 def _find_header(lines: list[str], delimiters: tuple[str, ...], config: DataConfig) -> FileLayout | None:
     """The first line that names a user and an item column, or failing that one of them. Titles may stand above."""
     partial = None
-    for at, line in enumerate(lines[:_TITLE_LINES]):
+    for at, line in enumerate(lines[:TITLE_LINES]):
         for delimiter in delimiters:
             names = _fields(line.lstrip("# ") if delimiter == SPACES else line, delimiter)
             named = sum(bool(candidates(names, role, config)) for role in ("user", "item"))
             below = [row for row in lines[at + 1 : at + 50] if row.strip()]
             if not named or len(names) < 2:
                 continue
+            names = _widened(names, below, delimiter)
             widths = Counter(len(_fields(row, delimiter)) for row in below)
             if delimiter == SPACES and below and _likeliest_delimiter(below, delimiters) not in (SPACES, "\t"):
                 continue  # a title such as "User item export"
             if delimiter == SPACES and below and widths.most_common(1)[0][0] != len(names):
                 continue
-            if widths[len(names) + 1] > len(below) / 2 and all(row.endswith(delimiter) for row in below):
-                names.append("")
             padded = any(name != name.strip() for name in names)
-            layout = FileLayout("table", delimiter, tuple(name.strip() for name in names), at + 1, True, padded)
+            quoted = delimiter == SPACES and _is_quoted(line)
+            layout = FileLayout("table", delimiter, tuple(name.strip() for name in names), at + 1, True, padded, quoted)
             if named == 2:
                 return layout
             partial = partial or layout
@@ -100,6 +124,24 @@ def _share(pattern: str, rows: list[list[str]], at: int) -> float:
 def _item_comes_first(rows: list[list[str]]) -> bool:
     usual, swapped = (_share(_USER_ID, rows, user) + _share(_ITEM_ID, rows, 1 - user) for user in (0, 1))
     return swapped > usual + 0.5
+
+
+def _holds_more_than_items(rows: list[list[str]]) -> bool:
+    """Returns whether a field after the first is unlike the items of a list: a time, a fraction, or a rating."""
+    fields = [[row[at] for row in rows if len(row) > max(at, 1)] for at in (*range(1, 20), -1)]
+    fields = [field for field in fields if len(field) > len(rows) / 2]
+
+    def mostly(pattern: str) -> list[bool]:
+        return [sum(bool(re.fullmatch(pattern, x)) for x in field) > len(field) / 2 for field in fields]
+
+    unix_times = mostly(f"{UNIX_TIME}|(19|20)\\d\\d[01]\\d[0-3]\\d")
+    if any(mostly(DATE)) or (any(unix_times) and not all(unix_times)):  # long ids may all look like times
+        return True
+    if len(set(map(len, rows))) > 1 or len(rows[0]) <= 3:
+        return False
+    counts = Counter(value for row in rows for value in row[1:])
+    is_apart = [len(set(x)) <= min(len(x) / 4, 10) and sum(counts[v] for v in set(x)) == len(x) for x in fields]
+    return any(mostly(r"-?\d+\.\d+")) or (len(rows[0]) > len(_POSITIONAL) and any(is_apart))
 
 
 def _give_the_order(path: Path, problem: str, lines: list[str], example: str) -> UserError:
@@ -131,7 +173,9 @@ def _without_header(
     rows = [_fields(line, delimiter) for line in lines]
     width, usual = Counter(map(len, rows)).most_common(1)[0]
     names = config.columns or (*_POSITIONAL, *[""] * width)[:width]
-    table = FileLayout("table", delimiter, tuple(names), skip)
+    table = FileLayout(
+        "table", delimiter, tuple(names), skip, quoted=delimiter == SPACES and all(map(_is_quoted, lines))
+    )
     if config.columns:
         has_header = all(candidates(rows[0], role, DataConfig()) for role in ("user", "item"))
         return replace(table, skip=skip + has_header)
@@ -153,11 +197,10 @@ def _without_header(
             "give their order, as in --set data.columns=user,item,rating,timestamp."
         )
     if max(map(len, rows)) <= 2:
+        if table.quoted:
+            return table
         return _of_lists(path, lines, skip, delimiter, config)  # pairs read the same as lists of one item
-    if any(
-        _share(DATE, rows, at) > 0.5 or (usual == len(rows) and _share(r"-?\d+\.\d+", rows, at) > 0.5 and width > 3)
-        for at in range(1, min(width, 20))
-    ):
+    if _holds_more_than_items(rows):
         raise _give_the_order(path, "holds times or measures beside the ids", lines, "user,time,other,item")
     one_line_per_user = len({row[0] for row in rows}) == len(rows)
     tabular = usual == len(rows) and width <= len(_POSITIONAL)
@@ -170,13 +213,36 @@ def _without_header(
     )
 
 
-def _of_items(lines: list[str], skip: int, config: DataConfig) -> FileLayout:
-    """Under a header that names an item column, or else under the first line, in which an id comes first."""
-    delimiters = _DELIMITERS[:-1]  # spaces belong to the items' text
-    first = lines[skip]
-    delimiter = min(delimiters, key=lambda each: (first + each).index(each))
-    names = tuple(name.strip() for name in _fields(first, delimiter))
-    return _find_header(lines, delimiters, config) or FileLayout("table", delimiter, names, skip + 1, guessed=True)
+def _rows(lines: list[str], delimiter: str) -> list[tuple[int, int]]:
+    """Returns the first line and the width of each row, which may run over several lines."""
+    if len(delimiter) > 1 or delimiter == SPACES:
+        fits = (at for at, line in enumerate(lines) if line.strip() and (delimiter != SPACES or _is_quoted(line)))
+        return [(at, len(_fields(lines[at], delimiter))) for at in fits]
+    reader = csv.reader((f"{line[: csv.field_size_limit() - 1]}\n" for line in lines), delimiter=delimiter)
+    rows = []
+    start = 0
+    with suppress(csv.Error):  # a stray quote mark, of which the reader will tell
+        for fields in reader:
+            rows.append((start, len(fields)))
+            start = reader.line_num
+    return rows
+
+
+def _of_items(lines: list[str], skip: int) -> FileLayout:
+    """Returns the layout under which most rows are equally wide. The first of those may be a header, or an item."""
+    lines = lines[skip:]
+    fits = []
+    for delimiter in _DELIMITERS:
+        rows = [(start, width) for start, width in _rows(lines, delimiter) if width > 1] or [(0, 1)]
+        width, count = Counter(width for _, width in rows).most_common(1)[0]
+        start = next(start for start, each in rows if each == width)
+        fits.append((count * (width > 1), -(lines[start] + delimiter).index(delimiter), delimiter, width, start))
+    *_, delimiter, width, start = max(fits)
+    layout = FileLayout("table", delimiter, ("",) * width, skip + start, quoted=delimiter == SPACES)
+    above = _fields(lines[start - 1], delimiter) if start else []
+    names = _widened(above, list(filter(str.strip, lines[start : start + 50])), delimiter)
+    is_title = len(above) == 1 and not lines[start - 1].startswith('"')
+    return layout if names == above or is_title else replace(layout, names=tuple(names), has_header=True)
 
 
 def recognize(path: Path, config: DataConfig, split: bool = False, of_items: bool = False) -> FileLayout | None:
@@ -197,7 +263,7 @@ def recognize(path: Path, config: DataConfig, split: bool = False, of_items: boo
         return FileLayout("jsonl")
     delimiters = (_SPELLED.get(config.delimiter, config.delimiter),) if config.delimiter else _DELIMITERS
     if of_items:
-        return _of_items(lines, skip, config)
+        return _of_items(lines, skip)
     if config.format == "adjacency":
         return _of_lists(
             path, filled, skip, _likeliest_delimiter(filled, delimiters if config.delimiter else ("\t", SPACES)), config

@@ -26,10 +26,15 @@ class Reading:
     conventions: dict[str, Any] = field(default_factory=dict)  # what a later log is to be read by
 
     def took(self, names: Sequence[str], found: dict[str, int]) -> None:
+        """Notes the columns of the roles that have one candidate."""
+        others = [name for at, name in enumerate(names) if name and at not in found.values()]
         for role, at in found.items():
-            self.columns[role] = list(dict.fromkeys([*self.columns.get(role, []), names[at]]))
-        others = (name for at, name in enumerate(names) if name and at not in found.values())
-        self.ignored = list(dict.fromkeys([*self.ignored, *others]))
+            self.chose(role, [names[at]] if " " not in role and f"{role} 2" not in found else [], others)
+
+    def chose(self, role: str, taken: Sequence[str], ignored: Sequence[str]) -> None:
+        if taken:
+            self.columns[role] = list(dict.fromkeys([*self.columns.get(role, []), *taken]))
+        self.ignored = list(dict.fromkeys([*self.ignored, *ignored]))
 
     def pass_over(self, role: str) -> None:
         """For a column that was found by its name, and turned out to hold something else."""

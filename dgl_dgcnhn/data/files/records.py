@@ -30,16 +30,19 @@ def _unpacked(document: Any) -> list[Any]:
         return document if isinstance(document, list) else [document]
     values = list(document.values())
     if _are(list, [document.get("columns"), document.get("data")]) and _are(list, document["data"]):
-        return [dict(zip(map(str, document["columns"]), row, strict=True)) for row in document["data"]]
+        rows = zip(document.get("index") or [None] * len(document["data"]), document["data"], strict=True)
+        return [{"": index} | dict(zip(map(str, document["columns"]), row, strict=True)) for index, row in rows]
     if len(lists := [x for x in values if isinstance(x, list) and x and _are(dict, x)]) == 1:
         return lists[0]
     if _are(list, values):
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
     if not _are(dict, values):
         return [document]
-    if all(key.isdigit() for key in document):
-        return values
-    return [{name: column.get(row) for name, column in document.items()} for row in {r: 0 for c in values for r in c}]
+    # Rows are the side with numbers for keys, or else the longer one. Their keys are an index, without a name.
+    inner = dict.fromkeys(key for value in values for key in value)
+    if (all(map(str.isdigit, document)), len(document)) > (all(map(str.isdigit, inner)), len(inner)):
+        return [{"": index} | row for index, row in document.items()]
+    return [{"": index} | {name: column.get(index) for name, column in document.items()} for index in inner]
 
 
 def _from_documents(path: Path, text: str) -> Iterator[Any]:
@@ -83,14 +86,15 @@ def _records(path: Path, config: DataConfig) -> Iterator[Any]:
 
 
 def read_json(
-    path: Path, config: DataConfig, choose: Choose, as_text: Callable[[Any], Any] = lambda value: value
+    path: Path, config: DataConfig, choose: Choose | None, as_text: Callable[[Any], str | None]
 ) -> Iterator[pa.Table]:
+    """Without `choose`, each table has all the keys of its records."""
     records = _records(path, config)
     keys = None
     while block := list(islice(records, _RECORDS_AT_A_TIME)):
-        if keys is None:
+        if keys is None or choose is None:
             names = list(dict.fromkeys(key for record in block for key in record))
-            keys = {role: names[at] for role, at in choose(names).items()}
+            keys = {role: names[at] for role, at in choose(names).items()} if choose else {x: x for x in names}
         yield pa.table(
             {role: pa.array([as_text(record.get(key)) for record in block], pa.string()) for role, key in keys.items()}
         )

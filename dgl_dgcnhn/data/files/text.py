@@ -17,9 +17,18 @@ from dgl_dgcnhn.data.files.columns import roles_needed
 from dgl_dgcnhn.data.files.layout import BLOCK_BYTES, SPACES, FileLayout, open_text
 from dgl_dgcnhn.data.files.quoting import find_quoting
 from dgl_dgcnhn.data.files.records import Choose, read_json
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.data.values import as_text
+from dgl_dgcnhn.errors import BadEvents, UserError
 
 Columns = dict[str, int]  # by role
+
+# Past both of these, rows of another width are no accident.
+_RAGGED_SHARE = 0.2
+_FEW_ROWS = 10
+
+
+def _plain_text(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else as_text(value)
 
 
 def _split_lines(path: Path, layout: FileLayout, config: DataConfig) -> Iterator[pa.ListArray]:
@@ -63,8 +72,11 @@ def _csv(
 ) -> Iterator[pa.Table]:
     quoting = find_quoting(path, layout, config, columns.values())
     reasons = []
+    too_long = []
 
     def skip(row: Any) -> str:
+        if row.actual_columns > row.expected_columns and "weight" in columns and row.text.strip(layout.delimiter):
+            too_long.append(row.text)
         if layout.delimiter in row.text or row.text.strip():
             reasons.append("wrong number of fields" if row.text.strip(f" \t{layout.delimiter}") else "empty row")
         return "skip"
@@ -87,6 +99,10 @@ def _csv(
         ),
         pyarrow.csv.ConvertOptions(include_columns=read, column_types=dict.fromkeys(read, pa.string())),
     )
+    if too_long:  # as a weight of 1,201 without quotes makes it
+        raise BadEvents(
+            f"The row {too_long[0][:80]!r} of {path} has too many fields. Quote values that hold the delimiter."
+        )
     dropped.update(reasons)
     yield pa.table({role: table[str(at)] for role, at in columns.items()})
 
@@ -103,7 +119,7 @@ def read_text(
     path: Path, layout: FileLayout, config: DataConfig, choose: Choose, dropped: Counter[str]
 ) -> Iterator[pa.Table]:
     if layout.kind == "jsonl":
-        yield from read_json(path, config, choose)
+        yield from read_json(path, config, choose, _plain_text)
         return
     if layout.kind == "adjacency":
         yield from _adjacency(path, layout, config, dropped)
@@ -112,7 +128,7 @@ def read_text(
     with open_text(path, config) as text:
         if not any(line.strip() for line in islice(text, layout.skip, None)):
             return
-    reader = _csv if len(layout.delimiter) == 1 and layout.delimiter != SPACES else _split_table
+    reader = _csv if len(layout.delimiter) == 1 and (layout.delimiter != SPACES or layout.quoted) else _split_table
     kept = 0
     ragged_before = dropped["wrong number of fields"]
     for table in reader(path, layout, columns, config, dropped):
@@ -122,8 +138,9 @@ def read_text(
         if layout.has_header:
             table = _without_repeated_headers(table, {role: layout.names[at] for role, at in columns.items()}, dropped)
         yield table
-    if dropped["wrong number of fields"] - ragged_before > kept:
+    ragged = dropped["wrong number of fields"] - ragged_before
+    if ragged > min(kept, max(_RAGGED_SHARE * kept, _FEW_ROWS)):
         raise UserError(
-            f"Most rows of {path} don't have {len(layout.names)} fields, one for each column name. "
-            "Correct the header, or check data.delimiter and data.columns."
+            f"{'Most' if ragged > kept else ragged} rows of {path} don't have {len(layout.names)} fields, one for each "
+            "column name. Correct them or the header, or check data.delimiter and data.columns."
         )
