@@ -30,6 +30,7 @@ _SAMPLE = 1000
 _TITLES = ("title", "name", "description", "label")  # the likeliest first; each may end a longer name
 _SEPARATORS_OF_TYPES = {"token": "|", "token_seq": "| ", "float": "|", "float_seq": "|"}  # RecBole's
 _CODE = r"^\S*\d\S*$"
+_OF_SEVERAL = r"(?i)(ids|tags|categories|genres|labels)$"  # in such a column, 10,20 is two values
 _TOTAL = r"(?i)\b(sub)?totals?\b|\b(sum|summe|gesamt|totale|totaal|average)\b|итого|合计|总计|合計|総計"
 # The names of a long table's two columns. The last kind counts only if items have several rows.
 _VALUE = r".*(value|wert|valeur|valor)s?|val"
@@ -108,14 +109,19 @@ def _stated_column(named: Named, stated: str, what: str) -> int:
 
 def _no_items(ids: pa.ChunkedArray, id_column: str, columns: Columns, known: pa.Array) -> np.ndarray:
     """Returns a mask of the rows that the log lacks, and that are headers or show two signs of being a total."""
-    known_are_codes = pc.mean(pc.match_substring_regex(spread_sample(known, _SAMPLE), _CODE)).as_py() >= MOSTLY
-    is_odd = pc.invert(pc.match_substring_regex(ids, _CODE)).fill_null(False).to_numpy() & known_are_codes
-    says_so = pc.match_substring_regex(ids, _TOTAL).fill_null(False).to_numpy()
-    has_words = np.zeros(len(ids), bool)
-    for text in columns.values():
-        has_words |= pc.match_substring_regex(text, r"\pL").fill_null(False).to_numpy() if text.type == TEXT else True
-    is_header = pc.equal(ids, id_column).fill_null(False).to_numpy()
-    return (is_header | (np.sum([is_odd, says_so, ~has_words], 0) >= 2)) & ~pc.is_in(ids, known).to_numpy()
+
+    def fit(text: pa.ChunkedArray, pattern: str) -> np.ndarray:
+        return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
+
+    has_words = np.any([fit(x, r"\pL") if x.type == TEXT else np.ones(len(x), bool) for x in columns.values()], 0)
+    usual = spread_sample(known, _SAMPLE)
+    # Among codes, a word is odd. Where the items have words, so is a number that may be their count.
+    is_odd = ~fit(ids, _CODE) & (fit(usual, _CODE).mean() >= MOSTLY)
+    is_odd |= fit(ids, r"^\d+$") & (has_words.mean() >= MOSTLY) & ~fit(usual, r"^\d+$").any()
+    headers = [one for one in ids.filter(is_odd).drop_null()[:_SAMPLE].to_pylist() if _rank(one, ())]
+    is_header = pc.is_in(ids, pa.array([id_column, *headers], TEXT)).to_numpy()
+    signs = is_odd.astype(int) + fit(ids, _TOTAL) + ~has_words
+    return (is_header | (signs >= 2)) & ~pc.is_in(ids, known).to_numpy()
 
 
 def _merged(columns: Iterable[tuple[str, pa.ChunkedArray]]) -> Columns:
@@ -146,24 +152,17 @@ def _widened(ids: pa.ChunkedArray, columns: Columns) -> tuple[pa.ChunkedArray, C
     return pa.chunked_array([distinct]), wide | {n: x.take(firsts) for n, x in columns.items() if n not in (key, value)}
 
 
-def _with_plain_numbers(text: pa.ChunkedArray, decimal: str | None) -> pa.ChunkedArray:
+def _with_plain_numbers(name: str, text: pa.ChunkedArray, decimal: str | None) -> pa.ChunkedArray:
     """Returns a column of numbers without currencies and grouping, since only all of it shows how to read each."""
-    if text.type != TEXT:
+    if text.type != TEXT or re.search(_OF_SEVERAL, name):
         return text
-    sample = (
-        text[: 100 * _SAMPLE].drop_null()[:_SAMPLE] if text.null_count < len(text) / 2 else text.drop_null()[:_SAMPLE]
-    )
-    if (
-        read_numbers(sample).values.null_count > len(sample) / 2
-        or not pc.any(pc.match_substring_regex(text, r"\D")).as_py()
-    ):
+    sample = text[: 50 * _SAMPLE].drop_null()[:_SAMPLE]
+    if read_numbers(sample).values.null_count > len(sample) / 2:
         return text
     numbers = read_numbers(text, decimal).values
-    return (
-        text
-        if len(text) - numbers.null_count < MOSTLY * (len(text) - text.null_count)
-        else pc.coalesce(numbers.cast(TEXT), text)
-    )
+    if len(text) - numbers.null_count < MOSTLY * (len(text) - text.null_count):
+        return text
+    return pc.if_else(pc.utf8_is_decimal(text), text, pc.coalesce(numbers.cast(TEXT), text))
 
 
 def _unpacked_columns(named: Named) -> tuple[Named, dict[str, str]]:
@@ -225,7 +224,7 @@ def read_catalogue(
         ids = ids.filter(kept)
         columns = {name: column.filter(kept) for name, column in columns.items()}
     ids, columns = _widened(ids, columns)
-    columns = {name: _with_plain_numbers(column, config.decimal) for name, column in columns.items()}
+    columns = {name: _with_plain_numbers(name, column, config.decimal) for name, column in columns.items()}
     pa.default_memory_pool().release_unused()
     return Catalogue(ids, id_column, columns, separators, +dropped)
 

@@ -215,7 +215,7 @@ def _with_features(dataset: Dataset, read: pa.Array, config: DataConfig, reading
     places = pc.index_in(described, read.cast(described.type)).fill_null(-1).to_numpy()
     only_there = described.filter(places < 0)
     if not config.allow_unknown or len(only_there) == len(described):
-        join = Join(f"The column {catalogue.id_column or 'index'!r} of {source}", "the log", "item", MOST)
+        join = Join(f"the column {catalogue.id_column or 'index'!r} of {source}", "the log", "item", MOST)
         check_join(join, described, places, read)
     renumbered, ids = number(pa.chunked_array([joined(logged, only_there)]))
     numbers = pc.index_in(catalogue.ids, ids.cast(described.type)).fill_null(-1).to_numpy()

@@ -18,7 +18,7 @@ from dgl_dgcnhn.common.garbage import release_free_pages
 from dgl_dgcnhn.common.progress import progress_bar
 from dgl_dgcnhn.data.catalogue import MOSTLY, Catalogue, named_like
 from dgl_dgcnhn.data.cells import TEXT
-from dgl_dgcnhn.data.numbers import as_numbers
+from dgl_dgcnhn.data.numbers import plain_numbers
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store.features import FeatureColumn, Features, Kind, Vocabulary
@@ -67,7 +67,7 @@ def _described(name: str, catalogue: Catalogue) -> FeatureColumn:
     flags = pa.array(_NO | _YES, text.type)
     if sum(pc.sum(pc.is_in(pc.utf8_lower(piece), flags)).as_py() for piece in _pieces(text)) == filled:
         return FeatureColumn(name, "flag", [], {})
-    numbers = np.concatenate([as_numbers(piece).drop_null().to_numpy() for piece in _pieces(text)])
+    numbers = np.concatenate([plain_numbers(piece).drop_null().to_numpy() for piece in _pieces(text)])
     if len(numbers) >= MOSTLY * filled:
         edges = np.quantile(np.nan_to_num(numbers), np.arange(1, _FINE_BINS) / _FINE_BINS, method="lower")
         return FeatureColumn(name, "number", edges.tolist(), {})
@@ -129,7 +129,7 @@ class _Items:
             if column.kind == "tags":
                 cells, rows = _split(cells, column.separators)
                 places = places[rows]
-            values = (as_numbers(cells) if column.kind == "number" else cells).to_pylist()
+            values = (plain_numbers(cells) if column.kind == "number" else cells).to_pylist()
             for place, value in zip(places.tolist(), values, strict=True):
                 if value is not None:
                     documents[place].update(_tokens(column, value))

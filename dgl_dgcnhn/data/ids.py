@@ -48,7 +48,7 @@ def shape(text: str) -> str:
 
 
 def _are_lists(ids: list[str], separator: str) -> bool:
-    """Returns whether the ids have varying numbers of parts, which are all alike or change places."""
+    """Returns whether the ids show two signs of lists: their parts vary in number, change places, or are alike."""
     split = [[part.strip() for part in one.split(separator)] for one in ids]
     several = [parts for parts in split if len(parts) > 1 and all(part[:1].isalnum() for part in parts)]
     if len(several) < max(2, len(ids) / 5):
@@ -59,7 +59,7 @@ def _are_lists(ids: list[str], separator: str) -> bool:
     are_codes = all("9" in each and " " not in each for each in shapes)
     change_places = len(later & first) > max(2, len(later) / 2) and (are_codes or separator != " ")
     varies = len(set(map(len, split))) > 1
-    return (varies and (change_places or (are_codes and len(shapes) == 1))) or (change_places and shapes == {"a9"})
+    return sum([varies, change_places, are_codes and len(shapes) == 1]) >= 2
 
 
 def refuse_lists(ids: pa.Array, ntype: str) -> None:

@@ -72,10 +72,10 @@ def _of_arrow(table: pa.Table) -> Named:
 
 
 def _is_header(row: list[str], below: list[list[str]], at: int | None, is_name: Callable[[str], bool]) -> bool:
-    """`at` is the column with the log's ids, none of which the row has. Without one, only names can tell."""
-    if at is None:
-        return any(map(is_name, row))
-    if is_name(row[at]) or not row[at]:
+    """`at` is the column with the log's ids, if one has any. The row has none of them."""
+    if any(map(is_name, row if at is None else [row[at]])):
+        return True
+    if not row[at := at or 0]:
         return True
     columns = [{other[place] for other in below} - {""} for place in range(len(row))]
     for cell, column in zip(row, columns, strict=True):
@@ -96,7 +96,9 @@ def _under_their_header(columns: list[pa.ChunkedArray], known: pa.Array, is_name
     names = rows[first]
     numbered = [name for name in names if name] == list(map(str, range(sum(map(bool, names)))))  # by pandas
     is_item = at is not None and matches(tops[at][: first + 1], known)
-    if numbered or (not is_item and _is_header(names, rows[first + 1 :], at, is_name)):
+    # New items may be too few to be compared, so only the run's names tell.
+    is_header = _is_header(names, rows[first + 1 :], at, is_name) if len(known) else any(map(is_name, names))
+    if numbered or (is_header and not is_item):
         return [(name, column[first + 1 :]) for name, column in zip(names, columns, strict=True)]
     return [(f"column {place}", column) for place, column in enumerate(columns, 1)]
 

@@ -39,7 +39,7 @@ def check_join(join: Join, given: pa.Array, numbers: np.ndarray, known: pa.Array
     is_met = np.bincount(numbers[numbers >= 0], minlength=len(known)) > 0
     found = int(is_met.sum())
     some = f"only {found:,} of its {found + len(missed):,} {join.ntype}s" if found else f"no {join.ntype}"
-    fault = f"{join.given} shares {some} with {join.known}"
+    fault = f"{join.given[0].upper()}{join.given[1:]} shares {some} with {join.known}"
     twins = pc.index_in(_loosely(missed), _loosely(known)).fill_null(-1).to_numpy()
     if len(respelled := np.flatnonzero(twins >= 0)):
         here = missed[respelled[0]].as_py()[:80]
@@ -55,5 +55,6 @@ def check_join(join: Join, given: pa.Array, numbers: np.ndarray, known: pa.Array
     if join.least is not None and (is_little or not found):
         raise BadEvents(
             f"{fault}: the one has ids like {missed[0].as_py()[:80]!r}, and the other like "
-            f"{known[int(is_met.argmin())].as_py()[:80]!r}. Check its columns; if the ids are just new, {join.way_out}."
+            f"{known[int(is_met.argmin())].as_py()[:80]!r}. Check which ids it holds; if they are just new, "
+            f"{join.way_out}."
         )

@@ -99,6 +99,6 @@ def read_numbers(text: pa.ChunkedArray, decimal: str | None = None) -> Numbers:
     return Numbers(numbers.take(pc.index_in(text, spellings)), shown, doubtful)
 
 
-def as_numbers(text: pa.ChunkedArray, decimal: str | None = None) -> pa.ChunkedArray:
-    """Returns the likeliest number for each text, and a missing value for text that is none."""
-    return read_numbers(text, decimal).values
+def plain_numbers(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns the numbers that are written as programs write them, and a missing value for all other text."""
+    return pc.if_else(pc.match_substring_regex(text, NUMBER), text, None).cast(pa.float64())

@@ -78,7 +78,7 @@ def settled(table: pa.Table, names: dict[str, str], config: DataConfig, reading:
 
 def check_losses(kept: int, config: DataConfig, reading: Reading, source: object) -> None:
     """A column that the user has named, or that a run was trained on, is only pointed out."""
-    rows = kept + reading.dropped.total()
+    rows = kept + reading.dropped.total() - reading.dropped["repeated header"]
     for role in ("user", "item", "time", "rating", "weight"):
         lost = reading.dropped[f"missing {role}"]
         if lost <= _NOTABLE * rows or role not in reading.columns:

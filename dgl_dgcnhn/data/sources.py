@@ -1,7 +1,7 @@
 """Reads the files behind a DATA argument, or an in-memory table, into tables of events."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -214,7 +214,7 @@ class _Reader:
         for table in tables:
             self.rows += len(table)
             _check_size(self.rows, self.source)
-            table = _unquoted(table, self.config)
+            table = table if keys else _unquoted(table, self.config)  # a partition may hold one id, as it is
             for role, value in constants.items():
                 table = table.append_column(role, pa.repeat(pa.scalar(value, pa.large_string()), len(table)))
             table = settled(table, chosen, self.config, self.reading, str(path))
@@ -260,6 +260,10 @@ def _of_series(series: Any) -> pa.Array:
 
 def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
     kind = "the matrix" if scipy.sparse.issparse(data) else "the table"
+    if isinstance(data, Mapping):
+        import pandas as pd
+
+        data = pd.DataFrame({name: pd.Series(values.as_python(column)) for name, column in data.items()})
     is_frame = hasattr(data, "iloc")
     try:
         if not is_frame:
@@ -315,5 +319,6 @@ def read_events(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
         table = _drop(table, timeless, "missing time", reading.dropped)
     elif "time" in table.column_names:
         table = table.drop_columns("time")
-    check_losses(len(table), config, reading, data if isinstance(data, str | Path) else "the table")
+    likes = np.sum(table[feedback.CHANGE].to_numpy() == feedback.LIKE)  # the other rows count as dropped
+    check_losses(int(likes), config, reading, data if isinstance(data, str | Path) else "the table")
     return table

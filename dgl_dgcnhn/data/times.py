@@ -16,7 +16,7 @@ from dgl_dgcnhn.errors import UserError
 
 # A log has few days and many times of day, so each day is read once, and the clock is taken out of it first.
 _CLOCK = (
-    r"(?:^|[T ,:_] ?)(?P<hour>[012]?\d):(?P<minute>[0-5]?\d)(?::(?P<second>[0-6]?\d)(?:[.,](?P<fraction>\d{1,9}))?)?"
+    r"(?:^|[T ,:_] ?)(?P<hour>[012]?\d):(?P<minute>[0-5]?\d)(?::(?P<second>[0-6]?\d)(?:[.,](?P<fraction>\d{1,9})\d*)?)?"
     r"\pZ?(?P<half>[AaPp]\.?[Mm]\.?)? ?(?:UTC|GMT|Z)?"
     r"(?:(?P<hours_ahead>[+-]\d\d?):?(?P<minutes_ahead>\d\d)?(?: [A-Z]{3,5}| ?\(.*\)|\[.*\])?)?"
 )
@@ -39,6 +39,7 @@ def _day(text: str, day_first: bool) -> float:
     from dateutil.parser import parse
 
     text = re.sub("[年月]", "-", text).replace("日", " ").strip()
+    text += "-01" * bool(re.fullmatch(r"\d{4}-\d\d", text))
     figures = re.fullmatch(_DAY_IN_FIGURES, text)
     day_first = figures is not None and (day_first or "." in figures[2])
     with suppress(ValueError, OverflowError):

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.data.numbers import Numbers, as_numbers, read_numbers
+from dgl_dgcnhn.data.numbers import Numbers, read_numbers
 from dgl_dgcnhn.errors import BadEvents, UserError
 
 # What databases and data frames write for a missing value, in any letter case.
@@ -169,7 +169,7 @@ def as_quantities(column: pa.ChunkedArray, decimal: str | None) -> pa.ChunkedArr
         is_number = not (pa.types.is_nested(column.type) or pa.types.is_temporal(column.type))
         return column.cast(pa.float64(), safe=False) if is_number else pa.nulls(len(column), pa.float64())
     is_return = pc.match_substring_regex(column, r"^[-\x{2212}(] ?\d|\d-$")
-    return pc.coalesce(as_numbers(column, decimal), pc.if_else(is_return, -1.0, None))
+    return pc.coalesce(read_numbers(column, decimal).values, pc.if_else(is_return, -1.0, None))
 
 
 def weights_of_types(column: pa.ChunkedArray, weights: Mapping[str, float]) -> pa.ChunkedArray:

@@ -83,7 +83,7 @@ class LaterLog:
 
 
 def _check_joins(model: Model, ids: dict[str, pa.Array], events: Events, next_event: bool) -> None:
-    items = Join("The log", str(model.run.path), "item", MOST)
+    items = Join("the log", str(model.run.path), "item", MOST)
     users = items._replace(ntype="user", least=SOME, way_out=f"{items.way_out}, or for later sessions --next")
     for join, of_events in ((users._replace(least=None) if next_event else users, events.users), (items, events.items)):
         numbers = model.index[join.ntype].numbers(ids[join.ntype])

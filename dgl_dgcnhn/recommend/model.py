@@ -65,7 +65,7 @@ class Model:
         described = catalogue.ids.unique()
         places = self.index["item"].numbers(described)
         if not self.config.data.allow_unknown:
-            join = Join("The table of new items", "the run", "item", None, "train with data.allow_unknown=true")
+            join = Join("the table of new items", "the run", "item", None, "train with data.allow_unknown=true")
             check_join(join, described, places, self.ids["item"])
         added = described.filter(places < 0)
         if known := len(described) - len(added):

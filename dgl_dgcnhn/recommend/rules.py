@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from dgl_dgcnhn.data.catalogue import MOSTLY, named_like
 from dgl_dgcnhn.data.joins import FEW_IDS, SOME, Join, check_join
-from dgl_dgcnhn.data.numbers import as_numbers
+from dgl_dgcnhn.data.numbers import plain_numbers, read_numbers
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommend.lookup import as_text, listed
@@ -25,7 +25,7 @@ def check_known(what: str, ntype: str, least: float, text: pa.Array, numbers: np
     """Refuses ids that mostly fail to join. A few unknown ones are usual in a request, which doesn't wait for this."""
     if np.sum(numbers < 0) > max(1, len(numbers) / 3):
         share = least if len(text.unique()) >= FEW_IDS else None
-        join = Join(f"The {what}", "the run", ntype, share, "pass --allow-unknown, or allow_unknown=True")
+        join = Join(f"the {what}", "the run", ntype, share, "pass --allow-unknown, or allow_unknown=True")
         check_join(join, text, numbers, known)
 
 
@@ -63,9 +63,9 @@ def _having(model: Model, column: str, values: frozenset[str]) -> np.ndarray:
     had = canonical_ids(rows["value"])
     asked = pa.array(sorted(values), pa.large_string())
     wanted = pc.utf8_lower(canonical_ids(asked))
-    if (numbers := as_numbers(had)).null_count <= (1 - MOSTLY) * len(had):
+    if (numbers := plain_numbers(had)).null_count <= (1 - MOSTLY) * len(had):
         had = pc.coalesce(numbers.cast(had.type), had)
-        wanted = pc.coalesce(as_numbers(asked).cast(had.type), wanted)
+        wanted = pc.coalesce(read_numbers(asked).values.cast(had.type), wanted)
     for absent in wanted.filter(pc.invert(pc.is_in(wanted, had))).to_pylist():
         if OPERATOR.match(absent):
             raise no_operators(f"{column}={absent}")

@@ -138,7 +138,7 @@ def test_the_recent_baseline_has_its_tuned_half_life(timed_events, fitted, tmp_p
 
 
 def test_the_baselines_keep_to_their_time_and_say_what_they_do(cli, run, tmp_path, monkeypatch):
-    (tmp_path / "log.csv").write_text("user,item\nu1,new\n")
+    (tmp_path / "log.csv").write_text("user,item\nu1,new\nu1,i7\n")
     assert "Tuning EASE for up to 20 s" in cli("evaluate", run, "--on", tmp_path / "log.csv").err
     monkeypatch.setattr(evaluate, "solving_seconds", lambda _: 11)
     result = cli("evaluate", run, "--on", tmp_path / "log.csv")

@@ -37,10 +37,11 @@ def test_a_new_option_is_in_a_query_and_in_a_body_and_none_names_a_file():
         user: str
 
     query = Query.of([("user", "u"), ("offset", "3"), ("pinned", "a"), ("pinned", "b"), ("exclude_item", "c")])
-    assert Wider(**query.options("user")) == Wider(offset=3, pinned=["a", "b"], exclude_items=["c"], where={})
+    live = {"offset": 3, "allow_unknown": True}
+    assert Wider(**query.options("user")) == Wider(**live, pinned=["a", "b"], exclude_items=["c"], where={})
     body = requests._form_of(Wider, in_a_query=False)
     given = {"offset": 3, "pinned": ["a", 7], "histories": {"u": ["b"]}}
-    assert Wider(**vars(body(**given))) == Wider(offset=3, pinned=["a", 7], fresh={"u": ["b"]})
+    assert Wider(**vars(body(**given))) == Wider(**live, pinned=["a", 7], fresh={"u": ["b"]})
     for name in ("fresh", "histories", "exclude", "items"):
         with pytest.raises(ValueError, match=name):
             body(**{name: "log.csv"})
@@ -68,6 +69,8 @@ def test_a_mistyped_command_gets_one_line(cli, arguments, words):
 
 def test_ids_and_repeated_options_are_taken_as_typed(cli, run):
     ids = ["-5", "[1]", "007", "a,b", "null", "True"]
-    rows = cli("recommend", "-k", 9, run, "--user", *ids[:2], "--user", *ids[2:], "-k", 1, "--no-source").out
+    rows = cli(
+        "recommend", "-k", 9, run, "--user", *ids[:2], "--user", *ids[2:], "-k", 1, "--no-source", "--allow-unknown"
+    ).out
     assert rows.splitlines()[0] == "user,rank,item,score"
     assert [row.partition(",1,")[0].strip('"') for row in rows.splitlines()[1:]] == ids

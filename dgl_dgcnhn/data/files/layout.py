@@ -135,7 +135,9 @@ def _holds_more_than_items(rows: list[list[str]]) -> bool:
         return [sum(bool(re.fullmatch(pattern, x)) for x in field) > len(field) / 2 for field in fields]
 
     unix_times = mostly(f"{UNIX_TIME}|(19|20)\\d\\d[01]\\d[0-3]\\d")
-    if any(mostly(DATE)) or (any(unix_times) and not all(unix_times)):  # long ids may all look like times
+    if any(mostly(f"{DATE}|.+[:|@]{UNIX_TIME}")) or (
+        any(unix_times) and not all(unix_times)
+    ):  # long ids may all look like times
         return True
     if len(set(map(len, rows))) > 1 or len(rows[0]) <= 3:
         return False
