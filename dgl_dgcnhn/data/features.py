@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -101,7 +102,8 @@ def _tokens(column: FeatureColumn, value: str | float) -> Iterable[str]:
         return f"={value!r}", f"fine bin {fine}", f"coarse bin {fine // _FINE_IN_A_COARSE}"
     if column.kind == "flag":
         return ["yes"] * (value.lower() in _YES)
-    return _words(value.casefold()) if column.kind == "text" else filter(None, [value.casefold()])
+    value = unicodedata.normalize("NFKC", value).casefold()  # which also joins full-width letters with the usual ones
+    return _words(value) if column.kind == "text" else filter(None, [value])
 
 
 class _Items:
