@@ -49,7 +49,7 @@ def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
             world.gather(None)
 
         lap("start")
-        loop, stored = job.prepare(parts, run, config, world, resumed=False, earlier=None)
+        loop, stored = job.prepare(parts, run, config, world, resumed=False, start=job.Start())
         model, progress = loop.model, loop.progress
         lap("loading and building")
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dgl_dgcnhn.api import evaluate, fit, inspect, load, publish, rollback, train
+from dgl_dgcnhn.api import evaluate, fit, forget, inspect, load, publish, rollback, train, update
 from dgl_dgcnhn.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ __all__ = [
     "dgl",
     "evaluate",
     "fit",
+    "forget",
     "hybrid_message",
     "hybrid_reduce",
     "inspect",
@@ -26,6 +27,7 @@ __all__ = [
     "publish",
     "rollback",
     "train",
+    "update",
 ]
 
 _LOADED_ON_USE = {

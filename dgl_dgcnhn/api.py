@@ -3,9 +3,11 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dgl_dgcnhn.common.progress import shown_in_a_notebook
 from dgl_dgcnhn.config import IN_MEMORY, Settings
 from dgl_dgcnhn.jobs.settings import CATALOGUE, gather_settings, runtime_of
 from dgl_dgcnhn.store.runs import RunFolder
@@ -26,7 +28,8 @@ def _stated(config: PathLike | None, settings: Mapping[str, Any] | None) -> Iter
     is_named = table is None or isinstance(table, str)
     token = in_memory.set(None if is_named else table)
     try:
-        yield stated if is_named else stated | {CATALOGUE: IN_MEMORY}
+        with shown_in_a_notebook():
+            yield stated if is_named else stated | {CATALOGUE: IN_MEMORY}
     finally:
         in_memory.reset(token)
 
@@ -125,6 +128,26 @@ def publish(run: PathLike, to: PathLike, *, force: bool = False) -> str:
     from dgl_dgcnhn.jobs import publish as job
 
     return job.publish(Path(run), Path(to), force)
+
+
+def update(
+    live: PathLike, data: Any, *, force: bool = False, settings: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Trains on from the model that `live` serves, on all of a longer log, and publishes unless that is worse.
+
+    Returns the record, in which `published` tells which it was, and `why` the reason. `force` publishes anyway.
+    """
+    with _stated(None, settings) as stated:
+        from dgl_dgcnhn.jobs import update as job
+
+        return asdict(job.update(Path(live), data, stated, force))
+
+
+def forget(run: PathLike, users: Any) -> str:
+    """Removes those users from all that the folder holds, and keeps them out of its later models. Gives the version."""
+    from dgl_dgcnhn.jobs import forget as job
+
+    return job.forget(Path(run), users)
 
 
 def rollback(run: PathLike) -> str:

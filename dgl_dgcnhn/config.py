@@ -91,6 +91,8 @@ class DataConfig(Section):
     """likewise for the rating"""
     quantity_column: str | None = None
     """likewise for the quantity, which is below 0 for [a return](data.md#dislikes-and-returns)"""
+    basket_column: str | None = None
+    """likewise for the order or invoice, which makes [baskets](shop.md#bought-together)"""
     weight_column: str | None = None
     """a column of [strengths](signals.md#strength), such as play counts or quantities, or of event types"""
     event_weights: Annotated[dict[str, SignedWeight], BeforeValidator(_as_mapping), Field(min_length=1)] | None = None
@@ -126,6 +128,8 @@ class DataConfig(Section):
     `data.min_rating` or with a weight below 0, which are only dropped"""
     k_core: Annotated[int, Field(ge=0)] = 0
     """drop users and items until each has this many interactions"""
+    forgotten: Annotated[tuple[str, ...], Listed] = ()
+    """digests of the users whose rows are dropped; [`forget`](shop.md#forgetting-a-user) adds to them"""
     # No settings of their own: `Config` fills them in from the blend.
     repeats: bool = Field(default=False, exclude=True)
     wants_times: bool = Field(default=False, exclude=True)
@@ -240,21 +244,30 @@ class BlendConfig(Section):
     """in those scores, a user's items count by this power of their strength; 0.5 by default if weights are read"""
     repeats: bool = False
     """a list may hold items that its user has, and [a repeated event](signals.md#repeats) is split and scored"""
+    new_only: Annotated[dict[str, SignedWeight], BeforeValidator(_as_mapping)] | None = None
+    """with repeats, other weights for the lists of `--new-only`, as in `neighbours:2,trend:0.5`"""
 
     @model_validator(mode="after")
     def _scores_something(self) -> Self:
         if not any(term.is_on(self) for term in _terms()):
             raise ValueError("Every weight of the blend is 0. Set blend.embeddings or blend.neighbours")
+        weights = [name for term in _terms() for name in term.weights]
+        if unknown := [name for name in self.new_only or () if name not in weights]:
+            raise ValueError(f"blend.new_only has no weight {unknown[0]!r}. Name some of {', '.join(weights)}")
         return self
+
+    def widest(self) -> Self:
+        """Returns it with every term on that some list needs."""
+        return self.model_copy(update={name: x for name, x in (self.new_only or {}).items() if not getattr(self, name)})
 
     def needing_times(self) -> list[str]:
         """Returns the settings that are on, and need a log with times."""
         names = [*(name for term in _terms() for name in term.needs_times), "history_half_life"]
-        return [name for name in names if getattr(self, name)] + ["cold=recent"] * (self.cold == "recent")
+        return [name for name in names if getattr(self.widest(), name)] + ["cold=recent"] * (self.cold == "recent")
 
     def needing_order(self) -> list[str]:
         """Returns the settings that are on, and read each user's events in turn."""
-        names = [name for term in _terms() for name in term.needs_order if getattr(self, name)]
+        names = [name for term in _terms() for name in term.needs_order if getattr(self.widest(), name)]
         return names + ["history_recency"] * (self.history_recency < 1)
 
     def __reduce__(self) -> tuple[Any, ...]:

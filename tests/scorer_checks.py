@@ -6,6 +6,7 @@ import torch
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.recommend import topk
+from dgl_dgcnhn.recommend.shaping import Shape
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.terms.scorers import Bias, DotProduct, ItemItem, Users
 
@@ -64,11 +65,8 @@ def check_lists(seed, make, fused, monkeypatch, device="cpu"):
     assert [[item for item in row if item >= 0] for row in lists.items.tolist()] == expected
     if device == "cpu":
         for row in range(0, USERS, 9):
-            alone = topk.top_k_of_one(scorer, users[row : row + 1], k, np.flatnonzero(allowed))
-            assert (alone.items.tolist(), alone.scores.tolist()) == (
-                [expected[row]],
-                [scores[row, expected[row]].tolist()],
-            )
+            alone = Shape(k, 0, np.flatnonzero(allowed)).of_scores([topk.scores_of_one(scorer, users[row : row + 1])])
+            assert (alone.items.tolist(), alone.scores.tolist()) == (expected[row], scores[row, expected[row]].tolist())
     assert all(
         got[: len(items)] == row[items].tolist()
         for got, row, items in zip(lists.scores.tolist(), scores, expected, strict=True)

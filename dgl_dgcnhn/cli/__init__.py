@@ -22,18 +22,22 @@ from dgl_dgcnhn.store import files
 _NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "can't start new thread")
 
 
-_COMMANDS: tuple[Callable[..., None], ...] = (
+_COMMANDS: tuple[Callable[..., int | None], ...] = (
     commands.inspect,
     commands.fit,
     commands.train,
     commands.evaluate,
     asking.recommend,
     asking.similar,
+    asking.together,
+    asking.audience,
     asking.score,
     asking.serve,
     asking.export,
     commands.publish,
+    commands.update,
     commands.rollback,
+    commands.forget,
     commands.report,
     commands.tune,
     commands.split,
@@ -44,7 +48,8 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
 )
 
 
-def _run(arguments: Sequence[str]) -> None:
+def _run(arguments: Sequence[str]) -> int:
+    """Returns the exit status."""
     app = App(
         name="dgcnhn",
         help="Train DGCN-HN, a deep graph recommender, and recommend with it.",
@@ -64,7 +69,7 @@ def _run(arguments: Sequence[str]) -> None:
     except CycloptsError as error:
         way_out = " ".join(["dgcnhn", *(error.command_chain or ()), "--help"])
         raise UserError(f"{str(error).rstrip('.')}{'' if str(error).endswith('?') else '.'} See `{way_out}`.") from None
-    command(*bound.args, **bound.kwargs)
+    return command(*bound.args, **bound.kwargs) or 0
 
 
 def _tell_torchrun(line: str) -> None:
@@ -91,7 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # ids are UTF-8 in any locale
     try:
         with logging_to_stderr(logging.INFO if commands.leads() else logging.ERROR):
-            _run(sys.argv[1:] if arguments is None else arguments)
+            status = _run(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
     except UserError as error:
         return _fail(str(error), shared=not isinstance(error, LostRank))
@@ -110,4 +115,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _fail(f"The memory ran out: {first_line(error)}. {way_out}.", shared=False)
         _tell_torchrun(f"{type(error).__name__}: {first_line(error)}")
         raise
-    return 0
+    return status

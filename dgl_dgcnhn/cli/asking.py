@@ -11,6 +11,7 @@ import pyarrow as pa
 from dgl_dgcnhn import api
 from dgl_dgcnhn.cli.lists import read_id_list, write_lists
 from dgl_dgcnhn.cli.options import (
+    AudienceOptions,
     Count,
     Device,
     Force,
@@ -25,6 +26,7 @@ from dgl_dgcnhn.cli.options import (
 )
 from dgl_dgcnhn.config import RuntimeConfig
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.recommend.request import rules_among
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.recommend.recommender import Recommender
@@ -41,8 +43,8 @@ def _check_who(user: list[str] | None, others: int, history: list[str] | None, r
     """`others` counts which of --users and --all-users are given."""
     if bool(user) + others > 1:
         raise UserError("--user, --users and --all-users each name all of the users. Give one of them.")
-    if not (user or others or history):
-        raise UserError("One of --user, --users, --all-users and --history is required. See `dgcnhn recommend --help`.")
+    if not (user or others or history) and (request.fresh or request.exclude or request.explain):
+        raise UserError("Those options need one of --user, --users, --all-users and --history. Add it.")
     if history and (others or request.fresh or len(user or ()) > 1):
         raise UserError("--history is that of a new user, or of one --user. For several users, give --fresh alone.")
     if history and request.exclude and not user:
@@ -63,7 +65,7 @@ def recommend(
     device: Device = "auto",
     output: Output = Output(),
 ) -> None:
-    """List the best items for known users, unknown ones, or a new user's history.
+    """List the best items for known users, unknown ones or a session, or with none of them what is trending.
 
     Args:
         users: a file with one id a line
@@ -79,6 +81,8 @@ def recommend(
         tables: Any
         if history and not user:
             tables = [recommender.fold_in(history, **options)]
+        elif ids is None and not all_users:
+            tables = [recommender.trending(**rules_among(options))]
         else:
             tables = recommender.recommend_batches(ids, **options)
             if cold := recommender.cold_users(ids).to_pylist():
@@ -112,9 +116,39 @@ def similar(
     device: Device = "auto",
     output: Output = Output(),
 ) -> None:
-    """List the items nearest to some items, by cosine."""
+    """List the items that are most like each of some items."""
     output.check()
     write_lists([_load(run, device, new_items).similar(item, **rules.read())], output.out, output.spreadsheet)
+
+
+def together(
+    run: Run,
+    /,
+    *,
+    item: Several,
+    rules: RuleOptions = RuleOptions(),
+    new_items: NewItems = None,
+    device: Device = "auto",
+    output: Output = Output(),
+) -> None:
+    """List what is bought together with an item, or with a whole basket."""
+    output.check()
+    write_lists([_load(run, device, new_items).together(item, **rules.read())], output.out, output.spreadsheet)
+
+
+def audience(
+    run: Run,
+    /,
+    *,
+    item: Several,
+    options: AudienceOptions = AudienceOptions(),
+    new_items: NewItems = None,
+    device: Device = "auto",
+    output: Output = Output(),
+) -> None:
+    """List the users to tell about each of some items."""
+    output.check()
+    write_lists([_load(run, device, new_items).audience(item, **options.read())], output.out, output.spreadsheet)
 
 
 def score(
@@ -151,6 +185,8 @@ def serve(
     no_auth: bool = False,
     threads: Count = 1,
     new_items: NewItems = None,
+    catalogue: Path | None = None,
+    fresh: Path | None = None,
     device: Device = "auto",
 ) -> None:
     """Answer over HTTP, always from the newest sound model in the folder.
@@ -160,10 +196,13 @@ def serve(
         host: any but loopback needs a token in DGCNHN_TOKEN
         no_auth: allow any --host without a token
         threads: for one request
+        catalogue: today's table of the items on offer, which is taken up when it changes
+        fresh: a growing log of events, likewise
     """
+    from dgl_dgcnhn.http.live import Beside
     from dgl_dgcnhn.http.server import serve
 
-    serve(run, host, port, no_auth, device, threads, new_items)
+    serve(run, host, port, no_auth, device, threads, Beside(new_items, catalogue, fresh))
 
 
 def export(run: Run, /, *, out: Path, new_items: NewItems = None, force: Force = False) -> None:

@@ -13,7 +13,7 @@ from cyclopts import Parameter
 from dgl_dgcnhn import api
 from dgl_dgcnhn.cli import printing
 from dgl_dgcnhn.cli.lists import write_lists
-from dgl_dgcnhn.cli.options import Count, Data, Force, Json, Run, Spreadsheet, Stated
+from dgl_dgcnhn.cli.options import Count, Data, Force, Json, Run, Several, Spreadsheet, Stated
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.settings import parse_assignments
@@ -204,6 +204,26 @@ def publish(run: Run, /, *, to: Path, force: bool = False) -> None:
         force: even if it lacks most of the served users or items
     """
     print(api.publish(run, to, force=force))
+
+
+def update(live: Run, data: Data, /, *, force: bool = False, stated: Stated = Stated()) -> int:
+    """Train on from the served model, and publish unless the new one is worse. The status is 3 if it was not published.
+
+    Args:
+        live: the folder that is served
+        data: the whole log, with its newest events
+        force: publish whatever the checks say
+    """
+    done = api.update(live, data, force=force, settings=stated.settings())
+    if not leads():
+        return 0
+    print(done["why"])
+    return 0 if done["published"] else 3
+
+
+def forget(run: Run, /, *, user: Several) -> None:
+    """Remove users from all that a folder holds, keep them out of its later models, and print its new version."""
+    print(api.forget(run, user))
 
 
 def rollback(run: Run, /) -> None:

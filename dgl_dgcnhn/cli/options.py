@@ -11,7 +11,18 @@ from dgl_dgcnhn.cli.lists import read_id_list
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.settings import gather_settings, parse_assignments
-from dgl_dgcnhn.recommend.request import ByUser, Ids, Request, Rules, Where, options_of, parse_where
+from dgl_dgcnhn.recommend.request import (
+    Amounts,
+    ByUser,
+    ForUsers,
+    Ids,
+    ItemTable,
+    Paging,
+    Request,
+    Rules,
+    Where,
+    options_of,
+)
 from dgl_dgcnhn.store.files import refuse_to_overwrite
 
 
@@ -70,12 +81,14 @@ class Output:
 # For each kind of option that is no plain value: how it is typed, what that looks like, and how it is read.
 _FORMS: dict[Any, tuple[Any, str, Callable[[Any], Any]]] = {
     Ids | None: (Path, "FILE", read_id_list),
-    Where | None: (list[str], "COLUMN=VALUE", parse_where),
+    Where | None: (list[str], "CONDITION", list),
+    Amounts | None: (list[str], "RULE", list),
+    ItemTable | None: (Path, "FILE", Path),
     ByUser | None: (str, "TABLE", str),
 }
 
 
-def _command_line_form(request: type[Rules]) -> Any:
+def _command_line_form(request: type[Paging]) -> Any:
     """Returns a dataclass of the request's options as they are typed. Its `read` gives them as Python takes them."""
     fields = []
     readers = {}
@@ -96,5 +109,6 @@ def _command_line_form(request: type[Rules]) -> Any:
     return flat(form)
 
 
+AudienceOptions: Any = _command_line_form(ForUsers)
 RuleOptions: Any = _command_line_form(Rules)
 RequestOptions: Any = _command_line_form(Request)

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from tqdm import tqdm
@@ -15,9 +15,14 @@ log = logging.getLogger("dgl_dgcnhn")
 _IN_A_LOG: dict[str, Any] = {"delay": 10, "mininterval": 30, "maxinterval": 30, "bar_format": "{l_bar}{r_bar}\n"}
 
 
+def _in_a_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
 def progress_bar(steps: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """Shown where the package's info messages are."""
-    style = {"dynamic_ncols": True, "leave": False} if sys.stderr.isatty() else _IN_A_LOG
+    style = {"dynamic_ncols": True, "leave": False} if sys.stderr.isatty() or _in_a_notebook() else _IN_A_LOG
     return tqdm(steps, disable=not log.isEnabledFor(logging.INFO), **style, **options)
 
 
@@ -42,3 +47,8 @@ def logging_to_stderr(level: int) -> Iterator[None]:
         log.removeHandler(handler)
         log.setLevel(before[0])
         log.propagate = before[1]
+
+
+def shown_in_a_notebook() -> AbstractContextManager[None]:
+    """There, progress shows unless the caller has set the logger's level."""
+    return logging_to_stderr(logging.INFO) if _in_a_notebook() and log.level == logging.NOTSET else nullcontext()

@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.baskets import BASKET, basket_matrix
 from dgl_dgcnhn.data.catalogue import read_catalogue
 from dgl_dgcnhn.data.events import Events, dated, in_k_core, labelled, read_sorted
 from dgl_dgcnhn.data.features import learn_features
@@ -43,6 +46,7 @@ class Dataset:
     given_splits: tuple[str, ...] = ()  # those of validation and test that came as files
     conventions: dict[str, Any] = field(default_factory=dict)  # what the log showed of its ratings and dates
     order_counts: bool = False  # whether a model may depend on the order of its events
+    baskets: dict[str, csr_array] = field(default_factory=dict)  # by split, baskets x items, if the log has any
 
     @cached_property
     def pairs(self) -> dict[str, Pairs]:
@@ -95,7 +99,11 @@ class Dataset:
         if dislikes:
             known = np.isin(dislikes.marks[SINCE], [SPLITS.index(split) for split in (first, *more)])
             dislikes = Pairs(dislikes.where(known).matrix, {SINCE: np.zeros(known.sum(), np.int8)})
-        return replace(self, events={"train": train, "valid": nothing, "test": nothing}, dislikes=dislikes)
+        events = {"train": train, "valid": nothing, "test": nothing}
+        baskets = [self.baskets[split] for split in (first, *more) if split in self.baskets]
+        return replace(
+            self, events=events, dislikes=dislikes, baskets={"train": reduce(add, baskets)} if baskets else {}
+        )
 
     def degrees(self, *splits: str) -> dict[str, np.ndarray]:
         matrices = [self.pairs[split].matrix for split in splits]
@@ -233,11 +241,22 @@ def _with_features(dataset: Dataset, read: pa.Array, config: DataConfig, reading
         name: kinds.get(name, "unused") for name in catalogue.columns
     }
     events = {split: pairs.renumbered(renumbered, len(ids)) for split, pairs in dataset.events.items()}
-    return replace(dataset, ids=dataset.ids | {"item": ids}, events=events, features=features, catalogue=counts)
+    baskets = {split: Pairs(x).renumbered(renumbered, len(ids)).matrix for split, x in dataset.baskets.items()}
+    return replace(
+        dataset, ids=dataset.ids | {"item": ids}, events=events, baskets=baskets, features=features, catalogue=counts
+    )
 
 
-def read_dataset(data: Any, config: DataConfig, reading: Reading | None = None) -> Dataset:
-    """Logs how it read the data, unless the caller takes that over by passing a `reading` to fill."""
+def read_dataset(
+    data: Any,
+    config: DataConfig,
+    reading: Reading | None = None,
+    label: Callable[[Events, dict[str, pa.Array]], Events] | None = None,
+) -> Dataset:
+    """Logs how it read the data, unless the caller takes that over by passing a `reading` to fill.
+
+    `label` gives the events their splits, in place of the settings.
+    """
     if isinstance(data, Dataset):
         return data
     if reading is None:
@@ -245,7 +264,7 @@ def read_dataset(data: Any, config: DataConfig, reading: Reading | None = None) 
         reading.announce()
         return dataset
     events, dislikes, ids = read_sorted(data, config, reading)
-    given = {SPLITS[label] for label in np.flatnonzero(np.bincount(events.split))}
+    given = {SPLITS[place] for place in np.flatnonzero(np.bincount(events.split))}
     dropped = reading.dropped
     counted = np.ones(len(events.users), bool) if config.repeats else events.first
     dropped["repeated pair"] += int(np.sum(~counted))
@@ -258,11 +277,15 @@ def read_dataset(data: Any, config: DataConfig, reading: Reading | None = None) 
     if config.k_core > 1 or len(dislikes.users):
         events, dislikes, ids = _without_unused_ids(events, dislikes, ids, config)
 
-    events = labelled(events, given, config)
+    events = label(events, ids) if label else labelled(events, given, config)
     repeated = not events.first.all()
     by_split = {}
-    for label, split in enumerate(SPLITS):
-        some = events[events.split == label]
+    baskets = {}
+    for place, split in enumerate(SPLITS):
+        some = events[events.split == place]
+        if BASKET in some.marks:
+            shape = events.marks[BASKET].max() + 1, len(ids["item"])
+            baskets[split] = basket_matrix(some.marks.pop(BASKET), some.items, shape)
         marks = some.marks | ({COUNTS: np.ones(len(some.users), np.int32)} if repeated else {})
         by_split[split] = Pairs.of_sorted(some.users, some.items, marks, (len(ids["user"]), len(ids["item"])))
     given_splits = tuple(split for split in SPLITS[1:] if split in given)
@@ -274,6 +297,7 @@ def read_dataset(data: Any, config: DataConfig, reading: Reading | None = None) 
         given_splits=given_splits,
         conventions=reading.conventions,
         order_counts=config.wants_order,
+        baskets=baskets,
     )
     if config.item_features is not None:
         dataset = _with_features(dataset, liked_items, config, reading)

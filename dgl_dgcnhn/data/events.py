@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.config import DataConfig
+from dgl_dgcnhn.data.baskets import BASKET, basket_numbers
 from dgl_dgcnhn.data.feedback import CHANGE, LIKE
 from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.ids import doubts, number, refuse_lists, spread_sample
@@ -43,7 +44,7 @@ class Events:
 def _time_marks(table: pa.Table, config: DataConfig, reading: Reading) -> dict[str, np.ndarray]:
     known = pc.is_valid(table["time"]).to_numpy()
     times = read_times(table["time"].drop_null(), config, reading)
-    marks = {TIMES: in_order(times), SECONDS: in_seconds(times)} if config.repeats else {TIMES: in_order(times)}
+    marks = {TIMES: in_order(times), SECONDS: in_seconds(times)}
     if not known.all():  # dislikes, which then hold from the start
         for name, values in marks.items():
             marks[name] = np.full(len(known), values.min())
@@ -62,6 +63,11 @@ def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events
     items, item_ids = number(table["item"])
     ids = {"user": user_ids, "item": item_ids}
     marks = _time_marks(table, config, reading) if "time" in table.column_names else {}
+    orders = table[BASKET] if BASKET in table.column_names else None
+    seconds = marks.get(SECONDS) if config.repeats else marks.pop(SECONDS, None)
+    if not config.is_later and (baskets := basket_numbers(users, orders, seconds)) is not None:
+        marks[BASKET] = baskets
+    del orders, seconds
     if "weight" in table.column_names:
         marks[WEIGHTS] = table["weight"].to_numpy()
     for (ntype, known), numbers in zip(ids.items(), (users, items), strict=True):

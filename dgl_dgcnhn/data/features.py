@@ -202,8 +202,9 @@ def _rows(items: _Items, vocabulary: Vocabulary) -> csr_array:
     return vstack(blocks, format="csr")
 
 
-def _values(catalogue: Catalogue, numbers: np.ndarray, described: dict[str, FeatureColumn]) -> pa.Table:
+def values_to_filter_by(catalogue: Catalogue, numbers: np.ndarray, known: Iterable[FeatureColumn]) -> pa.Table:
     """Returns what a filter can match: each value, and also the whole of a cell that commas part."""
+    described = {column.name: column for column in known}
     tables = [
         pa.schema({"item": pa.int32(), "column": pa.dictionary(pa.int32(), pa.string()), "value": TEXT}).empty_table()
     ]
@@ -242,7 +243,7 @@ def learn_features(catalogue: Catalogue, numbers: np.ndarray, count: int) -> Fea
     release_free_pages()
     rows = _rows(items, vocabulary)
     release_free_pages()
-    return Features(vocabulary, rows, _values(catalogue, numbers, described))
+    return Features(vocabulary, rows, values_to_filter_by(catalogue, numbers, described.values()))
 
 
 def _under_the_runs_names(catalogue: Catalogue, vocabulary: Vocabulary) -> Catalogue:
@@ -267,6 +268,4 @@ def encode(catalogue: Catalogue, numbers: np.ndarray, count: int, vocabulary: Vo
     """Returns the features of items that came later, by the tokens that `learn_features` found."""
     catalogue = _under_the_runs_names(catalogue, vocabulary)
     rows = _rows(_Items(catalogue, numbers, count), vocabulary)
-    return Features(
-        vocabulary, rows, _values(catalogue, numbers, {column.name: column for column in vocabulary.columns})
-    )
+    return Features(vocabulary, rows, values_to_filter_by(catalogue, numbers, vocabulary.columns))

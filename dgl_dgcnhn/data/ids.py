@@ -1,14 +1,15 @@
 """Numbers the ids, and points out those that look like a mistake."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.data.files.layout import DATE, UNIX_TIME
-from dgl_dgcnhn.data.values import is_text
+from dgl_dgcnhn.data.values import canonical_ids, is_text
 from dgl_dgcnhn.errors import BadEvents
 
 MOST_STRING_BYTES = 2**31 - 1  # that Arrow's 32-bit offsets reach
@@ -107,3 +108,15 @@ def joined(known: pa.Array, more: pa.Array) -> pa.Array:
         return pa.concat_arrays([known, more.cast(known.type)])
     ids = pa.concat_arrays([known.cast(pa.large_string()), more.cast(pa.large_string())])
     return ids.cast(pa.string()) if ids.nbytes <= MOST_STRING_BYTES else ids
+
+
+def digests(ids: pa.Array) -> list[str]:
+    """Returns what stands for each id of a forgotten user."""
+    return [sha256(one.encode()).hexdigest()[:24] for one in canonical_ids(ids.cast(pa.large_string())).to_pylist()]
+
+
+def is_forgotten(users: pa.ChunkedArray, forgotten: Sequence[str]) -> pa.ChunkedArray:
+    distinct = users.unique()
+    return pc.is_in(
+        users, distinct.filter(pc.is_in(pa.array(digests(distinct), pa.string()), pa.array(forgotten, pa.string())))
+    )

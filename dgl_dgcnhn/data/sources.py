@@ -14,6 +14,7 @@ import scipy.sparse
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import feedback, values
+from dgl_dgcnhn.data.baskets import BASKET, as_codes
 from dgl_dgcnhn.data.demo import demo_events
 from dgl_dgcnhn.data.event_types import as_kinds
 from dgl_dgcnhn.data.files.columns import find_columns, normalize, roles_needed
@@ -22,6 +23,7 @@ from dgl_dgcnhn.data.files.layout import COMPRESSED, UNREADABLE, FileLayout, pla
 from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.files.records import Choose
 from dgl_dgcnhn.data.files.text import read_text
+from dgl_dgcnhn.data.ids import is_forgotten
 from dgl_dgcnhn.data.ratings import as_ratings
 from dgl_dgcnhn.data.rivals import check_losses, settled
 from dgl_dgcnhn.errors import NoEvents, UserError, first_line
@@ -102,6 +104,8 @@ def _typed(table: pa.Table, config: DataConfig, source: str, reading: Reading) -
     decimal = config.decimal or (config.conventions | reading.conventions).get("decimal")
     if "quantity" in columns:
         columns["quantity"] = values.as_quantities(columns["quantity"], decimal)
+    if BASKET in columns:
+        columns[BASKET] = as_codes(columns[BASKET])
     for role in {"kind", "status"} & set(columns):
         columns[role] = as_kinds(columns[role])
     if config.event_weights and config.negative_feedback:
@@ -309,6 +313,8 @@ def read_events(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
         rows.append_column("split", pa.repeat(pa.scalar(SPLITS.index(name), pa.int8()), len(rows)))
         for name, rows in _read_splits(data, config, reading).items()
     )
+    if config.forgotten:
+        table = _drop(table, is_forgotten(table["user"], config.forgotten), "forgotten user", reading.dropped)
     for role in ("rating", "quantity"):
         if role in table.column_names and table[role].null_count == len(table):
             reading.pass_over(role)

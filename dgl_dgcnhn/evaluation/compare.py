@@ -89,6 +89,17 @@ def compare(
         settings[rival.name] = rival.settings
         results[rival.name] = Result.of(holdout, holdout.rank(rival.blend, items=items), k)
         del rival  # before the next is fitted
+    return _comparisons(models, results, settings, k)
+
+
+def against(ours: Result, theirs: Result, name: str, k: int) -> Comparison:
+    """Returns the verdict against one other model, of that name."""
+    return _comparisons([ours], {name: theirs}, {name: {}}, k)[0]
+
+
+def _comparisons(
+    models: Sequence[Result], results: dict[str, Result], settings: dict[str, Settings], k: int
+) -> list[Comparison]:
     best = max(results, key=lambda name: results[name].per_user.mean())
     best_in_words = f"the best baseline, {best}" if len(results) > 1 else best
     everyone = [*models, *results.values()]

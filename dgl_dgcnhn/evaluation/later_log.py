@@ -21,10 +21,9 @@ from dgl_dgcnhn.evaluation.next_event import as_fresh, last_apart
 from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.recommend.query_users import with_fresh_events
 from dgl_dgcnhn.store.order import order_of
-from dgl_dgcnhn.store.pairs import COUNTS, PLACE, SECONDS, Pairs
+from dgl_dgcnhn.store.pairs import COUNTS, PLACE, SAME_INSTANT, SECONDS, Pairs
 from dgl_dgcnhn.terms.scorers import Users
 
-_SAME_INSTANT = 1e-5  # seconds, by which the forms of one time may differ as floats
 # Without times, a log goes back over a run's own if it has this share of the run's events.
 _MOST = 0.9
 
@@ -93,7 +92,7 @@ def _check_joins(model: Model, ids: dict[str, pa.Array], events: Events, next_ev
 def _earlier_events(counts: np.ndarray, model: Model, events: Events) -> np.ndarray:
     """Returns a mask of the events that a run was built on. `counts` has the run's own count of each one's pair."""
     if SECONDS in events.marks and "last_second" in model.run.summary:
-        return (counts > 0) & (events.marks[SECONDS] <= model.run.summary["last_second"] + _SAME_INSTANT)
+        return (counts > 0) & (events.marks[SECONDS] <= model.run.summary["last_second"] + SAME_INSTANT)
     # Without a clock, a repeat shows itself as old only in a log that holds nothing new, or all of the run's.
     first = events.first
     place_in_pair = np.arange(len(first)) - np.flatnonzero(first)[np.cumsum(first) - 1]
@@ -102,7 +101,7 @@ def _earlier_events(counts: np.ndarray, model: Model, events: Events) -> np.ndar
     return may_be_old if may_be_old.all() or may_be_old.sum() >= _MOST * stored else np.zeros(len(first), bool)
 
 
-def _seen_by(model: Model, ids: dict[str, pa.Array], events: Events, repeats: bool) -> tuple[np.ndarray, bool]:
+def seen_by(model: Model, ids: dict[str, pa.Array], events: Events, repeats: bool) -> tuple[np.ndarray, bool]:
     """Returns a mask of the events that the run has seen, and whether the others are its own test split."""
     users = model.index["user"].numbers(ids["user"])
     items = model.index["item"].numbers(ids["item"])[events.items]
@@ -144,7 +143,7 @@ def read_later_log(data: Any, models: Sequence[Model], stated: Settings, next_ev
     events, ids = read_like(models[0].run, stated, read)
     for model in () if make_config(stated).data.allow_unknown else models:
         _check_joins(model, ids, events, next_event)
-    masks, is_test_split = zip(*(_seen_by(model, ids, events, repeats) for model in models), strict=True)
+    masks, is_test_split = zip(*(seen_by(model, ids, events, repeats) for model in models), strict=True)
     seen = np.any(masks, 0)
     if seen.all():
         path = models[int(np.argmax([mask.sum() for mask in masks]))].run.path

@@ -15,12 +15,14 @@ from dgl_dgcnhn.store.contents import contents_of
 from dgl_dgcnhn.store.dataset import NODE_TYPES, write_ids
 from dgl_dgcnhn.store.features import write_features
 from dgl_dgcnhn.store.parts import (
+    BASKETS_FILE,
     DISLIKES,
     Manifest,
     Nodes,
     Part,
     Positions,
     Sizes,
+    write_baskets,
     write_lookup,
     write_manifest,
     write_part,
@@ -43,6 +45,10 @@ class Partitioner:
         self.degree = {ntype: np.diff(matrix.indptr).astype(np.int32) for ntype, matrix in self.edges.items()}
         self.clusters = find_clusters(self.edges)
         self.pairs = {split: dataset.aged(split) for split in dataset.events}
+        self.baskets = dataset.baskets.get("train")
+        if self.baskets is not None:
+            self.baskets = self.baskets[np.diff(self.baskets.indptr) > 1]
+            self.baskets = self.baskets if self.baskets.nnz else None
         self.assign(parts, self.method, owner)
 
     def assign(self, parts: int, method: str = "auto", owner: dict[str, np.ndarray] | None = None) -> None:
@@ -95,7 +101,7 @@ class Partitioner:
         if self.dataset.dislikes:
             held_out[DISLIKES] = self.dataset.dislikes[owned["user"]]
         test_is_given = "test" in self.dataset.given_splits
-        return Part(nodes, held_out, self.lookup, marks, self.dataset.features, test_is_given, order)
+        return Part(nodes, held_out, self.lookup, marks, self.dataset.features, test_is_given, order, self.baskets)
 
 
 def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> Manifest:
@@ -113,9 +119,11 @@ def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> M
     write_ids(folder, dataset.ids)
     if dataset.features:
         write_features(folder, dataset.features)
+    if partitioner.baskets is not None:
+        write_baskets(folder, partitioner.baskets)
     settings = config.model_dump(mode="json")
     summary = dataset.summary()
-    contents = contents_of([*folder.glob("*-ids.*"), *folder.glob("features.*")])
+    contents = contents_of([*folder.glob("*-ids.*"), *folder.glob("features.*"), *folder.glob(BASKETS_FILE)])
     manifest = Manifest(
         dataset.fingerprint,
         settings,

@@ -20,22 +20,32 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.http.guard import Guard, refusal
 from dgl_dgcnhn.http.lanes import Lanes
 from dgl_dgcnhn.http.live import Live
-from dgl_dgcnhn.http.requests import RecommendBody, RecommendQuery, ScoreBody, SimilarQuery, Size
+from dgl_dgcnhn.http.requests import (
+    AudienceQuery,
+    RecommendBody,
+    RecommendQuery,
+    ScoreBody,
+    SimilarQuery,
+    Size,
+    TogetherQuery,
+)
 from dgl_dgcnhn.recommend.lookup import as_text
 from dgl_dgcnhn.recommend.recommender import Recommender
+from dgl_dgcnhn.recommend.request import rules_among
 
 _LONG_INTEGER = re.compile(r'":-?\d{16}')
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
-def _rows(table: pa.Table) -> list[dict[str, Any]]:
-    columns = {name: table[name].to_pylist() for name in table.column_names if name not in ("user", "query", "rank")}
+def _rows(table: pa.Table, of: str = "user") -> list[dict[str, Any]]:
+    """`of` is the column that says whose list it is."""
+    columns = {name: table[name].to_pylist() for name in table.column_names if name not in (of, "rank")}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _lists(table: pa.Table, users: list[Any]) -> Iterator[dict[str, Any]]:
+def _lists(table: pa.Table, users: list[Any], offset: int) -> Iterator[dict[str, Any]]:
     """Yields one for each user, in turn. A table has no row for a user who has no eligible item."""
-    starts = np.flatnonzero(table["rank"].to_numpy() == 1)
+    starts = np.flatnonzero(table["rank"].to_numpy() == offset + 1)
     listed = as_text(table["user"].take(starts).to_pylist())
     rows = [slice(start, end) for start, end in pairwise([*starts.tolist(), len(table)])]
     found = dict(zip(listed.to_pylist(), rows, strict=True))
@@ -96,8 +106,12 @@ def _add_lists(app: FastAPI, live: Live, lanes: Lanes) -> None:
         asked = RecommendQuery.of(request.query_params.multi_items())
 
         def work(model: Recommender) -> Response:
-            fresh = {asked.user: asked.history} if asked.history else None
-            table = model.recommend(asked.user, fresh=fresh, **asked.options("user", "history"))
+            options = asked.options("user", "history")
+            if asked.user or asked.history:
+                user = asked.user or ""  # which no user has as its id
+                table = model.recommend(user, fresh={user: asked.history} if asked.history else None, **options)
+            else:
+                table = model.trending(**rules_among(options))
             return _answer({"user": asked.user, "items": _rows(table), "model": model.version})
 
         return await answer(asked.size(), work)
@@ -106,19 +120,45 @@ def _add_lists(app: FastAPI, live: Live, lanes: Lanes) -> None:
     async def recommend_to_many(asked: RecommendBody) -> Response:
         def work(model: Recommender) -> Response:
             table = model.recommend(**vars(asked))
-            return _long_answer("lists", _lists(table, asked.users), model.version)
+            return _long_answer("lists", _lists(table, asked.users, asked.offset), model.version)
 
         return await answer(asked.size(), work)
 
-    @app.get("/similar", summary="The items nearest to one", openapi_extra={"parameters": SimilarQuery.parameters()})
+    @app.get("/similar", summary="The items most like one", openapi_extra={"parameters": SimilarQuery.parameters()})
     async def similar(request: Request) -> Response:
         asked = SimilarQuery.of(request.query_params.multi_items())
 
         def work(model: Recommender) -> Response:
             table = model.similar(asked.item, **asked.options("item"))
-            return _answer({"item": asked.item, "items": _rows(table), "model": model.version})
+            return _answer({"item": asked.item, "items": _rows(table, "query"), "model": model.version})
 
         return await answer(asked.size(), work)
+
+    @app.get(
+        "/together", summary="What is bought with a basket", openapi_extra={"parameters": TogetherQuery.parameters()}
+    )
+    async def together(request: Request) -> Response:
+        asked = TogetherQuery.of(request.query_params.multi_items())
+
+        def work(model: Recommender) -> Response:
+            return _answer(
+                {"items": _rows(model.together(asked.item, **asked.options("item"))), "model": model.version}
+            )
+
+        return await answer(asked.size(), work)
+
+    @app.get(
+        "/audience", summary="The users to tell of an item", openapi_extra={"parameters": AudienceQuery.parameters()}
+    )
+    async def audience(request: Request) -> Response:
+        asked = AudienceQuery.of(request.query_params.multi_items())
+
+        def work() -> Response:
+            model = live.model
+            table = model.audience(asked.item, **asked.options("item"))
+            return _answer({"item": asked.item, "users": _rows(table, "query"), "model": model.version})
+
+        return await lanes.answer(work, False)  # it scores every user
 
     @app.post("/score", summary="The scores of given pairs")
     async def score(asked: ScoreBody) -> Response:

@@ -6,6 +6,7 @@ import threading
 import time
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -44,24 +45,43 @@ def _heavy_users(recommender: Recommender) -> frozenset[str]:
     return frozenset(canonical_ids(heavy.cast(pa.large_string())).to_pylist())
 
 
+class Beside(NamedTuple):
+    """The files that are served with the model."""
+
+    new_items: Path | None = None
+    catalogue: Path | None = None
+    fresh: Path | None = None
+
+
+def _state_of(path: Path | None) -> object:
+    """Returns what changes when the file does, or one in the folder."""
+    try:
+        paths = [] if path is None else [path, *(sorted(path.rglob("*")) if path.is_dir() else ())]
+        return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
+    except OSError:
+        return None
+
+
 class Live:
     """A request reads `model` once, and so never meets two."""
 
-    def __init__(self, run: Path, device: str, new_items: Path | None) -> None:
+    def __init__(self, run: Path, device: str, beside: Beside) -> None:
         self._run = RunFolder(run)
         self._device = device
-        self._new_items = new_items
+        self._beside = beside
         self._loaded = self._state()
         has_a_choice = device == "auto" and choose_device(device).type == "cuda"
         self.model = self._load_on_the_quicker_device() if has_a_choice else self._load(device)
+        self.model = self._with_files(self.model, None, self._loaded)
         self.heavy_users = _heavy_users(self.model)
         self.reloads = 0
         self.failed_reloads = 0
         self.fault = ""
 
-    def _state(self) -> object:
-        added = self._new_items and self._new_items.exists() and self._new_items.stat().st_mtime_ns
-        return published_state(self._run), added
+    def _state(self) -> list[object]:
+        """Returns those of the model with its new items, of the catalogue, and of the fresh log."""
+        new_items, *others = map(_state_of, self._beside)
+        return [(published_state(self._run), new_items), *others]
 
     def _load_on_the_quicker_device(self) -> Recommender:
         """A GPU scans the items faster but adds copies and waits, so the catalogue decides. Later models stay there."""
@@ -76,25 +96,36 @@ class Live:
 
     def _load(self, device: str) -> Recommender:
         model = Recommender(self._run.path, device, preload=True)
-        if self._new_items:
-            (model := model.with_items(self._new_items)).recommend(model.users[:1], 1)
+        if self._beside.new_items:
+            (model := model.with_items(self._beside.new_items)).recommend(model.users[:1], 1)
         return model
 
-    def _reload(self, state: object) -> None:
+    def _with_files(self, model: Recommender, before: list[object] | None, state: list[object]) -> Recommender:
+        """Returns the model with the files that have changed since it read them, or with all if it never did."""
+        if self._beside.catalogue and (before is None or before[1] != state[1]):
+            model = model.with_catalogue(self._beside.catalogue)
+        if self._beside.fresh and (before is None or before[2] != state[2]):
+            model = model.with_fresh(self._beside.fresh)
+        return model
+
+    def _reload(self, state: list[object]) -> None:
+        is_another = state[0] != self._loaded[0]
         try:
-            model = self._load(self._device)
+            model = self._load(self._device) if is_another else self.model
+            model = self._with_files(model, None if is_another else self._loaded, state)
         except Exception as error:  # whatever it is, the old model goes on serving
             if (fault := first_line(error)) != self.fault:
-                log.error("Still serving model %s, since the newer one failed to load: %s", self.model.version, fault)
+                log.error("Still serving model %s, since something newer failed to load: %s", self.model.version, fault)
                 self.failed_reloads = self.failed_reloads + 1
                 self.fault = fault
             return
-        self.heavy_users = _heavy_users(model)
+        self.heavy_users = _heavy_users(model) if is_another else self.heavy_users
         self.model = model
         self._loaded = state
-        self.reloads = self.reloads + 1
         self.fault = ""
-        log.info("Serving model %s.", model.version)
+        if is_another:
+            self.reloads = self.reloads + 1
+            log.info("Serving model %s.", model.version)
 
     def watch(self, stop: threading.Event) -> None:
         tried = self._loaded

@@ -24,6 +24,7 @@ from dgl_dgcnhn.recommend import request
 
 MOST_BODY_BYTES = 2**20
 MOST_K = 1000
+MOST_OFFSET = 10_000
 MOST_USERS = 1000
 MOST_IDS = 10_000  # in a list, and in all users' lists together
 MOST_LISTED = 100_000  # items in one answer
@@ -80,13 +81,16 @@ class Size:
 # The type of each kind of option that is no plain value. A query has no form for lists by user.
 _IN_A_BODY = {
     request.Ids | None: Ids | None,
-    request.Where | None: Annotated[dict[str, Id | Ids], Field(max_length=MOST_FILTERS)] | None,
+    request.Where | None: Annotated[dict[str, Id | Ids] | list[str], Field(max_length=MOST_FILTERS)] | None,
+    request.Amounts | None: Annotated[dict[str, FiniteFloat] | list[str], Field(max_length=MOST_FILTERS)] | None,
     request.ByUser | None: ByUser | None,
 }
 _IN_A_QUERY = {
     request.Ids | None: list[str] | None,
     request.Where | None: Annotated[list[str], Field(max_length=MOST_FILTERS)] | None,
+    request.Amounts | None: Annotated[list[str], Field(max_length=MOST_FILTERS)] | None,
 }
+_BOUNDED = {"k": K, "offset": Annotated[int, Field(ge=0, le=MOST_OFFSET)]}
 _PLAIN = (bool, int, float, str)
 _DEFAULTS = {"allow_unknown": True}  # live traffic brings new users and items, and must get its lists
 _NAMES_IN_A_BODY = {"fresh": "histories"}
@@ -97,7 +101,7 @@ class _Form(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
-def _form_of(kind: type[request.Rules], in_a_query: bool) -> Any:
+def _form_of(kind: type[request.Paging], in_a_query: bool) -> Any:
     """Returns a model with the request's options. None of them can name a file of the server's."""
     types = _IN_A_QUERY if in_a_query else _IN_A_BODY
     fields: dict[str, Any] = {}
@@ -106,7 +110,7 @@ def _form_of(kind: type[request.Rules], in_a_query: bool) -> Any:
         if is_plain or option.kind in types:
             alias = (_NAMES_IN_A_QUERY if in_a_query else _NAMES_IN_A_BODY).get(option.name)
             field = Field(_DEFAULTS.get(option.name, option.default), description=option.description, alias=alias)
-            fields[option.name] = K if option.name == "k" else types.get(option.kind, option.kind), field
+            fields[option.name] = _BOUNDED.get(option.name) or types.get(option.kind, option.kind), field
     return create_model(kind.__name__, __base__=_Form, **fields)
 
 
@@ -132,7 +136,7 @@ class _Query(_Form):
         """Returns them as /openapi.json lists them."""
         schema = cls.model_json_schema()
         return [
-            {"name": name, "in": "query", "required": name in schema["required"], "schema": field}
+            {"name": name, "in": "query", "required": name in schema.get("required", ()), "schema": field}
             | {"description": field.get("description", "")}
             for name, field in schema["properties"].items()
         ]
@@ -140,7 +144,9 @@ class _Query(_Form):
     @classmethod
     @cache
     def _repeatable(cls) -> set[str]:
-        return {each["name"] for each in cls.parameters() if "items" in each["schema"].get("anyOf", [{}])[0]}
+        return {
+            each["name"] for each in cls.parameters() if "items" in each["schema"].get("anyOf", [each["schema"]])[0]
+        }
 
     @classmethod
     def of(cls, query: list[tuple[str, str]]) -> Self:
@@ -159,10 +165,11 @@ class _Query(_Form):
     def options(self, *others: str) -> dict[str, Any]:
         """Returns what it was given as Python takes it, without those other fields."""
         given = {name: getattr(self, name) for name in self.model_fields_set.difference(others)}
-        return _DEFAULTS | given | {"where": request.parse_where(given.get("where", ()))}
+        return {name: value for name, value in _DEFAULTS.items() if name in vars(self)} | given
 
 
 _RulesInAQuery: Any = _form_of(request.Rules, in_a_query=True)
+_ForUsersInAQuery: Any = _form_of(request.ForUsers, in_a_query=True)
 _RequestInAQuery: Any = _form_of(request.Request, in_a_query=True)
 _RequestInABody: Any = _form_of(request.Request, in_a_query=False)
 
@@ -171,16 +178,28 @@ class SimilarQuery(_Query, _RulesInAQuery):
     item: Annotated[str, Field(min_length=1)]
 
     def size(self) -> Size:
-        return Size((), self.k, _ids_in(vars(self)), explain=False)
+        return Size((), self.offset + self.k, _ids_in(vars(self)), explain=False)
+
+
+class TogetherQuery(_Query, _RulesInAQuery):
+    item: list[str]
+    """each item of the basket"""
+
+    size = SimilarQuery.size
+
+
+class AudienceQuery(_Query, _ForUsersInAQuery):
+    item: Annotated[str, Field(min_length=1)]
 
 
 class RecommendQuery(_Query, _RequestInAQuery):
-    user: Annotated[str, Field(min_length=1)]
+    user: Annotated[str, Field(min_length=1)] | None = None
+    """without one, the list is for the session in `history`, or else of what is trending"""
     history: list[str] | None = None
     """the user's items since training, oldest first"""
 
     def size(self) -> Size:
-        return Size([self.user], self.k, _ids_in(vars(self)), self.explain)
+        return Size([self.user or ""], self.offset + self.k, _ids_in(vars(self)), self.explain)
 
 
 class RecommendBody(_RequestInABody):
@@ -192,10 +211,13 @@ class RecommendBody(_RequestInABody):
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
         _check_sizes(self, len(self.users) * self.k)
+        _at_most(MOST_LISTED, len(self.users) * (self.offset + self.k), "places")
         return self
 
     def size(self) -> Size:
-        return Size(self.users, len(self.users) * self.k, _ids_in(vars(self)) - len(self.users), self.explain)
+        return Size(
+            self.users, len(self.users) * (self.offset + self.k), _ids_in(vars(self)) - len(self.users), self.explain
+        )
 
 
 class ScoreBody(_Form):

@@ -15,6 +15,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from dgl_dgcnhn.errors import UserError, first_line
+from dgl_dgcnhn.http.live import Beside, Live
 
 log = logging.getLogger(__name__)
 
@@ -42,25 +43,24 @@ def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
     return listener
 
 
-def serve(run: Path, host: str, port: int, no_auth: bool, device: str, threads: int, new_items: Path | None) -> None:
+def serve(run: Path, host: str, port: int, no_auth: bool, device: str, threads: int, beside: Beside) -> None:
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "httptools", "prometheus_client"))):
         raise UserError("`serve` needs the serve extra. Install dgl-dgcnhn[serve].")
     import uvicorn
 
     from dgl_dgcnhn.http.app import make_app
     from dgl_dgcnhn.http.connection import Connection
-    from dgl_dgcnhn.http.live import Live
 
     token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
     with _bound(host, port, no_auth or token is not None) as listener:
         torch.set_num_threads(threads)
         threadpool_limits(threads, "blas")
-        live = Live(run, device, new_items)
+        live = Live(run, device, beside)
         stop = threading.Event()
         gc.freeze()  # the libraries' objects, so that a collection doesn't hold up requests
         sys.setswitchinterval(_SECONDS_OF_A_TURN)
-        for name in ("rules", "recommender"):  # or each client's unknown ids would fill the log
-            logging.getLogger(f"dgl_dgcnhn.recommend.{name}").setLevel(logging.ERROR)
+        for name in ("recommend", "data.joins"):  # or each client's unknown ids would fill the log
+            logging.getLogger(f"dgl_dgcnhn.{name}").setLevel(logging.ERROR)
         config = uvicorn.Config(
             make_app(live, token),
             http=Connection,

@@ -14,7 +14,7 @@ from dgl_dgcnhn.distributed.rendezvous import own_job
 from dgl_dgcnhn.distributed.world import World, joined
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.settings import deciding, on_these_ranks, runtime_of
-from dgl_dgcnhn.jobs.train import check_tensorboard, restarted, train_and_store
+from dgl_dgcnhn.jobs.train import Start, check_tensorboard, restarted, train_and_store
 from dgl_dgcnhn.recommend.blend import check_blend
 from dgl_dgcnhn.search.budget import Budget, default_minutes
 from dgl_dgcnhn.search.fit import search_and_test
@@ -25,6 +25,7 @@ from dgl_dgcnhn.store.parts import holds_parts
 from dgl_dgcnhn.store.published import FinishedRun, check_own_model, settle
 from dgl_dgcnhn.store.runs import Metrics, RunFolder
 from dgl_dgcnhn.store.search import FitFolder, Plan
+from dgl_dgcnhn.terms.log import Context
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,14 @@ def _refit(dataset: Dataset | None, plan: Plan, run: RunFolder, world: World) ->
     resumed = world.from_leader(run.exists)
     learned = world.from_leader(lambda: FitFolder(run).tables("known") or FitFolder(run).tables("train"))
     return train_and_store(
-        dataset, run, config, world, resumed, tested=plan.tested, validation=validation, learned=learned
+        dataset,
+        run,
+        config,
+        world,
+        resumed,
+        Start(terms=Context(learned=learned)),
+        tested=plan.tested,
+        validation=validation,
     )
 
 

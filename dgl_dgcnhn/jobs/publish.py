@@ -1,6 +1,7 @@
 """Puts another finished model into a served folder, or the one before back."""
 
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,44 +9,64 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dgl_dgcnhn.data.ids import is_forgotten
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.dataset import NODE_TYPES
+from dgl_dgcnhn.store.forgetting import FORGOTTEN, remove_users
 from dgl_dgcnhn.store.locks import locked_folder
 from dgl_dgcnhn.store.model import INFO_FILE, ModelInfo
 from dgl_dgcnhn.store.published import PUBLISHED_MARK, FinishedRun, previous_folder, publish_staged, settle
-from dgl_dgcnhn.store.runs import RunFolder
+from dgl_dgcnhn.store.runs import Metrics, RunFolder
 
 
-def _copy_in(source: FinishedRun, live: RunFolder, is_foreign: bool) -> str:
-    staging = files.staging_path(live.model_folder)
+def copy_model(source: FinishedRun, staging: Path, forgotten: Sequence[str]) -> Metrics:
+    """Makes a whole and checked copy, without the users of those digests. Returns its metrics, with its version."""
     metrics = source.metrics().copy()
     metrics["model"] = source.version
-    with files.writing(live.model_folder):
+    files.remove(staging)
+    try:
+        shutil.copytree(source.opened_folder, staging, copy_function=shutil.copyfile)
+        staging.chmod(staging.stat().st_mode | 0o700)  # the source may be read-only
+        info = files.read_record(staging / INFO_FILE, ModelInfo)
+        if info.id != source.model.id:
+            raise UserError(f"The model in {source.path} was replaced while it was copied. Publish it again.")
+        files.write_record(staging / INFO_FILE, replace(info, id=source.version))
+        source.write_companions(RunFolder(staging))
+        if not set(forgotten) <= set(source.config.data.forgotten):
+            gone = is_forgotten(source.ids("user"), forgotten).to_numpy(False)
+            metrics["model"] = remove_users(staging, gone, list(forgotten), metrics)
+        files.write_record(RunFolder(staging).metrics_file, metrics)
+        FinishedRun(staging).model.verify()
+    except BaseException:
         files.remove(staging)
-        try:
-            shutil.copytree(source.opened_folder, staging, copy_function=shutil.copyfile)
-            staging.chmod(staging.stat().st_mode | 0o700)  # the source may be read-only
-            info = files.read_record(staging / INFO_FILE, ModelInfo)
-            if info.id != source.model.id:
-                raise UserError(f"The model in {source.path} was replaced while it was copied. Publish it again.")
-            files.write_record(staging / INFO_FILE, replace(info, id=source.version))
-            source.write_companions(RunFolder(staging))
-            if is_foreign:
-                (staging / PUBLISHED_MARK).touch()
-            FinishedRun(staging).model.verify()
-        except BaseException:
-            files.remove(staging)
-            raise
+        raise
+    return metrics
+
+
+def _forgotten_by(live: RunFolder) -> Sequence[str]:
+    with suppress(UserError):  # nothing is served yet
+        return [*live.info().settings.get(FORGOTTEN, ()), *FinishedRun(live.path).config.data.forgotten]
+    return live.info().settings.get(FORGOTTEN, ()) if live.exists() else ()
+
+
+def replace_model(source: FinishedRun, live: RunFolder, is_foreign: bool = True) -> str:
+    """The caller holds the folder's lock. Users that the folder has forgotten don't come back."""
+    staging = files.staging_path(live.model_folder)
+    with files.writing(live.model_folder):
+        make_self_contained(live)
+        metrics = copy_model(source, staging, _forgotten_by(live))
+        if is_foreign:
+            (staging / PUBLISHED_MARK).touch()
         if not (live.checkpoints.exists() or live.plan_file.exists()):  # or these are those of its own training
-            source.write_companions(live)
-            live.describe(source.info())
+            (copy := FinishedRun(staging)).write_companions(live)
+            live.describe(copy.info())
         publish_staged(live, metrics)
-    return source.version
+    return metrics["model"]
 
 
-def _make_self_contained(live: RunFolder) -> None:
+def make_self_contained(live: RunFolder) -> None:
     """A model of version 1 leans on the files beside its folder, and couldn't be gone back to."""
     own = RunFolder(live.model_folder)
     with suppress(UserError):  # there is none, or it is damaged
@@ -87,8 +108,7 @@ def publish(run: Path, to: Path, force: bool = False) -> str:
                 return source.version
         if not force:
             _refuse_a_great_loss(source, to)
-        _make_self_contained(live)
-        return _copy_in(source, live, is_foreign=run.resolve() != to.resolve())
+        return replace_model(source, live, is_foreign=run.resolve() != to.resolve())
 
 
 def roll_back(to: Path) -> str:
@@ -98,4 +118,4 @@ def roll_back(to: Path) -> str:
         if not RunFolder(previous_folder(live)).finished():
             raise UserError(f"{to} holds no earlier model to go back to. Use `dgcnhn publish RUN --to {to}`.")
         (source := FinishedRun(previous_folder(live))).model.verify()
-        return _copy_in(source, live, is_foreign=False)
+        return replace_model(source, live, is_foreign=False)

@@ -5,11 +5,9 @@ import logging
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from dgl_dgcnhn.common.garbage import collect_if_alive, release_free_pages
 from dgl_dgcnhn.config import Config, Settings
@@ -29,6 +27,7 @@ from dgl_dgcnhn.store.dataset import OfData, same_data, write_ids
 from dgl_dgcnhn.store.parts import Part, holds_parts, read_manifest
 from dgl_dgcnhn.store.published import FinishedRun, check_own_model, settle
 from dgl_dgcnhn.store.runs import Job, Metrics, Origin, RunFolder, RunInfo, Scores, Tested
+from dgl_dgcnhn.terms.log import Context
 from dgl_dgcnhn.training import checkpoints, layouts
 from dgl_dgcnhn.training.debug import Debug, debug_fit
 from dgl_dgcnhn.training.loop import Loop
@@ -37,6 +36,15 @@ from dgl_dgcnhn.training.warm_start import WarmStart, check_compatible, without_
 from dgl_dgcnhn.training.work import note_a_wasteful_batch
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a training goes on from."""
+
+    run: FinishedRun | None = None  # whose rows it starts with
+    steps: float = 1  # the share of a full training's that it takes
+    terms: Context | None = None
 
 
 def check_tensorboard(config: Config, world: World) -> None:
@@ -83,9 +91,9 @@ def prepare(
     config: Config,
     world: World,
     resumed: bool,
-    earlier: FinishedRun | None,
-    learned: dict[str, np.ndarray] | None = None,
+    start: Start,
 ) -> tuple[Loop, ModelShare]:
+    earlier = start.run
     source = open_source(data, config, world, run.scratch_parts, layouts.announce)
     release_free_pages()  # of reading and partitioning
     if not (holds_parts(data) or isinstance(data, Dataset)):  # `partition` or `fit` has described those
@@ -95,7 +103,7 @@ def prepare(
     check_trainable(source, config)
     info = world.from_leader(lambda: _start(run, source, config, resumed, earlier))
     part, warm = _warm_start(source, run, world, Grid(world, source.layout, config.model.dim).across, earlier)
-    loop, share = assemble(replace(source, part=part), config, world, run, learned)
+    loop, share = assemble(replace(source, part=part), config, world, run, start.terms, start.steps)
     if resumed and (restored := checkpoints.restore(run.checkpoints, loop.trainer)):
         loop.progress, loop.best = restored
         if loop.progress.step > loop.trainer.total_steps:
@@ -116,14 +124,13 @@ def train_and_store(
     config: Config,
     world: World,
     resumed: bool,
-    earlier: FinishedRun | None = None,
+    start: Start,
     debug: Debug | None = None,
     tested: Tested | None = None,
     validation: Scores | None = None,
-    learned: dict[str, np.ndarray] | None = None,
 ) -> Metrics:
-    """A refit on everything is given its results while some data was still held out, and what its terms `learned`."""
-    loop, share = prepare(data, run, config, world, resumed, earlier, learned)
+    """A refit on everything is given its results while some data was still held out."""
+    loop, share = prepare(data, run, config, world, resumed, start)
     runtime = config.runtime
     kernel = "stock" if runtime.kernel == "stock" else "fused"
     held = "" if config.train.attention_gradient else ", attention held constant in backward"
@@ -208,4 +215,4 @@ def train(
         with world.together():
             if earlier := FinishedRun(init_from) if init_from else None:
                 check_compatible(earlier, config)
-        return train_and_store(data, run, config, world, stored is not None, earlier, debug)
+        return train_and_store(data, run, config, world, stored is not None, Start(earlier), debug)

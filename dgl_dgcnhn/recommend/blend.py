@@ -1,6 +1,6 @@
 """The terms with their weights: all that it takes to rank."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 
 from dgl_dgcnhn.config import BlendConfig
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommend.topk import Lists, WeightedSum, top_k
+from dgl_dgcnhn.recommend.topk import Lists, WeightedSum, scores_of_each, scores_of_one, top_k
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.ease import check_ease
 from dgl_dgcnhn.terms.log import TrainingLog
@@ -38,7 +38,7 @@ def check_blend(blend: BlendConfig, shape: tuple[int, int], has_times: bool, has
 def learn_items(log: TrainingLog, settings: BlendConfig, trained: Mapping[str, Table] | None = None) -> Items:
     """Returns what all terms learn from the log, but for those that train if their tables are given. A collective."""
     terms = [term for term in TERMS if trained is None or not term.trains]
-    learned = {name: table for term in terms for name, table in term.learn(log, settings).items()}
+    learned = {name: table for term in terms for name, table in term.learn(log, settings.widest()).items()}
     return Items(log.degree, log.features, {**learned, **(trained or {})}, log.world.device)
 
 
@@ -88,6 +88,18 @@ class Blend:
         """The score for a cold user."""
         by_recency = self.settings.cold == "recent" and RECENT_COUNTS in self.items.learned
         return Bias((self.items.learned[RECENT_COUNTS] if by_recency else self.items.degree).astype(np.float32))
+
+    def all_scores(self, users: Users) -> Iterator[np.ndarray]:
+        """Yields each user's scores of all items, with minus infinity for the hidden ones."""
+        for_the_cold = [(1.0, self.fallback)]
+        if len(users) == 1:
+            yield scores_of_one(for_the_cold if users.cold[0] else self.personal, users)
+            return
+        rows = {
+            False: scores_of_each(self.personal, users[~users.cold]),
+            True: scores_of_each(for_the_cold, users[users.cold]),
+        }
+        yield from (next(rows[is_cold]) for is_cold in users.cold.tolist())
 
     def lists(self, users: Users, k: int, items: np.ndarray | None = None) -> Lists:
         """Returns each user's best k of `items`, which ascend and are all items by default."""

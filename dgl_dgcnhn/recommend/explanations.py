@@ -63,12 +63,19 @@ def _reasons(blend: Blend, users: Users, rows: np.ndarray, items: np.ndarray) ->
 
 
 def explanations(
-    blend: Blend, users: Users, rows: np.ndarray, items: np.ndarray, item_ids: pa.Array
+    blend: Blend,
+    users: Users,
+    rows: np.ndarray,
+    items: np.ndarray,
+    item_ids: pa.Array,
+    boosts: np.ndarray | None = None,
 ) -> dict[str, pa.Array]:
     """Returns `shares`, which add up to each score, and `because`: the user's own items that added most."""
     cold = users.cold[rows]
     shares = {name: _scores([term], users, rows, items) * ~cold for name, term in blend.terms.items()}
     shares[COLD] = blend.fallback.scores[items] * cold
+    if boosts is not None:
+        shares["boost"] = boosts
     reasons, amounts = _reasons(blend, users, rows, items)
     helped = amounts > 0
     because = pa.StructArray.from_arrays([item_ids.take(reasons[helped]), amounts[helped]], ["item", "added"])

@@ -11,10 +11,11 @@ from dgl_dgcnhn.config import DataConfig, Settings
 from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.later import read_like
 from dgl_dgcnhn.data.sources import read_events
-from dgl_dgcnhn.data.times import in_order, read_times
+from dgl_dgcnhn.data.times import in_order, in_seconds, read_times
 from dgl_dgcnhn.errors import NoEvents, UserError
 from dgl_dgcnhn.recommend.lookup import as_text, listed
 from dgl_dgcnhn.recommend.model import Model
+from dgl_dgcnhn.store.pairs import SECONDS
 
 Columns = dict[str, Any]
 
@@ -28,17 +29,19 @@ _COLUMNS = {"item": "item", "type": "event_type", "time": "time"}  # by the keys
 _ROLES = ("user", "item", "time", "rating", "quantity", "weight")
 
 
-def _read(data: Any, model: Model, stated: Settings, as_events: bool) -> Columns:
+def _read(data: Any, model: Model, stated: Settings, as_events: bool, with_seconds: bool = False) -> Columns:
     def read(config: DataConfig) -> pa.Table:
         reading = Reading()
-        in_turn = as_events and model.config.data.wants_order
+        in_turn = with_seconds or (as_events and model.config.data.wants_order)
         table = read_events(data, config.model_copy(update={"wants_times": in_turn}), reading)
-        if "time" in table.column_names:
-            times = np.zeros(len(table), np.int64)  # only a dislike may have none, and it has no turn
-            times[pc.is_valid(table["time"]).to_numpy()] = in_order(
-                read_times(table["time"].drop_null(), config, reading)
-            )
-            table = table.take(np.argsort(times, kind="stable"))
+        if "time" in table.column_names and table["time"].null_count < len(table):
+            times = read_times(table["time"].drop_null(), config, reading)
+            has_time = pc.is_valid(table["time"]).to_numpy()  # only a dislike may have none, and it has no turn
+            turns = np.zeros(len(table), np.int64)
+            turns[has_time] = in_order(times)
+            seconds = np.full(len(table), np.inf)
+            seconds[has_time] = in_seconds(times)
+            table = table.append_column(SECONDS, [seconds]).take(np.argsort(turns, kind="stable"))
         reading.warn()
         return table
 
@@ -62,21 +65,24 @@ def _described(users: list[Any], events: list[Any], model: Model, as_events: boo
                 f"An event lacks its {key}. Give one for each event{'' if key == 'item' else ', or for none'}."
             )
         columns[_COLUMNS[key]] = as_text(listed([event[key] for event in events]))
-    stated: Settings = {f"data.{role}_column": None for role in _ROLES} | {"data.min_rating": None}
+    stated: Settings = {f"data.{role}_column": None for role in _ROLES} | {
+        "data.min_rating": None,
+        "data.forgotten": (),
+    }
     if "type" not in keys:
         stated["data.event_weights"] = None
     found = _read(pa.table(columns), model, stated if as_events else stated | _EVERY_ROW, as_events)
     return found | {"user": [users[int(row)] for row in listed(found["user"])]}
 
 
-def read_pairs(data: Any, model: Model, as_events: bool) -> Columns:
+def read_pairs(data: Any, model: Model, as_events: bool, with_seconds: bool = False) -> Columns:
     """Returns the columns `user` and `item`, from anything that is DATA, or from a dict of each user's items or events.
 
     Events mean what those of the model's own log did, and may have a `weight` and a CHANGE. If the model reads their
     order, they are oldest first.
     """
     if not isinstance(data, Mapping):
-        return _read(data, model, {} if as_events else _EVERY_ROW, as_events)
+        return _read(data, model, {} if as_events else _EVERY_ROW, as_events, with_seconds)
     by_user = [(user, [some] if isinstance(some, Mapping) else listed(some)) for user, some in data.items()]
     users = [user for user, some in by_user for _ in some]
     events = [event for _, some in by_user for event in some]

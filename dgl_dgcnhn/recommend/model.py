@@ -120,6 +120,13 @@ class Model:
         return Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(self.item_vectors)})
 
     @cached_property
+    def _new_only_blend(self) -> Blend:
+        return self.blend.changed(**self.config.blend.new_only) if self.config.blend.new_only else self.blend
+
+    def blend_for(self, new_only: bool) -> Blend:
+        return self._new_only_blend if new_only else self.blend
+
+    @cached_property
     def feature_values(self) -> pa.Table:
         tables = [self.run.model.feature_values()]
         first = len(self.stored_items)

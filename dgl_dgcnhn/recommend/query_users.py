@@ -10,22 +10,36 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.data.feedback import CHANGE, DISLIKE, LIKE
 from dgl_dgcnhn.data.joins import SOME
-from dgl_dgcnhn.recommend.fresh import read_pairs
+from dgl_dgcnhn.recommend.fresh import Columns, read_pairs
 from dgl_dgcnhn.recommend.lookup import as_text, listed
 from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.recommend.request import Request
 from dgl_dgcnhn.recommend.rules import check_known, known_items
-from dgl_dgcnhn.store.order import last_places
-from dgl_dgcnhn.store.pairs import COUNTS, PLACE, WEIGHTS, Pairs
+from dgl_dgcnhn.store.order import PLACES
+from dgl_dgcnhn.store.pairs import COUNTS, PLACE, SAME_INSTANT, SECONDS, WEIGHTS, Pairs
 from dgl_dgcnhn.terms.fold_in import FreshVectors
 from dgl_dgcnhn.terms.scorers import Users
 
+_PLACES_OF_A_REQUEST = 2**28
 
-def _by_user(model: Model, users: pa.Array, data: Any, as_events: bool, allow_unknown: bool) -> Pairs:
-    """Returns the pairs with a row for each of `users`, known or not.
+
+def _as_pairs(read: Columns, rows: np.ndarray, items: np.ndarray, shape: tuple[int, int], end: int | None) -> Pairs:
+    """Returns the events whose row and item are not -1. They are in turn up to the place `end`, if there is one.
 
     A pair that was disliked or returned has a count of at most 0: how many of its earlier events that takes away.
     """
+    kept = (rows >= 0) & (items >= 0)
+    change = np.asarray(read[CHANGE], np.float32) if CHANGE in read else np.full(len(kept), LIKE, np.float32)
+    marks = {COUNTS: np.where(change == DISLIKE, -np.inf, change)[kept]}
+    if "weight" in read:
+        marks[WEIGHTS] = np.asarray(read["weight"], np.float32)[kept]
+    if end:
+        marks[PLACE] = np.arange(end - kept.sum(), end)
+    return Pairs.of_events(rows[kept], items[kept].astype(np.int32), marks, shape)
+
+
+def _by_user(model: Model, users: pa.Array, data: Any, as_events: bool, allow_unknown: bool) -> Pairs:
+    """Returns the pairs with a row for each of `users`, known or not."""
     pairs = read_pairs(data, model, as_events)
     what = "history" if as_events else "list of exclusions"
     items = known_items(model, pairs["item"], what, allow_unknown)
@@ -38,15 +52,36 @@ def _by_user(model: Model, users: pa.Array, data: Any, as_events: bool, allow_un
         places = np.where((rows < 0) & (numbers >= 0), len(asked.dictionary) + numbers, rows)
         check_known(what, "user", 0, spelled, places, expected)
     rows = rows[of_pairs.indices.to_numpy()]
-    kept = (rows >= 0) & (items >= 0)
-    change = np.asarray(pairs[CHANGE], np.float32) if CHANGE in pairs else np.full(len(kept), LIKE, np.float32)
-    marks = {COUNTS: np.where(change == DISLIKE, -np.inf, change)[kept]}
-    if "weight" in pairs:
-        marks[WEIGHTS] = np.asarray(pairs["weight"], np.float32)[kept]
-    if as_events and model.config.data.wants_order:
-        marks[PLACE] = last_places(int(kept.sum()))
+    in_turn = as_events and model.config.data.wants_order
     shape = len(asked.dictionary), len(model.all_items)
-    return Pairs.of_events(rows[kept], items[kept].astype(np.int32), marks, shape)[asked.indices.to_numpy()]
+    return _as_pairs(pairs, rows, items, shape, PLACES if in_turn else None)[asked.indices.to_numpy()]
+
+
+class FreshLog:
+    """The events of a log that the model has not seen, for any of its requests."""
+
+    def __init__(self, model: Model, data: Any) -> None:
+        last_second = model.run.summary.get("last_second")
+        pairs = read_pairs(data, model, as_events=True, with_seconds=last_second is not None)
+        users = as_text(listed(pairs["user"])).dictionary_encode()
+        spelled, numbers = model.index["user"].find(users.dictionary)
+        rows = users.indices.to_numpy()
+        items = model.index["item"].find(pairs["item"])[1]
+        is_old = np.zeros(len(rows), bool)
+        if len(rows) and (SECONDS in pairs or not model.config.blend.repeats):
+            is_old = model.history(numbers).matrix[rows, items.clip(min=0)]
+            if last_second is not None and SECONDS in pairs:
+                is_old &= np.asarray(pairs[SECONDS]) <= last_second + SAME_INSTANT
+            else:
+                is_old &= np.asarray(pairs.get(CHANGE, LIKE)) == LIKE
+        self._rows = dict(zip(spelled.to_pylist(), range(len(spelled)), strict=True))
+        shape = len(spelled) + 1, len(model.all_items)  # the last row is for a user without events
+        end = PLACES - _PLACES_OF_A_REQUEST if model.config.data.wants_order else None
+        self._pairs = _as_pairs(pairs, np.where(is_old, -1, rows), items, shape, end)
+
+    def of(self, users: pa.Array) -> Pairs | None:
+        rows = np.array([self._rows.get(str(user), len(self._rows)) for user in users.to_pylist()], int)
+        return self._pairs[rows] if np.any(rows < len(self._rows)) else None
 
 
 def _weighed_as_usual(fresh: Pairs, history: Pairs) -> Pairs:
@@ -85,14 +120,14 @@ def with_fresh_events(model: Model, users: Users, numbers: np.ndarray, fresh: Pa
     if new_only or not model.config.blend.repeats:
         hidden = hidden + fresh.matrix if hidden.nnz else fresh.matrix
     history += _weighed_as_usual(fresh, history)
-    moved = vectors.moved(users.vectors) if "embeddings" in model.blend.terms else users.vectors
+    moved = vectors.moved(users.vectors) if "embeddings" in model.blend_for(new_only).terms else users.vectors
     return Users(moved, history, hidden, vectors.cold, vectors.parts)
 
 
 class QueryUsers:
     """A request's users, under the ids that its answer gives them."""
 
-    def __init__(self, model: Model, request: Request) -> None:
+    def __init__(self, model: Model, request: Request, log: FreshLog | None = None) -> None:
         self._model = model
         self._request = request
         if request.users is None:
@@ -103,6 +138,8 @@ class QueryUsers:
             self.ids = model.index["user"].as_stored(text, self.numbers)
         allow = request.allow_unknown
         self.fresh = None if request.fresh is None else _by_user(model, self.ids, request.fresh, True, allow)
+        if log and (earlier := log.of(self.ids)):
+            self.fresh = earlier + self.fresh if self.fresh else earlier
         self._excluded = None if request.exclude is None else _by_user(model, self.ids, request.exclude, False, allow)
         if request.users is not None and not allow:
             is_new = (self.numbers < 0) & (self.fresh.sizes > 0 if self.fresh else False)

@@ -1,8 +1,10 @@
 """A trained run, ready to answer under the user's own ids."""
 
+import html
 import logging
 from collections.abc import Iterator
 from copy import copy, deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +14,22 @@ import torch
 
 from dgl_dgcnhn.distributed.devices import choose_device
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.recommend import item_lists
+from dgl_dgcnhn.recommend.audience import ITEMS_AT_A_TIME, Audiences
 from dgl_dgcnhn.recommend.explanations import explanations, pair_scores
 from dgl_dgcnhn.recommend.export import export
 from dgl_dgcnhn.recommend.fresh import read_pairs
 from dgl_dgcnhn.recommend.lookup import listed
 from dgl_dgcnhn.recommend.model import MODEL, POPULAR, SOURCES, UNKNOWN, Model
-from dgl_dgcnhn.recommend.query_users import QueryUsers
-from dgl_dgcnhn.recommend.request import Ids, Request, Rules
-from dgl_dgcnhn.recommend.rules import EligibleItems
-from dgl_dgcnhn.recommend.topk import Lists, suits_one_pass, top_k, top_k_of_one
+from dgl_dgcnhn.recommend.query_users import FreshLog, QueryUsers
+from dgl_dgcnhn.recommend.request import ForUsers, Ids, Request, Rules
+from dgl_dgcnhn.recommend.rules import Rulebook, known_items
+from dgl_dgcnhn.recommend.shaping import Page, Shape
+from dgl_dgcnhn.recommend.topk import suits_one_pass, top_k
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.terms.scorers import DotProduct, Users
+from dgl_dgcnhn.terms.trend import RECENT_COUNTS
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +42,14 @@ class Recommender:
     """Ids may be given in any form that training accepts. They come back in the type that the training data had.
 
     Lists are Arrow tables, best first, and shorter than k if too few items are eligible. Threads may share one.
-    The `options` of a method are the fields of `Request`, or for `similar` those of `Rules`.
+    The `options` of a method are the fields of `Request`, or for lists that have no user those of `Rules`.
     """
 
     def __init__(self, run: str | Path, device: str = "auto", preload: bool = False) -> None:
         """With `preload`, it checks and readies all now, so that no later call waits for that or meets damage."""
         self._run = FinishedRun(run, _LARGEST_COPY * preload)
+        self._catalogue: Any = None
+        self._fresh_source: Any = None
         self._adopt(Model(self._run, choose_device(device)))
         if preload:
             self._run.model.verify()
@@ -50,13 +58,35 @@ class Recommender:
 
     def _adopt(self, model: Model) -> None:
         self._model = model
-        self._eligible = EligibleItems(model)
+        self._rulebook = Rulebook(model, self._catalogue)
+        self._audiences = {new_only: Audiences(model, new_only) for new_only in (False, True)}
+        self._fresh_log = None if self._fresh_source is None else FreshLog(model, self._fresh_source)
 
     def with_items(self, features: Any) -> "Recommender":
         """Returns one that also has the new items in that file or table, laid out like `data.item_features`."""
         wider = copy(self)
         wider._adopt(self._model.with_items(features))  # noqa: SLF001
         return wider
+
+    def with_catalogue(self, catalogue: Any) -> "Recommender":
+        """Returns one whose every list has that `catalogue`, which is read once, now."""
+        other = copy(self)
+        vars(other).update(_catalogue=catalogue, _rulebook=Rulebook(self._model, catalogue))
+        return other
+
+    def with_fresh(self, log: Any) -> "Recommender":
+        """Returns one that knows the events of that log, which is read once, now. A request's own come after them."""
+        other = copy(self)
+        vars(other).update(_fresh_source=log, _fresh_log=FreshLog(self._model, log))
+        return other
+
+    def __repr__(self) -> str:
+        verdict = self._run.metrics().get("comparison", {"verdict": "It has no verdict."})["verdict"]
+        return f"Recommender {self.version} of {len(self.users):,} users and {len(self.items):,} items.\n{verdict}"
+
+    def _repr_html_(self) -> str:
+        title, verdict = map(html.escape, repr(self).split("\n", 1))
+        return f"<p><b>{title}</b><br>{verdict}</p>"
 
     @property
     def version(self) -> str:
@@ -80,25 +110,26 @@ class Recommender:
         """The content of metrics.json."""
         return deepcopy(dict(self._run.metrics()))
 
-    def _columns(self, lists: Lists) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
-        """Returns the query's row and the number of each listed item, and the columns rank, item and score."""
-        items = lists.items.cpu().numpy()
-        rows, places = np.nonzero(items >= 0)
-        items = items[rows, places]
-        scores = lists.scores.cpu().numpy()[rows, places]
-        return rows, items, {"rank": (places + 1).astype(np.int32), "item": self.items.take(items), "score": scores}
+    def _shape(self, rules: Rules) -> Shape:
+        return (self._rulebook if rules.catalogue is None else Rulebook(self._model, rules.catalogue)).shape(rules)
 
-    def _lists(self, ids: pa.Array, users: Users, request: Request, eligible: np.ndarray) -> pa.Table:
-        blend = self._model.blend
-        if suits_one_pass(users, eligible):
-            terms = [(1.0, blend.fallback)] if users.cold[0] else blend.personal
-            lists = top_k_of_one(terms, users, request.k, eligible)
+    def _columns(self, page: Page, ntype: str = "item") -> dict[str, Any]:
+        return {
+            "rank": page.ranks.astype(np.int32),
+            ntype: self._model.ids[ntype].take(page.items),
+            "score": page.scores,
+        }
+
+    def _lists(self, ids: pa.Array, users: Users, request: Request, shape: Shape) -> pa.Table:
+        blend = self._model.blend_for(request.new_only)
+        if shape.needs_all_scores or suits_one_pass(users, shape.eligible):
+            page = shape.of_scores(blend.all_scores(users))
         else:
-            lists = blend.lists(users, request.k, eligible)
-        rows, items, columns = self._columns(lists)
-        sources = np.where(users.cold[rows], POPULAR, self._model.sources[items] if self.has_features else MODEL)
-        reasons = explanations(blend, users, rows, items, self.items) if request.explain else {}
-        return pa.table({"user": ids.take(rows), **columns, "source": SOURCES.take(sources), **reasons})
+            page = shape.of_lists(blend.lists(users, shape.depth, shape.eligible))
+        rows = page.rows
+        sources = np.where(users.cold[rows], POPULAR, self._model.sources[page.items] if self.has_features else MODEL)
+        reasons = explanations(blend, users, rows, page.items, self.items, page.boosts) if request.explain else {}
+        return pa.table({"user": ids.take(rows), **self._columns(page), "source": SOURCES.take(sources), **reasons})
 
     def cold_users(self, users: Ids | None = None) -> pa.Array:
         """Returns those of `users`, or of all, that had no training interactions and so get popular items."""
@@ -108,11 +139,11 @@ class Recommender:
     def recommend_batches(self, users: Ids | None = None, k: int = 20, **options: Any) -> Iterator[pa.Table]:
         """Returns the lists of `recommend` in tables of bounded size. A user's list is never split."""
         request = Request(users=users, k=k, **options)
-        eligible = self._eligible(request)
-        asked = QueryUsers(self._model, request)
-        step = max(1, min(_LISTED_AT_A_TIME // max(1, min(k, len(eligible))), _USERS_AT_A_TIME))
+        shape = self._shape(request)
+        asked = QueryUsers(self._model, request, self._fresh_log)
+        step = max(1, min(_LISTED_AT_A_TIME // max(1, min(shape.depth, len(shape.eligible))), _USERS_AT_A_TIME))
         blocks = (slice(start, start + step) for start in range(0, max(len(asked.ids), 1), step))
-        return (self._lists(asked.ids[rows], asked[rows], request, eligible) for rows in blocks)
+        return (self._lists(asked.ids[rows], asked[rows], request, shape) for rows in blocks)
 
     def recommend(self, users: Ids | None = None, k: int = 20, **options: Any) -> pa.Table:
         """Returns user, rank, item, score and source, for all users if none is given.
@@ -128,7 +159,7 @@ class Recommender:
         asked = QueryUsers(self._model, request)
         if not (asked.fresh and asked.fresh.matrix.nnz):
             raise UserError("The run knows no item of that history. Check the ids, or ask for any unknown user's list.")
-        return self._lists(asked.ids, asked[:], request, self._eligible(request)).drop_columns("user")
+        return self._lists(asked.ids, asked[:], request, self._shape(request)).drop_columns("user")
 
     def score(
         self,
@@ -157,7 +188,9 @@ class Recommender:
         of_pairs = QueryUsers(model, Request(users=users, allow_unknown=True)).ids
         distinct = of_pairs.dictionary_encode()
         scored = QueryUsers(
-            model, Request(users=distinct.dictionary, fresh=fresh, explain=explain, allow_unknown=allow_unknown)
+            model,
+            Request(users=distinct.dictionary, fresh=fresh, explain=explain, allow_unknown=allow_unknown),
+            self._fresh_log,
         )[:]
 
         known = numbers >= 0
@@ -171,26 +204,61 @@ class Recommender:
         columns |= {"score": scores.take(places), "source": SOURCES.take(sources)}
         return pa.table(columns | {name: column.take(places) for name, column in reasons.items()})
 
-    def similar(self, to: Ids, k: int = 20, **options: Any) -> pa.Table:
-        """Returns query, rank, item, score and source: the other items nearest to each of `to`, by cosine."""
-        model = self._model
-        eligible = self._eligible(Rules(k=k, **options))
-        text, numbers = model.index["item"].find(to)
+    def _known(self, items: Ids) -> tuple[pa.Array, np.ndarray]:
+        text, numbers = self._model.index["item"].find(items)
         if np.any(numbers < 0):
             unknown = text[int(np.argmin(numbers))].as_py()
             raise UserError(f"The run has no item {unknown!r}. Give its id as in the data.")
+        return text, numbers
+
+    def _of_trained_items(self, rules: Rules) -> Shape:
+        shape = self._shape(rules)
+        untrained = self._model.items.untrained
+        return replace(shape, eligible=shape.eligible[~untrained[shape.eligible]]) if untrained.any() else shape
+
+    def similar(self, to: Ids, k: int = 20, **options: Any) -> pa.Table:
+        """Returns query, rank, item, score and source: the other items most like each of `to`, by all terms."""
+        model = self._model
+        shape = self._of_trained_items(Rules(k=k, **options))
+        text, numbers = self._known(to)
         untrained = model.items.untrained
         if len(empty := text.filter(untrained[numbers])):
             log.warning("Warning: nothing is similar to %d untrained items, such as %r.", len(empty), empty[0].as_py())
         numbers = numbers[~untrained[numbers]]
-        eligible = eligible[~untrained[eligible]]
-        themselves = Pairs.of_rows(np.arange(len(numbers) + 1), numbers, len(self.items))
-        queries = Users.of(model.directions[torch.from_numpy(numbers)], themselves)
-        rank = top_k_of_one if suits_one_pass(queries, eligible) else top_k
-        rows, items, columns = self._columns(rank([(1.0, DotProduct.of(model.directions))], queries, k, eligible))
-        return pa.table(
-            {"query": self.items.take(numbers[rows]), **columns, "source": SOURCES.take(model.sources[items])}
+        if len(numbers) > 1 and item_lists.knows_only_vectors(model) and not shape.needs_all_scores:
+            themselves = Pairs.of_rows(np.arange(len(numbers) + 1), numbers, len(self.items))
+            queries = Users.of(model.directions[torch.from_numpy(numbers)], themselves)
+            page = shape.of_lists(top_k([(1.0, DotProduct.of(model.directions))], queries, shape.depth, shape.eligible))
+        else:
+            page = shape.of_scores(item_lists.likeness(model, number) for number in numbers[:, None])
+        queried = self.items.take(numbers[page.rows])
+        return pa.table({"query": queried, **self._columns(page), "source": SOURCES.take(model.sources[page.items])})
+
+    def together(self, basket: Ids, k: int = 20, **options: Any) -> pa.Table:
+        """Returns rank, item and score: one list of what is bought with those items, and none of themselves."""
+        rules = Rules(k=k, **options)
+        numbers = known_items(self._model, basket, "basket", rules.allow_unknown)
+        if not np.any(numbers >= 0):
+            raise UserError("The run knows no item of that basket. Give their ids as in the data.")
+        scores = item_lists.bought_with(self._model, np.unique(numbers[numbers >= 0]))
+        return pa.table(self._columns(self._of_trained_items(rules).of_scores([scores])))
+
+    def trending(self, k: int = 20, **options: Any) -> pa.Table:
+        """Returns rank, item, score and source: the items by their recent count, or without times by their users."""
+        items = self._model.items
+        page = self._shape(Rules(k=k, **options)).of_scores(
+            [items.learned.get(RECENT_COUNTS, items.degree).astype(np.float32)]
         )
+        return pa.table(self._columns(page) | {"source": SOURCES.take(np.full(len(page.rows), POPULAR))})
+
+    def audience(self, items: Ids, k: int = 20, **options: Any) -> pa.Table:
+        """Returns query, rank, user and score: for each of `items`, the users to tell about it."""
+        asked = ForUsers(k=k, **options)
+        _, numbers = self._known(items)
+        blocks = (numbers[start : start + ITEMS_AT_A_TIME] for start in range(0, len(numbers), ITEMS_AT_A_TIME))
+        rows = (row for block in blocks for row in self._audiences[asked.new_only].scores(block))
+        page = Shape(asked.k, asked.offset, np.arange(len(self.users))).of_scores(rows)
+        return pa.table({"query": self.items.take(numbers[page.rows]), **self._columns(page, "user")})
 
     def export(self, out: str | Path, *, force: bool = False) -> None:
         """Writes Parquet files from which the lists can be made."""

@@ -1,6 +1,5 @@
 """What a caller may ask. An option that is declared here exists in Python, on the command line and over HTTP."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar, get_type_hints
@@ -11,14 +10,15 @@ from dgl_dgcnhn.errors import UserError
 
 T = TypeVar("T")
 
-OPERATOR = re.compile("[!<>=~^≠≤≥]")
-
 # Plain types look the same everywhere. Each of these has a form of its own in cli/options.py and http/requests.py.
 Ids = TypeAliasType("Ids", Iterable[Any] | str | int)
-Where = TypeAliasType("Where", Mapping[str, Any])  # by feature column, the values of which an item must have one
+# Conditions such as price<=5; or by column, the values of which an item must have one.
+Where = TypeAliasType("Where", Iterable[str] | str | Mapping[str, Any])
+Amounts = TypeAliasType("Amounts", Iterable[str] | str | Mapping[str, float])  # texts that end in a number, or a dict
 ByUser = TypeAliasType(
     "ByUser", Any
 )  # anything that `train` takes as raw data, or a dict of each user's items or events
+ItemTable = TypeAliasType("ItemTable", Any)  # as `data.item_features` is
 
 
 def _option(default: T, description: str) -> T:
@@ -26,18 +26,30 @@ def _option(default: T, description: str) -> T:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
-    """What every kind of list takes. They are applied before the top k."""
+class Paging:
+    """What every kind of list takes."""
 
     k: int = _option(20, "the length of a list")
-    items: Ids | None = _option(None, "an allow-list")
-    exclude_items: Ids | None = _option(None, "a block-list")
-    where: Where | None = _option(None, "a feature that an item must have, or one of several values of it")
-    allow_unknown: bool = _option(False, "go on although most ids of a list or a log are unknown, or look misspelled")
+    offset: int = _option(0, "the places to pass first, for a later page")
 
     def __post_init__(self) -> None:
         if self.k < 1:
             raise UserError(f"k can't be {self.k}. Ask for at least 1 item.")
+        if self.offset < 0:
+            raise UserError(f"The offset can't be {self.offset}. The first page has 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules(Paging):
+    """What every list of items takes. They are applied before the top k."""
+
+    items: Ids | None = _option(None, "an allow-list")
+    exclude_items: Ids | None = _option(None, "a block-list")
+    where: Where | None = _option(None, "conditions on an item's features, such as category=bag or price<=5")
+    at_most: Amounts | None = _option(None, "the most items for each value of a column, as in category=2")
+    boost: Amounts | None = _option(None, "lifts items, as in category=bag:1; 1 is the way from place 100 to place 10")
+    catalogue: ItemTable | None = _option(None, "today's table of the items on offer, whose columns the rules read")
+    allow_unknown: bool = _option(False, "go on although most ids of a list or a log are unknown, or look misspelled")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +63,13 @@ class Request(Rules):
     explain: bool = _option(False, "add each term's `shares` of a score, and `because`: the items that added most")
 
 
+@dataclass(frozen=True, kw_only=True)
+class ForUsers(Paging):
+    """For an item's audience."""
+
+    new_only: bool = _option(False, "under blend.repeats, only users who haven't had the item")
+
+
 class RequestOption(NamedTuple):
     name: str
     kind: Any  # its type
@@ -58,26 +77,13 @@ class RequestOption(NamedTuple):
     description: str
 
 
-def options_of(request: type[Rules]) -> Iterator[RequestOption]:
+def options_of(request: type[Paging]) -> Iterator[RequestOption]:
     kinds = get_type_hints(request)
     for each in fields(request):
         if "description" in each.metadata:
             yield RequestOption(each.name, kinds[each.name], each.default, each.metadata["description"])
 
 
-def no_operators(condition: str) -> UserError:
-    return UserError(
-        f"The filter {condition[:80]!r} compares or negates, and filters only match whole values. "
-        "Write COLUMN=VALUE for each value that is wanted, or give an allow-list or a block-list."
-    )
-
-
-def parse_where(conditions: Iterable[str]) -> Where:
-    where: dict[str, list[str]] = {}
-    for column, equals, value in (condition.partition("=") for condition in conditions):
-        if not equals:
-            if OPERATOR.search(column):
-                raise no_operators(column)
-            raise UserError(f"The filter {column[:80]!r} has no value. Write COLUMN=VALUE, such as genres=Comedy")
-        where.setdefault(column, []).append(value)
-    return where
+def rules_among(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of a request's options that mean something without a user."""
+    return {each.name: options[each.name] for each in fields(Rules) if each.name in options}

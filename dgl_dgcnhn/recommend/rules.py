@@ -1,24 +1,30 @@
-"""Which items a list may hold."""
+"""A request's rules, resolved against one model: which items a list may hold, and how it is shaped."""
 
 import logging
-from functools import lru_cache, partial
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from scipy.sparse import vstack
 
-from dgl_dgcnhn.data.catalogue import MOSTLY, named_like
-from dgl_dgcnhn.data.joins import FEW_IDS, SOME, Join, check_join
-from dgl_dgcnhn.data.numbers import plain_numbers, read_numbers
-from dgl_dgcnhn.data.values import canonical_ids
+from dgl_dgcnhn.data.catalogue import read_catalogue
+from dgl_dgcnhn.data.features import values_to_filter_by
+from dgl_dgcnhn.data.joins import FEW_IDS, MOST, SOME, Join, check_join
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.recommend.attributes import Attributes, Condition
 from dgl_dgcnhn.recommend.lookup import as_text, listed
 from dgl_dgcnhn.recommend.model import Model
-from dgl_dgcnhn.recommend.request import OPERATOR, Ids, Rules, no_operators
+from dgl_dgcnhn.recommend.request import Ids, Rules, Where
+from dgl_dgcnhn.recommend.shaping import Caps, Shape
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED_FILTERS = 64
+_REMEMBERED = 64
+_LARGEST_BOOST = 1e6
 
 
 def check_known(what: str, ntype: str, least: float, text: pa.Array, numbers: np.ndarray, known: pa.Array) -> None:
@@ -42,57 +48,109 @@ def known_items(model: Model, ids: Ids, what: str, allow_unknown: bool) -> np.nd
     return numbers
 
 
-def _columns_meant(column: str, names: list[str]) -> list[str]:
-    """A nested column, such as labels.organic, is also meant by either of its parts."""
-    name = named_like(column, names)
-    return [name] if name else [name for name in names if "." in name and named_like(column, name.split("."))]
+def _conditions(where: Where | None) -> tuple[Condition, ...]:
+    """Returns conditions that must all hold. The values that one column is to equal are alternatives."""
+    if isinstance(where, Mapping):
+        return tuple(Condition(str(name), "=", tuple(as_text(listed(x)).to_pylist())) for name, x in where.items())
+    conditions = [Condition.of(str(text)) for text in listed(where or ())]
+    wanted = defaultdict(list)
+    for each in conditions:
+        if each.operator == "=":
+            wanted[each.column.casefold()].append(each)
+    alternatives = (some[0]._replace(values=tuple(x.values[0] for x in some)) for some in wanted.values())
+    return *alternatives, *(each for each in conditions if each.operator != "=")
 
 
-def _having(model: Model, column: str, values: frozenset[str]) -> np.ndarray:
-    if model.run.model.vocabulary is None:
-        raise UserError("The run has no features to filter by. Train with data.item_features, or give an allow-list.")
-    table = model.feature_values
-    names = table["column"].unique().cast(pa.string()).to_pylist()
-    # Or `price<`, of price<=5, would pass for another spelling of `price`.
-    if column not in names and OPERATOR.search(column):
-        raise no_operators(f"{column}={min(values, default='')}")
-    meant = _columns_meant(column, names)
-    if not meant:
-        raise UserError(f"The items have no feature {column[:80]!r}. Filter by one of {', '.join(map(repr, names))}.")
-    rows = table.filter(pc.is_in(table["column"], pa.array(meant)))
-    had = canonical_ids(rows["value"])
-    asked = pa.array(sorted(values), pa.large_string())
-    wanted = pc.utf8_lower(canonical_ids(asked))
-    if (numbers := plain_numbers(had)).null_count <= (1 - MOSTLY) * len(had):
-        had = pc.coalesce(numbers.cast(had.type), had)
-        wanted = pc.coalesce(read_numbers(asked).values.cast(had.type), wanted)
-    for absent in wanted.filter(pc.invert(pc.is_in(wanted, had))).to_pylist():
-        if OPERATOR.match(absent):
-            raise no_operators(f"{column}={absent}")
-        log.warning("Warning: no item has %s=%s. A filter matches a whole value or tag.", column[:80], absent[:80])
-    return np.bincount(rows["item"].filter(pc.is_in(had, wanted)), minlength=len(model.all_items)) > 0
+def _amounts(given: Any, mark: str, example: str) -> Iterator[tuple[str, float]]:
+    """Yields what each amount is for, and the amount: from a dict, or from texts that end in `mark` and a number."""
+    entries = (
+        given.items() if isinstance(given, Mapping) else (str(x).rpartition(mark)[::2] for x in listed(given or ()))
+    )
+    for name, amount in entries:
+        try:
+            if not (name and abs(float(amount)) <= _LARGEST_BOOST):
+                raise ValueError
+        except (TypeError, ValueError):
+            written = f"{name}{mark * bool(name)}{amount}"[:80]
+            raise UserError(f"Can't read the rule {written!r}. End it in a number, as in {example}") from None
+        yield str(name), float(amount)
 
 
-class EligibleItems:
-    def __init__(self, model: Model) -> None:
+class Rulebook:
+    """With today's `catalogue`, only its items are listed, and its columns take the place of the stored ones."""
+
+    def __init__(self, model: Model, catalogue: Any = None) -> None:
         self._model = model
-        self._having = lru_cache(_REMEMBERED_FILTERS)(partial(_having, model))
+        self._offered: np.ndarray | None = None
+        self._todays_values: list[pa.Table] = []
+        if catalogue is not None:
+            self._read(catalogue)
+        self._filtered = lru_cache(_REMEMBERED)(self._filter)
+        self._caps = lru_cache(_REMEMBERED)(self._make_caps)
+        self._boosts = lru_cache(_REMEMBERED)(self._make_boosts)
 
-    def _mask(self, ids: Ids, what: str, rules: Rules) -> np.ndarray:
-        numbers = known_items(self._model, ids, what, rules.allow_unknown)
+    def _read(self, source: Any) -> None:
+        model = self._model
+        data = model.config.data
+        vocabulary = model.run.model.vocabulary
+        names = [name for name in (data.item_id_column, vocabulary and vocabulary.id_column) if name]
+        catalogue = read_catalogue(source, data.model_copy(update={"item_id_column": None}), model.ids["item"], names)
+        ids = catalogue.ids.combine_chunks()
+        numbers = model.index["item"].numbers(ids)
+        if not data.allow_unknown:
+            join = Join("the catalogue", "the run", "item", MOST, "train with data.allow_unknown=true")
+            check_join(join, ids, numbers, model.ids["item"])
+        self._offered = self._mask(numbers)
+        self._todays_values = [values_to_filter_by(catalogue, numbers, vocabulary.columns if vocabulary else ())]
+
+    @cached_property
+    def attributes(self) -> Attributes:
+        stored = [self._model.feature_values] if self._model.run.model.vocabulary else []
+        return Attributes([*stored, *self._todays_values], len(self._model.all_items))
+
+    def _mask(self, numbers: np.ndarray) -> np.ndarray:
         mask = np.zeros(len(self._model.all_items), bool)
         mask[numbers[numbers >= 0]] = True
         return mask
 
-    def __call__(self, rules: Rules) -> np.ndarray:
-        """Returns the numbers of the items that the rules allow, ascending."""
-        masks = []
-        if rules.items is not None:
-            masks.append(self._mask(rules.items, "allow-list", rules))
-        if rules.exclude_items is not None:
-            masks.append(~self._mask(rules.exclude_items, "block-list", rules))
-        if masks and not np.all(masks, 0).any():
-            log.warning("Warning: the allow-list and block-list leave no item of this run.")
-        for column, values in (rules.where or {}).items():
-            masks.append(self._having(column, frozenset(as_text(listed(values)).to_pylist())))
+    def _filter(self, conditions: tuple[Condition, ...]) -> np.ndarray:
+        masks = [self.attributes.satisfying(condition) for condition in conditions]
+        masks += [] if self._offered is None else [self._offered]
         return np.flatnonzero(np.all(masks, 0)) if masks else self._model.all_items
+
+    def _eligible(self, rules: Rules) -> np.ndarray:
+        eligible = self._filtered(_conditions(rules.where))
+        if rules.items is None and rules.exclude_items is None:
+            return eligible
+        allowed = np.ones(len(self._model.all_items), bool)
+        if rules.items is not None:
+            allowed = self._mask(known_items(self._model, rules.items, "allow-list", rules.allow_unknown))
+        if rules.exclude_items is not None:
+            allowed &= ~self._mask(known_items(self._model, rules.exclude_items, "block-list", rules.allow_unknown))
+        if not allowed.any():
+            log.warning("Warning: the allow-list and block-list leave no item of this run.")
+        return eligible[allowed[eligible]]
+
+    def _make_caps(self, limits: tuple[tuple[str, float], ...]) -> Caps:
+        for column, most in limits:
+            if most < 1 or most != math.floor(most):
+                raise UserError(
+                    f"A list can't have at most {most:g} for each {column[:80]}. Give a whole number from 1 on."
+                )
+        columns = [self.attributes.by_value(column) for column, _ in limits]
+        by_value = np.repeat([int(most) for _, most in limits], [column.shape[0] for column in columns])
+        return Caps(vstack(columns, format="csr"), by_value)
+
+    def _make_boosts(self, boosts: tuple[tuple[str, float], ...]) -> np.ndarray:
+        return np.array([x * self.attributes.satisfying(Condition.of(text)) for text, x in boosts], np.float32).sum(0)
+
+    def shape(self, rules: Rules) -> Shape:
+        limits = tuple(_amounts(rules.at_most, "=", "category=2"))
+        boosts = tuple(_amounts(rules.boost, ":", "category=bag:1"))
+        return Shape(
+            rules.k,
+            rules.offset,
+            self._eligible(rules),
+            self._boosts(boosts) if boosts else None,
+            self._caps(limits) if limits else None,
+        )

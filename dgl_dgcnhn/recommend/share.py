@@ -48,7 +48,7 @@ class ModelShare:
 
     def train_terms(self) -> None:
         """Has the terms learn now if one of them trains, so that it doesn't happen within a step of the graph's."""
-        if any(term.trains and term.is_on(self.config.blend) for term in TERMS):
+        if any(term.trains and term.is_on(self.config.blend.widest()) for term in TERMS):
             self.items  # noqa: B018
 
     def _item_vectors(self, vectors: Vectors) -> DotProduct:

@@ -1,7 +1,7 @@
 """Exact top-k lists in bounded memory. Equal scores go to the lower item id, however the items arrive."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -23,6 +23,7 @@ ITEM_BLOCK = 2**16
 FEWEST_FUSED_USERS = 64
 LONGEST_FUSED_LIST = {"cpu": 2**10, "cuda": 2**7}
 _SAMPLED_ONE_IN = 16
+_SORTED_FOR_A_PLACE = 4
 _LISTED_AT_A_TIME = 2**18
 _SHORT_ALLOW_LIST = 1 / 16  # of the items: it is quicker to gather those than to score all
 
@@ -190,20 +191,40 @@ def top_k(terms: WeightedSum, users: Users, k: int, items: np.ndarray | None = N
 
 
 def suits_one_pass(users: Users, items: np.ndarray) -> bool:
-    """Returns whether `top_k_of_one` is the quicker way."""
+    """Returns whether `scores_of_one` is quicker than `top_k`, which would spend most of its time on blocks."""
     return len(users) == 1 and len(items) > _SHORT_ALLOW_LIST * users.hidden.shape[1]
 
 
-def top_k_of_one(terms: WeightedSum, user: Users, k: int, items: np.ndarray) -> Lists:
-    """Returns the list of `top_k` for one user, whose wait would otherwise be mostly for the bookkeeping of blocks."""
+def scores_of_one(terms: WeightedSum, user: Users) -> np.ndarray:
+    """Returns one user's scores of all items, with minus infinity for the hidden ones."""
     scores = np.zeros(user.hidden.shape[1], np.float32)
     for weight, term in terms:
         scores += term.of_one(user) if weight == 1 else np.float32(weight) * term.of_one(user)
     scores[user.hidden.indices] = -np.inf
-    scores = scores if len(items) == len(scores) else scores[items]
+    return scores
+
+
+def scores_of_each(terms: WeightedSum, users: Users) -> Iterator[np.ndarray]:
+    """Yields what `scores_of_one` would for each user, from a matrix of some users at a time."""
+    items = np.arange(users.hidden.shape[1])
+    ready = [(weight, scorer.against(items)) for weight, scorer in terms]
+    step = SCORES_AT_A_TIME[users.vectors.device.type] // len(items) or 1
+    for start in range(0, len(users), step):
+        some = users[start : start + step]
+        matrix = some.vectors.new_zeros(len(some), len(items))
+        for weight, add_scores in ready:
+            add_scores(some, matrix, weight)
+        scores = matrix.cpu().numpy()
+        scores[some.hidden.nonzero()] = -np.inf
+        yield from scores
+
+
+def best_of(scores: np.ndarray, k: int) -> np.ndarray:
+    """Returns the places of the k highest scores above minus infinity, best first and of equal ones the first."""
     floor = np.finfo(np.float32).min
     if len(sample := scores[::_SAMPLED_ONE_IN]) > k:  # k of all scores reach the k-th best of a sample
         floor = max(floor, np.partition(sample, -k)[-k])
     near = np.flatnonzero(scores >= floor)
-    best = near[np.argsort(-scores[near], kind="stable")[:k]][None]
-    return Lists(torch.from_numpy(items[best]), torch.from_numpy(scores[best]))
+    if len(near) > _SORTED_FOR_A_PLACE * k:
+        near = near[scores[near] >= np.partition(scores[near], -k)[-k]]
+    return near[np.argsort(-scores[near], kind="stable")[:k]]

@@ -12,7 +12,7 @@ from dgl_dgcnhn.recommend.blend import Blend
 from dgl_dgcnhn.search.fit_search import WEIGHT_NAMES, FitSearch, in_blend
 from dgl_dgcnhn.search.stages import shown
 from dgl_dgcnhn.search.weights import MOVED, choose_weights
-from dgl_dgcnhn.terms.sequence import FURTHER_EPOCHS
+from dgl_dgcnhn.terms.log import Context
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def _guess(search: FitSearch, share: float) -> Settings:
     wide = narrow | {"sequence_dropout": 0.6 if is_sparse else 0.2, "sequence_dim": 128, "sequence_lr": 0.003}
     settings = narrow
     if search.budget.seconds < math.inf and "sequence_epochs" not in search.fixed:
-        seconds = share * (search.budget.left - search.least_seconds()) / (1 + 2 * FURTHER_EPOCHS)
+        seconds = share * (search.budget.left - search.least_seconds()) / (1 + 2 * Context.further)
         for guess in (wide, narrow):
             epochs = seconds / max(search.runner.encoder_epoch_seconds(_config(search, guess)), 1e-3)
             settings = guess | {"sequence_epochs": round(min(epochs, _MOST_EPOCHS), 1)}
@@ -71,7 +71,7 @@ def try_the_encoder(search: FitSearch) -> Settings:
     settings = _guess(search, min(_LEAST_SHARE + max(gain, 0), _MOST_SHARE))
     if settings.get("sequence_epochs", math.inf) < _FEWEST_EPOCHS:
         if not is_asked_for:
-            log.info("There is no time to train an encoder. Raise --minutes to have one.")
+            search.note("There is no time to train an encoder. Raise --minutes to have one.")
             return {}
         settings["sequence_epochs"] = _FEWEST_EPOCHS
 
@@ -88,6 +88,6 @@ def try_the_encoder(search: FitSearch) -> Settings:
         log.info("It is left out, since that is no clear gain.")
         return {}
     search.folder.write_tables("train", tables)
-    search.plan.costs.going_on = FURTHER_EPOCHS * seconds
+    search.plan.costs.going_on = Context.further * seconds
     search.terms = terms
     return settings

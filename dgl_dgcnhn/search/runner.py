@@ -133,7 +133,12 @@ class TrialRunner:
 
     def _train_terms(self, config: Config, learned: Tables) -> Tables:
         log = self._log(config, learned)
-        return {name: table for term in TERMS if term.trains for name, table in term.learn(log, config.blend).items()}
+        return {
+            name: table
+            for term in TERMS
+            if term.trains
+            for name, table in term.learn(log, config.blend.widest()).items()
+        }
 
     def _encoder_epoch_seconds(self, config: Config) -> float:
         return EncoderTraining(self._log(config, {}), cast(SequenceSettings, config.blend)).epoch_seconds()

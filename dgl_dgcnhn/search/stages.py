@@ -40,6 +40,12 @@ class Search:
     def save(self) -> None:
         self.store(self.plan)
 
+    def note(self, text: str, level: int = logging.INFO) -> None:
+        """Says what the search had to do without, and keeps that for the report."""
+        log.log(level, "Warning: %s" if level == logging.WARNING else "%s", text)
+        if text not in self.plan.notes:
+            self.plan.notes.append(text)
+
     def config(self, settings: Settings) -> Config:
         """Returns the config of those settings, under the ones that the user stated."""
         return make_config(settings | self.plan.stated)

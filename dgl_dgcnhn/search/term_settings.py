@@ -28,9 +28,9 @@ _HISTORY = {
 def tune_baselines(search: FitSearch) -> dict[str, Settings]:
     names = baselines.available(search.log, search.dataset.repeats)
     if baselines.EASE not in names:
-        log.info("EASE is left out: the log has too many users and items for it.")
+        search.note("EASE is left out: the log has too many users and items for it.")
     elif solving_seconds(search.dataset.train.shape) > search.budget.left / 12:
-        log.info("EASE is left out: it would take too much of the time. Raise --minutes to have it.")
+        search.note("EASE is left out: it would take too much of the time. Raise --minutes to have it.")
         names.remove(baselines.EASE)
     found = baselines.tune_all(
         names, search.log.remembering(), search.validator, lambda: search.budget.share(0.1, _MOST_TRIALS)

@@ -1,9 +1,8 @@
 """A training with its validation, put together in the one way that `train`, `fit` and `tune` share."""
 
 import logging
-from collections.abc import Mapping
+from dataclasses import replace
 
-import numpy as np
 import torch
 
 from dgl_dgcnhn.config import Config
@@ -33,15 +32,19 @@ def assemble(
     config: Config,
     world: World,
     run: RunFolder | None = None,
-    learned: Mapping[str, np.ndarray] | None = None,
+    terms: Context | None = None,
+    steps: float = 1,
 ) -> tuple[Loop, ModelShare]:
     """Returns the loop, and this rank's share of the model that it trains. It is a collective.
 
-    A term that trains goes on from what it has `learned`.
+    `terms` has what they go on from, and `steps` is the share of a full training's that it takes.
     """
     local = LocalModel(source.part, config, world, source.layout)
-    context = Context(
-        config.train.seed, run.checkpoints if run else None, config.train.checkpoint_minutes, learned or {}
+    context = replace(
+        terms or Context(),
+        seed=config.train.seed,
+        checkpoints=run.checkpoints if run else None,
+        checkpoint_minutes=config.train.checkpoint_minutes,
     )
     share = ModelShare(local, context)
     holdout = Holdout.of_part(local.piece, "valid", [config.eval.monitor_k], world, config.blend.repeats)
@@ -54,5 +57,5 @@ def assemble(
         vectors = share.vectors()
         return holdout.score(holdout.rank(share.blend(vectors), vectors["user"][torch.from_numpy(holdout.rows)]))
 
-    trainer = Trainer(local, source.summary["splits"]["train"])
+    trainer = Trainer(local, source.summary["splits"]["train"], steps)
     return Loop(trainer, run, validate if holdout.size else None), share

@@ -3,8 +3,10 @@
 import logging
 import math
 import time
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from dgl_dgcnhn.common.climbing import Point
@@ -12,12 +14,12 @@ from dgl_dgcnhn.config import Settings, make_blend
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.evaluation.validator import clearly_better
 from dgl_dgcnhn.recommend.blend import Blend, learn_items
-from dgl_dgcnhn.search.fit_search import WEIGHT_NAMES, FitSearch, in_blend
+from dgl_dgcnhn.search.fit_search import FEWEST_USERS, WEIGHT_NAMES, FitSearch, in_blend
 from dgl_dgcnhn.search.stages import score_of
 from dgl_dgcnhn.search.term_settings import keeps
 from dgl_dgcnhn.search.weights import MOVED, choose_weights
 from dgl_dgcnhn.store.search import Trial
-from dgl_dgcnhn.terms.scorers import DotProduct
+from dgl_dgcnhn.terms.scorers import DotProduct, Scorer
 from dgl_dgcnhn.terms.term import Items
 
 log = logging.getLogger(__name__)
@@ -45,9 +47,26 @@ def first_guess(search: FitSearch) -> Point:
         if search.budget.seconds < math.inf and (not costs.unit_of_work or search.affordable(point)):
             costs.unit_of_work = search.runner.step_seconds(config) * space.steps(point) / space.work(point)
         if search.affordable(point):
+            if point is not guesses[0]:
+                search.note("Time or memory ran short, so the search began with a cheaper model than it would have.")
             return point
-    log.warning("Warning: even the cheapest model may take longer than the time allows. Raise --minutes.")
+    search.note(
+        "Time ran short: even the cheapest model may take longer than it allows. Raise --minutes.", logging.WARNING
+    )
     return guesses[-1]
+
+
+def _weights_for_new_items(search: FitSearch, scorers: dict[str, Scorer], vectors: torch.Tensor) -> Settings | None:
+    """Returns the weights that best find what is new to a user, where lists may also hold what it has."""
+    holdout = search.validator.holdout
+    truth = holdout.truth > holdout.history.matrix
+    has_some = np.diff(truth.indptr) > 0
+    if not holdout.repeats or has_some.sum() < FEWEST_USERS:
+        return None
+    validator = replace(search.validator, holdout=replace(holdout, truth=truth, repeats=False).only(has_some))
+    others = {name: scorer for name, scorer in scorers.items() if name != "own"}
+    fixed = {name: value for name, value in search.fixed.items() if name != "own"}
+    return choose_weights(others, fixed, validator, vectors[has_some], search.log.has_times)
 
 
 def _attempt(search: FitSearch, number: int, point: Point) -> Trial:
@@ -71,6 +90,8 @@ def _attempt(search: FitSearch, number: int, point: Point) -> Trial:
     weights = choose_weights(scorers, search.fixed, search.validator, users, search.log.has_times)
     outcome = holdout.rank(blend.changed(**dict.fromkeys(WEIGHT_NAMES, 0) | weights), users)
     results = outcome.values(search.metrics).mean(1)
+    if "new_only" not in search.fixed and (of_new_items := _weights_for_new_items(search, scorers, users)):
+        settings["blend.new_only"] = of_new_items
     search.folder.write_results(number, results)
 
     search.plan.costs.unit_of_work = (trained - start) / search.space.work(point)

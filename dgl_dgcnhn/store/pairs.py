@@ -16,6 +16,7 @@ WEIGHTS = "weights"  # the sum of their weights
 SECONDS = "seconds"  # its time on a clock that other logs share
 SINCE = "since"  # of a dislike: the place among the splits of the first that knows of it
 PLACE = "place"  # of an event only: its turn in the log. From those, its pairs get their order
+SAME_INSTANT = 1e-5  # seconds, by which the forms of one time may differ as floats
 STORED_MARKS = (AGES, COUNTS, WEIGHTS, SINCE)
 
 _JOINED = {TIMES: np.maximum, SECONDS: np.maximum, AGES: np.minimum, SINCE: np.minimum, COUNTS: np.add, WEIGHTS: np.add}

@@ -18,6 +18,7 @@ from dgl_dgcnhn.store.order import as_arrays, order_of_rows
 from dgl_dgcnhn.store.pairs import STORED_MARKS, Marks, Pairs
 
 MANIFEST_FILE = "parts.json"
+BASKETS_FILE = "baskets.arrow"
 _LOOKUP_FILE = "lookup.arrow"
 DISLIKES = "dislikes"  # beside a part's valid and test, if the log has any
 LEAKED = "leaked"  # beside them too: the pairs that left them, because a warm start had learned them
@@ -82,6 +83,7 @@ class Part:
     features: Features | None = None  # of all items
     test_is_given: bool = False  # as a file, whose items then stay eligible in lists
     order: csr_array | None = None  # of the owned users' training events
+    baskets: csr_array | None = None  # of all users' training events: baskets x items
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -177,6 +179,17 @@ def features_of(folder: Path, manifest: Manifest) -> Features | None:
     return read_features(folder) if manifest.data.get("item_features") else None
 
 
+def write_baskets(folder: Path, baskets: csr_array) -> None:
+    write_arrays(folder / BASKETS_FILE, {"indptr": baskets.indptr, "items": baskets.indices})
+
+
+def _read_baskets(folder: Path, manifest: Manifest) -> csr_array | None:
+    if BASKETS_FILE not in manifest.contents:
+        return None
+    file = ArrayFile(folder / BASKETS_FILE)
+    return Pairs.of_rows(file["indptr"].copy(), file["items"].copy(), manifest.summary["items"]).matrix
+
+
 def _part_file(folder: Path, index: int) -> Path:
     return folder / f"part-{index}.arrow"
 
@@ -221,6 +234,7 @@ def read_part(folder: Path, index: int, manifest: Manifest, features: Features |
         features or features_of(folder, manifest),
         "test" in manifest.summary.get("given_splits", ()),
         order("train"),
+        _read_baskets(folder, manifest),
     )
     found = [part.sizes(), part.checksum(), part.lookup.checksum()]
     if found != [manifest.parts[index], manifest.checksums[index], manifest.checksums[-1]]:

@@ -114,6 +114,18 @@ class RunFolder:
         self._inherited_file = self.path / "inherited.arrow"
         self.tensorboard = self.path / "tensorboard"
         self.scratch_parts = self.path / ".parts"
+        self.scratch_update = self.path / ".update"
+        self.updates_file = self.path / "updates.jsonl"
+
+    def of_training(self) -> list[Path]:
+        """Returns what only a job that goes on would read, and has rows or results of users."""
+        return [
+            self.checkpoints,
+            self._inherited_file,
+            self.scratch_parts,
+            self.scratch_update,
+            *self.search.glob("*.arrow"),
+        ]
 
     def exists(self) -> bool:
         return self.info_file.exists()

@@ -113,6 +113,7 @@ class Plan:
     most_trials: int | None
     event_digest: str | None = None
     job: Job | None = None  # that last wrote it
+    notes: list[str] = field(default_factory=list)  # of what it had to do without
     spent: float = 0.0  # seconds
     costs: Costs = field(default_factory=Costs)
     baselines: dict[str, Settings] | None = None

@@ -13,6 +13,7 @@ _FILES = (
     "graph",
     "own",
     "neighbours",
+    "baskets",
     "followers",
     "sequence",
     "trend",

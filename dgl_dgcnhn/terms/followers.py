@@ -109,6 +109,7 @@ class Followers(Term):
     needs_order = ("followers",)
     stores = ("followers",)
     moves = (Move({"followers": 1}, sizes(-6, 10)),)
+    likeness = {"followers": 0.5}
     tuning = TUNING
 
     def learn(self, log: "TrainingLog", blend: FollowerSettings) -> dict[str, Table]:

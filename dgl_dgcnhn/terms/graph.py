@@ -17,6 +17,7 @@ class GraphSettings(BlendConfig):
 class Graph(Term):
     Settings = GraphSettings
     weights = ("embeddings",)
+    likeness = {"embeddings": 1.0}
 
     def scorers(self, items: Items, blend: GraphSettings) -> dict[str, Scorer]:
         return {}

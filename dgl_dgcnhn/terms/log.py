@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,9 @@ class Context:
     seed: int = 0
     checkpoints: Path | None = None
     checkpoint_minutes: float = 10.0
-    learned: Mapping[str, np.ndarray] = field(default_factory=dict)  # from most of these events, to go on from
+    learned: Mapping[str, Any] = field(default_factory=dict)  # tables from most of these events, to go on from
+    further: float = 0.2  # the share of its epochs for which a term that trains then goes on
+    stale: np.ndarray | None = None  # a mask of the items whose weights are then solved for again, by default all
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class TrainingLog:
     owned: dict[str, np.ndarray] | None = None  # this rank's global ids by node type, unless it has all in their order
     solutions: dict[Hashable, csr_array] | None = field(default=None, repr=False)
     context: Context = field(default_factory=Context)
+    baskets: csr_array | None = None  # of all ranks' users: baskets x items
 
     @staticmethod
     def of(dataset: Dataset, device: torch.device) -> "TrainingLog":
@@ -47,7 +51,7 @@ class TrainingLog:
     def of_part(part: Part, world: World, context: Context) -> "TrainingLog":
         owned = {ntype: nodes.owned_ids for ntype, nodes in part.nodes.items()}
         return TrainingLog(
-            part.train_pairs(), world, part.features.rows if part.features else None, owned, None, context
+            part.train_pairs(), world, part.features.rows if part.features else None, owned, None, context, part.baskets
         )
 
     @property
@@ -84,7 +88,7 @@ class TrainingLog:
         `key` holds all that the solution depends on.
         """
         if self.owned is not None:
-            matrix = self.whole(by_user)
+            matrix = by_user if by_user is self.baskets else self.whole(by_user)
             with self.world.together():
                 rows = solve(matrix, self.owned["item"])
             return all_rows(self.owned["item"], rows, self.world)

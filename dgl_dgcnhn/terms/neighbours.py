@@ -1,7 +1,7 @@
 """Item neighbours: the sum, over a user's items, of their sparse weights toward the scored item."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -55,11 +55,38 @@ def by_source(
     return scaled_by_degrees(weights, degree, blend.source_power, blend.target_power)
 
 
+def learned_weights(
+    log: "TrainingLog",
+    name: str,
+    rows: csr_array,
+    options: tuple[str, int, float],
+    powers: tuple[float, float] = (0, 0),
+) -> csr_array:
+    """Returns source x target weights from those rows of items. An earlier table's stay where they are not stale."""
+    from dgl_dgcnhn.terms.neighbour_weights import Solver
+
+    earlier: Any = log.context.learned.get(name)
+    stale = log.context.stale
+    if earlier is None or stale is None:
+        stale = np.ones(len(log.degree), bool)
+    if not stale.any():
+        return earlier
+
+    def solve(matrix: csr_array, targets: np.ndarray) -> csr_array:
+        solved = Solver(matrix, *options).toward(targets[stale[targets]])
+        indptr = solved.indptr[np.concatenate([[0], np.cumsum(stale[targets])])]
+        return csr_array((solved.data, solved.indices, indptr), (len(targets), len(stale)))
+
+    weights = scaled_by_degrees(log.solved(rows, solve, (name, options)).T.tocsr(), log.degree, *powers)
+    return weights if stale.all() else weights + csr_array(earlier.multiply(~stale))
+
+
 class Neighbours(Term):
     Settings = NeighbourSettings
     weights = ("neighbours",)
     stores = ("neighbours",)
     moves = (Move({"neighbours": 1}, sizes(-6, 10)),)
+    likeness = {"neighbours": 1.0}
     tuning = Tuning(
         {"source_power": -0.25, "target_power": -0.125, "ridge": 16.0, "count": 200},
         {
@@ -73,13 +100,9 @@ class Neighbours(Term):
     def learn(self, log: "TrainingLog", blend: NeighbourSettings) -> dict[str, Table]:
         if not blend.neighbours:
             return {}
-        from dgl_dgcnhn.terms.neighbour_weights import Solver
-
         options = blend.method, blend.count, blend.ridge
-        toward = log.solved(
-            log.pairs.matrix, lambda train, targets: Solver(train, *options).toward(targets), ("neighbours", options)
-        )
-        return {"neighbours": by_source(toward, log.degree, blend)}
+        powers = blend.source_power, blend.target_power
+        return {"neighbours": learned_weights(log, "neighbours", log.pairs.matrix, options, powers)}
 
     def scorers(self, items: Items, blend: NeighbourSettings) -> dict[str, Scorer]:
         if "neighbours" not in items.learned:

@@ -27,6 +27,7 @@ class ProfileSettings(BlendConfig):
 class Profile(Term):
     Settings = ProfileSettings
     weights = ("profile", "new_profile", "new_bias")
+    likeness = {"profile": 0.5}
     moves = (Move({"profile": 1}, sizes(-8, 2)),)  # validation has too few new items to choose their weights on
 
     def scorers(self, items: Items, blend: ProfileSettings) -> dict[str, Scorer]:

@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 
 VECTORS = "sequence_vectors"
 ENCODER = "sequence_encoder"
-# An encoder that has learned most of the log goes on for this share of its epochs, at this share of its rate.
-FURTHER_EPOCHS = 0.2
-_FURTHER_RATE = 0.5
+_FURTHER_RATE = 0.5  # an encoder that has learned most of the log goes on at this share of its rate
 
 
 class SequenceSettings(BlendConfig):
@@ -88,7 +86,7 @@ class Sequence(Term):
             if ENCODER in start:
                 model.vectors.data.copy_(torch.tensor(start[VECTORS]))
                 model.encoder.adopt(start[ENCODER])
-                training.fit(FURTHER_EPOCHS * blend.sequence_epochs, _FURTHER_RATE * blend.sequence_lr)
+                training.fit(log.context.further * blend.sequence_epochs, _FURTHER_RATE * blend.sequence_lr)
             else:
                 training.fit(blend.sequence_epochs, blend.sequence_lr)
         return {VECTORS: model.vectors.detach().cpu().numpy(), ENCODER: model.encoder.weights()}

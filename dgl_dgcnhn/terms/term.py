@@ -74,6 +74,7 @@ class Term(ABC):
     stores_whole: ClassVar[tuple[str, ...]] = ()  # and of the arrays that have no row for each item
     trains: ClassVar[bool] = False  # whether it learns by many steps, with checkpoints, and can go on from its tables
     moves: ClassVar[Sequence[Move]] = ()
+    likeness: ClassVar[Mapping[str, float]] = {}  # by scorer, how much it counts in finding similar items
     tuning: ClassVar[Tuning | None] = None  # of its other settings, which `fit` runs on this term alone
 
     def is_on(self, blend: Any) -> bool:

@@ -15,16 +15,20 @@ from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.replay import Replay, replays_steps
 from dgl_dgcnhn.training.sampler import Sampler
 
+_RATE_OF_A_SHORT_RUN = float(__import__("os").environ.get("RATE", 0.5))
+
 
 class Trainer:
     """Adam on a model. It holds what only training needs, and nothing refers back to it, so dropping it frees that."""
 
-    def __init__(self, model: LocalModel, training_pairs: int) -> None:
+    def __init__(self, model: LocalModel, training_pairs: int, share: float = 1) -> None:
+        """A model that starts from a trained one takes only that `share` of its steps, on a schedule as short."""
         config = model.config
         world = model.world
         self.model = model
         self.steps_per_epoch = math.ceil(training_pairs / config.train.batch_size)
-        self.total_steps = config.train.epochs * self.steps_per_epoch
+        self.total_steps = math.ceil(share * config.train.epochs * self.steps_per_epoch)
+        self._is_short = share < 1
         self._sampler = Sampler(model.part, config, model.mode.world)
         self._network = model.mode.synchronized(model.network)
         self._pool = buffers.Pool()
@@ -39,6 +43,8 @@ class Trainer:
 
     def rate(self, step: int) -> float:
         train = self.model.config.train
+        if self._is_short:
+            return _RATE_OF_A_SHORT_RUN * train.lr * (1 + math.cos(math.pi * step / self.total_steps)) / 2
         if train.schedule == "constant":
             return train.lr
         epochs = max(train.epochs, train.schedule_epochs or 0)

@@ -21,6 +21,8 @@ _NAMES = {
     "quantity": "quantity qty",
     "weight": _EVENT_TYPES,
     "kind": _EVENT_TYPES,
+    "basket": "orderid ordernumber orderno invoiceno invoiceid invoicenumber basketid basket invoice "
+    "transactionid cartid receiptid",
     "status": "orderstatus linestatus itemstatus financialstatus status",
 }
 # These count only where no usual name does.
@@ -32,6 +34,7 @@ _RARER = {
     "quantity": "itemquantity lineitemquantity productquantity orderquantity quantityordered qtyordered units",
     "weight": "type interaction",
     "kind": "transactiontype ordertype activity activitytype feedback feedbacktype type interaction",
+    "basket": "order transaction receipt cart visitid sessionid",
     "status": "",
 }
 # Of columns that are not taken by their name, but may be filled where the usual one is not.
@@ -126,4 +129,9 @@ def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[
         found |= {f"{role} {number}": at for number, at in enumerate(matches[1:], 2)}
     if found["user"] == found["item"]:
         raise UserError(f"In {source}, one column is both user and item. Set data.user_column and data.item_column.")
+    baskets = [at for at in candidates(names, "basket", config) if at not in found.values()]
+    if baskets and not config.is_later:
+        found["basket"] = baskets[0]
+    elif config.basket_column and not config.is_later:
+        raise UserError(f"{source} has no column {config.basket_column!r} beside its ids. Correct data.basket_column.")
     return found | _feedback_columns(names, config, found) if config.negative_feedback else found

@@ -1,0 +1,50 @@
+"""One `forget` command: some users leave all that a run's folder holds. If cut short, it can be run again."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dgl_dgcnhn.data.ids import digests, is_forgotten
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.jobs.publish import copy_model, make_self_contained
+from dgl_dgcnhn.recommend.lookup import IdIndex
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.forgetting import without_ids
+from dgl_dgcnhn.store.locks import locked_folder
+from dgl_dgcnhn.store.published import FinishedRun, previous_folder, publish_staged, settle
+from dgl_dgcnhn.store.runs import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def forget(path: Path, users: Iterable[Any] | str | int) -> str:
+    """Returns the version that the folder then serves."""
+    run = RunFolder(path)
+    known = FinishedRun(path).ids("user")
+    ids, numbers = IdIndex(known, in_order=True).find(users)
+    if not len(ids):
+        raise UserError("There is no user to forget. Give at least one id.")
+    if len(known) == len(set(numbers) - {-1}):
+        raise UserError(f"That would leave {path} no user. Delete the folder instead.")
+    if len(unknown := ids.filter(numbers < 0)):
+        log.warning(f"Warning: the model lacks {len(unknown):,} of these users, such as {unknown[0].as_py()!r}.")
+    wanted = digests(ids)
+    with locked_folder(path), files.writing(path):
+        settle(run)
+        make_self_contained(run)
+        previous = previous_folder(run)
+        cleaned = files.staging_path(previous)
+        has_previous = False
+        with suppress(UserError):  # there is none, or it is damaged and is only removed
+            copy_model(FinishedRun(previous), cleaned, wanted)
+            has_previous = True
+        current = FinishedRun(path)
+        metrics = copy_model(current, files.staging_path(run.model_folder), wanted)
+        publish_staged(run, metrics)
+        files.publish(cleaned, previous, replacing=True) if has_previous else files.remove(previous)
+        for leftover in [*run.of_training(), *files.unfinished_in(path)]:
+            files.remove(leftover)
+        run.describe(without_ids(run, is_forgotten(run.ids("user"), wanted).to_numpy(False), wanted))
+    return metrics["model"]

@@ -1,0 +1,178 @@
+"""One `update` command: go on from the served model, compare the two on events that neither has seen, and publish."""
+
+import logging
+import time
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.config import Config, RuntimeConfig, Settings, make_config
+from dgl_dgcnhn.data.dataset import Dataset
+from dgl_dgcnhn.distributed.folder import claimed
+from dgl_dgcnhn.distributed.leader import Leader
+from dgl_dgcnhn.distributed.world import World, joined
+from dgl_dgcnhn.errors import NoEvents
+from dgl_dgcnhn.evaluation.compare import Result, against, compared_metrics, tested, untested
+from dgl_dgcnhn.evaluation.newer_data import NewerData, read_newer
+from dgl_dgcnhn.evaluation.validator import clearly_better
+from dgl_dgcnhn.jobs.publish import replace_model
+from dgl_dgcnhn.jobs.settings import runtime_of
+from dgl_dgcnhn.jobs.train import Start, train_and_store
+from dgl_dgcnhn.recommend.model import Model
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.dataset import SPLITS
+from dgl_dgcnhn.store.published import FinishedRun, settle
+from dgl_dgcnhn.store.runs import RunFolder, Scores, Tested
+from dgl_dgcnhn.store.updates import Update, record
+from dgl_dgcnhn.terms import TERMS
+from dgl_dgcnhn.terms.log import Context
+from dgl_dgcnhn.training.local_model import Diverged
+from dgl_dgcnhn.training.warm_start import check_compatible
+
+log = logging.getLogger(__name__)
+
+# The shares of a full training's steps: for the candidate, and then for all the data.
+_FIRST_SHARE = 0.04
+_SECOND_SHARE = 0.1
+_CHANGED = 1.1  # an item whose degree has changed by this factor gets its neighbours anew,
+_OTHERS = 1 / 8  # and so does this share of the others
+_OF_A_MACHINE = tuple(f"runtime.{name}" for name in RuntimeConfig.model_fields if name not in ("kernel", "precision"))
+_FEWEST_USERS = 10
+_CLEAR = 2  # standard errors
+_COLLAPSE = 1 / 3  # of the served model's own score
+
+
+@dataclass(frozen=True)
+class _Decision:
+    publish: bool
+    why: str
+    tested: Tested | None = None
+    served: Scores | None = None
+
+
+def _config(served: FinishedRun, stated: Settings) -> Config:
+    """Returns the served model's settings, for all the data and as many epochs as it was kept at."""
+    own = {key: value for key, value in served.config.settings().items() if not key.startswith(_OF_A_MACHINE)}
+    if served.summary["splits"]["valid"]:
+        own["train.epochs"] = served.metrics()["kept_epoch"]
+    always = {"data.validation": 0, "data.test": 0, "data.forgotten": own["data.forgotten"]}
+    return make_config(own | stated | always).resolved()
+
+
+def _tables(served: Model, dataset: Dataset, config: Config, refresh: bool) -> Context:
+    """Returns what the terms go on from, under the new numbers of the items."""
+    old = served.index["item"].numbers(dataset.ids["item"])
+    known = np.flatnonzero(old >= 0)
+    moved = csr_array((np.ones(len(known), np.float32), (known, old[known])), (len(old), len(served.all_items)))
+    learned = {}
+    for term in TERMS:
+        names = term.Settings.model_fields.keys() - set(term.weights)
+        if all(getattr(config.blend, name) == getattr(served.config.blend, name) for name in names):
+            for name in served.items.learned.keys() & {*term.stores, *term.stores_whole}:
+                table = served.items.learned[name]
+                table = moved @ table if name in term.stores else table
+                learned[name] = table @ moved.T if isinstance(table, csr_array) else table
+    growth = (1 + dataset.degrees("train")["item"]) / (1 + moved @ served.items.degree)
+    stale = np.abs(np.log(growth)) > np.log(_CHANGED)
+    stale |= np.random.default_rng(dataset.train.nnz).random(len(old)) < _OTHERS
+    return Context(learned=learned, further=_SECOND_SHARE, stale=stale & refresh)
+
+
+def _decide(served: Model, candidate: Model, newer: NewerData) -> _Decision:
+    """It goes by the users that the served model knows, so that a flood of new accounts can't vouch for itself."""
+    k = candidate.config.eval.monitor_k
+    later = newer.later_log(served, candidate)
+    holdouts, vectors = zip(*(later.holdout(place, candidate.config.eval.all_k) for place in (0, 1)), strict=True)
+    known = holdouts[0].degree > 0
+    if known.sum() < _FEWEST_USERS:
+        return _Decision(True, f"only {known.sum()} known users have events to compare on, and the data look sound.")
+    holdouts = tuple(each.only(known) for each in holdouts)
+    outcomes = [
+        each.rank(model.blend, x[known]) for each, model, x in zip(holdouts, later.models, vectors, strict=True)
+    ]
+    theirs, ours = (Result.of(each, outcome, k) for each, outcome in zip(holdouts, outcomes, strict=True))
+    found = tested(holdouts[1], outcomes[1], candidate.items.degree)
+    found["comparison"] = against(ours, theirs, "the model before", k)
+    why = f"on {known.sum():,} users' latest events, {found['comparison']['verdict']}"
+
+    recall = compared_metrics(k)[0]
+    usual = served.run.metrics()["test"].get(recall, 0)
+    if clearly_better(np.full(known.sum(), _COLLAPSE * usual), theirs.per_user[:, 0], _CLEAR):
+        fall = f"the served model's {recall} falls from {usual:.4f} to {theirs.scores[recall]:.4f} on them"
+        why = f"the latest events look broken: {fall}. If they are right, pass --force."
+        return _Decision(False, why, found, theirs.scores)
+    is_worse = clearly_better(theirs.per_user.mean(1), ours.per_user.mean(1), _CLEAR)
+    return _Decision(not is_worse, why, found, theirs.scores)
+
+
+def _train_twice(data: Any, live: RunFolder, config: Config, world: World, force: bool) -> _Decision:
+    """Leaves the new model in the scratch folder's `final`, if it is to be published."""
+    served = Model(FinishedRun(live.path), world.device)
+    newer: NewerData | None = None  # on rank 0
+
+    def read() -> _Decision | None:
+        nonlocal newer
+        try:
+            newer = read_newer(data, served, config.data)
+        except NoEvents:
+            return _Decision(False, "the data look broken: they hold no events.")
+        if newer.fault and not force:
+            return _Decision(False, f"the data look broken: {newer.fault}. If that is meant, pass --force.")
+        return None if newer.new_events or force else _Decision(False, "the data hold no event that it has not seen.")
+
+    def train(name: str, splits: tuple[str, ...], start: Start, found: Tested) -> FinishedRun:
+        dataset = newer.dataset.training_on(*splits) if newer else None
+        context = world.from_leader(lambda: _tables(served, dataset, config, refresh=name == "final"))  # type: ignore[arg-type]
+        run = RunFolder(live.scratch_update / name)
+        world.from_leader(lambda: run.path.mkdir(parents=True))
+        train_and_store(dataset, run, config, world, False, replace(start, terms=context), tested=found)
+        return FinishedRun(run.path)
+
+    if early := Leader(world).lead(read):
+        return early
+    candidate = train("candidate", ("train",), Start(served.run, _FIRST_SHARE), untested())
+    decision = Leader(world).lead(lambda: _decide(served, Model(candidate, world.device), newer))  # type: ignore[arg-type]
+    if force or decision.publish:
+        train("final", SPLITS, Start(candidate, _SECOND_SHARE), decision.tested or untested())
+    return replace(decision, publish=force or decision.publish)
+
+
+def update(path: Path, data: Any, stated: Settings, force: bool) -> Update:
+    """Every rank calls it, and gets the record."""
+    started = time.perf_counter()
+    live = RunFolder(path)
+    FinishedRun(path)
+    with joined(runtime_of(stated)) as world, claimed(path, world):
+        world.from_leader(lambda: settle(live))
+        world.from_leader(lambda: files.remove(live.scratch_update))
+        with world.together():
+            served = FinishedRun(path)
+            config = _config(served, stated)
+            check_compatible(served, config)
+
+        def end(decision: _Decision) -> Update:
+            after = (
+                replace_model(FinishedRun(live.scratch_update / "final"), live) if decision.publish else served.version
+            )
+            why = f"{f'Published model {after}' if decision.publish else f'Kept model {after}'}: {decision.why}"
+            now = datetime.now().astimezone().isoformat(timespec="seconds")
+            done = Update(decision.publish, why, now, round(time.perf_counter() - started, 1), served.version, after)
+            if decision.tested:
+                users = decision.tested["comparison"]["users"]
+                done = replace(done, users=users, served=decision.served, candidate=decision.tested["test"])
+            record(live, done)
+            return done
+
+        try:
+            try:
+                decision = _train_twice(data, live, config, world, force)
+            except Diverged as error:
+                decision = _Decision(False, f"the new one diverged. {error}")
+            return Leader(world).lead(lambda: end(decision))
+        finally:
+            if world.leads:
+                files.remove(live.scratch_update)
