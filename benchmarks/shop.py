@@ -28,7 +28,7 @@ from benchmarks.measure import hardware, seconds, table
 
 _DAY = 86_400
 _TEST_DAYS = 21
-_MOST_QUERIES = 2000
+_MOST_QUERIES = 3000
 _UPDATES = 10
 _DAYS_BETWEEN_UPDATES = 3
 
@@ -185,7 +185,9 @@ class Shop:
         today = {"item": self.model.items, "price": rng.integers(1, 50, count), "shelf": rng.integers(30, size=count)}
         model = self.model.with_catalogue(pd.DataFrame(today))
         rules = {"where": ["price<=30", "shelf!=3"], "at_most": "shelf=2", "boost": "shelf=5:1", "offset": 20}
-        cases = {"plain": {}} | {name: {name: value} for name, value in rules.items()} | {"all four": rules}
+        cases: dict[str, Any] = (
+            {"plain": {}} | {name: {name: value} for name, value in rules.items()} | {"all four": rules}
+        )
         users = rng.choice(model.users.to_numpy(), 500).tolist()
         with threadpool_limits(1):
             waits = np.median([[seconds(partial(model.recommend, u, **x)) for x in cases.values()] for u in users], 0)

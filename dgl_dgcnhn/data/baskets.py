@@ -24,25 +24,35 @@ def _starts(*keys: np.ndarray) -> np.ndarray:
     return np.concatenate([[True], np.any([np.diff(key) != 0 for key in keys], 0)])
 
 
-def basket_numbers(users: np.ndarray, orders: pa.ChunkedArray | None, seconds: np.ndarray | None) -> np.ndarray | None:
-    """Returns each event's basket. A column in which no order has two lines is passed over."""
-    rows = np.arange(max(len(users) - MOST_LINES, 0), len(users))
-    if seconds is not None and len(rows) < len(users):
-        rows = np.sort(np.argpartition(seconds, -MOST_LINES)[-MOST_LINES:])
-    numbers = np.full(len(users), -1, np.int32)
-    if orders is not None and orders.null_count < len(orders) - 1:
-        codes = orders.fill_null(0).to_numpy()
-        lines = rows[pc.is_valid(orders).to_numpy()[rows]]
-        lines = lines[np.lexsort((codes[lines], users[lines]))]
-        if not (starts := _starts(users[lines], codes[lines])).all():
-            numbers[lines] = np.cumsum(starts) - 1
-            return numbers
-    if seconds is None:
-        return None
+def _by_order(users: np.ndarray, orders: pa.ChunkedArray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns those of the rows that have an order, by basket, and whether each starts one."""
+    codes = orders.fill_null(0).to_numpy()
+    rows = rows[pc.is_valid(orders).to_numpy()[rows]]
+    rows = rows[np.lexsort((codes[rows], users[rows]))]
+    return rows, _starts(users[rows], codes[rows])
+
+
+def _by_visit(users: np.ndarray, seconds: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows by basket, and whether each starts one."""
     rows = rows[np.lexsort((seconds[rows], users[rows]))]
     starts = _starts(users[rows]) | (np.diff(seconds[rows], prepend=-np.inf) > _PAUSE_SECONDS)
     place = np.arange(len(rows)) - np.flatnonzero(starts)[np.cumsum(starts) - 1]
-    numbers[rows] = np.cumsum(place % _LONGEST_VISIT == 0) - 1
+    return rows, place % _LONGEST_VISIT == 0
+
+
+def basket_numbers(users: np.ndarray, orders: pa.ChunkedArray | None, seconds: np.ndarray | None) -> np.ndarray | None:
+    """Returns each event's basket, numbered from the oldest. Orders are passed over if none has two lines."""
+    latest = np.arange(max(len(users) - MOST_LINES, 0), len(users))
+    if seconds is not None and len(latest) < len(users):
+        latest = np.sort(np.argpartition(seconds, -MOST_LINES)[-MOST_LINES:])
+    rows, starts = _by_order(users, orders, latest) if orders is not None else (latest, np.ones(1, bool))
+    if starts.all():
+        if seconds is None:
+            return None
+        rows, starts = _by_visit(users, seconds, latest)
+    begun = rows[starts] if seconds is None else seconds[rows[starts]]
+    numbers = np.full(len(users), -1, np.int32)
+    numbers[rows] = np.argsort(np.argsort(begun, kind="stable"))[np.cumsum(starts) - 1]
     return numbers
 
 

@@ -9,7 +9,7 @@ from dgl_dgcnhn.recommend.topk import scores_of_one
 from dgl_dgcnhn.store.order import last_places
 from dgl_dgcnhn.store.pairs import PLACE, Pairs
 from dgl_dgcnhn.terms import TERMS
-from dgl_dgcnhn.terms.baskets import BASKETS, TOGETHER
+from dgl_dgcnhn.terms.baskets import SHARED, TOGETHER
 from dgl_dgcnhn.terms.scorers import DotProduct, Users
 
 _LIKENESS = {name: weight for term in TERMS for name, weight in term.likeness.items()}
@@ -24,7 +24,7 @@ def _having(model: Model, items: np.ndarray) -> Users:
 
 
 def knows_only_vectors(model: Model) -> bool:
-    return not model.blend.scorers.keys() & _LIKENESS.keys() - {"embeddings"}
+    return not model.blend.scorers.keys() & _LIKENESS.keys() - {"embeddings", "popularity"}
 
 
 def likeness(model: Model, items: np.ndarray) -> np.ndarray:
@@ -37,10 +37,11 @@ def likeness(model: Model, items: np.ndarray) -> np.ndarray:
     weights = 0.0
     for name, weight in _LIKENESS.items():
         if name in scorers:
-            scores = scorers[name].of_one(query)
+            scores = scorers[name].of_one(query).copy()
             if name == "profile":
-                scores = scores + scorers["new_profile"].of_one(query)
-            scores = scores.copy()
+                scores += scorers["new_profile"].of_one(query)
+            if name == "popularity" and model.items.new.any():  # which have had no chance yet
+                scores[model.items.new] = scores[~model.items.new].mean()
             scores[items] = 0
             total += np.float32(weight / max(scores.max(), 1e-9)) * scores.clip(min=-scores.max())
             weights += weight
@@ -51,7 +52,7 @@ def likeness(model: Model, items: np.ndarray) -> np.ndarray:
 def bought_with(model: Model, items: np.ndarray) -> np.ndarray:
     """Returns each item's score beside a basket. Where no basket held any of its items, likeness stands in."""
     blend = model.blend
-    links = model.items.learned.get(BASKETS)
+    links = model.items.learned.get(SHARED)
     if not isinstance(links, csr_array) or not np.any(links.indptr[items + 1] > links.indptr[items]):
         return likeness(model, items)
     terms = [(weight, blend.scorers[name]) for name, weight in TOGETHER.items() if name in blend.scorers]

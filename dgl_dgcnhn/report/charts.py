@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dgl_dgcnhn.config import Config
+from dgl_dgcnhn.evaluation.baselines import POPULAR
 from dgl_dgcnhn.evaluation.metrics import DEGREE_GROUPS
 from dgl_dgcnhn.report.examples import Example
 from dgl_dgcnhn.store.checkpoints import Epoch
@@ -21,6 +22,7 @@ from dgl_dgcnhn.store.search import Plan
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 GREY = "#666666"
+_MARKERS = "x+s^Dv*"
 STYLE: Any = {
     "svg.fonttype": "none",
     "font.size": 10,
@@ -44,6 +46,8 @@ class Run:
     metrics: Metrics
     plan: Plan | None  # if `fit` made it
     examples: list[Example]
+    similar: dict[str, list[str]]
+    notes: list[str]  # of what its search or its verdict had to do without
 
     @property
     def colour(self) -> str:
@@ -120,12 +124,16 @@ def search(run: Run, plan: Plan) -> str:
 
 def accuracy_against_coverage(runs: Sequence[Run], k: int) -> str:
     def draw(axes: Axes) -> None:
-        for number, run in enumerate(runs):
-            test = run.metrics["test"]
-            popular = run.metrics["popular"]
-            axes.plot(test[f"coverage@{k}"], test[f"recall@{k}"], "o", color=run.colour, label=f"run {run.number}")
-            label = "most popular" if number == len(runs) - 1 else None
-            axes.plot(popular[f"coverage@{k}"], popular[f"recall@{k}"], "x", color=GREY, label=label)
+        names = f"coverage@{k}", f"recall@{k}"
+        markers: dict[str, str] = {}
+        for run in runs:
+            axes.plot(*map(run.metrics["test"].get, names), "o", color=run.colour, label=f"run {run.number}")
+            compared = run.metrics["comparison"]["baselines"] if "comparison" in run.metrics else {}
+            rivals = {POPULAR: run.metrics["popular"]} | {name: each["test"] for name, each in compared.items()}
+            for name, scores in rivals.items():
+                label = None if name in markers else name
+                marker = markers.setdefault(name, _MARKERS[len(markers) % len(_MARKERS)])
+                axes.plot(*map(scores.get, names), marker, color=GREY, fillstyle="none", label=label)
         axes.set(xlim=(-0.03, 1.03), ylim=(0, 1.15 * axes.get_ylim()[1]))
 
     return _chart(f"coverage@{k}", f"recall@{k}", draw)

@@ -18,8 +18,17 @@ from dgl_dgcnhn.store.search import FitFolder
 log = logging.getLogger(__name__)
 
 
+def _notes(run: FinishedRun, plan: Plan | None) -> list[str]:
+    if plan:
+        return plan.notes
+    compared = run.metrics()["comparison"]["baselines"] if "comparison" in run.metrics() else {}
+    is_of_train = POPULAR in compared and EASE not in compared
+    return ["EASE is left out, and the other baselines are tuned only briefly. `fit` tunes them in full."] * is_of_train
+
+
 def _read(number: int, path: Path) -> charts.Run:
     run = FinishedRun(path)
+    plan = FitFolder(run).plan() if RunFolder(path).info().fingerprint == run.info().fingerprint else None
     return charts.Run(
         number,
         str(path),
@@ -28,9 +37,30 @@ def _read(number: int, path: Path) -> charts.Run:
         run.info().fingerprint,
         run.history(),
         run.metrics(),
-        FitFolder(run).plan() if RunFolder(path).info().fingerprint == run.info().fingerprint else None,
+        plan,
         examples(run),
+        similar_items(run),
+        _notes(run, plan),
     )
+
+
+def _titles(run: FinishedRun, items: list[str], file: Path | None, column: str | None) -> dict[str, str]:
+    """By default they are those of the run's catalogue; if its file is gone, in the lower case that the model stores."""
+    if file:
+        if not (named := read_titles(file, items, run.ids("item"), run.config.data, column)):
+            log.warning("Warning: %s has no title for any item shown, such as %r.", file, items[0])
+        return named
+    if not run.config.data.item_features:
+        return {}
+    with suppress(UserError):
+        return read_titles(Path(run.config.data.item_features), items, run.ids("item"), run.config.data, column)
+    values = run.model.feature_values()
+    name = title_column(values["column"].unique().cast(pa.string()).to_pylist(), column)
+    rows = values.filter(pc.equal(values["column"], name or ""))
+    ids = run.ids("item").take(rows["item"]).cast(pa.large_string())
+    shown = pc.is_in(ids, pa.array(items, pa.large_string()))
+    # Of a title that commas part, the whole comes last.
+    return dict(zip(ids.filter(shown).to_pylist(), rows["value"].filter(shown).to_pylist(), strict=True))
 
 
 def write_report(paths: Sequence[Path], out: Path, force: bool, titles: Path | None, title_column: str | None) -> None:

@@ -1,57 +1,87 @@
-"""What is bought together: item-to-item weights from the log's baskets, as the neighbours' are from its users."""
+"""What is bought together: item-to-item weights from the log's baskets.
+
+A regression like the neighbours' finds an item's particular companions. It explains away the staples that go with
+everything, so a count of recent shared baskets is added.
+"""
 
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
+import numpy as np
 from pydantic import Field
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 
 from dgl_dgcnhn.config import BlendConfig, Penalty, Weight
+from dgl_dgcnhn.terms.followers import largest_of_rows
 from dgl_dgcnhn.terms.history import by_age_and_strength
 from dgl_dgcnhn.terms.neighbours import learned_weights
-from dgl_dgcnhn.terms.scorers import ItemItem, Scorer, Tempered
+from dgl_dgcnhn.terms.scorers import ItemItem, Scorer
 from dgl_dgcnhn.terms.term import Items, Table, Term
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.terms.log import TrainingLog
 
 BASKETS = "baskets"
-TOGETHER = {BASKETS: 1.0, "trend": 0.05, "popularity": -0.025}  # the blend of a list for a basket
-_POWER = 0.5
+SHARED = "shared_baskets"
+TOGETHER = {BASKETS: 1.0, "trend": 1e-4, "popularity": 1e-5}  # a basket's blend. The last two fill a short list
+_HALF_LIFE = 0.3  # of the lines
+_SHRINKAGE = 10  # baskets
+_SOURCE_POWER = 0.75
+_SOURCES_AT_A_TIME = 1024
 
 
 class BasketSettings(BlendConfig):
     baskets: Weight = 0.0
     """in a user's list, the weight of what shares [baskets](shop.md#bought-together) with its items"""
     basket_count: Annotated[int, Field(ge=0, lt=2**31)] = 200
-    """the most items that one is linked to through baskets; 0 learns none"""
+    """the most items that one is linked to by their regression, and by their count; 0 learns none"""
     basket_ridge: Penalty = 8.0
-    """the L2 penalty of their regression"""
+    """the L2 penalty of the regression"""
+    basket_shared: Weight = 0.2
+    """the weight of the count beside it"""
+
+
+def count_shared(most: int, baskets: csr_array, sources: np.ndarray) -> csr_array:
+    """Returns sources x all items: the baskets that two share, over their own. Small and recent ones count most."""
+    sizes = np.diff(baskets.indptr)
+    weights = 0.5 ** ((1 - sizes.cumsum() / sizes.sum()) / _HALF_LIFE) / sizes
+    weighted = csr_array(baskets.T.multiply((weights / weights.mean()).astype(np.float32)))
+    counts = weighted.sum(1) + _SHRINKAGE
+    blocks = [csr_array((0, len(counts)), dtype=np.float32)]
+    for start in range(0, len(sources), _SOURCES_AT_A_TIME):
+        some = sources[start : start + _SOURCES_AT_A_TIME]
+        shared = weighted[some] @ baskets
+        source = np.repeat(some, np.diff(shared.indptr))
+        scale = counts[source] ** _SOURCE_POWER * counts[shared.indices] ** (1 - _SOURCE_POWER)
+        shared.data *= (source != shared.indices) / scale
+        blocks.append(largest_of_rows(shared, most).sorted_indices())
+    return vstack(blocks, format="csr")
+
+
+def _links(items: Items, blend: BasketSettings) -> csr_array:
+    return items.learned[BASKETS] + np.float32(blend.basket_shared) * items.learned[SHARED]
 
 
 class Baskets(Term):
     Settings = BasketSettings
     weights = (BASKETS,)
-    stores = (BASKETS,)
-    likeness = {BASKETS: 1.0}
+    stores = (BASKETS, SHARED)
+    likeness = {BASKETS: 0.5}
 
     def learn(self, log: "TrainingLog", blend: BasketSettings) -> dict[str, Table]:
         if log.baskets is None or not blend.basket_count:
             return {}
-        return {
-            BASKETS: learned_weights(log, BASKETS, log.baskets, ("regression", blend.basket_count, blend.basket_ridge))
-        }
+        options = "regression", blend.basket_count, blend.basket_ridge
+        shared = log.solved(log.baskets, partial(count_shared, blend.basket_count), (SHARED, blend.basket_count))
+        return {BASKETS: learned_weights(log, BASKETS, log.baskets, options), SHARED: shared}
 
     def scorers(self, items: Items, blend: BasketSettings) -> dict[str, Scorer]:
         if BASKETS not in items.learned:
             return {}
-        return {BASKETS: Tempered(ItemItem(items.learned[BASKETS], partial(by_age_and_strength, blend)), _POWER)}
-
-    def export_weights(self, blend: BasketSettings) -> dict[str, float]:
-        return {BASKETS: blend.baskets} if blend.baskets else {}
+        return {BASKETS: ItemItem(_links(items, blend), partial(by_age_and_strength, blend))}
 
     def export_links(self, items: Items, blend: BasketSettings) -> dict[str, csr_array]:
-        return {BASKETS: items.learned[BASKETS]} if blend.baskets and BASKETS in items.learned else {}
+        return {BASKETS: blend.baskets * _links(items, blend)} if blend.baskets and BASKETS in items.learned else {}
 
 
 TERM = Baskets()

@@ -54,7 +54,7 @@ _AXES = {
 TUNING = Tuning({name: FollowerSettings.model_fields[name].default for name in _AXES}, _AXES)
 
 
-def _largest(counts: csr_array, most: int) -> csr_array:
+def largest_of_rows(counts: csr_array, most: int) -> csr_array:
     """Returns each row's largest entries. Those that tie at the cut all go, so that no id decides."""
     for row in np.flatnonzero(np.diff(counts.indptr) > most):
         values = counts.data[counts.indptr[row] : counts.indptr[row + 1]]
@@ -89,7 +89,7 @@ def count_followers(blend: FollowerSettings, items: int, order: csr_array, sourc
         )
         # The product adds up a row's duplicates without sorting them.
         summed = csr_array(identity(last - first, np.int64, "csr") @ each)
-        return _largest(summed, blend.follower_count).sorted_indices()
+        return largest_of_rows(summed, blend.follower_count).sorted_indices()
 
     cuts = np.unique([0, *np.searchsorted(starts, range(0, len(events), _PAIRS_AT_A_TIME // len(gaps))), len(sources)])
     blocks = [csr_array((0, items), dtype=np.int64), *(block(*ends) for ends in pairwise(cuts))]
@@ -109,7 +109,7 @@ class Followers(Term):
     needs_order = ("followers",)
     stores = ("followers",)
     moves = (Move({"followers": 1}, sizes(-6, 10)),)
-    likeness = {"followers": 0.5}
+    likeness = {"followers": 0.25}
     tuning = TUNING
 
     def learn(self, log: "TrainingLog", blend: FollowerSettings) -> dict[str, Table]:

@@ -15,6 +15,7 @@ class PopularitySettings(BlendConfig):
 class Popularity(Term):
     Settings = PopularitySettings
     weights = ("popularity",)
+    likeness = {"popularity": 0.75}  # a likeness that rests on few users is often chance
     moves = (Move({"popularity": 1}, sorted(sign * size for sign in (-1, 1) for size in sizes(-7, 0))),)
 
     def scorers(self, items: Items, blend: PopularitySettings) -> dict[str, Scorer]:
