@@ -243,7 +243,7 @@ def report(
     """Write one self-contained HTML page about some runs.
 
     Args:
-        titles: a table of the items' ids and titles
+        titles: a table of the items' ids and titles, by default the run's catalogue
         title_column: if it has no usual name, such as title
     """
     from dgl_dgcnhn.report.page import write_report

@@ -229,15 +229,18 @@ def read_catalogue(
     return Catalogue(ids, id_column, columns, separators, +dropped)
 
 
+def title_column(names: Sequence[str], stated: str | None) -> str | None:
+    usual = (name for ending in _TITLES for name in names if normalize(name).endswith(ending))
+    return named_like(stated, names) if stated else next(usual, None)
+
+
 def read_titles(
     path: Path, items: Iterable[str], known: pa.Array, config: DataConfig, column: str | None
 ) -> dict[str, str]:
     """Returns the titles of those `items` that it has, by id as text. `known` are all ids of the run."""
     asked = pa.array(items, TEXT)
     catalogue = read_catalogue(path, config.model_copy(update={"item_id_column": None}), known)
-    usual = (name for ending in _TITLES for name in catalogue.columns if normalize(name).endswith(ending))
-    name = named_like(column, catalogue.columns) if column else next(usual, None)
-    if name is None:
+    if (name := title_column(list(catalogue.columns), column)) is None:
         missing = f"column {column!r}" if column else "title column with a usual name"
         names = ", ".join(map(repr, [catalogue.id_column, *catalogue.columns]))
         raise UserError(f"{path} has no {missing}; its columns are {names}. Use --title-column.")

@@ -127,13 +127,13 @@ def accuracy_against_coverage(runs: Sequence[Run], k: int) -> str:
         names = f"coverage@{k}", f"recall@{k}"
         markers: dict[str, str] = {}
         for run in runs:
-            axes.plot(*map(run.metrics["test"].get, names), "o", color=run.colour, label=f"run {run.number}")
+            axes.plot(*(run.metrics["test"][x] for x in names), "o", color=run.colour, label=f"run {run.number}")
             compared = run.metrics["comparison"]["baselines"] if "comparison" in run.metrics else {}
             rivals = {POPULAR: run.metrics["popular"]} | {name: each["test"] for name, each in compared.items()}
             for name, scores in rivals.items():
                 label = None if name in markers else name
                 marker = markers.setdefault(name, _MARKERS[len(markers) % len(_MARKERS)])
-                axes.plot(*map(scores.get, names), marker, color=GREY, fillstyle="none", label=label)
+                axes.plot(*(scores[x] for x in names), marker, color=GREY, fillstyle="none", label=label)
         axes.set(xlim=(-0.03, 1.03), ylim=(0, 1.15 * axes.get_ylim()[1]))
 
     return _chart(f"coverage@{k}", f"recall@{k}", draw)

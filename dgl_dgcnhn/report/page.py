@@ -2,18 +2,23 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from jinja2 import Environment, StrictUndefined
 
-from dgl_dgcnhn.data.catalogue import read_titles
+from dgl_dgcnhn.data.catalogue import read_titles, title_column
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.evaluation.baselines import EASE, POPULAR
 from dgl_dgcnhn.report import charts
-from dgl_dgcnhn.report.examples import examples
+from dgl_dgcnhn.report.examples import examples, similar_items
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.store.runs import RunFolder
-from dgl_dgcnhn.store.search import FitFolder
+from dgl_dgcnhn.store.search import FitFolder, Plan
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +50,7 @@ def _read(number: int, path: Path) -> charts.Run:
 
 
 def _titles(run: FinishedRun, items: list[str], file: Path | None, column: str | None) -> dict[str, str]:
-    """By default they are those of the run's catalogue; if its file is gone, in the lower case that the model stores."""
+    """By default they are those of the run's catalogue; without its file, in the lower case that the model has."""
     if file:
         if not (named := read_titles(file, items, run.ids("item"), run.config.data, column)):
             log.warning("Warning: %s has no title for any item shown, such as %r.", file, items[0])
@@ -63,7 +68,7 @@ def _titles(run: FinishedRun, items: list[str], file: Path | None, column: str |
     return dict(zip(ids.filter(shown).to_pylist(), rows["value"].filter(shown).to_pylist(), strict=True))
 
 
-def write_report(paths: Sequence[Path], out: Path, force: bool, titles: Path | None, title_column: str | None) -> None:
+def write_report(paths: Sequence[Path], out: Path, force: bool, titles: Path | None, column: str | None) -> None:
     files.refuse_to_overwrite(out, force)
     runs = [_read(number, path) for number, path in enumerate(paths, 1)]
     k = runs[0].config.eval.monitor_k
@@ -71,13 +76,8 @@ def write_report(paths: Sequence[Path], out: Path, force: bool, titles: Path | N
     settings = [run.config.settings() for run in runs]
     differing = [key for key in settings[0] if any(other[key] != settings[0][key] for other in settings)]
     shown = [item for run in runs for example in run.examples for item in example.history + example.listed]
-    named = (
-        read_titles(titles, shown, FinishedRun(paths[0]).ids("item"), runs[0].config.data, title_column)
-        if titles
-        else {}
-    )
-    if titles and not named:
-        log.warning("Warning: %s has no title for any item shown, such as %r.", titles, shown[0])
+    shown += [item for run in runs for query, others in run.similar.items() for item in (query, *others)]
+    named = _titles(FinishedRun(paths[0]), shown, titles, column)
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(
         resources.files("dgl_dgcnhn.report").joinpath("page.html").read_text(encoding="utf-8")
