@@ -78,7 +78,12 @@ def open_source(data: Any, config: Config, world: World, scratch: Path, admit: A
             Share(config, layouts.projected_sizes(summary, 1), summary, ALONE, feature_bytes(dataset.features)), world
         )
         return Source(
-            Partitioner(dataset, 1).part(0), dataset.fingerprint, dataset.event_digest, summary, dataset.ids, ALONE
+            Partitioner(dataset, 1).part(0),
+            dataset.fingerprint,
+            dataset.event_digest,
+            summary,
+            dict(dataset.ids),
+            ALONE,
         )
     limit = min(world.gather(memory.available(config, world)))
 

@@ -48,8 +48,8 @@ class Server:
 
 
 @contextmanager
-def serving(run, **env):
-    command = [sys.executable, "-m", "dgl_dgcnhn", "serve", str(run), "--port", "0", "--device", "cpu"]
+def serving(run, *options, **env):
+    command = [sys.executable, "-m", "dgl_dgcnhn", "serve", str(run), "--port", "0", "--device", "cpu", *options]
     with subprocess.Popen(command, env=LOOPBACK | env, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield Server(process)
@@ -118,10 +118,49 @@ def test_several_users_similar_items_and_pairs(server, shop_run):
     assert scores == recommender.score("u1", ["i9", 404], explain=True).to_pylist()
 
 
+def test_the_lists_of_a_shop_and_their_rules(server, shop_run):
+    model = dgl_dgcnhn.load(shop_run, "cpu")
+    query = "where=tags!%3Dred&at_most=tags%3D3&boost=tags%3Dblue:1&offset=2"
+    rules = {"where": ["tags!=red"], "at_most": {"tags": 3}, "boost": {"tags=blue": 1}, "offset": 2}
+    for path, table in (
+        ("/together?item=i5&item=i9&", model.together(["i5", "i9"], **rules)),
+        ("/recommend?history=i5&history=i9&", model.fold_in(["i5", "i9"], **rules)),
+        ("/recommend?", model.trending(**rules)),
+    ):
+        assert server(path + query)[1]["items"] == rows(table) != []
+    lists = server("/recommend", {"users": ["u1", "u2"], **rules})[1]["lists"]
+    assert [row for each in lists for row in each["items"]] == rows(model.recommend(["u1", "u2"], **rules))
+    assert server("/audience?item=i5&k=3")[1]["users"] == model.audience("i5", 3).select(["user", "score"]).to_pylist()
+
+
+def test_a_changed_catalogue_and_a_growing_log_are_taken_up(shop_run, tmp_path):
+    catalogue, log = tmp_path / "today.csv", tmp_path / "since.csv"
+    catalogue.write_text("item,stock\ni1,1\ni2,0\n")
+    log.write_text("user,item,time,amount\n")
+
+    def comes_to(**first):
+        for _ in range(600):
+            if server("/recommend?user=new&where=stock%3E0")[1]["items"][0].items() >= first.items():
+                return True
+            time.sleep(0.1)
+
+    with serving(shop_run, "--catalogue", catalogue, "--fresh", log) as server:
+        assert comes_to(item="i1", source="popular")
+        catalogue.write_text("item,stock\ni1,0\ni2,5\n")
+        assert comes_to(item="i2")
+        with open(log, "a") as file:
+            file.write("new,i6,9000,1\n")
+        assert comes_to(item="i2", source="model")
+        catalogue.write_text("")
+        assert server.comes_to(stale=True) and comes_to(item="i2", source="model")
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "words"),
     [
-        ("/recommend", None, 422, "query.user"),
+        ("/together", None, 422, "query.item"),
+        ("/recommend?offset=10001", None, 422, "10000"),
+        ("/recommend?catalogue=items.csv", None, 422, "query.catalogue"),
         ("/recommend?user=u1&k=0", None, 422, "query.k"),
         ("/recommend?user=u1&k=1001", None, 422, "1000"),
         ("/recommend?user=u1&kk=1", None, 422, "query.kk"),
@@ -129,7 +168,7 @@ def test_several_users_similar_items_and_pairs(server, shop_run):
         ("/recommend?user=" + "u" * 20_000, None, 414, "POST"),
         ("/similar?item=i1&item=i2", None, 422, "query.item: it takes one value"),
         ("/recommend?user=u1&user=u2", None, 422, "query.user: it takes one value"),
-        ("/recommend?user=u1&where=tags!%3Dred", None, 400, "compares or negates"),
+        ("/recommend?user=u1&where=tags%3Cred", None, 400, "Can't compare"),
         ("/similar?item=nothing", None, 400, "'nothing'"),
         ("/recommend", "{", 422, "JSON"),
         ("/recommend", '{"users": [NaN]}', 422, "body.users"),

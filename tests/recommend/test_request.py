@@ -11,7 +11,7 @@ from dgl_dgcnhn.recommend.request import Ids, Request
 
 @dataclass(frozen=True, kw_only=True)
 class Wider(Request):
-    offset: int = field(default=0, metadata={"description": "the places to skip"})
+    skip: int = field(default=0, metadata={"description": "the places to skip"})
     pinned: Ids | None = field(default=None, metadata={"description": "items to put first"})
 
 
@@ -24,8 +24,8 @@ def test_a_new_option_is_on_the_command_line(tmp_path, capsys):
         return Wider(**options.read())
 
     (tmp_path / "ids").write_text("a\nb\n")
-    asked = app(["--offset", "3", "--pinned", str(tmp_path / "ids"), "--where", "tags=red", "-k", "5"])
-    assert asked == Wider(offset=3, pinned=["a", "b"], where={"tags": ["red"]}, k=5)
+    asked = app(["--skip", "3", "--pinned", str(tmp_path / "ids"), "--where", "tags=red", "-k", "5"])
+    assert asked == Wider(skip=3, pinned=["a", "b"], where=["tags=red"], k=5)
     app(["--help"])
     assert "the places to skip" in capsys.readouterr().out
 
@@ -36,11 +36,11 @@ def test_a_new_option_is_in_a_query_and_in_a_body_and_none_names_a_file():
     class Query(requests._Query, requests._form_of(Wider, in_a_query=True)):
         user: str
 
-    query = Query.of([("user", "u"), ("offset", "3"), ("pinned", "a"), ("pinned", "b"), ("exclude_item", "c")])
-    live = {"offset": 3, "allow_unknown": True}
-    assert Wider(**query.options("user")) == Wider(**live, pinned=["a", "b"], exclude_items=["c"], where={})
+    query = Query.of([("user", "u"), ("skip", "3"), ("pinned", "a"), ("pinned", "b"), ("exclude_item", "c")])
+    live = {"skip": 3, "allow_unknown": True}
+    assert Wider(**query.options("user")) == Wider(**live, pinned=["a", "b"], exclude_items=["c"])
     body = requests._form_of(Wider, in_a_query=False)
-    given = {"offset": 3, "pinned": ["a", 7], "histories": {"u": ["b"]}}
+    given = {"skip": 3, "pinned": ["a", 7], "histories": {"u": ["b"]}}
     assert Wider(**vars(body(**given))) == Wider(**live, pinned=["a", 7], fresh={"u": ["b"]})
     for name in ("fresh", "histories", "exclude", "items"):
         with pytest.raises(ValueError, match=name):

@@ -170,20 +170,11 @@ def test_a_filter_by_features_is_the_allow_list_of_the_items_that_have_them(cli,
     cli("recommend", shop_run, "--user", "u1", "--where", "colour=red", fails="'tags'")
     nothing = cli("recommend", shop_run, "--user", "u1", "--where", "tags=pink")
     assert len(nothing.out.splitlines()) == 1 and "no item has tags=pink" in nothing.err
-    for condition in (
-        "tags!=red",
-        "tags != red",
-        "tags<=red",
-        "tags>=red",
-        "tags<red",
-        "tags==red",
-        "tags=!red",
-        "!tags=red",
-    ):
-        cli("recommend", shop_run, "--user", "u1", "--where", condition, fails="compares or negates")
-    with pytest.raises(dgl_dgcnhn.UserError, match="compares or negates"):
+    for condition in ("tags<=red", "tags=!red", "!tags=red"):
+        cli("recommend", shop_run, "--user", "u1", "--where", condition, fails="compare")
+    with pytest.raises(dgl_dgcnhn.UserError, match="To compare"):
         recommender.recommend("u1", where={"tags!": "red"})
-    cli("similar", shop_run, "--item", "i1", "--where", "red", fails="COLUMN=VALUE")
+    cli("similar", shop_run, "--item", "i1", "--where", "red", fails="Can't read the condition")
     cli("recommend", run, "--user", "u1", "--where", "tags=red", fails="data.item_features")
 
 

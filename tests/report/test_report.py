@@ -36,7 +36,8 @@ def test_the_charts_draw_the_runs_own_figures(cli, run, tmp_path, monkeypatch):
     assert drawn["epoch", "training loss"] == [[[epoch, history[epoch - 1]["loss"]] for epoch in (1, 2, 3, 4)]]
     validated = [[epoch, history[epoch - 1]["validation"]["recall@20"]] for epoch in (2, 4)]
     assert drawn["epoch", "validation recall@20"] == [validated]
-    points = [[[metrics[row]["coverage@20"], metrics[row]["recall@20"]]] for row in ("test", "popular")]
+    everyone = [metrics["test"], *(each["test"] for each in metrics["comparison"]["baselines"].values())]
+    points = [[[scores["coverage@20"], scores["recall@20"]]] for scores in everyone]
     assert drawn["coverage@20", "recall@20"] == points
     by_degree = [group.get("recall@20", 0) for group in metrics["by_degree"].values()]
     assert drawn["training interactions of the user", "recall@20"] == by_degree
@@ -61,3 +62,17 @@ def test_a_fits_report_goes_from_the_verdict_to_titled_lists(cli, fitted, tmp_pa
     )
     options = "--titles", tmp_path / "items.csv", "--title-column", "label"
     cli("report", fitted, "--out", tmp_path / "other.html", *options, fails="--title-column")
+
+
+def test_titles_come_from_the_catalogue_and_notes_from_the_search(cli, timed_events, tmp_path):
+    (items := tmp_path / "items.csv").write_text("item,name\n" + "".join(f"i{n},Big Hat {n}\n" for n in range(200)))
+    model = dgl_dgcnhn.fit(timed_events, tmp_path / "run", minutes=1e-4, settings={"data.item_features": items})
+    for spelled in ("Big Hat", "big hat"):
+        cli("report", tmp_path / "run", "--out", tmp_path / "page.html", "--force")
+        page = (tmp_path / "page.html").read_text(encoding="utf-8")
+        query, first = re.search(
+            rf"Similar items.*?<h3>{spelled} (\d+)</h3><ol><li>{spelled} (\d+)", page, re.DOTALL
+        ).groups()
+        assert model.similar(f"i{query}", 1)["item"].to_pylist() == [f"i{first}"]
+        assert "Time ran short" in page and "EASE is left out" in page
+        items.unlink(missing_ok=True)

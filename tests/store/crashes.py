@@ -24,6 +24,7 @@ from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.store.parts import read_manifest, read_part
 
 CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink"}
+OUT = "<out>"  # for a command that takes the folder as an argument
 SMALL = ["--set=model.dim=4", "--set=model.layers=2", "--set=train.batch_size=256", "--set=runtime.device=cpu"]
 TRAIN = [*SMALL, "--set=train.schedule=constant", "--set=train.checkpoint_every=1", "--set=train.eval_every=1"]
 
@@ -97,7 +98,7 @@ def check(name, out, before, arguments, again, read, points):
         shutil.rmtree(out.parent, ignore_errors=True)
         shutil.copytree(before, out) if before else out.parent.mkdir()
 
-    arguments = [*arguments, "--out", out]
+    arguments = [out if each == OUT else each for each in arguments] + ["--out", out] * (OUT not in arguments)
     reset()
     old = outcome(read, out)
     operations, new = killed_at(None, arguments), read(out)
@@ -113,6 +114,7 @@ def check(name, out, before, arguments, again, read, points):
         assert (found := outcome(read, out)) in (old, new), where
         status, text = command(*arguments, *again)
         assert status == 0 or (not again and found == new), (where, text)
+        assert not (out / ".update").exists(), where
         assert read(out) == new and not any(path.is_symlink() for path in out.iterdir()), where
         assert read is not read_run or (out / "model/model.json").exists(), where
     print(f"{name}: {len(chosen)} of {len(operations)} kill points", flush=True)
@@ -123,6 +125,7 @@ def run_all(scratch, points):
     log, out, tests = scratch / "log.csv", scratch / "job/out", Path(__file__).parents[1]
     pairs = zip(*planted_pairs(users=60, items=50, draws=900, tastes=3), strict=True)
     log.write_text("user,item\n" + "".join(f"u{user},i{item}\n" for user, item in pairs))
+    (scratch / "longer.csv").write_text(log.read_text() + "late,i1\nlate,i2\n")
     fit = ["fit", log, *SMALL, "--set=train.epochs=1", "--trials=2"]
     for name, *arguments in (
         ("plain", "train", log, *TRAIN, "--set=train.epochs=2"),
@@ -145,6 +148,8 @@ def run_all(scratch, points):
         ("export", None, ["export", scratch / "blend"], ["--force"], read_export),
         ("export again", scratch / "export", ["export", scratch / "blend", "--force"], ["--force"], read_export),
         ("fit", None, fit, ["--resume"], read_run),
+        ("update", scratch / "blend", ["update", OUT, scratch / "longer.csv"], [], read_run),
+        ("forget", scratch / "blend", ["forget", OUT, "--user", "u1"], [], read_run),
     ):
         check(name, out, *case, points)
 

@@ -22,7 +22,7 @@ for epochs in itertools.count(2):
 
 def test_a_sample_of_kill_points(tmp_path):
     env = {"NUMBA_THREADING_LAYER": "workqueue"}
-    assert execute([sys.executable, TESTS / "store/crashes.py", tmp_path, 4], env=env).stdout.count("kill points") == 7
+    assert execute([sys.executable, TESTS / "store/crashes.py", tmp_path, 4], env=env).stdout.count("kill points") == 9
 
 
 def test_a_thousand_loads_during_retraining_each_get_one_whole_model(events, tmp_path):

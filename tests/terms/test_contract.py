@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -13,6 +14,7 @@ from support import QUICK, TESTS, execute
 import dgl_dgcnhn
 from dgl_dgcnhn.config import make_blend, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.graph.partition import Partitioner
 from dgl_dgcnhn.recommend import explanations, topk
 from dgl_dgcnhn.recommend.blend import Blend
 from dgl_dgcnhn.recommend.model import Model
@@ -69,7 +71,8 @@ def test_its_settings_are_its_own_and_it_is_off_by_default(term):
 
 
 def test_what_it_learns_is_stored(term, alone, shop):
-    log = TrainingLog.of(read_dataset(shop.log, alone.config.data), CPU)
+    dataset = read_dataset(shop.log, alone.config.data)
+    log = replace(TrainingLog.of(dataset, CPU), baskets=Partitioner(dataset, 1).baskets)
     learned = term.learn(log, alone.config.blend)
     assert set(learned) == {*term.stores, *term.stores_whole}
     for name, table in learned.items():
