@@ -198,9 +198,7 @@ class Shop:
 
         def command(*arguments: Any) -> float:
             start = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-m", "dgl_dgcnhn", *map(str, arguments)], stderr=subprocess.DEVNULL, check=False
-            )
+            subprocess.run([sys.executable, "-m", "dgl_dgcnhn", *map(str, arguments)], capture_output=True, check=False)
             return time.perf_counter() - start
 
         live, anew, log = (self._out / name for name in ("live", "anew", "log.parquet"))

@@ -24,9 +24,12 @@ def test_the_guide(tmp_path):
     script = "\n".join(["trap 'kill $(jobs -p) 2>/dev/null || :' EXIT", *blocks("guide.md", "bash")])
     env = {"PORT": str(free_port()), "no_proxy": "127.0.0.1"}
     output = execute(["bash", "-euo", "pipefail", "-c", script], env=env, cwd=tmp_path).stdout
-    monday, tuesday = (dgl_dgcnhn.load(tmp_path / name) for name in ("monday", "tuesday"))
+    monday, tuesday = (dgl_dgcnhn.load(tmp_path / name) for name in ("monday", "live"))
     assert re.findall(r'"model":"(\w+)"', output) == [monday.version, monday.version, tuesday.version]
-    assert dgl_dgcnhn.load(tmp_path / "live").version == monday.version
+    assert f"\n{monday.version}\n" in output and "Published model" in output and "c9" not in tuesday.users.to_pylist()
+    assert set(re.findall(r"^rank,item,score\n1,(.*),.*\n2,(.*),", output, re.MULTILINE)[0]) == {"sku-25", "sku-35"}
+    page = [int(sku) for sku in re.findall(r"^c7,[456],sku-(\d+)", output, re.MULTILINE)]
+    assert len(page) == 3 and all(sku % 11 and sku % 20 < 9 for sku in page)
     assert f"from faiss: {' '.join(monday.recommend('c7', 3)['item'].to_pylist())}" in output
     assert re.search(r"^a-stranger,1,sku-\d+,[\d.]+,popular$", output, re.MULTILINE)
     lists = pq.read_table(tmp_path / "lists.parquet").to_pylist()
@@ -35,7 +38,7 @@ def test_the_guide(tmp_path):
     assert sum(int(row["user"][1:]) % 5 == int(row["item"][4:]) % 5 for row in lists) > 0.95 * len(lists)
     with open(tmp_path / "events.csv") as file:
         bought = {(row["Customer ID"], row["SKU"]) for row in csv.DictReader(file)}
-    since = {("c7", "sku-12"), ("c-new", "sku-5"), ("c-new", "sku-10")}
+    since = {("c7", "sku-292"), ("c-new", "sku-5"), ("c-new", "sku-10")}
     assert not (bought - since) & {(row["user"], row["item"]) for row in lists}
     assert re.findall(r"Next: episode-(\d+), because you just viewed episode-(\d+)", output) == [
         ("8", "7"),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, issparse
 
 from dgl_dgcnhn.config import Config, RuntimeConfig, Settings, make_config
 from dgl_dgcnhn.data.dataset import Dataset
@@ -30,16 +30,17 @@ from dgl_dgcnhn.store.runs import RunFolder, Scores, Tested
 from dgl_dgcnhn.store.updates import Update, record
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.log import Context
+from dgl_dgcnhn.terms.term import Table
 from dgl_dgcnhn.training.local_model import Diverged
 from dgl_dgcnhn.training.warm_start import check_compatible
 
 log = logging.getLogger(__name__)
 
 # The shares of a full training's steps: for the candidate, and then for all the data.
-_FIRST_SHARE = 0.04
-_SECOND_SHARE = 0.1
-_CHANGED = 1.1  # an item whose degree has changed by this factor gets its neighbours anew,
-_OTHERS = 1 / 8  # and so does this share of the others
+_FIRST_SHARE = 0.03
+_SECOND_SHARE = 0.08
+_CHANGED = 0.1  # an item whose degree has changed by this share gets its neighbours anew,
+_OTHERS = 0.1  # and so does this share of the others
 _OF_A_MACHINE = tuple(f"runtime.{name}" for name in RuntimeConfig.model_fields if name not in ("kernel", "precision"))
 _FEWEST_USERS = 10
 _CLEAR = 2  # standard errors
@@ -63,23 +64,30 @@ def _config(served: FinishedRun, stated: Settings) -> Config:
     return make_config(own | stated | always).resolved()
 
 
-def _tables(served: Model, dataset: Dataset, config: Config, refresh: bool) -> Context:
-    """Returns what the terms go on from, under the new numbers of the items."""
-    old = served.index["item"].numbers(dataset.ids["item"])
+def _renumbered(table: Table, old: np.ndarray) -> Table:
+    """Returns the rows of the items that were numbered `old`, which is -1 for a new one."""
+    if np.array_equal(old, np.arange(table.shape[0])):
+        return table
     known = np.flatnonzero(old >= 0)
-    moved = csr_array((np.ones(len(known), np.float32), (known, old[known])), (len(old), len(served.all_items)))
+    moved = csr_array((np.ones(len(known), np.float32), (known, old[known])), (len(old), table.shape[0]))
+    return (moved @ table)[:, old.clip(min=0)].multiply(old >= 0).tocsr() if issparse(table) else moved @ table
+
+
+def _carried(served: Model, dataset: Dataset, config: Config) -> Context:
+    """Returns what the terms go on from. One whose settings have changed starts anew."""
+    old = served.index["item"].numbers(dataset.ids["item"])
     learned = {}
     for term in TERMS:
         names = term.Settings.model_fields.keys() - set(term.weights)
-        if all(getattr(config.blend, name) == getattr(served.config.blend, name) for name in names):
+        if term.goes_on and all(getattr(config.blend, x) == getattr(served.config.blend, x) for x in names):
             for name in served.items.learned.keys() & {*term.stores, *term.stores_whole}:
                 table = served.items.learned[name]
-                table = moved @ table if name in term.stores else table
-                learned[name] = table @ moved.T if isinstance(table, csr_array) else table
-    growth = (1 + dataset.degrees("train")["item"]) / (1 + moved @ served.items.degree)
-    stale = np.abs(np.log(growth)) > np.log(_CHANGED)
-    stale |= np.random.default_rng(dataset.train.nnz).random(len(old)) < _OTHERS
-    return Context(learned=learned, further=_SECOND_SHARE, stale=stale & refresh)
+                learned[name] = _renumbered(table, old) if name in term.stores else table
+    before = _renumbered(served.items.degree, old)
+    after = dataset.training_on(*SPLITS).degrees("train")["item"]
+    stale = (before == 0) | (np.abs(after - before) > np.maximum(_CHANGED * before, 1))
+    stale |= np.random.default_rng(after.sum()).random(len(old)) < _OTHERS
+    return Context(learned=learned, further=_SECOND_SHARE, stale=stale)
 
 
 def _decide(served: Model, candidate: Model, newer: NewerData) -> _Decision:
@@ -126,18 +134,19 @@ def _train_twice(data: Any, live: RunFolder, config: Config, world: World, force
 
     def train(name: str, splits: tuple[str, ...], start: Start, found: Tested) -> FinishedRun:
         dataset = newer.dataset.training_on(*splits) if newer else None
-        context = world.from_leader(lambda: _tables(served, dataset, config, refresh=name == "final"))  # type: ignore[arg-type]
         run = RunFolder(live.scratch_update / name)
         world.from_leader(lambda: run.path.mkdir(parents=True))
-        train_and_store(dataset, run, config, world, False, replace(start, terms=context), tested=found)
+        train_and_store(dataset, run, config, world, False, start, tested=found)
         return FinishedRun(run.path)
 
     if early := Leader(world).lead(read):
         return early
-    candidate = train("candidate", ("train",), Start(served.run, _FIRST_SHARE), untested())
+    terms = Leader(world).lead(lambda: _carried(served, newer.dataset, config))  # type: ignore[union-attr]
+    as_they_are = replace(terms, further=_FIRST_SHARE, stale=np.zeros(np.shape(terms.stale), bool))
+    candidate = train("candidate", ("train",), Start(served.run, _FIRST_SHARE, as_they_are), untested())
     decision = Leader(world).lead(lambda: _decide(served, Model(candidate, world.device), newer))  # type: ignore[arg-type]
     if force or decision.publish:
-        train("final", SPLITS, Start(candidate, _SECOND_SHARE), decision.tested or untested())
+        train("final", SPLITS, Start(candidate, _SECOND_SHARE, terms), decision.tested or untested())
     return replace(decision, publish=force or decision.publish)
 
 

@@ -66,11 +66,15 @@ class Baskets(Term):
     Settings = BasketSettings
     weights = (BASKETS,)
     stores = (BASKETS, SHARED)
+    goes_on = True
     likeness = {BASKETS: 0.5}
 
     def learn(self, log: "TrainingLog", blend: BasketSettings) -> dict[str, Table]:
         if log.baskets is None or not blend.basket_count:
             return {}
+        context = log.context
+        if SHARED in context.learned and context.stale is not None and not context.stale.any():
+            return {name: context.learned[name] for name in self.stores}
         options = "regression", blend.basket_count, blend.basket_ridge
         shared = log.solved(log.baskets, partial(count_shared, blend.basket_count), (SHARED, blend.basket_count))
         return {BASKETS: learned_weights(log, BASKETS, log.baskets, options), SHARED: shared}

@@ -86,6 +86,7 @@ class Neighbours(Term):
     weights = ("neighbours",)
     stores = ("neighbours",)
     moves = (Move({"neighbours": 1}, sizes(-6, 10)),)
+    goes_on = True
     likeness = {"neighbours": 0.5}
     tuning = Tuning(
         {"source_power": -0.25, "target_power": -0.125, "ridge": 16.0, "count": 200},

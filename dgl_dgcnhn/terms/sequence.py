@@ -71,6 +71,7 @@ class Sequence(Term):
     stores_whole = (ENCODER,)
     moves = (Move({"sequence": 1}, sizes(-6, 10)),)
     trains = True
+    goes_on = True
 
     def learn(self, log: "TrainingLog", blend: SequenceSettings) -> dict[str, Table]:
         if not blend.sequence or log.pairs.order is None:

@@ -73,6 +73,7 @@ class Term(ABC):
     stores: ClassVar[tuple[str, ...]] = ()  # the names of the tables that it learns
     stores_whole: ClassVar[tuple[str, ...]] = ()  # and of the arrays that have no row for each item
     trains: ClassVar[bool] = False  # whether it learns by many steps, with checkpoints, and can go on from its tables
+    goes_on: ClassVar[bool] = False  # whether it can start from an earlier model's tables, in its log's context
     moves: ClassVar[Sequence[Move]] = ()
     likeness: ClassVar[Mapping[str, float]] = {}  # by scorer, how much it counts in finding similar items
     tuning: ClassVar[Tuning | None] = None  # of its other settings, which `fit` runs on this term alone

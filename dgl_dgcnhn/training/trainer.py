@@ -15,7 +15,7 @@ from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.replay import Replay, replays_steps
 from dgl_dgcnhn.training.sampler import Sampler
 
-_RATE_OF_A_SHORT_RUN = float(__import__("os").environ.get("RATE", 0.5))
+_RATE_OF_A_SHORT_RUN = 0.5
 
 
 class Trainer:
