@@ -142,7 +142,7 @@ def _train_twice(data: Any, live: RunFolder, config: Config, world: World, force
     if early := Leader(world).lead(read):
         return early
     terms = Leader(world).lead(lambda: _carried(served, newer.dataset, config))  # type: ignore[union-attr]
-    as_they_are = replace(terms, further=_FIRST_SHARE, stale=np.zeros(np.shape(terms.stale), bool))
+    as_they_are = replace(terms, further=_FIRST_SHARE, stale=np.zeros_like(terms.stale, bool))
     candidate = train("candidate", ("train",), Start(served.run, _FIRST_SHARE, as_they_are), untested())
     decision = Leader(world).lead(lambda: _decide(served, Model(candidate, world.device), newer))  # type: ignore[arg-type]
     if force or decision.publish:

@@ -269,6 +269,8 @@ def test_only_health_and_the_openapi_document_need_no_token(server):
     assert set(server("/openapi.json", headers={})[1]["paths"]) == {
         "/recommend",
         "/similar",
+        "/together",
+        "/audience",
         "/score",
         "/health",
         "/metrics",

@@ -99,8 +99,12 @@ def test_a_baseline_that_clearly_wins_is_served_beside_the_embeddings(cli, event
     items = pd.read_parquet(tmp_path / "export/items.parquet").set_index("id")
     directions = items["embedding"].map(lambda vector: vector / np.linalg.norm(vector))
     cosines = directions.map(directions["i1"].dot).drop("i1")
-    assert listed("similar", tmp_path, "--item", "i1")["item"].tolist() == cosines.nlargest(5).index.tolist()
     weights = pd.read_parquet(tmp_path / "export/neighbours.parquet").query("source == 'i1' and target != 'i1'")
+    linked = weights.set_index("target")["weight"].reindex(cosines.index, fill_value=0)
+    users = np.log1p(pd.read_csv(events).groupby("item")["user"].nunique().drop("i1"))
+    parts = (weight * x.clip(lower=-x.max()) / x.max() for weight, x in ((1, cosines), (0.5, linked), (0.75, users)))
+    similar = listed("similar", tmp_path, "--item", "i1").set_index("item")["score"]
+    assert similar.to_dict() == pytest.approx((sum(parts) / 2.25).nlargest(5).to_dict(), rel=1e-4)
     scores = listed("recommend", tmp_path, "--history", "i1")["score"]
     assert scores.tolist() == pytest.approx(weights["weight"].nlargest(5).tolist(), rel=1e-4)
 
