@@ -17,8 +17,8 @@ from dgl_dgcnhn.jobs.settings import deciding, on_these_ranks, runtime_of
 from dgl_dgcnhn.jobs.train import Start, check_tensorboard, restarted, train_and_store
 from dgl_dgcnhn.recommend.blend import check_blend
 from dgl_dgcnhn.search.budget import Budget, default_minutes
-from dgl_dgcnhn.search.fit import search_and_test
-from dgl_dgcnhn.search.fit_search import FitSearch
+from dgl_dgcnhn.search.fit import search_and_test, trained_rows
+from dgl_dgcnhn.search.fit_search import REFIT_SHARE, FitSearch
 from dgl_dgcnhn.search.runner import TrialRunner
 from dgl_dgcnhn.store.dataset import SPLITS, same_data
 from dgl_dgcnhn.store.parts import holds_parts
@@ -26,8 +26,11 @@ from dgl_dgcnhn.store.published import FinishedRun, check_own_model, settle
 from dgl_dgcnhn.store.runs import Metrics, RunFolder
 from dgl_dgcnhn.store.search import FitFolder, Plan
 from dgl_dgcnhn.terms.log import Context
+from dgl_dgcnhn.training.trainer import FULL, going_on
 
 log = logging.getLogger(__name__)
+
+_FEWEST_STORED_EPOCHS = 12  # so that a hurried fit doesn't hand its haste on to every later training
 
 
 def _continued(run: RunFolder, resume: bool, stated: Settings, ranks: int) -> Plan | None:
@@ -74,19 +77,24 @@ def _refit(dataset: Dataset | None, plan: Plan, run: RunFolder, world: World) ->
     log.info("Refitting on all the data.")
     everything = {"data.split": plan.split, "data.validation": 0, "data.test": 0}
     config = make_config((plan.chosen or {}) | plan.stated | everything).resolved()
-    validation = None if plan.winner is None or plan.served_baseline else plan.trials[plan.winner].validation
+    winner = None if plan.winner is None else plan.trials[plan.winner]
+    folder = FitFolder(run)
+    rows = world.from_leader(lambda: trained_rows(folder, plan, "known"))
+    length = FULL
+    if rows:
+        # The stored settings have as many epochs as the weights will have had, so that they give as good a model anew.
+        epochs = config.train.epochs
+        had = ((winner and winner.epochs) or epochs) + 2 * REFIT_SHARE * epochs
+        stored = plan.stated.get("train.epochs", max(round(had), _FEWEST_STORED_EPOCHS))
+        config = make_config(config.settings() | {"train.epochs": stored})
+        length = going_on(REFIT_SHARE * epochs / stored)
+    validation = None if winner is None or plan.served_baseline else winner.validation
     resumed = world.from_leader(run.exists)
-    learned = world.from_leader(lambda: FitFolder(run).tables("known") or FitFolder(run).tables("train"))
-    return train_and_store(
-        dataset,
-        run,
-        config,
-        world,
-        resumed,
-        Start(terms=Context(learned=learned)),
-        tested=plan.tested,
-        validation=validation,
-    )
+    learned = world.from_leader(lambda: folder.tables("known") or folder.tables("train"))
+    start = Start(None, length, Context(learned=learned), rows)
+    metrics = train_and_store(dataset, run, config, world, resumed, start, tested=plan.tested, validation=validation)
+    world.from_leader(folder.keep_rows_of)
+    return metrics
 
 
 def fit(

@@ -32,7 +32,8 @@ from dgl_dgcnhn.training import checkpoints, layouts
 from dgl_dgcnhn.training.debug import Debug, debug_fit
 from dgl_dgcnhn.training.loop import Loop
 from dgl_dgcnhn.training.source import Source, open_source
-from dgl_dgcnhn.training.warm_start import WarmStart, check_compatible, without_leaks
+from dgl_dgcnhn.training.trainer import FULL, Length
+from dgl_dgcnhn.training.warm_start import WarmStart, check_compatible, load_rows, without_leaks
 from dgl_dgcnhn.training.work import note_a_wasteful_batch
 
 log = logging.getLogger(__name__)
@@ -43,8 +44,9 @@ class Start:
     """What a training goes on from."""
 
     run: FinishedRun | None = None  # whose rows it starts with
-    steps: float = 1  # the share of a full training's that it takes
+    length: Length = FULL
     terms: Context | None = None
+    rows: Path | None = None  # in place of a run: a file of rows under the same global ids
 
 
 def check_tensorboard(config: Config, world: World) -> None:
@@ -103,7 +105,7 @@ def prepare(
     check_trainable(source, config)
     info = world.from_leader(lambda: _start(run, source, config, resumed, earlier))
     part, warm = _warm_start(source, run, world, Grid(world, source.layout, config.model.dim).across, earlier)
-    loop, share = assemble(replace(source, part=part), config, world, run, start.terms, start.steps)
+    loop, share = assemble(replace(source, part=part), config, world, run, start.terms, start.length)
     if resumed and (restored := checkpoints.restore(run.checkpoints, loop.trainer)):
         loop.progress, loop.best = restored
         if loop.progress.step > loop.trainer.total_steps:
@@ -112,6 +114,8 @@ def prepare(
     elif warm is not None:
         with world.together():
             warm.copy_weights(loop.model)
+    elif start.rows:
+        load_rows(start.rows, loop.model)
     with world.together():
         if world.leads and resumed:
             run.describe(info)

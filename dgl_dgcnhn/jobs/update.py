@@ -32,6 +32,7 @@ from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.log import Context
 from dgl_dgcnhn.terms.term import Table
 from dgl_dgcnhn.training.local_model import Diverged
+from dgl_dgcnhn.training.trainer import going_on
 from dgl_dgcnhn.training.warm_start import check_compatible
 
 log = logging.getLogger(__name__)
@@ -143,10 +144,10 @@ def _train_twice(data: Any, live: RunFolder, config: Config, world: World, force
         return early
     terms = Leader(world).lead(lambda: _carried(served, newer.dataset, config))  # type: ignore[union-attr]
     as_they_are = replace(terms, further=_FIRST_SHARE, stale=np.zeros_like(terms.stale, bool))
-    candidate = train("candidate", ("train",), Start(served.run, _FIRST_SHARE, as_they_are), untested())
+    candidate = train("candidate", ("train",), Start(served.run, going_on(_FIRST_SHARE), as_they_are), untested())
     decision = Leader(world).lead(lambda: _decide(served, Model(candidate, world.device), newer))  # type: ignore[arg-type]
     if force or decision.publish:
-        train("final", SPLITS, Start(candidate, _SECOND_SHARE, terms), decision.tested or untested())
+        train("final", SPLITS, Start(candidate, going_on(_SECOND_SHARE), terms), decision.tested or untested())
     return replace(decision, publish=force or decision.publish)
 
 

@@ -134,7 +134,7 @@ def accuracy_against_coverage(runs: Sequence[Run], k: int) -> str:
                 label = None if name in markers else name
                 marker = markers.setdefault(name, _MARKERS[len(markers) % len(_MARKERS)])
                 axes.plot(*(scores[x] for x in names), marker, color=GREY, fillstyle="none", label=label)
-        axes.set(xlim=(-0.03, 1.03), ylim=(0, 1.15 * axes.get_ylim()[1]))
+        axes.set(xlim=(0, 1.15 * axes.get_xlim()[1]), ylim=(0, 1.15 * axes.get_ylim()[1]))
 
     return _chart(f"coverage@{k}", f"recall@{k}", draw)
 

@@ -1,22 +1,25 @@
 """The search of `fit`: choose on validation data, and then test once."""
 
 import logging
+from pathlib import Path
 
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.evaluation import baselines
 from dgl_dgcnhn.evaluation.compare import Result, compare, tested, untested
 from dgl_dgcnhn.recommend.blend import Blend, learn_items
-from dgl_dgcnhn.search.fit_search import FEWEST_USERS, FitSearch, in_blend
+from dgl_dgcnhn.search.fit_search import FEWEST_USERS, REFIT_SHARE, FitSearch, in_blend
 from dgl_dgcnhn.search.new_items import add_new_item_settings
 from dgl_dgcnhn.search.order import try_the_encoder
+from dgl_dgcnhn.search.runner import Stretch
 from dgl_dgcnhn.search.stages import Stage
 from dgl_dgcnhn.search.term_settings import tune_baselines, tune_terms
 from dgl_dgcnhn.search.trials import first_guess, run_trials, take_the_best
 from dgl_dgcnhn.store.runs import Tested
-from dgl_dgcnhn.store.search import Plan
+from dgl_dgcnhn.store.search import FitFolder, Plan
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.log import TrainingLog
 from dgl_dgcnhn.terms.scorers import DotProduct
+from dgl_dgcnhn.training.trainer import FULL, going_on
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,12 @@ def search_and_test(search: FitSearch) -> Plan:
         _say_how_it_chooses(search)
         search.load_training_data()
     return search.run(stages if search.can_validate else without_validation)
+
+
+def trained_rows(folder: FitFolder, plan: Plan, data: str) -> Path | None:
+    """Returns the file of the best weights that have seen no more than that data: "train", or "known"."""
+    names: list[int | str] = [*["known"] * (data == "known"), *([] if plan.winner is None else [plan.winner])]
+    return next((path for path in map(folder.rows_file, names) if path.exists()), None)
 
 
 def _say_how_it_chooses(search: FitSearch) -> None:
@@ -78,7 +87,9 @@ def _test_once(search: FitSearch) -> Tested:
         trained = search.runner.train_terms(config, search.folder.tables("train"))
         if trained:
             search.folder.write_tables("known", trained)
-        users, items = search.vectors(config, holdout)
+        start = trained_rows(search.folder, plan, "train")
+        stretch = Stretch(going_on(REFIT_SHARE) if start else FULL, start, search.folder.rows_file("known"))
+        users, items = search.vectors(config, holdout, stretch)
         known = TrainingLog.of(search.known, search.device)
         blend = Blend(config.blend, learn_items(known, config.blend, trained), {"embeddings": DotProduct.of(items)})
         outcome = holdout.rank(blend, users)

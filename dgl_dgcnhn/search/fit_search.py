@@ -17,7 +17,7 @@ from dgl_dgcnhn.evaluation.validator import Validator
 from dgl_dgcnhn.recommend.blend import Blend, learn_items
 from dgl_dgcnhn.search.budget import Budget
 from dgl_dgcnhn.search.guesses import Space
-from dgl_dgcnhn.search.runner import TrialRunner
+from dgl_dgcnhn.search.runner import Stretch, TrialRunner
 from dgl_dgcnhn.search.stages import Search, score_of
 from dgl_dgcnhn.store.pairs import WEIGHTS
 from dgl_dgcnhn.store.search import FitFolder, Plan
@@ -29,6 +29,8 @@ _MOST_TEST_USERS = 50_000
 _MOST_VALIDATION_USERS = 8192
 _SCORES_IN_A_TEST = 2**31  # users x items
 _SCORES_IN_A_VALIDATION = 2**28
+_USERS_FOR_SETTINGS = 2048  # of the baselines and the terms
+REFIT_SHARE = 0.2  # of a training's steps, for a refit that goes on from the model of less data
 
 WEIGHT_NAMES = {name for term in TERMS for name in term.weights}
 
@@ -63,6 +65,7 @@ class FitSearch(Search):
         self.of_sessions = plan.split == "time" and is_of_sessions(dataset)
         validation = self._holdout(dataset, "valid")
         self.validator = Validator.of(validation, self.metrics, self.most_users)
+        self.on_a_sample = Validator.of(validation, self.metrics, min(self.most_users, _USERS_FOR_SETTINGS))
         self.can_validate = self.validator.holdout.size >= FEWEST_USERS
 
         self.known = dataset.training_on("train", "valid")
@@ -76,9 +79,9 @@ class FitSearch(Search):
             return later_sessions(trained, self.dataset.events[split], self.eval.all_k, self.device)
         return Holdout.of_dataset(trained, self.dataset.pairs[split].matrix, self.eval.all_k, self.device)
 
-    def vectors(self, config: Config, holdout: Holdout) -> tuple[torch.Tensor, torch.Tensor]:
+    def vectors(self, config: Config, holdout: Holdout, stretch: Stretch) -> tuple[torch.Tensor, torch.Tensor]:
         """Trains the graph's network, and returns the vectors of the holdout's users and of all items."""
-        return self.runner.vectors(config, holdout.history if holdout.are_new else holdout.ids)
+        return self.runner.vectors(config, holdout.history if holdout.are_new else holdout.ids, stretch)
 
     def save(self) -> None:
         self.plan.spent = self.budget.spent
@@ -115,13 +118,13 @@ class FitSearch(Search):
         dataset = self.dataset
         training = costs.unit_of_work * self.space.work(point)
 
-        def refit(pairs: int) -> float:
+        def refit(pairs: int, steps: float = REFIT_SHARE if self.can_validate else 1) -> float:
             growth = pairs / dataset.train.nnz  # of the steps, and in part of each step
-            return (training + costs.neighbours + costs.partition) * growth**1.4 + costs.going_on * growth
+            return (steps * training + costs.neighbours + costs.partition) * growth**1.4 + costs.going_on * growth
 
         test = refit(self.known.train.nnz) + 1.3 * costs.baselines + 3 * costs.ranking_a_user * self.test.size
-        storing = 1 + 6 * training / self.space.steps(point)
-        new_items = (refit(dataset.train.nnz) + 3 * costs.around_a_trial) * bool(dataset.features)
+        storing = 1 + 6 * training / self.space.steps(point) + costs.neighbours * bool(dataset.baskets)
+        new_items = (refit(dataset.train.nnz, 1) + 3 * costs.around_a_trial) * bool(dataset.features)
         return new_items + test * self.can_test + refit(self.known.train.nnz + dataset.test.nnz) + storing
 
     def least_seconds(self) -> float:
@@ -136,9 +139,9 @@ class FitSearch(Search):
         self.plan.costs.ranking_a_user = seconds / self.validator.holdout.size
         self.plan.costs.around_a_trial = 5 * seconds
 
-    def affordable(self, point: Point) -> bool:
+    def affordable(self, point: Point, steps: float = 1) -> bool:
         """Returns whether there is time to try a point, if anything is tried, and then to end with it or the best."""
         costs = self.plan.costs
-        trial = costs.unit_of_work * self.space.work(point) + costs.around_a_trial
+        trial = steps * costs.unit_of_work * self.space.work(point) + costs.around_a_trial
         best = [each.point for each in sorted(self.plan.trials, key=score_of)[-1:]]
         return trial * self.can_validate + max(map(self.ending_seconds, [point, *best])) <= self.budget.left

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -29,12 +29,25 @@ from dgl_dgcnhn.training import layouts
 from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.loop import Loop
 from dgl_dgcnhn.training.source import Source, open_source
+from dgl_dgcnhn.training.trainer import FULL, Length
+from dgl_dgcnhn.training.warm_start import load_rows, save_rows
 
 T = TypeVar("T")
 Tables = dict[str, np.ndarray]
 
 _SEARCHING = "rank 0's search"
 _TIMED_STEPS = {"cpu": (1, 2), "cuda": (5, 10)}  # before the clock starts, and on the clock
+
+
+class Stretch(NamedTuple):
+    """One training: how long, from the weights in which file, and into which."""
+
+    length: Length = FULL
+    start: Path | None = None
+    end: Path | None = None
+
+
+FROM_SCRATCH = Stretch()
 
 
 class TrialRunner:
@@ -82,9 +95,11 @@ class TrialRunner:
         """Trains, and returns how the validation went."""
         return self._on_all_ranks(TrialRunner._progress, config)
 
-    def vectors(self, config: Config, users: np.ndarray | Pairs) -> tuple[torch.Tensor, torch.Tensor]:
+    def vectors(
+        self, config: Config, users: np.ndarray | Pairs, stretch: Stretch = FROM_SCRATCH
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Trains, and returns the vectors of `users`, which are global ids or new users' items, and of all items."""
-        return self._on_all_ranks(TrialRunner._vectors, config, users)
+        return self._on_all_ranks(TrialRunner._vectors, config, users, stretch)
 
     def train_terms(self, config: Config, learned: Tables) -> Tables:
         """Returns the tables of the terms that train, which go on from those that they have `learned`."""
@@ -104,8 +119,8 @@ class TrialRunner:
         layouts.check(self._source.share(config), self.world)
         return self._source
 
-    def _assemble(self, config: Config) -> tuple[Loop, ModelShare]:
-        loop, share = assemble(self._check_memory(config), config, self.world)
+    def _assemble(self, config: Config, length: Length = FULL) -> tuple[Loop, ModelShare]:
+        loop, share = assemble(self._check_memory(config), config, self.world, length=length)
         self._last_model = weakref.ref(share.local)
         return loop, share
 
@@ -143,10 +158,16 @@ class TrialRunner:
     def _encoder_epoch_seconds(self, config: Config) -> float:
         return EncoderTraining(self._log(config, {}), cast(SequenceSettings, config.blend)).epoch_seconds()
 
-    def _vectors(self, config: Config, users: np.ndarray | Pairs) -> tuple[torch.Tensor, torch.Tensor]:
-        loop, share = self._assemble(config)
+    def _vectors(
+        self, config: Config, users: np.ndarray | Pairs, stretch: Stretch
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        loop, share = self._assemble(config, stretch.length)
+        if stretch.start:
+            load_rows(stretch.start, share.local)
         loop.fit()
         del loop
+        if stretch.end:
+            save_rows(stretch.end, share.local)
         vectors = share.vectors()
         nodes = share.piece.nodes
         items = rows_from_owners(nodes["item"], vectors["item"], self.world, np.arange(nodes["item"].total))

@@ -17,6 +17,9 @@ from dgl_dgcnhn.terms.term import Term, Tuning
 log = logging.getLogger(__name__)
 
 _MOST_TRIALS = 16  # for each baseline, and for each term
+# Their shares of the time that is left.
+_OF_A_BASELINE = 0.05
+_OF_A_TERM = 0.1
 # How a user's items count. The first value is off.
 _HISTORY = {
     "history_half_life": (None, 0.8, 0.4, 0.2, 0.1, 0.05),
@@ -33,7 +36,7 @@ def tune_baselines(search: FitSearch) -> dict[str, Settings]:
         search.note("EASE is left out: it would take too much of the time. Raise --minutes to have it.")
         names.remove(baselines.EASE)
     found = baselines.tune_all(
-        names, search.log.remembering(), search.validator, lambda: search.budget.share(0.1, _MOST_TRIALS)
+        names, search.log.remembering(), search.on_a_sample, lambda: search.budget.share(_OF_A_BASELINE, _MOST_TRIALS)
     )
     search.plan.baseline_scores = {name: each.score for name, each in found.items()}
     search.plan.costs.baselines = sum(each.seconds for each in found.values())
@@ -52,8 +55,8 @@ def _beside_the_others(search: FitSearch, weight: str, settings: Settings) -> fl
         search.log, make_blend(settings | {"embeddings": 0, weight: 1, "repeats": search.dataset.repeats})
     )
     blend = replace(blend, items=replace(blend.items, features=None))
-    weights = choose_weights(blend.scorers, {weight: 1.0}, search.validator, None, search.log.has_times)
-    return float(search.validator(blend.changed(**weights)).mean())
+    weights = choose_weights(blend.scorers, {weight: 1.0}, search.on_a_sample, None, search.log.has_times)
+    return float(search.on_a_sample(blend.changed(**weights)).mean())
 
 
 def _tune_term(search: FitSearch, term: Term, tuning: Tuning, shared: Settings) -> Settings:
@@ -66,7 +69,9 @@ def _tune_term(search: FitSearch, term: Term, tuning: Tuning, shared: Settings) 
         if baselines.BASELINES[name].axes is tuning.axes and not fixed.keys() & tuning.start:  # it is this very term
             return {key: settings[key] for key in tuning.start}
     alone = Tuning({"embeddings": 0.0, weight: 1.0} | tuning.start | fixed, axes)
-    best = baselines.tune(alone, search.log.remembering(), search.validator, search.budget.share(0.12, _MOST_TRIALS))
+    best = baselines.tune(
+        alone, search.log.remembering(), search.on_a_sample, search.budget.share(_OF_A_TERM, _MOST_TRIALS)
+    )
     better = [
         settings
         for name, settings in (plan.baselines or {}).items()
@@ -89,10 +94,11 @@ def _tune_history(search: FitSearch) -> Settings:
         "strength": search.space.has_strengths,
     }
     alone = search.terms.changed(**dict.fromkeys(WEIGHT_NAMES, 0) | {"neighbours": 1})
-    for key, values in _HISTORY.items():
-        if known[key] and key not in search.fixed:
+    go_on = search.budget.share(_OF_A_TERM, len(_HISTORY))
+    for turn, (key, values) in enumerate(_HISTORY.items()):
+        if known[key] and key not in search.fixed and go_on(turn):
             others = chosen | without_weights(search.fixed)
-            chosen[key] = clear_best({x: search.validator(alone.changed(**others | {key: x})) for x in values})
+            chosen[key] = clear_best({x: search.on_a_sample(alone.changed(**others | {key: x})) for x in values})
             log.info(
                 "In a user's history, blend.%s %s.",
                 key,

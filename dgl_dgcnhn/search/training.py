@@ -17,7 +17,7 @@ from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.loop import Loop
 from dgl_dgcnhn.training.sampler import check_drawable
 from dgl_dgcnhn.training.source import Source
-from dgl_dgcnhn.training.trainer import Trainer
+from dgl_dgcnhn.training.trainer import FULL, Length, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +33,11 @@ def assemble(
     world: World,
     run: RunFolder | None = None,
     terms: Context | None = None,
-    steps: float = 1,
+    length: Length = FULL,
 ) -> tuple[Loop, ModelShare]:
     """Returns the loop, and this rank's share of the model that it trains. It is a collective.
 
-    `terms` has what they go on from, and `steps` is the share of a full training's that it takes.
+    `terms` has what they go on from.
     """
     local = LocalModel(source.part, config, world, source.layout)
     context = replace(
@@ -57,5 +57,5 @@ def assemble(
         vectors = share.vectors()
         return holdout.score(holdout.rank(share.blend(vectors), vectors["user"][torch.from_numpy(holdout.rows)]))
 
-    trainer = Trainer(local, source.summary["splits"]["train"], steps)
+    trainer = Trainer(local, source.summary["splits"]["train"], length)
     return Loop(trainer, run, validate if holdout.size else None), share

@@ -21,6 +21,7 @@ class Trial:
     score: float | None  # on validation data; None if it failed
     seconds: float
     validation: Scores = field(default_factory=dict)
+    epochs: float | None = None  # of its weights, with those of the trials that it went on from
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,14 @@ class FitFolder:
             return {}
         file = ArrayFile(self.tables_file(data))
         return {name: file[name].copy() for name in file.layout}
+
+    def rows_file(self, of: int | str) -> Path:
+        """Returns where the network's weights are after that trial, or after the refit on "known" data."""
+        return self._path / f"rows-{of}.arrow"
+
+    def keep_rows_of(self, *kept: int | str) -> None:
+        for path in set(self._path.glob("rows-*.arrow")) - set(map(self.rows_file, kept)):
+            files.remove(path)
 
     def write_results(self, trial: int, per_user: np.ndarray) -> None:
         with files.staged(self._path / f"trial-{trial}.arrow") as staging:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 
@@ -15,20 +16,32 @@ from dgl_dgcnhn.training.local_model import LocalModel
 from dgl_dgcnhn.training.replay import Replay, replays_steps
 from dgl_dgcnhn.training.sampler import Sampler
 
-_RATE_OF_A_SHORT_RUN = 0.5
+
+class Length(NamedTuple):
+    """Shares of the settings' steps and rate. A training that is not full has a cosine schedule of its own length."""
+
+    steps: float = 1
+    rate: float = 1
+
+
+FULL = Length()
+
+
+def going_on(steps: float) -> Length:
+    """Returns the length for a model that starts from a trained one."""
+    return Length(steps, 0.5)
 
 
 class Trainer:
     """Adam on a model. It holds what only training needs, and nothing refers back to it, so dropping it frees that."""
 
-    def __init__(self, model: LocalModel, training_pairs: int, share: float = 1) -> None:
-        """A model that starts from a trained one takes only that `share` of its steps, on a schedule as short."""
+    def __init__(self, model: LocalModel, training_pairs: int, length: Length = FULL) -> None:
         config = model.config
         world = model.world
         self.model = model
         self.steps_per_epoch = math.ceil(training_pairs / config.train.batch_size)
-        self.total_steps = math.ceil(share * config.train.epochs * self.steps_per_epoch)
-        self._is_short = share < 1
+        self.total_steps = math.ceil(length.steps * config.train.epochs * self.steps_per_epoch)
+        self._length = length
         self._sampler = Sampler(model.part, config, model.mode.world)
         self._network = model.mode.synchronized(model.network)
         self._pool = buffers.Pool()
@@ -43,8 +56,8 @@ class Trainer:
 
     def rate(self, step: int) -> float:
         train = self.model.config.train
-        if self._is_short:
-            return _RATE_OF_A_SHORT_RUN * train.lr * (1 + math.cos(math.pi * step / self.total_steps)) / 2
+        if self._length != FULL:
+            return self._length.rate * train.lr * (1 + math.cos(math.pi * step / self.total_steps)) / 2
         if train.schedule == "constant":
             return train.lr
         epochs = max(train.epochs, train.schedule_epochs or 0)

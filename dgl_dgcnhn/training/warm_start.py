@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +12,12 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.data.values import canonical_ids
+from dgl_dgcnhn.distributed.folder import seen_by_all
+from dgl_dgcnhn.distributed.rows import rows_from_owners
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.store import files
+from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
 from dgl_dgcnhn.store.dataset import NODE_TYPES
 from dgl_dgcnhn.store.parts import LEAKED, Part
 from dgl_dgcnhn.store.published import FinishedRun
@@ -30,6 +35,31 @@ def check_compatible(earlier: FinishedRun, config: Config) -> None:
             f"{earlier.path} has {earlier.config.model.dim} columns, and this run {config.model.dim}. "
             f"Use --set model.dim={earlier.config.model.dim}, or leave out --init-from."
         )
+
+
+def save_rows(path: Path, model: LocalModel) -> None:
+    """A collective. Rank 0 writes all weights by global id."""
+    weights = model.snapshot()
+    for ntype, nodes in model.piece.nodes.items():
+        weights[ntype] = rows_from_owners(nodes, weights[ntype], model.world, np.arange(nodes.total))
+    with model.world.together():
+        if model.world.leads:
+            with files.staged(path) as staging:
+                write_arrays(staging, {name: rows.cpu().numpy() for name, rows in weights.items()})
+
+
+def load_rows(path: Path, model: LocalModel) -> None:
+    """A collective. The model takes the weights that `save_rows` wrote of one with the same ids."""
+    seen_by_all(path, model.world)
+    with model.world.together():
+        stored = ArrayFile(path)
+        for name, weight in model.parameters.items():
+            rows = (
+                stored[name]
+                if name in model.dense
+                else stored[name][model.mode.held_ids[name], model.mode.held_columns]
+            )
+            weight.data.copy_(torch.tensor(rows))
 
 
 class WarmStart:
