@@ -2,7 +2,7 @@
 
     python -m benchmarks.serving datasets/gowalla --out runs/serving
 
-The models are trained for one epoch, since their quality doesn't change what a list costs.
+The small models are trained for one epoch, since their quality doesn't change what an exact list costs.
 """
 
 import argparse
@@ -49,6 +49,14 @@ def trained(data: Any, out: Path, settings: Settings) -> Path:
     return out
 
 
+def _another_version(folder: Path) -> Path:
+    """Returns a copy of the run that a service takes for a new model."""
+    if not (folder / "other").exists():
+        dgl_dgcnhn.publish(folder / "run", folder / "other")
+        dgl_dgcnhn.forget(folder / "other", dgl_dgcnhn.load(folder / "run").users[:1])
+    return folder / "other"
+
+
 def milliseconds(waits: Any) -> str:
     return "{:.2f} / {:.2f}".format(*1000 * np.quantile(waits, [0.5, 0.99]))
 
@@ -71,14 +79,16 @@ def in_process(run: Path, calls: int) -> list[str]:
     with threadpool_limits(1):
         ways: list[tuple[int, Callable[[int], object]]] = [
             (calls, lambda user: recommender.recommend(ids[user], _K)),
-            (calls, _of_implicit(run)),
+            (calls // 10, lambda user: recommender.recommend(ids[user], _K, exact=True)),
+            (calls // 10, _of_implicit(run)),
             (calls // 10, lambda user: recommender.recommend(ids[user], _K, fresh={ids[user]: item})),
             (calls // 10, lambda user: recommender.recommend(ids[user], _K, explain=True)),
         ]
         for count, way in ways:
             users = np.random.default_rng(0).integers(len(ids), size=count + 20).tolist()
             cells.append(milliseconds([seconds(partial(way, user)) for user in users][20:]))
-    return cells
+    found, exact = (recommender.recommend(ids[-1000:], _K, exact=x).to_pandas() for x in (False, True))
+    return [*cells, f"{len(found.merge(exact, on=['user', 'item'])) / len(exact):.1%}"]
 
 
 async def _load(port: int, users: list[Any]) -> list[float]:
@@ -107,9 +117,14 @@ async def _taken_up(port: int, version: str) -> float:
             return json.load(response)["model"]
 
     start = time.perf_counter()
-    while await asyncio.to_thread(served) != version:
+    while await asyncio.to_thread(lambda: {served() for _ in range(8)}) != {version}:  # each may reach another worker
         await asyncio.sleep(0.05)
     return time.perf_counter() - start
+
+
+def _memory(server: psutil.Process) -> int:
+    """Returns the bytes of all its processes, with each shared page counted once."""
+    return sum(each.memory_full_info().pss for each in (server, *server.children()))
 
 
 async def _under_load(
@@ -123,19 +138,20 @@ async def _under_load(
     await _load(port, some(100))
     start, waits = time.perf_counter(), await _load(port, some(requests // 5))
     cells = [f"{len(waits) / (time.perf_counter() - start):,.0f}", milliseconds(waits)]
-    resident, delays, waits = [server.memory_info().rss], list[float](), []
+    resident, delays, waits = [_memory(server)], list[float](), []
     for turn in range(1, reloads + 1):
         version = dgl_dgcnhn.publish(runs[turn % 2], live)
         delay, more = await asyncio.gather(_taken_up(port, version), _load(port, some(requests // reloads)))
-        resident, delays, waits = [*resident, server.memory_info().rss], [*delays, delay], waits + more
+        resident, delays, waits = [*resident, _memory(server)], [*delays, delay], waits + more
     sizes = (resident[at] / MIB for at in (0, 1, len(resident) // 2, -1))
     return [*cells, milliseconds(waits), f"{max(delays):.1f}", ", ".join(f"{size:,.0f}" for size in sizes)]
 
 
 @contextmanager
-def service(run: Path) -> Iterator[tuple[int, psutil.Process]]:
+def service(run: Path, workers: int = 1) -> Iterator[tuple[int, psutil.Process]]:
     """Yields its port on loopback, and its process."""
     command = [sys.executable, "-m", "dgl_dgcnhn", "serve", str(run), "--port", "0", "--device", "cpu"]
+    command += ["--workers", str(workers)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             if not (found := re.search(r":(\d+); see", line := next(server.stderr or iter(()), ""))):
@@ -145,9 +161,9 @@ def service(run: Path) -> Iterator[tuple[int, psutil.Process]]:
             server.terminate()
 
 
-def over_http(runs: list[Path], live: Path, requests: int, reloads: int) -> list[str]:
+def over_http(runs: list[Path], live: Path, requests: int, reloads: int, workers: int) -> list[str]:
     dgl_dgcnhn.publish(runs[0], live)
-    with service(live) as (port, server):
+    with service(live, workers) as (port, server):
         return asyncio.run(_under_load(port, server, runs, live, requests, reloads))
 
 
@@ -165,26 +181,36 @@ def main() -> None:
     cases = [(name, options.data, settings, options.requests, _RELOADS) for name, settings in MODELS.items()]
     if options.items:
         large = {"model.layers": 3, "blend.neighbours": 10, "blend.count": 50, "train.batch_size": 2**20}
+        large |= {"train.epochs": 8, "train.lr": 0.05, "blend.popularity": 0.1}  # type: ignore[dict-item]
         name = f"{options.items:,} items, a blend, 64 columns"
-        cases.append((name, partial(_catalogue, options.items), large, options.requests // 50, 2))
+        cases.append((name, partial(_catalogue, options.items), large, options.requests // 10, 2))
     alone, served = [], []
     for number, (name, data, settings, requests, reloads) in enumerate(cases):
         folder = options.out / f"model-{number}"
-        runs = [in_a_new_process(trained, data, folder / f"seed-{n}", settings | {"train.seed": n}) for n in (0, 1)]
+        runs = [in_a_new_process(trained, data, folder / "run", settings), _another_version(folder)]
         alone.append([name, *in_a_new_process(in_process, runs[0], max(requests // 20, 500))])
-        served.append([name, *over_http(runs, folder / "live", requests, reloads)])
-        print(alone[-1], served[-1], file=sys.stderr)
+        served += [[name, n, *over_http(runs, folder / "live", requests, reloads, n)] for n in (1, 2)]
+        print(alone[-1], served[-2:], file=sys.stderr)
     header = [
         "in process: ms, median / p99",
         "load, s",
         "peak MiB",
         "a list",
+        "exact",
         "implicit",
         "with a fresh item",
         "explained",
+        "of the exact lists",
     ]
     print(f"{hardware(CPU)}\n\n{table(header, alone)}")
-    header = ["over HTTP", "requests a second", "ms, median / p99", "the same during reloads", "slowest take-up, s"]
+    header = [
+        "over HTTP",
+        "workers",
+        "requests a second",
+        "ms, median / p99",
+        "the same during reloads",
+        "slowest take-up, s",
+    ]
     print(table([*header, "MiB at first, and after the first, middle and last reload"], served))
 
 

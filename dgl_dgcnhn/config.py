@@ -296,6 +296,8 @@ class EvalConfig(Section):
     """`recall@K` or `ndcg@K`; picks the best epoch"""
     validation_users: Annotated[int, Field(ge=0)] = 32_768
     """past this many, validation during training ranks a fixed sample of users; 0 ranks all. The test ranks all"""
+    index_items: Annotated[int, Field(ge=0)] = 150_000
+    """from this many items on, a model has [an approximate index](serving.md#big-catalogues); 0 never"""
 
     @property
     def monitor_k(self) -> int:

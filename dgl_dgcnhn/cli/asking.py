@@ -184,6 +184,7 @@ def serve(
     host: str = "127.0.0.1",
     no_auth: bool = False,
     threads: Count = 1,
+    workers: Count = 1,
     new_items: NewItems = None,
     catalogue: Path | None = None,
     fresh: Path | None = None,
@@ -196,13 +197,14 @@ def serve(
         host: any but loopback needs a token in DGCNHN_TOKEN
         no_auth: allow any --host without a token
         threads: for one request
+        workers: processes on the CPU, which share one copy of the model
         catalogue: today's table of the items on offer, which is taken up when it changes
         fresh: a growing log of events, likewise
     """
     from dgl_dgcnhn.http.live import Beside
     from dgl_dgcnhn.http.server import serve
 
-    serve(run, host, port, no_auth, device, threads, Beside(new_items, catalogue, fresh))
+    serve(run, host, port, no_auth, device, threads, workers, Beside(new_items, catalogue, fresh))
 
 
 def export(run: Run, /, *, out: Path, new_items: NewItems = None, force: Force = False) -> None:

@@ -106,6 +106,8 @@ def print_test(metrics: "Metrics") -> None:
     if comparison:
         columns |= {name: each["test"] for name, each in list(comparison["baselines"].items())[1:]}  # past the popular
     widths = {title: max(9, len(title) + 2) for title in columns}
+    if metrics.get("ranked") == "by index":
+        print("The model's lists came from its approximate index, and the baselines' are exact.")
     if metrics["test"]:
         print(f"{'test':<14}" + "".join(f"{title:>{width}}" for title, width in widths.items()))
         for name in sorted(metrics["test"], key=lambda name: int(name.partition("@")[2])):

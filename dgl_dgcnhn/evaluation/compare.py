@@ -45,6 +45,7 @@ def tested(holdout: Holdout, outcome: Outcome, item_degree: np.ndarray) -> Teste
     found = Tested(
         test=holdout.score(outcome), popular=holdout.score(holdout.rank(popular)), by_degree=holdout.by_degree(outcome)
     )
+    found["ranked"] = "exactly"
     if holdout.repeats:
         found["by_kind"] = holdout.by_kind(outcome)
     return found

@@ -1,6 +1,7 @@
 """The routes. Each passes its request on to the `Recommender`."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
@@ -13,6 +14,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, ProcessCollector, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
 from starlette.exceptions import HTTPException
 
 from dgl_dgcnhn.data.values import canonical_ids
@@ -29,6 +31,7 @@ from dgl_dgcnhn.http.requests import (
     Size,
     TogetherQuery,
 )
+from dgl_dgcnhn.http.workers import OF_SEVERAL_PROCESSES
 from dgl_dgcnhn.recommend.lookup import as_text
 from dgl_dgcnhn.recommend.recommender import Recommender
 from dgl_dgcnhn.recommend.request import rules_among
@@ -193,6 +196,13 @@ def _add_state(app: FastAPI, live: Live, lanes: Lanes, registry: CollectorRegist
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
 
+class _OfAllWorkers:
+    """The requests' counts and times, summed. The gauges are those of the worker that answers."""
+
+    def collect(self) -> Iterator[Any]:
+        return (each for each in MultiProcessCollector(None).collect() if each.type != "gauge")
+
+
 def make_app(live: Live, token: str | None) -> FastAPI:
     # The guard checks the token. This only tells clients of it, in /openapi.json.
     asks_for_it = [Depends(HTTPBearer(auto_error=False))] if token else []
@@ -200,7 +210,10 @@ def make_app(live: Live, token: str | None) -> FastAPI:
     app = FastAPI(
         title="dgl-dgcnhn", version=version("dgl-dgcnhn"), docs_url=None, redoc_url=None, dependencies=asks_for_it
     )
-    app.add_middleware(Guard, token=token, registry=(registry := CollectorRegistry()))
+    registry = CollectorRegistry()
+    if has_workers := OF_SEVERAL_PROCESSES in os.environ:
+        registry.register(_OfAllWorkers())
+    app.add_middleware(Guard, token=token, registry=CollectorRegistry() if has_workers else registry)
     _explain_refusals(app)
     lanes = Lanes()
     _add_lists(app, live, lanes)

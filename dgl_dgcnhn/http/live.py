@@ -65,7 +65,9 @@ def _state_of(path: Path | None) -> object:
 class Live:
     """A request reads `model` once, and so never meets two."""
 
-    def __init__(self, run: Path, device: str, beside: Beside) -> None:
+    def __init__(self, run: Path, device: str, beside: Beside, shared: Path | None = None) -> None:
+        """Workers that have the same `shared` folder hold each model once."""
+        self._shared = shared
         self._run = RunFolder(run)
         self._device = device
         self._beside = beside
@@ -95,7 +97,7 @@ class Live:
         return models[self._device]
 
     def _load(self, device: str) -> Recommender:
-        model = Recommender(self._run.path, device, preload=True)
+        model = Recommender(self._run.path, device, preload=True, shared=self._shared)
         if self._beside.new_items:
             (model := model.with_items(self._beside.new_items)).recommend(model.users[:1], 1)
         return model

@@ -9,17 +9,21 @@ import signal
 import socket
 import sys
 import threading
+from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.http.live import Beside, Live
+from dgl_dgcnhn.http.workers import OF_SEVERAL_PROCESSES, listeners, run_workers
 
 log = logging.getLogger(__name__)
 
 TOKEN_VARIABLE = "DGCNHN_TOKEN"
+_BACKLOG = 2048
 _SECONDS_TO_FINISH = 25  # less than the 30 that Kubernetes allows after SIGTERM
 # A light request gives up the interpreter hundreds of times, and each time waits this long for a heavy one.
 _SECONDS_OF_A_TURN = 1e-4
@@ -43,43 +47,70 @@ def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
     return listener
 
 
-def serve(run: Path, host: str, port: int, no_auth: bool, device: str, threads: int, beside: Beside) -> None:
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "httptools", "prometheus_client"))):
-        raise UserError("`serve` needs the serve extra. Install dgl-dgcnhn[serve].")
+def _answer_on(listener: socket.socket, live: Live, token: str | None, parent: int | None = None) -> None:
+    """Serves until a signal comes, or the `parent` process is gone."""
     import uvicorn
 
     from dgl_dgcnhn.http.app import make_app
     from dgl_dgcnhn.http.connection import Connection
 
+    async def watch_the_parent() -> None:
+        server.should_exit |= parent not in (None, os.getppid())
+
+    config = uvicorn.Config(
+        make_app(live, token),
+        http=Connection,
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+        callback_notify=watch_the_parent,
+        timeout_notify=1,
+    )
+    server = uvicorn.Server(config)
+    for ending in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again once it is done, which is no failure
+        signal.signal(ending, server.handle_exit)
+    stop = threading.Event()
+    watcher = threading.Thread(target=live.watch, args=[stop])
+    watcher.start()
+    try:
+        server.run([listener])
+    finally:
+        stop.set()
+        watcher.join()
+
+
+def serve(
+    run: Path, host: str, port: int, no_auth: bool, device: str, threads: int, workers: int, beside: Beside
+) -> None:
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "httptools", "prometheus_client"))):
+        raise UserError("`serve` needs the serve extra. Install dgl-dgcnhn[serve].")
+    if workers > 1 and (device == "cuda" or threads > 1):
+        raise UserError("Each of several workers has one CPU thread. Leave out --workers, or --device and --threads.")
     token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
-    with _bound(host, port, no_auth or token is not None) as listener:
+    with _bound(host, port, no_auth or token is not None) as listener, TemporaryDirectory(prefix="dgcnhn-") as scratch:
+        shared = Path(scratch, "model") if workers > 1 else None
+        if shared:
+            shared.mkdir()
+            os.environ[OF_SEVERAL_PROCESSES] = scratch  # before Prometheus is imported
+        import_module("dgl_dgcnhn.http.app")  # once for all workers
         torch.set_num_threads(threads)
         threadpool_limits(threads, "blas")
-        live = Live(run, device, beside)
-        stop = threading.Event()
+        loaded = [Live(run, "cpu" if shared else device, beside, shared)]
         gc.freeze()  # the libraries' objects, so that a collection doesn't hold up requests
         sys.setswitchinterval(_SECONDS_OF_A_TURN)
         for name in ("recommend", "data.joins"):  # or each client's unknown ids would fill the log
             logging.getLogger(f"dgl_dgcnhn.{name}").setLevel(logging.ERROR)
-        config = uvicorn.Config(
-            make_app(live, token),
-            http=Connection,
-            ws="none",
-            log_level="warning",
-            access_log=False,
-            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
-        )
-        (watcher := threading.Thread(target=live.watch, args=[stop])).start()
-        server = uvicorn.Server(config)
-        for ending in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again once it is done, which is no failure
-            signal.signal(ending, server.handle_exit)
-        try:
-            listener.listen(config.backlog)
-            name = f"[{host}]" if ":" in host else host
-            log.info(
-                f"Serving model {live.model.version} on http://{name}:{listener.getsockname()[1]}; see /openapi.json."
-            )
-            server.run([listener])
-        finally:
-            stop.set()
-            watcher.join()
+
+        address = f"[{host}]" if ":" in host else host, listener.getsockname()[1]
+        sockets = listeners(listener, workers) if shared else [listener]
+        sockets[0].listen(_BACKLOG)
+        log.info("Serving model %s on http://%s:%d; see /openapi.json.", loaded[0].model.version, *address)
+        if not shared:
+            return _answer_on(listener, loaded.pop(), token)
+        parent = os.getpid()
+
+        def work(own: socket.socket) -> None:
+            _answer_on(own, loaded.pop() if loaded else Live(run, "cpu", beside, shared), token, parent)
+
+        run_workers(sockets, work, loaded.clear)

@@ -85,7 +85,10 @@ def evaluate(
         outcome = holdout.rank(model.blend, vectors)
         results.append(Result.of(holdout, outcome, k))
         by_kind = {"by_kind": holdout.by_kind(outcome)} if holdout.repeats else {}
-        rows.append({"run": str(model.run.path), **results[-1].scores, **later.counts(place), **by_kind})
+        ranked = "by index" if model.blend.index else "exactly"
+        rows.append(
+            {"run": str(model.run.path), "ranked": ranked, **results[-1].scores, **later.counts(place), **by_kind}
+        )
 
     first = models[0]
     known = TrainingLog(first.history(np.arange(len(first.ids["user"])), with_order=True), World(device))

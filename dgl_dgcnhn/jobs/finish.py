@@ -13,6 +13,7 @@ from dgl_dgcnhn.evaluation.holdout import Holdout, Outcome
 from dgl_dgcnhn.evaluation.metrics import in_groups
 from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.network.readout import Readout
+from dgl_dgcnhn.recommend.blend import Blend
 from dgl_dgcnhn.recommend.share import ModelShare, Vectors
 from dgl_dgcnhn.store.checkpoints import Progress
 from dgl_dgcnhn.store.model import LayerRows, layer_stem
@@ -62,14 +63,16 @@ def _against_cheap_baselines(share: ModelShare, test: Holdout, outcome: Outcome)
     return Leader(world).lead(on_rank_zero)
 
 
-def _test(share: ModelShare, vectors: Vectors) -> tuple[Tested, Arrays]:
+def _test(share: ModelShare, vectors: Vectors, blend: Blend) -> tuple[Tested, Arrays]:
     """Returns the test metrics, and each owned user's own: NaN where it has no test item."""
     config = share.config
     test = Holdout.of_part(share.piece, "test", config.eval.all_k, share.world, config.blend.repeats)
     if not test.size:
         return compare.untested(), {}
-    outcome = test.rank(share.blend(vectors), vectors["user"][torch.from_numpy(test.rows)])
+    outcome = test.rank(blend, vectors["user"][torch.from_numpy(test.rows)])
     tested = compare.tested(test, outcome, share.items.degree)
+    if blend.index:
+        tested["ranked"] = "by index"
     if share.items.degree.sum() <= MAX_PAIRS_FOR_BASELINES:
         release_free_pages()
         tested["comparison"] = _against_cheap_baselines(share, test, outcome)
@@ -94,9 +97,12 @@ def finish(
         vectors, attention = _propagate(share.local, out)
         vectors = share.completed(vectors)
         release_free_pages()
-        tested, per_user = (tested, {}) if tested else _test(share, vectors)
+        blend = share.indexed(vectors)
+        tested, per_user = (
+            (tested, {}) if tested else _test(share, vectors, blend if world.device.type == "cpu" else blend.exact)
+        )
         release_free_pages()
-        share.save(out, vectors, per_user)
+        share.save(out, vectors, per_user, blend.index)
         metrics: Metrics = {
             **tested,
             "validation": validation or kept.get("validation", {}),

@@ -101,7 +101,7 @@ def _decide(served: Model, candidate: Model, newer: NewerData) -> _Decision:
         return _Decision(True, f"only {known.sum()} known users have events to compare on, and the data look sound.")
     holdouts = tuple(each.only(known) for each in holdouts)
     outcomes = [
-        each.rank(model.blend, x[known]) for each, model, x in zip(holdouts, later.models, vectors, strict=True)
+        each.rank(model.blend.exact, x[known]) for each, model, x in zip(holdouts, later.models, vectors, strict=True)
     ]
     theirs, ours = (Result.of(each, outcome, k) for each, outcome in zip(holdouts, outcomes, strict=True))
     found = tested(holdouts[1], outcomes[1], candidate.items.degree)
@@ -137,7 +137,8 @@ def _train_twice(data: Any, live: RunFolder, config: Config, world: World, force
         dataset = newer.dataset.training_on(*splits) if newer else None
         run = RunFolder(live.scratch_update / name)
         world.from_leader(lambda: run.path.mkdir(parents=True))
-        train_and_store(dataset, run, config, world, False, start, tested=found)
+        of_the_run = config if name == "final" else make_config(config.settings() | {"eval.index_items": 0})
+        train_and_store(dataset, run, of_the_run, world, False, start, tested=found)
         return FinishedRun(run.path)
 
     if early := Leader(world).lead(read):

@@ -1,6 +1,7 @@
 """The terms with their weights: all that it takes to rank."""
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,13 +11,16 @@ import torch
 
 from dgl_dgcnhn.config import BlendConfig
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommend.topk import Lists, WeightedSum, scores_of_each, scores_of_one, top_k
+from dgl_dgcnhn.recommend.index import Index
+from dgl_dgcnhn.recommend.topk import Lists, WeightedSum, best_of, scores_of_each, scores_of_one, top_k
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.ease import check_ease
 from dgl_dgcnhn.terms.log import TrainingLog
-from dgl_dgcnhn.terms.scorers import Bias, Scorer, Users
+from dgl_dgcnhn.terms.scorers import Bias, Scorer, Users, tensor
 from dgl_dgcnhn.terms.term import Items, Table
 from dgl_dgcnhn.terms.trend import RECENT_COUNTS
+
+_WIDE_FILTER = 0.5  # of the items. Under a narrower one, lists are exact
 
 
 def check_blend(blend: BlendConfig, shape: tuple[int, int], has_times: bool, has_order: bool) -> None:
@@ -47,17 +51,18 @@ class Blend:
     settings: BlendConfig
     items: Items
     given: Mapping[str, Scorer] = field(default_factory=dict)  # by weight: scorers that are made elsewhere
+    index: Index | None = None  # for these very settings and tables
 
     @staticmethod
     def learn(log: TrainingLog, settings: BlendConfig, **given: Scorer) -> "Blend":
         return Blend(settings, learn_items(log, settings), given)
 
     def with_tables(self, tables: Mapping[str, Table]) -> "Blend":
-        return replace(self, items=replace(self.items, learned={**self.items.learned, **tables}))
+        return replace(self, items=replace(self.items, learned={**self.items.learned, **tables}), index=None)
 
     def changed(self, **settings: Any) -> "Blend":
         """Returns it with other weights, or other settings that need nothing to be learned again."""
-        return replace(self, settings=self.settings.model_copy(update=settings))
+        return replace(self, settings=self.settings.model_copy(update=settings), index=None)
 
     @cached_property
     def scorers(self) -> dict[str, Scorer]:
@@ -101,8 +106,39 @@ class Blend:
         }
         yield from (next(rows[is_cold]) for is_cold in users.cold.tolist())
 
+    @cached_property
+    def exact(self) -> "Blend":
+        """It without its index."""
+        other = copy(self)  # with all that it has worked out
+        vars(other)["index"] = None
+        return other
+
+    def ranks_by_index(self, items: np.ndarray | None) -> bool:
+        return self.index is not None and (items is None or len(items) >= _WIDE_FILTER * len(self.bias))
+
+    def _by_index(self, users: Users, k: int, items: np.ndarray) -> Lists:
+        """Past the index's own, a list goes on with the best of all others, so that its pages agree."""
+        assert self.index is not None
+        k = min(k, len(items))
+        lists = np.full((len(users), k), -1, np.int32)
+        scores = np.full(lists.shape, -np.inf, np.float32)
+        for row in range(len(users)):
+            user = users[row : row + 1]
+            best, values = self.index.best(self, user, items)
+            if len(best) < k:
+                (others,) = self.all_scores(user)
+                others[best] = -np.inf
+                more = items[best_of(others[items], k - len(best))]
+                best = np.concatenate([best, more])
+                values = np.concatenate([values, others[more]])
+            lists[row, : len(best)] = best[:k]
+            scores[row, : len(best)] = values[:k]
+        return Lists(tensor(lists, users.vectors), tensor(scores, users.vectors))
+
     def lists(self, users: Users, k: int, items: np.ndarray | None = None) -> Lists:
         """Returns each user's best k of `items`, which ascend and are all items by default."""
+        if self.ranks_by_index(items):
+            return self._by_index(users, k, np.arange(len(self.bias)) if items is None else items)
         lists = top_k(self.personal, users, k, items)
         if users.cold.any():
             instead = top_k([(1.0, self.fallback)], users[users.cold], k, items)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from dgl_dgcnhn.data.ids import joined
 from dgl_dgcnhn.data.joins import Join, check_join
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommend.blend import Blend
+from dgl_dgcnhn.recommend.index import Index
 from dgl_dgcnhn.recommend.lookup import IdIndex
 from dgl_dgcnhn.store.features import Features
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.store.rows import Column
+from dgl_dgcnhn.store.shared_arrays import SharedArrays
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.content import predicted
 from dgl_dgcnhn.terms.fold_in import FoldIn
@@ -44,13 +47,19 @@ class Model:
     """
 
     def __init__(
-        self, run: FinishedRun, device: torch.device, item_ids: pa.Array | None = None, added: Sequence[Features] = ()
+        self,
+        run: FinishedRun,
+        device: torch.device,
+        item_ids: pa.Array | None = None,
+        added: Sequence[Features] = (),
+        shared: Path | None = None,
     ) -> None:
         """`item_ids` has the run's own, and then those of the `added` items."""
         self.run = run
         self.config = run.config
         self.device = device
         self._added = added
+        self._shared = SharedArrays(shared, run.version)
         self.ids = {"user": run.ids("user"), "item": run.ids("item") if item_ids is None else item_ids}
         self.index = {ntype: IdIndex(ids, in_order=ntype == "user" or not added) for ntype, ids in self.ids.items()}
         self.all_items = np.arange(len(self.ids["item"]))
@@ -78,25 +87,36 @@ class Model:
 
     @cached_property
     def item_vectors(self) -> torch.Tensor:
-        """Laid out column by column, in which order a CPU scores one user up to four times as fast."""
+        (vectors,) = self._shared("vectors", self._read_vectors)
+        return torch.from_numpy(vectors).to(self.device)
+
+    def _read_vectors(self) -> list[np.ndarray]:
+        """Column by column, a CPU scores all for one user up to four times as fast. An index needs a few whole rows."""
         stored = self.run.model
-        vectors = np.empty((len(self.all_items), self.config.model.dim), np.float32, "F")
+        vectors = np.empty((len(self.all_items), self.config.model.dim), np.float32, "C" if stored.index else "F")
         for some in np.array_split(self.stored_items, len(self.stored_items) // _ROWS_TRANSPOSED_AT_A_TIME + 1):
             vectors[some] = stored.items.embedding.take(some)
         if self._added:
             added = [predicted(features.rows, stored.feature_map()) for features in self._added]
             vectors[len(self.stored_items) :] = torch.cat(added).numpy()
-        return torch.from_numpy(vectors).to(self.device)
+        return [vectors]
 
     @cached_property
     def directions(self) -> torch.Tensor:
         return F.normalize(self.item_vectors)
 
+    def _sparse(self, column: Column, width: int) -> csr_array:
+        def read() -> list[np.ndarray]:
+            rows = column.take_sparse(self.stored_items, width)
+            return [rows.data, rows.indices, rows.indptr]
+
+        return csr_array(tuple(self._shared(column.field, read)), (len(self.stored_items), width))
+
     def _table(self, column: Column) -> Table:
         """Returns a stored table of the items, with zeros for the added ones."""
         total = len(self.all_items)
         if column.is_sparse():
-            table = column.take_sparse(self.stored_items, total)
+            table = self._sparse(column, total)
             table.resize(total, total)
             return table
         rows = column.take(self.stored_items)
@@ -107,8 +127,8 @@ class Model:
         stored = self.run.model
         features = None
         if stored.vocabulary:
-            own = stored.items.features.take_sparse(self.stored_items, stored.vocabulary.size)
-            features = vstack([own, *(each.rows for each in self._added)], format="csr")
+            own = self._sparse(stored.items.features, stored.vocabulary.size)
+            features = vstack([own, *(each.rows for each in self._added)], format="csr") if self._added else own
         columns = {name: stored.item_table(name) for term in TERMS for name in term.stores}
         learned = {name: self._table(column) for name, column in columns.items() if column.exists()}
         whole = {name: stored.whole(name) for term in TERMS for name in term.stores_whole}
@@ -117,7 +137,10 @@ class Model:
 
     @cached_property
     def blend(self) -> Blend:
-        return Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(self.item_vectors)})
+        stored = self.run.model
+        uses_index = stored.index and not self._added and self.device.type == "cpu"
+        index = Index.of_bytes(stored.index_bytes(), stored.index) if stored.index and uses_index else None
+        return Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(self.item_vectors)}, index)
 
     @cached_property
     def _new_only_blend(self) -> Blend:

@@ -45,12 +45,17 @@ class Recommender:
     The `options` of a method are the fields of `Request`, or for lists that have no user those of `Rules`.
     """
 
-    def __init__(self, run: str | Path, device: str = "auto", preload: bool = False) -> None:
-        """With `preload`, it checks and readies all now, so that no later call waits for that or meets damage."""
-        self._run = FinishedRun(run, _LARGEST_COPY * preload)
+    def __init__(
+        self, run: str | Path, device: str = "auto", preload: bool = False, shared: Path | None = None
+    ) -> None:
+        """With `preload`, it checks and readies all now, so that no later call waits for that or meets damage.
+
+        Processes that name the same `shared` folder hold the model's large tables once.
+        """
+        self._run = FinishedRun(run, _LARGEST_COPY * (preload and not shared))
         self._catalogue: Any = None
         self._fresh_source: Any = None
-        self._adopt(Model(self._run, choose_device(device)))
+        self._adopt(Model(self._run, choose_device(device), shared=shared))
         if preload:
             self._run.model.verify()
             self._run.metrics()
@@ -122,7 +127,9 @@ class Recommender:
 
     def _lists(self, ids: pa.Array, users: Users, request: Request, shape: Shape) -> pa.Table:
         blend = self._model.blend_for(request.new_only)
-        if shape.needs_all_scores or suits_one_pass(users, shape.eligible):
+        blend = blend.exact if request.exact else blend
+        by_index = blend.ranks_by_index(shape.eligible)
+        if shape.needs_all_scores or (suits_one_pass(users, shape.eligible) and not by_index):
             page = shape.of_scores(blend.all_scores(users))
         else:
             page = shape.of_lists(blend.lists(users, shape.depth, shape.eligible))

@@ -60,6 +60,7 @@ class Request(Rules):
     fresh: ByUser | None = _option(None, "the users' events since training, oldest first")
     exclude: ByUser | None = _option(None, "pairs of a user and an item that its list must not hold")
     new_only: bool = _option(False, "under blend.repeats, only items that are new to the user")
+    exact: bool = _option(False, "rank all items, although the model has an approximate index")
     explain: bool = _option(False, "add each term's `shares` of a score, and `because`: the items that added most")
 
 

@@ -1,5 +1,6 @@
 """One rank's share of a model while it is trained: how it ranks, and how it is saved."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING
@@ -8,9 +9,12 @@ import numpy as np
 import torch
 
 from dgl_dgcnhn.distributed.folder import SharedFolder
+from dgl_dgcnhn.distributed.leader import Leader
 from dgl_dgcnhn.distributed.rows import all_values, rows_from_owners
 from dgl_dgcnhn.recommend.blend import Blend, learn_items
+from dgl_dgcnhn.recommend.index import MEASURED_USERS, Index, measured, searched_vectors
 from dgl_dgcnhn.store.features import write_all_but_rows
+from dgl_dgcnhn.store.index import INDEX, INDEX_FILE, IndexInfo
 from dgl_dgcnhn.store.model import FEATURE_MAP, ItemRows, UserRows, Weight
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.parts import DISLIKES, LEAKED
@@ -19,7 +23,7 @@ from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.content import feature_map, with_features
 from dgl_dgcnhn.terms.fold_in import FoldIn
 from dgl_dgcnhn.terms.log import Context, TrainingLog
-from dgl_dgcnhn.terms.scorers import DotProduct
+from dgl_dgcnhn.terms.scorers import DotProduct, Users, tensor
 from dgl_dgcnhn.terms.term import Items
 
 if TYPE_CHECKING:
@@ -95,6 +99,25 @@ class ModelShare:
     def blend(self, vectors: Vectors) -> Blend:
         return Blend(self.config.blend, self.items, {"embeddings": self._item_vectors(vectors)})
 
+    def indexed(self, vectors: Vectors) -> Blend:
+        """Returns the blend, for a large catalogue with an index. Each rank then holds all items' vectors."""
+        items = self.piece.nodes["item"].total
+        if not 0 < self.config.eval.index_items <= items:
+            return self.blend(vectors)
+        table = self._item_vectors(vectors).vectors_of(np.arange(items))
+        blend = Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(table)})
+        history = self.piece.history_before("test")
+        trained = np.flatnonzero(self.piece.nodes["user"].owned_degree)
+        rows = np.sort(np.random.default_rng(0).permutation(trained)[:MEASURED_USERS])
+        users = Users.of(vectors["user"][tensor(rows, table)], history[rows], self.config.blend.repeats)
+
+        def build() -> tuple[np.ndarray, IndexInfo] | None:
+            index = measured(Index.of(searched_vectors(blend)), blend, users)
+            return (index.as_bytes(), index.info) if index else None
+
+        built = Leader(self.world).lead(build)
+        return replace(blend, index=Index.of_bytes(*built)) if built else self.blend(vectors)
+
     def _user_rows(self, weight: np.ndarray, embedding: np.ndarray) -> UserRows:
         piece = self.piece
         test = piece.held_out["test"].matrix
@@ -110,7 +133,7 @@ class ModelShare:
             held_out=test if hides_test else None,
         )
 
-    def save(self, out: SharedFolder, vectors: Vectors, user_metrics: Arrays) -> None:
+    def save(self, out: SharedFolder, vectors: Vectors, user_metrics: Arrays, index: Index | None) -> None:
         local = self.local
         users = self.piece.nodes["user"]
         items = self.piece.nodes["item"]
@@ -133,6 +156,9 @@ class ModelShare:
             arrays |= as_arrays(name, Weight(weight[name]))
         if self.world.leads:
             arrays |= as_arrays(FEATURE_MAP, Weight(self._feature_map))
+            arrays |= as_arrays(INDEX, Weight(index and index.as_bytes()))
         out.write_rows(arrays)
+        if index:
+            out.write_record(INDEX_FILE, index.info)
         if self.piece.features:
             out.write(partial(write_all_but_rows, self.piece.features))

@@ -21,6 +21,8 @@ from dgl_dgcnhn.training.trainer import FULL, Length, Trainer
 
 log = logging.getLogger(__name__)
 
+_USERS_FOR_AN_INDEX = 2**15  # to rank fewer exactly takes less time than to build one
+
 
 def check_trainable(source: Source, config: Config) -> None:
     check_blend(config.blend, source.part.shape, AGES in source.part.marks, source.part.order is not None)
@@ -55,7 +57,9 @@ def assemble(
 
     def validate() -> Scores:
         vectors = share.vectors()
-        return holdout.score(holdout.rank(share.blend(vectors), vectors["user"][torch.from_numpy(holdout.rows)]))
+        pays = holdout.size >= _USERS_FOR_AN_INDEX and world.device.type == "cpu"
+        blend = share.indexed(vectors) if pays else share.blend(vectors)
+        return holdout.score(holdout.rank(blend, vectors["user"][torch.from_numpy(holdout.rows)]))
 
     trainer = Trainer(local, source.summary["splits"]["train"], length)
     return Loop(trainer, run, validate if holdout.size else None), share

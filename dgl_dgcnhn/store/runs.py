@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NotRequired
+from typing import Literal, NotRequired
 
 import numpy as np
 import pyarrow as pa
@@ -84,6 +84,7 @@ class Tested(TypedDict):
     test: Scores
     popular: Scores
     by_degree: dict[str, dict[str, int | float]]
+    ranked: NotRequired[Literal["exactly", "by index"]]  # the model's lists. Before version 3, always exactly
     comparison: NotRequired[Comparison]
     by_kind: NotRequired[dict[str, dict[str, int | float]]]  # under blend.repeats: for new and for repeated pairs
     new_items: NotRequired[NewItems]

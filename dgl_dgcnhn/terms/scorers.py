@@ -4,6 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +16,7 @@ from dgl_dgcnhn.terms.history import evenly
 if TYPE_CHECKING:
     from torch import Tensor
 
+_CANDIDATES = 300  # that a scorer names
 _COSINE_VALUES = 2**23  # that are dense at a time
 
 VectorParts = tuple[np.ndarray, np.ndarray]  # some items of a history, and [items, dim]: what each adds to a vector
@@ -55,12 +57,16 @@ class Users:
         return len(self.vectors)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Users":
+        if len(self) == 1 and isinstance(rows, slice) and rows.indices(1)[:2] == (0, 1):
+            return self
         vectors = self.vectors[rows if isinstance(rows, slice) else tensor(rows, self.vectors)]
         return Users(vectors, self.history[rows], self.hidden[rows], self.cold[rows])
 
 
 Weigh = Callable[[Pairs], csr_array]  # how much each item of a history counts, in float32
 AddScores = Callable[[Users, "Tensor", float], object]  # (users, out, weight): out += weight * scores
+Near = tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]
+_NO_ITEMS = np.zeros(0, np.int64)
 
 
 class Scorer(ABC):
@@ -75,6 +81,16 @@ class Scorer(ABC):
         scores = user.vectors.new_zeros(user.hidden.shape)
         self.against(np.arange(scores.shape[1]))(user, scores, 1.0)
         return scores[0].cpu().numpy()
+
+    def near(self, user: Users) -> Near:
+        """Returns the items that it names as one user's candidates, and what scores any few items for that user."""
+
+        def scores_of(items: np.ndarray) -> np.ndarray:
+            scores = user.vectors.new_zeros(1, len(items))
+            self.against(items)(user, scores, 1.0)
+            return scores[0].cpu().numpy()
+
+        return _NO_ITEMS, scores_of
 
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray | float:
         """Returns [history, items]: what each item of one user's history adds to the scores."""
@@ -123,6 +139,12 @@ class DotProduct(Scorer):
             return table.numpy() @ queries.numpy()[0]
         return (table @ queries[0]).cpu().numpy()
 
+    def near(self, user: Users) -> Near:
+        if self.table is None or not self.table.is_cpu:
+            return super().near(user)
+        table = self.table.numpy()
+        return _NO_ITEMS, lambda items: table[items] @ self.queries(user).numpy()[0]
+
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray | float:
         found = self.query_parts(users, row)
         if found is None:
@@ -146,6 +168,13 @@ class Bias(Scorer):
 
     def of_one(self, user: Users) -> np.ndarray:
         return self.scores.astype(np.float32, copy=False)
+
+    @cached_property
+    def _best(self) -> np.ndarray:
+        return np.argsort(-self.scores, kind="stable")[:_CANDIDATES]
+
+    def near(self, user: Users) -> Near:
+        return self._best, self.scores.__getitem__
 
     def shortlist(self, items: np.ndarray, length: int) -> np.ndarray:
         return items[np.sort(np.argsort(-self.scores[items], kind="stable")[:length])]
@@ -177,14 +206,32 @@ class ItemItem(Scorer):
 
         return add
 
-    def of_one(self, user: Users) -> np.ndarray:
+    def _reached(self, user: Users) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the item and the amount of each weight from one user's items."""
         had = self.weigh(user.history)
         starts = self.weights.indptr[had.indices]
         counts = self.weights.indptr[had.indices + 1] - starts
         entries = entries_of(starts, counts)
+        return self.weights.indices[entries], had.data.repeat(counts) * self.weights.data[entries]
+
+    def of_one(self, user: Users) -> np.ndarray:
         scores = np.zeros(self.weights.shape[1], np.float32)
-        np.add.at(scores, self.weights.indices[entries], had.data.repeat(counts) * self.weights.data[entries])
+        np.add.at(scores, *self._reached(user))
         return scores
+
+    def near(self, user: Users) -> Near:
+        targets, amounts = self._reached(user)
+        reached, places = np.unique(targets, return_inverse=True)
+        sums = np.append(np.bincount(places, amounts), 0).astype(np.float32)
+        most = _CANDIDATES + user.hidden.nnz
+        named = reached if len(reached) <= most else reached[np.argpartition(-sums[:-1], most)[:most]]
+        keys = np.append(reached, -1)
+
+        def scores_of(items: np.ndarray) -> np.ndarray:
+            at = np.searchsorted(reached, items)
+            return sums[at] * (keys[at] == items)
+
+        return named, scores_of
 
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
         had = self.weigh(users.history[row : row + 1])
@@ -203,6 +250,10 @@ class Tempered(Scorer):
 
     def of_one(self, user: Users) -> np.ndarray:
         return self.sums.of_one(user) ** self.power
+
+    def near(self, user: Users) -> Near:
+        named, sums_of = self.sums.near(user)
+        return named, lambda items: sums_of(items) ** self.power
 
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
         parts = self.sums.by_source(users, row, items)
@@ -239,6 +290,12 @@ class Cosine(Scorer):
     def of_one(self, user: Users) -> np.ndarray:
         sums, lengths = self._sums(user.history)
         return self.factors * (self.features @ (sums.toarray()[0] / lengths))
+
+    def near(self, user: Users) -> Near:
+        """It names none. The items that are like a user's have vectors like theirs too."""
+        sums, lengths = self._sums(user.history)
+        direction = sums.toarray()[0] / lengths
+        return _NO_ITEMS, lambda items: self.factors[items] * (self.features[items] @ direction)
 
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
         history = users.history[row : row + 1]

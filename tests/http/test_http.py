@@ -14,8 +14,9 @@ import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
 
+import psutil
 import pytest
-from support import LOOPBACK, QUICK
+from support import COLD, LOOPBACK, QUICK
 
 import dgl_dgcnhn
 from dgl_dgcnhn.http import server as serve
@@ -350,3 +351,30 @@ def test_no_request_fails_or_mixes_models_through_retraining_damage_publishing_a
             time.sleep(0.5)
             slow.sendall(body)
             assert b"200 OK" in reply.read() and server.process.wait(60) == 0
+
+
+def test_workers_share_a_port_and_a_model_and_outlive_one_another(run, fitted, tmp_path):
+    dgl_dgcnhn.publish(run, live := tmp_path / "live")
+    (scratch := tmp_path / "scratch").mkdir()
+
+    def all_give(model):
+        """Each request is a new connection, which may reach either."""
+        expected = rows(dgl_dgcnhn.load(model, "cpu").recommend("u1"))
+        for _ in range(300):
+            if all(server("/recommend?user=u1")[1]["items"] == expected for _ in range(16)):
+                return True
+            time.sleep(0.1)
+
+    with serving(live, "--workers", "2", TMPDIR=str(scratch), **COLD) as server:
+        assert all_give(run)
+        assert 'dgcnhn_requests_total{route="/recommend",status="200"} 16.0' in server("/metrics")[1]
+        version = dgl_dgcnhn.publish(fitted, live, force=True)
+        assert all_give(fitted)
+        workers = psutil.Process(server.process.pid).children()
+        mapped = [{m.path for m in each.memory_maps() if f"{version}.vectors" in m.path} for each in workers]
+        assert len(mapped) == 2 and mapped[0] == mapped[1] != set()
+        workers[0].kill()
+        workers[0].wait(30)
+        assert all_give(fitted)
+        server.process.terminate()
+        assert server.process.wait(60) == 0 and not list(scratch.glob("dgcnhn-*")) and not workers[1].is_running()
