@@ -9,6 +9,7 @@ import numpy as np
 
 from dgl_dgcnhn.recommend.topk import best_of
 from dgl_dgcnhn.store.index import IndexInfo
+from dgl_dgcnhn.store.pairs import are_in
 from dgl_dgcnhn.terms.scorers import DotProduct, Users
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _MOST_FOUND = 2000
 _ROWS_OF_A_CLUSTER = 256
 _ROWS_TO_PLACE_ONE = 40
 _ROUNDS = 6
+_LANES = 8
 _MOST_PROBED = 1 / 8  # of the clusters. Past that, it would hardly be quicker than the exact way
 
 
@@ -33,11 +35,17 @@ def _products(blend: "Blend") -> list[tuple[float, DotProduct]]:
     return [(weight, scorer) for weight, scorer in blend.personal if isinstance(scorer, DotProduct)]
 
 
+def _padded(columns: list[np.ndarray]) -> np.ndarray:
+    """Returns them side by side, at a width for which faiss has vector instructions."""
+    zeros = np.zeros((len(columns[0]), -sum(each.shape[1] for each in columns) % _LANES), np.float32)
+    return np.concatenate([*columns, zeros], 1, dtype=np.float32)
+
+
 def searched_vectors(blend: "Blend") -> np.ndarray:
     """Returns for each item all of its vectors and its bias, end to end. It is a collective."""
     items = np.arange(len(blend.bias))
     tables = [weight * scorer.vectors_of(items).cpu().numpy() for weight, scorer in _products(blend)]
-    return np.hstack([*tables, blend.bias[:, None]], dtype=np.float32)
+    return _padded([*tables, blend.bias[:, None]])
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ class Index:
 
     def _found(self, blend: "Blend", user: Users) -> np.ndarray:
         queries = [scorer.queries(user).cpu().numpy() for _, scorer in _products(blend)]
-        query = np.hstack([*queries, [[1]]], dtype=np.float32)
+        query = _padded([*queries, np.ones((1, 1))])
         count = min(_FOUND + user.hidden.nnz, _MOST_FOUND)
         found = self.clusters.search(query, count, params=self._parameters)[1][0]
         return found[found >= 0]
@@ -91,10 +99,10 @@ class Index:
         terms = [(1.0, blend.fallback)] if user.cold[0] else blend.personal
         named = [(weight, *scorer.near(user)) for weight, scorer in terms]
         found = [] if user.cold[0] else [self._found(blend, user)]
-        items = np.unique(np.concatenate([*found, *(candidates for _, candidates, _ in named)]))
-        items = items[~np.isin(items, user.hidden.indices)]
+        items = np.sort(np.concatenate([*found, *(candidates for _, candidates, _ in named)]))
+        items = items[(np.diff(items, prepend=-1) > 0) & ~are_in(items, np.sort(user.hidden.indices))]
         if len(eligible) < user.hidden.shape[1]:
-            items = items[eligible[np.searchsorted(eligible, items).clip(max=len(eligible) - 1)] == items]
+            items = items[are_in(items, eligible)]
         scores = np.zeros(len(items), np.float32)
         for weight, _, scores_of in named if len(items) else ():
             scores += np.float32(weight) * scores_of(items)

@@ -43,6 +43,11 @@ def _by_user(model: Model, users: pa.Array, data: Any, as_events: bool, allow_un
     pairs = read_pairs(data, model, as_events)
     what = "history" if as_events else "list of exclusions"
     items = known_items(model, pairs["item"], what, allow_unknown)
+    end = PLACES if as_events and model.config.data.wants_order else None
+    if len(users) == 1 and isinstance(pairs["user"], list) and set(map(str, pairs["user"])) == {str(users[0])}:
+        return _as_pairs(
+            pairs, np.zeros(len(items), np.int32), items, (1, len(model.all_items)), end
+        )  # no join is needed
     asked = users.cast(pa.string()).dictionary_encode()
     of_pairs = as_text(listed(pairs["user"])).dictionary_encode()
     spelled, numbers = model.index["user"].find(of_pairs.dictionary)
@@ -52,9 +57,8 @@ def _by_user(model: Model, users: pa.Array, data: Any, as_events: bool, allow_un
         places = np.where((rows < 0) & (numbers >= 0), len(asked.dictionary) + numbers, rows)
         check_known(what, "user", 0, spelled, places, expected)
     rows = rows[of_pairs.indices.to_numpy()]
-    in_turn = as_events and model.config.data.wants_order
     shape = len(asked.dictionary), len(model.all_items)
-    return _as_pairs(pairs, rows, items, shape, PLACES if in_turn else None)[asked.indices.to_numpy()]
+    return _as_pairs(pairs, rows, items, shape, end)[asked.indices.to_numpy()]
 
 
 class FreshLog:
@@ -117,9 +121,10 @@ def with_fresh_events(model: Model, users: Users, numbers: np.ndarray, fresh: Pa
     )
     if not fresh.matrix.nnz and gone is None:
         return replace(users, vector_parts=vectors.parts)
-    if new_only or not model.config.blend.repeats:
-        hidden = hidden + fresh.matrix if hidden.nnz else fresh.matrix
+    hides_only_its_history = hidden is history.matrix
     history += _weighed_as_usual(fresh, history)
+    if new_only or not model.config.blend.repeats:
+        hidden = history.matrix if hides_only_its_history else hidden + fresh.matrix
     moved = vectors.moved(users.vectors) if "embeddings" in model.blend_for(new_only).terms else users.vectors
     return Users(moved, history, hidden, vectors.cold, vectors.parts)
 

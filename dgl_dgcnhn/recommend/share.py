@@ -93,7 +93,7 @@ class ModelShare:
             for h in islice(outputs, self.config.model.layers)
         ]
         dense = [weight.cpu() for weight in local.dense.values()]
-        fold_in = FoldIn(self.config.model, degree.__getitem__, [rows.__getitem__ for rows in layers], dense)
+        fold_in = FoldIn(self.config.model, degree.__getitem__, lambda items: (rows[items] for rows in layers), dense)
         return fold_in.embed(torch.zeros(len(links.sizes), self.config.model.dim), links.matrix).to(item_vectors.device)
 
     def blend(self, vectors: Vectors) -> Blend:

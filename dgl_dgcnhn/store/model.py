@@ -1,5 +1,6 @@
 """A finished model's files."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -134,6 +135,11 @@ class StoredModel:
         """Each user's own test result, such as recall@20; NaN for a user without test items."""
         return Column(self._rows, "user", name)
 
-    def item_layers(self) -> list[Column]:
-        """Layers 0 to L - 1."""
+    @cached_property
+    def _layer_columns(self) -> list[Column]:
         return [self.items.weight, *(stored().record("item", LayerRows).rows for stored in self._layers)]
+
+    def item_layers(self, items: np.ndarray) -> Iterator[np.ndarray]:
+        """Yields those items' rows in layers 0 to L - 1. A rank's files all have its items in one order."""
+        places = self._rows.places("item", items)
+        return (column.at(places, len(items)) for column in self._layer_columns)

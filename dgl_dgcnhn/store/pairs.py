@@ -31,6 +31,15 @@ def starts_of_pairs(users: np.ndarray, items: np.ndarray) -> np.ndarray:
     return first
 
 
+def are_in(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    """Returns a mask of the values. For a few of them, it takes a tenth of the time of NumPy's own."""
+    return (
+        ascending.take(ascending.searchsorted(values), mode="clip") == values
+        if len(ascending)
+        else np.zeros(len(values), bool)
+    )
+
+
 def entries_of(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The places of the entries of some compressed rows, one row after another."""
     ends = counts.cumsum()
@@ -74,12 +83,17 @@ class Pairs:
 
     @property
     def sizes(self) -> np.ndarray:
-        return np.diff(self.matrix.indptr)
+        return self.matrix.indptr[1:] - self.matrix.indptr[:-1]
 
     @property
     def users(self) -> np.ndarray:
         """The row of each entry."""
         return np.repeat(np.arange(self.matrix.shape[0], dtype=np.int32), self.sizes)
+
+    @property
+    def keys(self) -> np.ndarray:
+        """A number for each entry, ascending: its row, shifted by 32 bits, and its item."""
+        return self.users.astype(np.int64) << 32 | self.matrix.indices
 
     @property
     def in_order(self) -> csr_array:
@@ -89,8 +103,7 @@ class Pairs:
 
     def entries(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Returns the place among the entries of each of those pairs, which it has."""
-        keys = self.users.astype(np.int64) << 32 | self.matrix.indices
-        return np.searchsorted(keys, users.astype(np.int64) << 32 | items)
+        return np.searchsorted(self.keys, users.astype(np.int64) << 32 | items)
 
     def renumbered(self, numbers: np.ndarray, width: int) -> "Pairs":
         """Returns them with those numbers for the items, which keep their order."""

@@ -18,6 +18,7 @@ from dgl_dgcnhn.store.files import DamagedFile, Record
 from dgl_dgcnhn.store.pairs import STORED_MARKS, Pairs, entries_of
 
 Arrays = dict[str, np.ndarray]
+Places = list[tuple[int, np.ndarray, np.ndarray]]  # for each rank that holds some of the ids: which, and in which rows
 
 ROWS = "rows"
 _ROWS_AT_A_TIME = 2**16
@@ -72,13 +73,15 @@ class RankFiles:
         return self._places[group]
 
     def locate(self, group: str, ids: np.ndarray) -> list[tuple[ArrayFile, np.ndarray, np.ndarray]]:
-        """For each file that holds some of `ids`: which of them, and in which rows."""
+        return [(self.files[rank], mine, rows) for rank, mine, rows in self.places(group, ids)]
+
+    def places(self, group: str, ids: np.ndarray) -> Places:
         owner, row = self._places_of(group)
         owners = owner.take(ids, mode="clip")
         found = []
-        for rank, file in enumerate(self.files):
+        for rank in range(len(self.files)):
             if len(mine := (owners == rank).nonzero()[0]):
-                found.append((file, mine, row[ids[mine]]))
+                found.append((rank, mine, row[ids[mine]]))
         if sum(len(mine) for _, mine, _ in found) != len(ids):
             raise DamagedFile(f"The files in {self.files[0].path.parent} don't belong together. Restore them.")
         return found
@@ -107,10 +110,15 @@ class Column:
         return self.source.files[0][self._name].copy()
 
     def take(self, ids: np.ndarray, *columns: slice) -> np.ndarray:
-        found = self.source.locate(self.group, ids)
+        return self.at(self.source.places(self.group, ids), len(ids), *columns)
+
+    def at(self, places: Places, count: int, *columns: slice) -> np.ndarray:
+        found = [(self.source.files[rank], mine, rows) for rank, mine, rows in places]
+        if len(found) == 1 and not columns:
+            return found[0][0][self._name].take(found[0][2], 0)
         wanted = (slice(None), *columns)
         sample = (found[0][0] if found else self.source.files[0])[self._name][wanted]
-        out = np.empty((len(ids), *sample.shape[1:]), sample.dtype)
+        out = np.empty((count, *sample.shape[1:]), sample.dtype)
         for file, mine, rows in found:
             for start in range(0, len(mine), _ROWS_AT_A_TIME):  # in blocks, to spare a second copy of the table
                 block = slice(start, start + _ROWS_AT_A_TIME)

@@ -171,7 +171,8 @@ class Bias(Scorer):
 
     @cached_property
     def _best(self) -> np.ndarray:
-        return np.argsort(-self.scores, kind="stable")[:_CANDIDATES]
+        least = np.partition(self.scores, -min(_CANDIDATES, len(self.scores)))[-min(_CANDIDATES, len(self.scores))]
+        return self.shortlist(np.flatnonzero(self.scores >= least), _CANDIDATES)
 
     def near(self, user: Users) -> Near:
         return self._best, self.scores.__getitem__

@@ -1,24 +1,29 @@
 import io
 import re
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import reference
+import torch
 from support import INPUTS, QUICK_FIT, assert_same_run, execute, flags, listed_pairs, pairs_of, stored_rows, torchrun
 
 import dgl_dgcnhn
+from dgl_dgcnhn.common.climbing import Ladder
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.jobs import fit as job
-from dgl_dgcnhn.search import budget, fit_search, runner, trials
+from dgl_dgcnhn.jobs.train import Start, train_and_store
+from dgl_dgcnhn.search import budget, fit_search, guesses, runner, trials
 from dgl_dgcnhn.search.guesses import Space
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.store.search import FitFolder
-from dgl_dgcnhn.training.trainer import Trainer
+from dgl_dgcnhn.training.trainer import Trainer, going_on
 
 
 def plan_of(run):
@@ -49,8 +54,16 @@ def test_a_log_with_times_is_judged_on_its_latest_events_and_gets_a_trend(fitted
 
 def test_the_test_figures_are_those_of_models_that_never_saw_the_test_data(timed_events, fitted, tmp_path):
     metrics, data = FinishedRun(fitted).metrics(), read_dataset(timed_events, DataConfig(split="time"))
-    again = dgl_dgcnhn.train(timed_events, tmp_path, config=fitted / "config.yaml", settings={"data.test": 0.1})
-    assert again.metrics["test"] == pytest.approx(metrics["test"])
+    # The same first half of the way, by commands that are never given the test split: a training, and a short one on.
+    settings = {"data.test": 0, "data.split": "random"}
+    dgl_dgcnhn.train(data.training_on("train"), tmp_path / "first", config=fitted / "config.yaml", settings=settings)
+    config = FinishedRun(tmp_path / "first").config
+    known = data.training_on("train", "valid")
+    known = replace(known, events=known.events | {"test": data.events["test"]})
+    start = Start(FinishedRun(tmp_path / "first"), going_on(0.2))
+    (tmp_path / "second").mkdir()
+    again = train_and_store(known, RunFolder(tmp_path / "second"), config, World(torch.device("cpu")), False, start)
+    assert again["test"] == pytest.approx(metrics["test"])
     seen, ease = (data.train + data.valid).toarray(), metrics["comparison"]["baselines"]["EASE"]
     lists = reference.top_k(seen @ reference.ease(seen, ease["settings"]["ridge"]), seen, 20)
     assert ease["test"]["ndcg@20"] == pytest.approx(
@@ -68,9 +81,24 @@ def test_no_choice_depends_on_the_test_data(cli, events, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["train", "fit"])
-def test_the_stored_settings_repeat_the_model_without_a_search(cli, timed_events, fitted, tmp_path, command):
+def test_the_stored_settings_train_without_a_search(cli, timed_events, fitted, tmp_path, command):
     assert "Trial" not in cli(command, timed_events, "--config", fitted / "config.yaml", "--out", tmp_path).err
-    assert dgl_dgcnhn.load(tmp_path).recommend() == dgl_dgcnhn.load(fitted).recommend()
+    assert FinishedRun(tmp_path).config.settings() == FinishedRun(fitted).config.settings()
+
+
+def test_near_trials_go_on_hopeless_ones_end_and_the_settings_are_as_good_anew(cli, events, tmp_path, monkeypatch):
+    monkeypatch.setitem(guesses._AXES, "train.user_power", Ladder([0.5]))
+    monkeypatch.setitem(guesses._AXES, "train.l2", Ladder([2**3.75, 2**4.5]))
+    monkeypatch.setattr(trials, "_HOPELESS", 2)
+    cli("split", events, "--out", tmp_path / "data", "--format", "csv")
+    model = dgl_dgcnhn.fit(tmp_path / "data", tmp_path / "fit", trials=3, settings={"model.dim": 16})
+    first, nearby, other = plan_of(tmp_path / "fit").trials
+    assert [first.epochs, nearby.epochs, other.epochs] == pytest.approx([28, 28 * 1.3, 28 * 0.35])
+    assert other.point["model.layers"] != first.point["model.layers"] and plan_of(tmp_path / "fit").winner != 2
+    assert FinishedRun(tmp_path / "fit").config.train.epochs in (39, 48) and not list(tmp_path.glob("fit/search/rows*"))
+    config = tmp_path / "fit/config.yaml"
+    anew = dgl_dgcnhn.train(tmp_path / "data", tmp_path / "anew", config=config, settings={"data.test": 0.1})
+    assert anew.metrics["test"]["recall@20"] == pytest.approx(model.metrics["test"]["recall@20"], rel=0.1)
 
 
 def test_stated_settings_are_kept(timed_events, tmp_path):
