@@ -32,6 +32,7 @@ from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, seconds, t
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.recommend.model import Model
+from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.published import FinishedRun
 
 CPU = torch.device("cpu")
@@ -47,14 +48,6 @@ def trained(data: Any, out: Path, settings: Settings) -> Path:
     if not (out / "metrics.json").exists():
         dgl_dgcnhn.train(data() if callable(data) else data, out, settings=_BRIEF | settings, resume=out.exists())
     return out
-
-
-def _another_version(folder: Path) -> Path:
-    """Returns a copy of the run that a service takes for a new model."""
-    if not (folder / "other").exists():
-        dgl_dgcnhn.publish(folder / "run", folder / "other")
-        dgl_dgcnhn.forget(folder / "other", dgl_dgcnhn.load(folder / "run").users[:1])
-    return folder / "other"
 
 
 def milliseconds(waits: Any) -> str:
@@ -127,9 +120,7 @@ def _memory(server: psutil.Process) -> int:
     return sum(each.memory_full_info().pss for each in (server, *server.children()))
 
 
-async def _under_load(
-    port: int, server: psutil.Process, runs: list[Path], live: Path, requests: int, reloads: int
-) -> list[str]:
+async def _under_load(port: int, server: psutil.Process, live: Path, requests: int, reloads: int) -> list[str]:
     ids, draw = dgl_dgcnhn.load(live).users, np.random.default_rng(0).integers
 
     def some(count: int) -> list[Any]:
@@ -140,8 +131,9 @@ async def _under_load(
     cells = [f"{len(waits) / (time.perf_counter() - start):,.0f}", milliseconds(waits)]
     resident, delays, waits = [_memory(server)], list[float](), []
     for turn in range(1, reloads + 1):
-        version = dgl_dgcnhn.publish(runs[turn % 2], live)
+        version = dgl_dgcnhn.forget(live, ids[turn : turn + 1])  # which makes a new model
         delay, more = await asyncio.gather(_taken_up(port, version), _load(port, some(requests // reloads)))
+        await asyncio.sleep(1)  # for the old model to be freed
         resident, delays, waits = [*resident, _memory(server)], [*delays, delay], waits + more
     sizes = (resident[at] / MIB for at in (0, 1, len(resident) // 2, -1))
     return [*cells, milliseconds(waits), f"{max(delays):.1f}", ", ".join(f"{size:,.0f}" for size in sizes)]
@@ -161,10 +153,11 @@ def service(run: Path, workers: int = 1) -> Iterator[tuple[int, psutil.Process]]
             server.terminate()
 
 
-def over_http(runs: list[Path], live: Path, requests: int, reloads: int, workers: int) -> list[str]:
-    dgl_dgcnhn.publish(runs[0], live)
+def over_http(run: Path, live: Path, requests: int, reloads: int, workers: int) -> list[str]:
+    files.remove(live)
+    dgl_dgcnhn.publish(run, live)
     with service(live, workers) as (port, server):
-        return asyncio.run(_under_load(port, server, runs, live, requests, reloads))
+        return asyncio.run(_under_load(port, server, live, requests, reloads))
 
 
 def _catalogue(items: int) -> pa.Table:
@@ -187,9 +180,9 @@ def main() -> None:
     alone, served = [], []
     for number, (name, data, settings, requests, reloads) in enumerate(cases):
         folder = options.out / f"model-{number}"
-        runs = [in_a_new_process(trained, data, folder / "run", settings), _another_version(folder)]
-        alone.append([name, *in_a_new_process(in_process, runs[0], max(requests // 20, 500))])
-        served += [[name, n, *over_http(runs, folder / "live", requests, reloads, n)] for n in (1, 2)]
+        run = in_a_new_process(trained, data, folder / "run", settings)
+        alone.append([name, *in_a_new_process(in_process, run, max(requests // 20, 500))])
+        served += [[name, n, *over_http(run, folder / "live", requests, reloads, n)] for n in (1, 2)]
         print(alone[-1], served[-2:], file=sys.stderr)
     header = [
         "in process: ms, median / p99",

@@ -3,7 +3,11 @@
 import ctypes
 import gc
 import weakref
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 import pyarrow as pa
 
@@ -23,3 +27,9 @@ def release_free_pages() -> None:
     pa.default_memory_pool().release_unused()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
         trim(0)
+
+
+def remembered(method: Callable[..., T], most: int | None) -> Callable[..., T]:
+    """Returns a method with a cache of its latest results, which its object can hold and still be freed at once."""
+    weak: Any = weakref.WeakMethod(method)
+    return lru_cache(most)(lambda *arguments: weak()(*arguments))

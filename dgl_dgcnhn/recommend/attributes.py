@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
+from dgl_dgcnhn.common.garbage import remembered
 from dgl_dgcnhn.data.catalogue import MOSTLY, named_like
 from dgl_dgcnhn.data.numbers import plain_numbers, read_numbers
 from dgl_dgcnhn.data.values import canonical_ids
@@ -108,8 +109,8 @@ class Attributes:
             names = table["column"].unique().cast(pa.string()).to_pylist()
             self._tables = {name: x for name, x in self._tables.items() if not named_like(name, names)}
             self._tables |= dict.fromkeys(names, table)
-        self._column = lru_cache(None)(self._read)
-        self.satisfying = lru_cache(_REMEMBERED)(self._satisfying)
+        self._column = remembered(self._read, None)
+        self.satisfying = remembered(self._satisfying, _REMEMBERED)
 
     def _read(self, names: tuple[str, ...]) -> _Column:
         rows = [self._tables[name].filter(pc.equal(self._tables[name]["column"], name)) for name in names]

@@ -4,13 +4,14 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import vstack
 
+from dgl_dgcnhn.common.garbage import remembered
 from dgl_dgcnhn.data.catalogue import read_catalogue
 from dgl_dgcnhn.data.features import values_to_filter_by
 from dgl_dgcnhn.data.joins import FEW_IDS, MOST, SOME, Join, check_join
@@ -85,9 +86,9 @@ class Rulebook:
         self._todays_values: list[pa.Table] = []
         if catalogue is not None:
             self._read(catalogue)
-        self._filtered = lru_cache(_REMEMBERED)(self._filter)
-        self._caps = lru_cache(_REMEMBERED)(self._make_caps)
-        self._boosts = lru_cache(_REMEMBERED)(self._make_boosts)
+        self._filtered = remembered(self._filter, _REMEMBERED)
+        self._caps = remembered(self._make_caps, _REMEMBERED)
+        self._boosts = remembered(self._make_boosts, _REMEMBERED)
 
     def _read(self, source: Any) -> None:
         model = self._model

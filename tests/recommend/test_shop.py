@@ -1,8 +1,10 @@
 """A shop's lists and rules, against plain Python over all scores."""
 
+import gc
 import json
 import random
 import sys
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -233,3 +235,16 @@ def test_a_notebook_shows_progress_and_the_verdict(fitted, events, tmp_path, mon
     monkeypatch.setitem(sys.modules, "IPython", type("IPython", (), {"get_ipython": lambda: kernel}))
     dgl_dgcnhn.train(events, tmp_path / "notebook", settings=QUICK)
     assert "epoch 2: loss" in (shown := capsys.readouterr().err) and "\rtraining" in shown
+
+
+def test_a_model_that_has_answered_is_freed_without_a_collection(shop_run, today):
+    model = dgl_dgcnhn.load(shop_run, preload=True).with_catalogue(today)
+    model.recommend("u1", where="price<3", at_most="shelf=1", boost="shelf=a:1")
+    model.audience("i1")
+    alive = weakref.ref(model._model)
+    gc.disable()
+    try:
+        del model
+        assert alive() is None
+    finally:
+        gc.enable()
