@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from functools import partial
+from statistics import median
 from typing import Any
 from unittest.mock import patch
 
@@ -36,6 +37,7 @@ OURS: dict[str, Settings] = FUSED | {
     "LightGCN, 3 layers, stock": STOCK | {"model.layers": 3, "model.norms": "symmetric", "model.residual": False},
 }
 PEERS = {"PyG LightGCN, int32 CSR": torch.int32, "PyG LightGCN, int64 CSR": torch.int64}
+_RUNS = 5
 _WARM_UP_STEPS = {"cpu": 2, "cuda": 5}  # on a GPU, past the recording of the CUDA graph
 
 
@@ -96,14 +98,16 @@ def compare(data: str, part: Part, settings: Settings, rounds: int, measure_memo
             model.step(next(numbers))
 
     work: dict[str, Any] = {name: partial(train, model) for name, model in models.items()}
-    took = in_turns(
-        work | {f"{name} layers": partial(_layers_alone, models[name].model, Pool()) for name in FUSED}, rounds
-    )
+    work |= {f"{name} layers": partial(_layers_alone, models[name].model, Pool()) for name in FUSED}
+    runs = [in_turns(work, rounds) for _ in range(_RUNS)]
+    took = {name: median(run[name] for run in runs) for name in work}
     bandwidth, rows = _copy_bandwidth(device), []
     for name in (*OURS, min(PEERS, key=took.__getitem__)):
         traffic = _traffic(part, models[name].model.config) if name in FUSED else ()
         shares = " + ".join(f"{size / took[f'{name} layers'] / bandwidth:.0%}" for size in traffic)
-        rows.append([name, f"{1e3 * took[name] / steps:.4g}", f"{took['stock'] / took[name]:.2f}", peaks[name], shares])
+        ratios = [run["stock"] / run[name] for run in runs]
+        speed = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        rows.append([name, f"{1e3 * took[name] / steps:.4g}", speed, peaks[name], shares])
     header = "", "step, ms", "times as fast as stock", "peak, MiB", "share of copy bandwidth: tables + gathers"
     title = f"{data}, batch {config.train.batch_size:,}; {hardware(device)}; copies at {bandwidth / 1e9:.1f} GB/s"
     return f"{title}\n\n{table(header, rows)}"
@@ -159,7 +163,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="+", metavar="DATA")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=3, help=f"in each of {_RUNS} runs")
     parser.add_argument("--ranking-after", type=int, default=100, metavar="STEPS", help="of training; 0 skips ranking")
     parser.add_argument("--no-memory", action="store_true", help="skip the peaks, which take a process each")
     parser.add_argument("--profile", action="store_true")

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
 
-T = TypeVar("T")
 
 import pyarrow as pa
+
+T = TypeVar("T")
 
 
 def collect_if_alive(dropped: weakref.ref[Any] | None) -> None:
