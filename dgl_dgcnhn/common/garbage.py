@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
 
-
 import pyarrow as pa
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from dgl_dgcnhn.store.search import FitFolder, Plan
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.log import TrainingLog
 from dgl_dgcnhn.terms.scorers import DotProduct
-from dgl_dgcnhn.training.trainer import FULL, going_on
+from dgl_dgcnhn.training.trainer import going_on
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +48,9 @@ def search_and_test(search: FitSearch) -> Plan:
 
 
 def trained_rows(folder: FitFolder, plan: Plan, data: str) -> Path | None:
-    """Returns the file of the best weights that have seen no more than that data: "train", or "known"."""
+    """Returns the file that a refit goes on from, whose weights have seen no more than that data: "train" or "known"."""
     names: list[int | str] = [*["known"] * (data == "known"), *([] if plan.winner is None else [plan.winner])]
-    return next((path for path in map(folder.rows_file, names) if path.exists()), None)
+    return next((path for path in map(folder.rows_file, names) if plan.warm_refits and path.exists()), None)
 
 
 def _say_how_it_chooses(search: FitSearch) -> None:
@@ -88,7 +88,7 @@ def _test_once(search: FitSearch) -> Tested:
         if trained:
             search.folder.write_tables("known", trained)
         start = trained_rows(search.folder, plan, "train")
-        stretch = Stretch(going_on(REFIT_SHARE) if start else FULL, start, search.folder.rows_file("known"))
+        stretch = Stretch(going_on(REFIT_SHARE), start, search.folder.rows_file("known")) if start else Stretch()
         users, items = search.vectors(config, holdout, stretch)
         known = TrainingLog.of(search.known, search.device)
         blend = Blend(config.blend, learn_items(known, config.blend, trained), {"embeddings": DotProduct.of(items)})

@@ -118,7 +118,7 @@ class FitSearch(Search):
         dataset = self.dataset
         training = costs.unit_of_work * self.space.work(point)
 
-        def refit(pairs: int, steps: float = REFIT_SHARE if self.can_validate else 1) -> float:
+        def refit(pairs: int, steps: float = REFIT_SHARE if self.plan.warm_refits else 1) -> float:
             growth = pairs / dataset.train.nnz  # of the steps, and in part of each step
             return (steps * training + costs.neighbours + costs.partition) * growth**1.4 + costs.going_on * growth
 
@@ -130,6 +130,7 @@ class FitSearch(Search):
     def least_seconds(self) -> float:
         """Returns the seconds of one trial and the ending, without the graph's trainings."""
         self.time_ranking()
+        self.plan.warm_refits = self.can_validate
         return self.plan.costs.around_a_trial + self.ending_seconds(next(self.space.guesses()))
 
     def time_ranking(self) -> None:

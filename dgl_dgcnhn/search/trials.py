@@ -35,6 +35,7 @@ _CHANGED_ON_THE_WAY = {
     f"train.{name}" for name in ("l2", "user_power", "strength", "negatives", "epochs", "attention_gradient")
 }
 _FURTHER_SHARE = 0.3
+_FEW_TRIALS = 3
 # Any other is dropped after this share of its steps, if it then has under that share of the best score.
 _EARLY_SHARE = 0.35
 _HOPELESS = 0.96
@@ -47,6 +48,7 @@ def first_guess(search: FitSearch) -> Point:
     space = search.space
     costs = search.plan.costs
     guesses = list(space.guesses())
+    search.plan.warm_refits = search.can_validate
     for point in guesses:
         config = search.config(space.settings(point))
         try:
@@ -58,6 +60,9 @@ def first_guess(search: FitSearch) -> Point:
         # Each guess that seems to fit is timed anew, since what a saving is worth depends on the machine.
         if search.budget.seconds < math.inf and (not costs.unit_of_work or search.affordable(point)):
             costs.unit_of_work = search.runner.step_seconds(config) * space.steps(point) / space.work(point)
+        # Refits from scratch are a little better, and are worth their time once some further trials fit too.
+        search.plan.warm_refits = False
+        search.plan.warm_refits = search.can_validate and not search.affordable(point, 1 + _FEW_TRIALS * _FURTHER_SHARE)
         if search.affordable(point):
             if point is not guesses[0]:
                 search.note("Time or memory ran short, so the search began with a cheaper model than it would have.")

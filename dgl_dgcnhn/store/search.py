@@ -122,6 +122,7 @@ class Plan:
     neighbours: Settings | None = None  # the terms' settings, but for their weights
     encoder: Settings | None = None  # likewise; none if it is left out
     start: Settings | None = None
+    warm_refits: bool = False  # whether they go on from trained weights, for lack of time
     trials: list[Trial] = field(default_factory=list)
     winner: int | None = None  # the trial whose embeddings are stored
     served_baseline: str | None = None

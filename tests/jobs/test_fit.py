@@ -19,6 +19,7 @@ from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.jobs import fit as job
 from dgl_dgcnhn.jobs.train import Start, train_and_store
 from dgl_dgcnhn.search import budget, fit_search, guesses, runner, trials
+from dgl_dgcnhn.search.fit_search import FitSearch
 from dgl_dgcnhn.search.guesses import Space
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.store.runs import RunFolder
@@ -52,7 +53,11 @@ def test_a_log_with_times_is_judged_on_its_latest_events_and_gets_a_trend(fitted
     ]
 
 
-def test_the_test_figures_are_those_of_models_that_never_saw_the_test_data(timed_events, fitted, tmp_path):
+def test_refits_that_go_on_never_saw_the_test_data(timed_events, tmp_path, monkeypatch):
+    monkeypatch.setattr(FitSearch, "affordable", lambda _, point, steps=1: steps == 1)  # as if time were short
+    fitted = tmp_path / "fitted"
+    dgl_dgcnhn.fit(timed_events, fitted, trials=1, settings=QUICK_FIT)
+    assert plan_of(fitted).warm_refits and FinishedRun(fitted).history()[-1]["step"] < 4
     metrics, data = FinishedRun(fitted).metrics(), read_dataset(timed_events, DataConfig(split="time"))
     # The same first half of the way, by commands that are never given the test split: a training, and a short one on.
     settings = {"data.test": 0, "data.split": "random"}
@@ -64,6 +69,12 @@ def test_the_test_figures_are_those_of_models_that_never_saw_the_test_data(timed
     (tmp_path / "second").mkdir()
     again = train_and_store(known, RunFolder(tmp_path / "second"), config, World(torch.device("cpu")), False, start)
     assert again["test"] == pytest.approx(metrics["test"])
+
+
+def test_the_test_figures_are_those_of_models_that_never_saw_the_test_data(timed_events, fitted, tmp_path):
+    metrics, data = FinishedRun(fitted).metrics(), read_dataset(timed_events, DataConfig(split="time"))
+    again = dgl_dgcnhn.train(timed_events, tmp_path, config=fitted / "config.yaml", settings={"data.test": 0.1})
+    assert again.metrics["test"] == pytest.approx(metrics["test"])
     seen, ease = (data.train + data.valid).toarray(), metrics["comparison"]["baselines"]["EASE"]
     lists = reference.top_k(seen @ reference.ease(seen, ease["settings"]["ridge"]), seen, 20)
     assert ease["test"]["ndcg@20"] == pytest.approx(
@@ -81,15 +92,16 @@ def test_no_choice_depends_on_the_test_data(cli, events, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["train", "fit"])
-def test_the_stored_settings_train_without_a_search(cli, timed_events, fitted, tmp_path, command):
+def test_the_stored_settings_repeat_the_model_without_a_search(cli, timed_events, fitted, tmp_path, command):
     assert "Trial" not in cli(command, timed_events, "--config", fitted / "config.yaml", "--out", tmp_path).err
-    assert FinishedRun(tmp_path).config.settings() == FinishedRun(fitted).config.settings()
+    assert dgl_dgcnhn.load(tmp_path).recommend() == dgl_dgcnhn.load(fitted).recommend()
 
 
 def test_near_trials_go_on_hopeless_ones_end_and_the_settings_are_as_good_anew(cli, events, tmp_path, monkeypatch):
     monkeypatch.setitem(guesses._AXES, "train.user_power", Ladder([0.5]))
     monkeypatch.setitem(guesses._AXES, "train.l2", Ladder([2**3.75, 2**4.5]))
     monkeypatch.setattr(trials, "_HOPELESS", 2)
+    monkeypatch.setattr(FitSearch, "affordable", lambda _, point, steps=1: steps <= 1)
     cli("split", events, "--out", tmp_path / "data", "--format", "csv")
     model = dgl_dgcnhn.fit(tmp_path / "data", tmp_path / "fit", trials=3, settings={"model.dim": 16})
     first, nearby, other = plan_of(tmp_path / "fit").trials
