@@ -61,9 +61,8 @@ def _unit_of_boosts(scores: np.ndarray) -> float:
     best = scores[best_of(scores, _FAR_PLACE)]
     if not len(best):
         return 1.0
-    return float(
-        best[len(best) * _NEAR_PLACE // _FAR_PLACE - (len(best) >= _NEAR_PLACE)] - best[-1] or best[0] - best[-1] or 1
-    )
+    near = best[max(len(best) * _NEAR_PLACE // _FAR_PLACE - 1, 0)]
+    return float(near - best[-1] or best[0] - best[-1] or 1)  # the others stand in where the scores tie
 
 
 class Page(NamedTuple):
@@ -129,8 +128,9 @@ class Shape:
         pages = [self._one(row, scores) for row, scores in enumerate(rows)]
         if len(pages) == 1:
             return pages[0]
-        nothing = np.zeros(0, int)
-        empty = Page(
-            nothing, nothing, nothing, np.zeros(0, np.float32), None if self.boosts is None else np.zeros(0, np.float32)
-        )
-        return Page(*(None if each[0] is None else np.concatenate(each) for each in zip(empty, *pages, strict=True)))  # type: ignore[arg-type]
+        if not pages:
+            nothing = np.zeros(0, int)
+            no_scores = np.zeros(0, np.float32)
+            return Page(nothing, nothing, nothing, no_scores, None if self.boosts is None else no_scores)
+        joined = [np.concatenate(parts) for parts in zip(*pages, strict=True) if parts[0] is not None]
+        return Page(*joined)

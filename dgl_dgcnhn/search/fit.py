@@ -48,7 +48,7 @@ def search_and_test(search: FitSearch) -> Plan:
 
 
 def trained_rows(folder: FitFolder, plan: Plan, data: str) -> Path | None:
-    """Returns the file that a refit goes on from, whose weights have seen no more than that data: "train" or "known"."""
+    """Returns the weights that a refit goes on from. They have seen no more than that data: "train" or "known"."""
     names: list[int | str] = [*["known"] * (data == "known"), *([] if plan.winner is None else [plan.winner])]
     return next((path for path in map(folder.rows_file, names) if plan.warm_refits and path.exists()), None)
 
