@@ -57,7 +57,7 @@ def test_refits_that_go_on_never_saw_the_test_data(timed_events, tmp_path, monke
     monkeypatch.setattr(FitSearch, "affordable", lambda _, point, steps=1: steps == 1)  # as if time were short
     fitted = tmp_path / "fitted"
     dgl_dgcnhn.fit(timed_events, fitted, trials=1, settings=QUICK_FIT)
-    assert plan_of(fitted).warm_refits and FinishedRun(fitted).history()[-1]["step"] < 4
+    assert plan_of(fitted).warm_refits and len(FinishedRun(fitted).history()) == 1  # of the 2 epochs
     metrics, data = FinishedRun(fitted).metrics(), read_dataset(timed_events, DataConfig(split="time"))
     # The same first half of the way, by commands that are never given the test split: a training, and a short one on.
     settings = {"data.test": 0, "data.split": "random"}
