@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -18,7 +19,10 @@ from dgl_dgcnhn.network import tables
 
 @atexit.register  # first, so it runs last
 def _count_threads():
-    names = [file.read_text() for file in Path("/proc/self/task").glob("*/comm")]
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has ended since it was listed
+            names.append((thread / "comm").read_text())
     sys.stderr.write(f"Gloo threads at the exit: {sum('gloo' in name for name in names)}\n")
 
 
