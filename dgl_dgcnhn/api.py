@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dgl_dgcnhn.common.progress import shown_in_a_notebook
-from dgl_dgcnhn.config import IN_MEMORY, Settings
-from dgl_dgcnhn.jobs.settings import CATALOGUE, gather_settings, runtime_of
+from dgl_dgcnhn.config import IN_MEMORY, TABLES, Settings
+from dgl_dgcnhn.jobs.settings import gather_settings, runtime_of
 from dgl_dgcnhn.store.runs import RunFolder
 
 if TYPE_CHECKING:
@@ -24,12 +24,11 @@ def _stated(config: PathLike | None, settings: Mapping[str, Any] | None) -> Iter
     from dgl_dgcnhn.data.item_table import in_memory
 
     stated = gather_settings(config, settings)
-    table = stated.get(CATALOGUE)
-    is_named = table is None or isinstance(table, str)
-    token = in_memory.set(None if is_named else table)
+    tables = {key: stated[key] for key in TABLES if not isinstance(stated.get(key), str | None)}
+    token = in_memory.set(tables)
     try:
         with shown_in_a_notebook():
-            yield stated if is_named else stated | {CATALOGUE: IN_MEMORY}
+            yield stated | dict.fromkeys(tables, IN_MEMORY)
     finally:
         in_memory.reset(token)
 

@@ -4,6 +4,7 @@ Those of a term of the blend are in its own file, under terms/.
 """
 
 import difflib
+import hashlib
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -34,6 +35,7 @@ Kernel = Literal["auto", "fused", "stock"]
 Precision = Literal["float32", "bfloat16"]
 
 IN_MEMORY = "<a table in memory>"  # what the settings store for a DataFrame
+TABLES = ("data.item_features", "data.user_features")  # the settings that name one
 NORMS: tuple[Norm, ...] = ("left", "symmetric", "right")
 
 
@@ -63,6 +65,7 @@ HalfLife = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[float, Field(ge=0, le=_LARGEST)]
 Power = Annotated[float, Field(ge=-2, le=2)]
+TableName = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, Path) else x)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -98,12 +101,17 @@ class DataConfig(Section):
     event_weights: Annotated[dict[str, SignedWeight], BeforeValidator(_as_mapping), Field(min_length=1)] | None = None
     """the weight of each event type in that column, as in `view:1,cart:3,purchase:5`. One below 0 is a dislike,
     and other types are dropped"""
-    item_features: Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, Path) else x)] | None = None
+    item_features: TableName | None = None
     """a table of [the items' categories, tags, text and numbers](signals.md#item-features); or a DataFrame"""
     item_id_column: str | None = None
     """that table's column of ids, or `index`; by default the one that has the log's items"""
+    user_features: TableName | None = None
+    """a table of [the users' attributes](signals.md#users-attributes), such as age or country; or a DataFrame"""
+    user_id_column: str | None = None
+    """likewise, that table's column of ids"""
     allow_unknown: bool = False
-    """take that table, or the log of `evaluate`, although [its ids mostly fail to join](data.md#ids-across-files)"""
+    """take those tables, or the log of `evaluate`, although [their ids mostly fail to
+    join](data.md#ids-across-files)"""
     literal_ids: bool = False
     """take ids as they stand, although they look like lists or all have quote marks around them"""
     decimal: Literal[".", ","] | None = None
@@ -339,6 +347,54 @@ class RuntimeConfig(Section):
     """log to `RUN/tensorboard`; needs the `tensorboard` extra"""
 
 
+_SEAL = re.compile(r"^(tree_sizes|digest)=.*$", re.MULTILINE)
+
+
+def sealed(trees: str) -> str:
+    """Returns LightGBM's text with a digest in place of its table of offsets. Its parser may crash on damaged text."""
+    digest = hashlib.sha256(" ".join(_SEAL.sub("", trees).split()).encode()).hexdigest()[:16]
+    return _SEAL.sub(f"digest={digest}", trees)
+
+
+class RankerConfig(Section):
+    candidates: Annotated[int, Field(ge=0, le=1000)] = 100
+    """how many of the blend's best items [the ranker](ranker.md) puts into a new order; 0 turns it off"""
+    trees: str | None = None
+    """in LightGBM's text format. `fit` learns them, and keeps them if they win"""
+
+    @field_validator("trees")
+    @classmethod
+    def _as_fit_wrote_them(cls, trees: str | None) -> str | None:
+        if trees is not None and (not _SEAL.search(trees) or sealed(trees).split() != trees.split()):
+            raise ValueError("they are not as `fit` wrote them. Copy them whole from its config.yaml, or drop them")
+        return trees
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of what the trees read; none if the ranker is off."""
+        names = re.search(r"^feature_names=(.*)$", self.trees or "", re.MULTILINE)
+        return names[1].split() if names and self.candidates else []
+
+    @property
+    def is_timed(self) -> bool:
+        return "history_age" in self.inputs
+
+
+class _Dumper(yaml.SafeDumper):
+    """It writes a text of several lines as they stand."""
+
+
+_Dumper.add_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
+)
+
+
+def in_short(value: Any) -> Any:
+    """Returns a setting's value as a message or a table shows it."""
+    seal = isinstance(value, str) and _SEAL.search(value)
+    return f"trees of {seal[0]}" if seal else value
+
+
 class Config(Section):
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
@@ -348,6 +404,7 @@ class Config(Section):
     )
     eval: EvalConfig = EvalConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+    ranker: RankerConfig = RankerConfig()  # last, since its trees are long
 
     @model_validator(mode="after")
     def _learned_weights_can_learn(self) -> Self:
@@ -356,7 +413,9 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _profile_has_features(self) -> Self:
+    def _terms_have_their_tables(self) -> Self:
+        if dict(self.blend)["attributes"] and self.data.user_features is None:
+            raise ValueError("blend.attributes weighs the users' attributes. Name their table with data.user_features")
         if dict(self.blend)["profile"] and self.data.item_features is None:
             raise ValueError("blend.profile compares the items' features. Name their table with data.item_features")
         return self
@@ -381,7 +440,7 @@ class Config(Section):
         return make_config(self.settings() | {"train.l2": self.l2, "train.negatives": self.negatives})
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        return yaml.dump(self.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
@@ -428,6 +487,8 @@ def make_config(settings: Settings) -> Config:
     if any(settings.get(key) is not None for key in ("data.weight_column", "data.event_weights")):
         for section in ("train", "blend"):
             tree.setdefault(section, {}).setdefault("strength", 0.5)
+    if settings.get("data.user_features") is not None:
+        tree.setdefault("blend", {}).setdefault("attributes", 1.0)
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
@@ -436,8 +497,9 @@ def make_config(settings: Settings) -> Config:
         if len(fault["loc"]) < 2:
             raise UserError(f"{reason}.") from None
         key = ".".join(map(str, fault["loc"][:2]))
-        raise UserError(f"{key} can't be {fault['input']!r}: {reason[0].lower()}{reason[1:]}.") from None
+        value = "these" if key == "ranker.trees" else repr(fault["input"])
+        raise UserError(f"{key} can't be {value}: {reason[0].lower()}{reason[1:]}.") from None
     blend = config.blend
-    asked = {"repeats": blend.repeats, "wants_order": bool(blend.needing_order())}
+    asked = {"repeats": blend.repeats, "wants_order": bool(blend.needing_order()) or config.ranker.is_timed}
     asked["wants_times"] = blend.repeats or asked["wants_order"] or bool(blend.needing_times())
     return config.model_copy(update={"data": config.data.model_copy(update=asked)})

@@ -30,8 +30,8 @@ class Echo(Term):
     def scorers(self, items, blend):
         return {"echo": ItemItem(items.learned["echoes"], evenly)} if "echoes" in items.learned else {}
 
-    def export_users(self, history, items, blend):
-        return {"echoes_weight": evenly(history)}
+    def export_users(self, users, items, blend):
+        return {"echoes_weight": evenly(users.history)}
 
     def export_links(self, items, blend):
         return {"echoes": blend.echo * items.learned["echoes"]} if blend.echo else {}

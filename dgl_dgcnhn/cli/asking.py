@@ -43,7 +43,7 @@ def _check_who(user: list[str] | None, others: int, history: list[str] | None, r
     """`others` counts which of --users and --all-users are given."""
     if bool(user) + others > 1:
         raise UserError("--user, --users and --all-users each name all of the users. Give one of them.")
-    if not (user or others or history) and (request.fresh or request.exclude or request.explain):
+    if not (user or others or history or request.attributes) and (request.fresh or request.exclude or request.explain):
         raise UserError("Those options need one of --user, --users, --all-users and --history. Add it.")
     if history and (others or request.fresh or len(user or ()) > 1):
         raise UserError("--history is that of a new user, or of one --user. For several users, give --fresh alone.")
@@ -81,11 +81,11 @@ def recommend(
         tables: Any
         if history and not user:
             tables = [recommender.fold_in(history, **options)]
-        elif ids is None and not all_users:
+        elif ids is None and not (all_users or request.attributes):
             tables = [recommender.trending(**rules_among(options))]
         else:
-            tables = recommender.recommend_batches(ids, **options)
-            if cold := recommender.cold_users(ids).to_pylist():
+            tables = recommender.recommend_batches(recommender.users if ids is None and all_users else ids, **options)
+            if not request.attributes and (cold := recommender.cold_users(ids).to_pylist()):
                 unless = " unless they have fresh events" * ("fresh" in options)
                 log.warning(f"Users unknown to training get popular items{unless}: {len(cold)}, such as {cold[0]!r}.")
         write_lists(
@@ -157,6 +157,7 @@ def score(
     *,
     pairs: str,
     fresh: str | None = None,
+    attributes: Path | None = None,
     explain: bool = False,
     allow_unknown: bool = False,
     new_items: NewItems = None,
@@ -168,11 +169,14 @@ def score(
     Args:
         pairs: a table with a user and an item in each row
         fresh: the users' events since training
+        attributes: rows like those of data.user_features, for new users or changed ones
         explain: add each score's shares, and the items behind it
         allow_unknown: go on although most users, or most ids of the fresh log, are unknown
     """
     output.check()
-    table = _load(run, device, new_items).score(pairs, fresh=fresh, explain=explain, allow_unknown=allow_unknown)
+    table = _load(run, device, new_items).score(
+        pairs, fresh=fresh, attributes=attributes, explain=explain, allow_unknown=allow_unknown
+    )
     write_lists([table], output.out, output.spreadsheet)
 
 

@@ -20,6 +20,7 @@ from dgl_dgcnhn.recommend.request import (
     Paging,
     Request,
     Rules,
+    UserTable,
     Where,
     options_of,
 )
@@ -84,6 +85,7 @@ _FORMS: dict[Any, tuple[Any, str, Callable[[Any], Any]]] = {
     Where | None: (list[str], "CONDITION", list),
     Amounts | None: (list[str], "RULE", list),
     ItemTable | None: (Path, "FILE", Path),
+    UserTable | None: (Path, "FILE", Path),
     ByUser | None: (str, "TABLE", str),
 }
 

@@ -31,8 +31,9 @@ def _print_reading(reading: dict[str, Any]) -> None:
     }
     lines |= {"ignored columns": quoted(reading["ignored"])}
     lines |= {f"some {ntype} ids": quoted(ids) for ntype, ids in reading["examples"].items()}
-    if reading["features"]:
-        lines["feature columns"] = a_few([f"{name!r} as {kind}" for name, kind in reading["features"].items()], 20)
+    for what in ("feature", "attribute"):
+        if kinds := reading[f"{what}s"]:
+            lines[f"{what} columns"] = a_few([f"{name!r} as {kind}" for name, kind in kinds.items()], 20)
     for name, text in lines.items():
         print(f"{name:<20}{text or 'none'}")
 
@@ -116,6 +117,12 @@ def print_test(metrics: "Metrics") -> None:
     if new := metrics.get("new_items"):
         scores = ", ".join(f"{name} {new['test'][name]:.4f}" for name in new["interval"])
         print(f"From features alone, among {new['items']:,} items held out whole: {scores}. {new['verdict']}")
+    if unmet := metrics.get("new_users"):
+        print(f"From attributes alone, for {unmet['users']:,} users held out whole: {unmet['verdict']}")
+    if ranker := metrics.get("ranker"):
+        fate = "is kept" if ranker["kept"] else "is left out"
+        whom = f"{ranker['users']:,} validation users that it did not learn from"
+        print(f"The ranker {fate}. On {whom}: {ranker['verdict']}")
     if comparison:
         print(f"Verdict, on {comparison['users']:,} users' test items: {comparison['verdict']}")
 

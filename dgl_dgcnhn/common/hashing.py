@@ -24,6 +24,7 @@ class Stream(IntEnum):
     JUDGED_USERS = 8
     HELD_OUT_ITEMS = 9
     ENCODER = 10
+    HELD_OUT_USERS = 11
 
 
 def mix(state: Any, value: Any) -> Any:
@@ -48,3 +49,8 @@ def keyed_uniform(key: int, ids: np.ndarray, columns: range, bound: float) -> np
         bits = mix(rows, np.arange(columns.start, columns.stop, dtype=np.uint64)) >> np.uint64(40)
         out[start : start + block] = ((bits + 0.5) / 2**23 - 1) * bound
     return out
+
+
+def groups_of(ids: np.ndarray, groups: int, stream: Stream, turn: int = 0) -> np.ndarray:
+    """Returns for each id one of that many groups, at random."""
+    return (mix(np.uint64(stream_key(turn, stream)), ids.astype(np.uint64)) % np.uint64(groups)).astype(int)

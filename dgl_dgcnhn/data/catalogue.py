@@ -1,4 +1,7 @@
-"""Reads a table of items: which column joins it to the log, which rows are items, and their features."""
+"""Reads a table of items: which column joins it to the log, which rows are items, and their features.
+
+A table of users is read in the same way.
+"""
 
 import logging
 import re
@@ -42,6 +45,7 @@ _OTHER_KEY = r"name|type|label|tag"
 class Catalogue:
     """An item may have several rows."""
 
+    ntype: str  # what its rows describe
     ids: pa.ChunkedArray  # as text
     id_column: str  # empty for an index without a name
     columns: Columns  # of text, or of vectors
@@ -62,14 +66,14 @@ def _is_counter(text: pa.ChunkedArray) -> bool:
     return bool(text.equals(pa.chunked_array([np.arange(start, start + len(text))]).cast(text.type)))
 
 
-def _rank(name: str, expected: Sequence[str]) -> int:
+def _rank(name: str, ntype: str, expected: Sequence[str] = ()) -> int:
     """Returns how strongly a name says that its column has the ids."""
     if name and named_like(name, expected):
         return 2
-    return int(bool(candidates([name], "item", DataConfig())) or normalize(name) == "id")
+    return int(bool(candidates([name], ntype, DataConfig())) or normalize(name) == "id")
 
 
-def _column_of_new_ids(named: Named, run: Vocabulary, expected: Sequence[str], what: str) -> int:
+def _column_of_new_ids(named: Named, run: Vocabulary, ntype: str, expected: Sequence[str], what: str) -> int:
     """New items share no ids with the log, so their column is the one that was no feature."""
     features = [*(column.name for column in run.columns), *run.unused]
     free = [
@@ -78,36 +82,38 @@ def _column_of_new_ids(named: Named, run: Vocabulary, expected: Sequence[str], w
         if text.type == TEXT and (not named_like(name, features) if name else not _is_counter(text))
     ]
     if not free:
-        raise UserError(f"{what} has no column of ids beside its features. Add one, named {run.id_column or 'item'!r}.")
-    return max(free, key=lambda at: (named[at][0] == run.id_column, _rank(named[at][0], expected)))
+        raise UserError(f"{what} has no column of ids beside its features. Add one, named {run.id_column or ntype!r}.")
+    return max(free, key=lambda at: (named[at][0] == run.id_column, _rank(named[at][0], ntype, expected)))
 
 
-def _joining_column(named: Named, known: pa.Array, expected: Sequence[str], what: str) -> int:
+def _joining_column(named: Named, known: pa.Array, ntype: str, expected: Sequence[str], what: str) -> int:
     """Returns the place of the column that has the most of the log's items. Names decide where that can't."""
     found = {at: matches(text, known) for at, (_, text) in enumerate(named) if text.type == TEXT}
     most = max(found.values())
     counters = {at for at in found if 2 * found[at] >= most and _is_counter(named[at][1])}
     by_chance = any(found[at] == most for at in counters)
     merits = {
-        at: (_rank(named[at][0], expected), count, bool(named[at][0]) or at not in counters)
+        at: (_rank(named[at][0], ntype, expected), count, bool(named[at][0]) or at not in counters)
         for at, count in found.items()
         if count == most or (by_chance and 2 * count >= most)
     }
     first, *others = (at for at, merit in merits.items() if merit == max(merits.values()))
     if most and any(not named[at][1].equals(named[first][1]) for at in others):
         rivals = " and ".join(repr(named[at][0] or "index") for at in (first, *others))
-        raise UserError(f"In {what}, {rivals} each have the log's items. Choose with --set data.item_id_column=NAME.")
+        raise UserError(
+            f"In {what}, {rivals} each have the log's {ntype}s. Choose with --set data.{ntype}_id_column=NAME."
+        )
     return first
 
 
-def _stated_column(named: Named, stated: str, what: str) -> int:
+def _stated_column(named: Named, stated: str, ntype: str, what: str) -> int:
     names = [name or "index" for name, _ in named]
     if (name := named_like(stated, names)) is None:
-        raise UserError(f"{what} has no column {stated!r}; it has {a_few(names, 12)}. Correct data.item_id_column.")
+        raise UserError(f"{what} has no column {stated!r}; it has {a_few(names, 12)}. Correct data.{ntype}_id_column.")
     return names.index(name)
 
 
-def _no_items(ids: pa.ChunkedArray, id_column: str, columns: Columns, known: pa.Array) -> np.ndarray:
+def _no_items(ids: pa.ChunkedArray, id_column: str, columns: Columns, known: pa.Array, ntype: str) -> np.ndarray:
     """Returns a mask of the rows that the log lacks, and that are headers or show two signs of being a total."""
 
     def fit(text: pa.ChunkedArray, pattern: str) -> np.ndarray:
@@ -118,7 +124,7 @@ def _no_items(ids: pa.ChunkedArray, id_column: str, columns: Columns, known: pa.
     # Among codes, a word is odd. Where the items have words, so is a number that may be their count.
     is_odd = ~fit(ids, _CODE) & (fit(usual, _CODE).mean() >= MOSTLY)
     is_odd |= fit(ids, r"^\d+$") & (has_words.mean() >= MOSTLY) & ~fit(usual, r"^\d+$").any()
-    headers = [one for one in ids.filter(is_odd).drop_null()[:_SAMPLE].to_pylist() if _rank(one, ())]
+    headers = [one for one in ids.filter(is_odd).drop_null()[:_SAMPLE].to_pylist() if _rank(one, ntype)]
     is_header = pc.is_in(ids, pa.array([id_column, *headers], TEXT)).to_numpy()
     signs = is_odd.astype(int) + fit(ids, _TOTAL) + ~has_words
     return (is_header | (signs >= 2)) & ~pc.is_in(ids, known).to_numpy()
@@ -183,50 +189,61 @@ def _unpacked_columns(named: Named) -> tuple[Named, dict[str, str]]:
 
 
 def read_catalogue(
-    source: Any, config: DataConfig, known: pa.Array, names: Sequence[str] = (), run: Vocabulary | None = None
+    source: Any,
+    config: DataConfig,
+    known: pa.Array,
+    names: Sequence[str] = (),
+    run: Vocabulary | None = None,
+    ntype: str = "item",
 ) -> Catalogue:
-    """`known` are the log's item ids, and `names` those of their column. New items' table needs the `run`'s columns."""
+    """`known` are the log's ids, and `names` those of their column. New items' table needs the `run`'s columns."""
     known = known.cast(TEXT)
-    what = str(source) if isinstance(source, str | Path) else "The table of items"
-    expected = [name for name in (*names, config.item_column, config.item_id_column, run and run.id_column) if name]
+    what = str(source) if isinstance(source, str | Path) else f"The table of {ntype}s"
+    stated = getattr(config, f"{ntype}_id_column")
+    in_the_log = getattr(config, f"{ntype}_column")
+    expected = [name for name in (*names, in_the_log, stated, run and run.id_column) if name]
     in_a_header = [*expected, *(column.name for column in run.columns)] if run else expected
     dropped = Counter[str]()
     try:
         named, separators = _unpacked_columns(
             read_item_table(
-                source, config.encoding, known[:0] if run else known, lambda x: _rank(x, in_a_header) > 0, dropped
+                source,
+                ntype,
+                config.encoding,
+                known[:0] if run else known,
+                lambda x: _rank(x, ntype, in_a_header) > 0,
+                dropped,
             )
         )
     except pa.ArrowException as error:
         raise UserError(f"Can't read {what}: {first_line(error)}. Export text, numbers or lists.") from None
     if len(named) < 2 or not len(named[0][1]) or not any(text.type == TEXT for _, text in named):
-        raise UserError(
-            f"{what} says nothing of any item. Give rows of an item's id and its features, as in 7,red|wool"
-        )
+        raise UserError(f"{what} says nothing of any {ntype}. Give rows of an id and its features, as in 7,red|wool")
     if run:
-        at = _column_of_new_ids(named, run, expected, what)
+        at = _column_of_new_ids(named, run, ntype, expected, what)
+    elif stated:
+        at = _stated_column(named, stated, ntype, what)
     else:
-        stated = config.item_id_column
-        at = _stated_column(named, stated, what) if stated else _joining_column(named, known, expected, what)
+        at = _joining_column(named, known, ntype, expected, what)
     id_column, text = named.pop(at)
-    ids = values.as_ids(text, "item", what)
+    ids = values.as_ids(text, ntype, what)
     # A copy of the ids is no feature, and nor is an index.
     columns = _merged((name, values.without_placeholders(x)) for name, x in named if name and not x.equals(text))
     del named
 
     nameless = values.is_blank(ids).to_numpy()
-    no_items = _no_items(ids, id_column, columns, known) & ~nameless
-    dropped.update({"missing item": int(nameless.sum()), "no item": int(no_items.sum())})
+    no_items = _no_items(ids, id_column, columns, known, ntype) & ~nameless
+    dropped.update({f"missing {ntype}": int(nameless.sum()), f"no {ntype}": int(no_items.sum())})
     if no_items.any():
         examples = a_few([repr(one[:40]) for one in ids.filter(no_items).unique().to_pylist()])
-        log.warning("Warning: in %s, these look like totals or notes, and are no items: %s.", what, examples)
+        log.warning("Warning: in %s, these look like totals or notes, and are no %ss: %s.", what, ntype, examples)
     if not (kept := ~nameless & ~no_items).all():
         ids = ids.filter(kept)
         columns = {name: column.filter(kept) for name, column in columns.items()}
     ids, columns = _widened(ids, columns)
     columns = {name: _with_plain_numbers(name, column, config.decimal) for name, column in columns.items()}
     pa.default_memory_pool().release_unused()
-    return Catalogue(ids, id_column, columns, separators, +dropped)
+    return Catalogue(ntype, ids, id_column, columns, separators, +dropped)
 
 
 def title_column(names: Sequence[str], stated: str | None) -> str | None:

@@ -15,13 +15,9 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.baskets import BASKET, basket_matrix
-from dgl_dgcnhn.data.catalogue import read_catalogue
+from dgl_dgcnhn.data.described import ONLY_IN_FEATURES, Described, described
 from dgl_dgcnhn.data.events import Events, dated, in_k_core, labelled, read_sorted
-from dgl_dgcnhn.data.features import learn_features
 from dgl_dgcnhn.data.files.reading import Reading
-from dgl_dgcnhn.data.ids import joined, number
-from dgl_dgcnhn.data.item_table import table_named
-from dgl_dgcnhn.data.joins import MOST, Join, check_join
 from dgl_dgcnhn.store.dataset import SPLITS, SplitSizes, Summary
 from dgl_dgcnhn.store.features import Features
 from dgl_dgcnhn.store.pairs import AGES, COUNTS, SECONDS, SINCE, TIMES, WEIGHTS, Pairs
@@ -29,7 +25,6 @@ from dgl_dgcnhn.store.pairs import AGES, COUNTS, SECONDS, SINCE, TIMES, WEIGHTS,
 log = logging.getLogger(__name__)
 
 MANY_REPEATS = 0.2  # of the events
-_ONLY_IN_FEATURES = "only in the features"
 
 
 @dataclass(frozen=True)
@@ -47,6 +42,8 @@ class Dataset:
     conventions: dict[str, Any] = field(default_factory=dict)  # what the log showed of its ratings and dates
     order_counts: bool = False  # whether a model may depend on the order of its events
     baskets: dict[str, csr_array] = field(default_factory=dict)  # by split, baskets x items, if the log has any
+    attributes: Features | None = None  # of the users
+    with_attributes: dict[str, int] = field(default_factory=dict)  # how their table's users meet the log's
 
     @cached_property
     def pairs(self) -> dict[str, Pairs]:
@@ -140,6 +137,9 @@ class Dataset:
         for matrix in (self.train, self.valid, self.test, *([self.features.rows] if self.features else [])):
             digest.update(matrix.indptr.astype("<i8").data)
             digest.update(np.ascontiguousarray(matrix.indices, "<i4").data)
+        if self.attributes:
+            digest.update(self.attributes.rows.indptr.astype("<i8").data)
+            digest.update(self.attributes.rows.indices.astype("<i4").data)
         if self.repeats or WEIGHTS in self.events["train"].marks:
             digest.update(self.events["train"].mark(WEIGHTS).astype("<f4").data)
         return digest.hexdigest()
@@ -182,6 +182,8 @@ class Dataset:
             summary["conventions"] = self.conventions
         if self.features:
             summary["item_features"] = self.catalogue
+        if self.attributes:
+            summary["user_features"] = self.with_attributes
         return summary
 
 
@@ -213,38 +215,12 @@ def _with_dislikes(dataset: Dataset, dislikes: Events, item_ids: pa.Array) -> Da
     return replace(dataset, dislikes=Pairs.of_events(dislikes.users[kept], items[kept], marks, dataset.train.shape))
 
 
-def _with_features(dataset: Dataset, read: pa.Array, config: DataConfig, reading: Reading) -> Dataset:
-    """Items that only the features have join the others, unless they were `read` and `data.k_core` dropped them."""
-    logged = dataset.ids["item"]
-    source = config.item_features
-    assert source is not None
-    catalogue = read_catalogue(table_named(source), config, read, reading.columns.get("item", ()))
-    described = catalogue.ids.unique()
-    places = pc.index_in(described, read.cast(described.type)).fill_null(-1).to_numpy()
-    only_there = described.filter(places < 0)
-    if not config.allow_unknown or len(only_there) == len(described):
-        join = Join(f"the column {catalogue.id_column or 'index'!r} of {source}", "the log", "item", MOST)
-        check_join(join, described, places, read)
-    renumbered, ids = number(pa.chunked_array([joined(logged, only_there)]))
-    numbers = pc.index_in(catalogue.ids, ids.cast(described.type)).fill_null(-1).to_numpy()
-    features = learn_features(catalogue, numbers, len(ids))
-    has_row = np.isin(np.arange(len(ids)), numbers)
-    counts = {
-        "in both": int(has_row.sum()) - len(only_there),
-        "only in the log": int(np.sum(~has_row)),
-        _ONLY_IN_FEATURES: len(only_there),
-        "duplicate rows": len(catalogue.ids) - len(described),
-        "dropped rows": catalogue.dropped.total(),
-    }
-    kinds = {column.name: column.kind for column in features.vocabulary.columns}
-    reading.features = {catalogue.id_column or "index": "item id"} | {
-        name: kinds.get(name, "unused") for name in catalogue.columns
-    }
-    events = {split: pairs.renumbered(renumbered, len(ids)) for split, pairs in dataset.events.items()}
-    baskets = {split: Pairs(x).renumbered(renumbered, len(ids)).matrix for split, x in dataset.baskets.items()}
-    return replace(
-        dataset, ids=dataset.ids | {"item": ids}, events=events, baskets=baskets, features=features, catalogue=counts
-    )
+def _with_features(dataset: Dataset, items: Described) -> Dataset:
+    width = len(items.ids)
+    events = {split: pairs.renumbered(items.renumbered, width) for split, pairs in dataset.events.items()}
+    baskets = {split: Pairs(x).renumbered(items.renumbered, width).matrix for split, x in dataset.baskets.items()}
+    ids = dataset.ids | {"item": items.ids}
+    return replace(dataset, ids=ids, events=events, baskets=baskets, features=items.features, catalogue=items.counts)
 
 
 def read_dataset(
@@ -268,6 +244,7 @@ def read_dataset(
     dropped = reading.dropped
     counted = np.ones(len(events.users), bool) if config.repeats else events.first
     dropped["repeated pair"] += int(np.sum(~counted))
+    all_users = ids["user"]
     all_items = ids["item"]
     liked_items = all_items.filter(np.bincount(events.items, minlength=len(all_items)) > 0)
     if config.k_core > 1:
@@ -278,6 +255,11 @@ def read_dataset(
         events, dislikes, ids = _without_unused_ids(events, dislikes, ids, config)
 
     events = label(events, ids) if label else labelled(events, given, config)
+    users = described("user", ids["user"], all_users, config, reading) if config.user_features else None
+    if users:
+        events, dislikes = (replace(some, users=users.renumbered[some.users]) for some in (events, dislikes))
+        ids = ids | {"user": users.ids}
+        reading.attributes = users.kinds
     repeated = not events.first.all()
     by_split = {}
     baskets = {}
@@ -298,9 +280,13 @@ def read_dataset(
         conventions=reading.conventions,
         order_counts=config.wants_order,
         baskets=baskets,
+        attributes=users.features if users else None,
+        with_attributes=users.counts if users else {},
     )
     if config.item_features is not None:
-        dataset = _with_features(dataset, liked_items, config, reading)
+        items = described("item", ids["item"], liked_items, config, reading)
+        dataset = _with_features(dataset, items)
+        reading.features = items.kinds
     return (
         _with_dislikes(dataset, dated(dislikes, events, given, config), all_items) if len(dislikes.users) else dataset
     )
@@ -333,15 +319,17 @@ def describe(summary: Summary) -> None:
         f"{summary['users']:,} users, {summary['items']:,} items; "
         f"{splits['train']:,} train, {splits['valid']:,} validation and {splits['test']:,} test interactions."
     )
-    for title, counts in (("Dropped rows", summary["dropped"]), ("Item features", summary.get("item_features"))):
+    tables = {"Item features": summary.get("item_features"), "User attributes": summary.get("user_features")}
+    for title, counts in {"Dropped rows": summary["dropped"], **tables}.items():
         if counts:
             log.info("%s: %s.", title, ", ".join(f"{name} {count:,}" for name, count in counts.items()))
     advise(summary)
-    users = unseen["users"]
-    items = unseen["items"] - summary.get("item_features", {}).get(_ONLY_IN_FEATURES, 0)
+    users = unseen["users"] - summary.get("user_features", {}).get(ONLY_IN_FEATURES, 0)
+    items = unseen["items"] - summary.get("item_features", {}).get(ONLY_IN_FEATURES, 0)
     if users or items:
+        by_attributes = ", by their attributes" if "user_features" in summary else ""
         or_dislikes = " or in dislikes" if "dislikes" in summary else ""
         log.info(
             f"{users:,} users and {items:,} items occur only in held-out data{or_dislikes}. "
-            "They stay in the metrics, and those users get popular items."
+            f"They stay in the metrics, and those users get popular items{by_attributes}."
         )

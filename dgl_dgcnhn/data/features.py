@@ -1,4 +1,4 @@
-"""Turns the items' features into tf-idf rows. Every kind of column becomes tokens."""
+"""Turns the features of items or users into tf-idf rows. Every kind of column becomes tokens."""
 
 import logging
 import re
@@ -110,6 +110,7 @@ class _Items:
     """The catalogue's rows by item, in blocks: as Python objects, a text's words take twenty times its size."""
 
     def __init__(self, catalogue: Catalogue, numbers: np.ndarray, items: int) -> None:
+        self.ntype = catalogue.ntype
         self._columns = catalogue.columns
         self._numbers = numbers
         self._order = np.argsort(numbers, kind="stable")
@@ -193,7 +194,7 @@ class _Encoder:
 def _rows(items: _Items, vocabulary: Vocabulary) -> csr_array:
     encoders = [_Encoder(column) for column in vocabulary.columns]
     blocks = []
-    for block in progress_bar(items.blocks, desc="item features", unit="block"):
+    for block in progress_bar(items.blocks, desc=f"{items.ntype} features", unit="block"):
         parts = [each(items, block) for each in encoders]
         squares = np.sum([squares for _, squares in parts], 0)
         lengths = np.sqrt(np.where(squares, squares, 1))
@@ -208,7 +209,7 @@ def values_to_filter_by(catalogue: Catalogue, numbers: np.ndarray, known: Iterab
     tables = [
         pa.schema({"item": pa.int32(), "column": pa.dictionary(pa.int32(), pa.string()), "value": TEXT}).empty_table()
     ]
-    for name, text in catalogue.columns.items():
+    for name, text in catalogue.columns.items() if catalogue.ntype == "item" else ():  # no rule reads a user's
         start = 0
         separators = (described.get(name) or _described(name, catalogue)).separators
         for piece in _pieces(text) if text.type == TEXT else ():
@@ -238,7 +239,10 @@ def learn_features(catalogue: Catalogue, numbers: np.ndarray, count: int) -> Fea
     columns = [replace(column, idf=_weights_of_tokens(items, column, count)) for column in described.values()]
     used = [column for column in columns if column.idf]
     if not used:
-        raise UserError("No two items share a feature, so nothing can be learned from data.item_features. Add columns.")
+        raise UserError(
+            f"No two {items.ntype}s share a feature, so nothing can be learned from data.{items.ntype}_features. "
+            "Add columns."
+        )
     vocabulary = Vocabulary(used, catalogue.id_column, [column.name for column in columns if not column.idf])
     release_free_pages()
     rows = _rows(items, vocabulary)
@@ -249,18 +253,19 @@ def learn_features(catalogue: Catalogue, numbers: np.ndarray, count: int) -> Fea
 def _under_the_runs_names(catalogue: Catalogue, vocabulary: Vocabulary) -> Catalogue:
     used = {column.name: column for column in vocabulary.columns}
     columns = {named_like(name, [*used, *vocabulary.unused]) or name: x for name, x in catalogue.columns.items()}
+    new = f"new {catalogue.ntype}s"
     lacking = ", ".join(repr(name) for name in used if name not in columns)
     if not used.keys() & columns.keys():
-        raise UserError(f"The new items have none of the run's feature columns. Name theirs {lacking}.")
+        raise UserError(f"The {new} have none of the run's feature columns. Name theirs {lacking}.")
     if lacking:
-        log.warning("Warning: the new items lack the run's columns %s, which count as empty.", lacking)
+        log.warning("Warning: the %s lack the run's columns %s, which count as empty.", new, lacking)
     for name in used.keys() & columns.keys():
         length = len(used[name].edges) if used[name].kind == "vector" else None
         if columns[name].null_count == len(columns[name]):
             del columns[name]
         elif getattr(columns[name].type, "list_size", None) != length:
             held = f"vectors of {length} numbers" if length else "no vectors"
-            raise UserError(f"The run's column {name!r} holds {held}, unlike the new items'. Make theirs alike.")
+            raise UserError(f"The run's column {name!r} holds {held}, unlike the {new}'. Make theirs alike.")
     return replace(catalogue, columns=columns)
 
 

@@ -1,9 +1,9 @@
-"""Reads a file or a table of items into columns, with its index, and finds out whether a text file has a header."""
+"""Reads a file or a table of items or users into columns, with its index, and finds a text file's header."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -28,16 +28,17 @@ Named = list[tuple[str, pa.ChunkedArray]]  # an index has the empty name, and na
 _NO_NAME = r"Unnamed: \d+|__index_level_\d+__"
 _SAMPLE = 200
 
-in_memory: ContextVar[Any] = ContextVar("the table that a caller gave as data.item_features", default=None)
+in_memory: ContextVar[Mapping[str, Any]] = ContextVar("the tables that a caller gave, by their settings")
 
 
-def table_named(setting: str) -> Any:
-    """Returns the path or the table that `data.item_features` stands for."""
-    if setting != IN_MEMORY:
+def table_of(config: DataConfig, ntype: str) -> Any:
+    """Returns the path or the table that `data.item_features` or `data.user_features` stands for."""
+    key = f"data.{ntype}_features"
+    if (setting := getattr(config, f"{ntype}_features")) != IN_MEMORY:
         return setting
-    if (table := in_memory.get()) is None:
-        raise UserError("These settings had a table in memory as data.item_features. Give it again, or name its file.")
-    return table
+    if key not in in_memory.get({}):
+        raise UserError(f"These settings had a table in memory as {key}. Give it again, or name its file.")
+    return in_memory.get()[key]
 
 
 def matches(text: pa.ChunkedArray, known: pa.Array) -> int:
@@ -61,6 +62,11 @@ def _of_frame(frame: Any) -> Named:
         cells = series.map(_printed) if series.dtype == object else series
         named.append(("" if series.name is None else str(series.name), pa.chunked_array(pa.table({"": cells})[0])))
     return named
+
+
+def _of_records(rows: list[Mapping[str, Any]]) -> pa.Table:
+    names = dict.fromkeys(name for row in rows for name in dict(row))
+    return pa.table({name: pa.array([_printed(row.get(name)) for row in rows], pa.string()) for name in names})
 
 
 def _of_arrow(table: pa.Table) -> Named:
@@ -132,19 +138,20 @@ def _of_file(
 
 
 def read_item_table(
-    source: Any, encoding: str, known: pa.Array, is_name: Callable[[str], bool], dropped: Counter[str]
+    source: Any, ntype: str, encoding: str, known: pa.Array, is_name: Callable[[str], bool], dropped: Counter[str]
 ) -> Named:
-    """`known` are the log's item ids, and `is_name` tells a word that is likely to stand in a header."""
+    """`known` are the log's ids of that type, and `is_name` tells a word that is likely to stand in a header."""
     if isinstance(source, str | Path):
         if not Path(source).exists():
             raise UserError(
-                f"{source} does not exist. Give a table with the items' ids, and a column for each feature."
+                f"{source} does not exist. Give a table with the {ntype}s' ids, and a column for each feature."
             )
         config = DataConfig(encoding=encoding)
         with explaining(Path(source), config):
             named = _of_file(Path(source), config, known, is_name, dropped)
     else:
         try:
+            source = _of_records(source) if isinstance(source, list) else source
             is_frame = hasattr(source, "iloc")
             named = (
                 _of_frame(source if source.ndim == 2 else source.to_frame())
@@ -153,7 +160,7 @@ def read_item_table(
             )
         except (TypeError, ValueError) as error:
             raise UserError(
-                f"Can't read the items ({first_line(error)}). Pass a path, a table or a DataFrame."
+                f"Can't read the {ntype}s ({first_line(error)}). Pass a path, a table or a DataFrame."
             ) from None
     return [
         ("" if re.fullmatch(_NO_NAME, name) else values.in_one_form(name.strip("'\" ")), cells) for name, cells in named

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import combinations
 from typing import TypeVar
 
-from dgl_dgcnhn.config import DataConfig, Settings, make_config
+from dgl_dgcnhn.config import TABLES, DataConfig, Settings, make_config
 from dgl_dgcnhn.errors import BadEvents, UserError
 from dgl_dgcnhn.store.published import FinishedRun
 
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_WHOLE = {"data.split": "random", "data.validation": 0, "data.test": 0, "data.k_core": 0, "data.item_features": None}
+_WHOLE = {"data.split": "random", "data.validation": 0, "data.test": 0, "data.k_core": 0} | dict.fromkeys(TABLES)
 # Only these may give way. The settings of ratings and weights decide which rows count, and for how much.
 _FORM = ("format", "columns", "delimiter", "quoted", "escape", "encoding")
 _LAYOUT = (_FORM, ("user_column",), ("item_column",))

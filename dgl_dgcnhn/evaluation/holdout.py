@@ -46,6 +46,7 @@ class Holdout:
     truth: csr_array  # it may have more columns than `history`, for items that no list can hold
     barred: csr_array | None = None
     are_new: bool = False  # whether training never saw these users, so that their vectors follow from their histories
+    attributes: csr_array | None = None
 
     @staticmethod
     def of(
@@ -58,19 +59,25 @@ class Holdout:
         degree: np.ndarray | None = None,
         barred: csr_array | None = None,
         ids: np.ndarray | None = None,
+        attributes: csr_array | None = None,
     ) -> "Holdout":
         """Returns the holdout of the users that have some `truth`. By default, all of `history` was trained on."""
         rows = np.arange(truth.shape[0])
         ids = rows if ids is None else ids
         degree = history.sizes if degree is None else degree
-        everyone = Holdout(world, tuple(sorted(set(ks))), repeats, rows, ids, degree, history, truth, barred)
+        everyone = Holdout(
+            world, tuple(sorted(set(ks))), repeats, rows, ids, degree, history, truth, barred, attributes=attributes
+        )
         return everyone.only(np.diff(truth.indptr) > 0)
 
     @staticmethod
     def of_dataset(dataset: Dataset, truth: csr_array, ks: Iterable[int], device: torch.device) -> "Holdout":
         """Returns the holdout of one process, for a model of the data set's training pairs."""
         barred = dataset.dislikes.known_before(1) if dataset.dislikes else None
-        return Holdout.of(World(device), ks, dataset.aged(), truth, repeats=dataset.repeats, barred=barred)
+        attributes = dataset.attributes.rows if dataset.attributes else None
+        return Holdout.of(
+            World(device), ks, dataset.aged(), truth, repeats=dataset.repeats, barred=barred, attributes=attributes
+        )
 
     @staticmethod
     def of_part(part: Part, split: str, ks: Iterable[int], world: World, repeats: bool) -> "Holdout":
@@ -84,6 +91,7 @@ class Holdout:
             degree=users.owned_degree,
             barred=part.dislikes_before(split),
             ids=users.owned_ids,
+            attributes=part.own_attributes(),
         )
 
     @cached_property
@@ -93,7 +101,7 @@ class Holdout:
 
     def only(self, mask: np.ndarray) -> "Holdout":
         kept = np.flatnonzero(mask)
-        names = "rows", "ids", "degree", "history", "truth", "barred"
+        names = "rows", "ids", "degree", "history", "truth", "barred", "attributes"
         return replace(self, **{name: getattr(self, name)[kept] for name in names if getattr(self, name) is not None})
 
     def trained(self) -> "Holdout":
@@ -118,12 +126,13 @@ class Holdout:
             history=all_pairs(self.ids, self.history, self.world),
             truth=all_rows(self.ids, self.truth, self.world),
             barred=None if self.barred is None else all_rows(self.ids, self.barred, self.world),
+            attributes=None if self.attributes is None else all_rows(self.ids, self.attributes, self.world),
         )
 
     def users(self, vectors: torch.Tensor | None = None) -> Users:
         """`vectors` has a row for each of them. A blend without the graph's term needs none."""
         vectors = torch.empty(len(self.rows), 0, device=self.world.device) if vectors is None else vectors
-        return Users.of(vectors, self.history, self.repeats, self.barred, self.degree == 0)
+        return Users.of(vectors, self.history, self.repeats, self.barred, self.degree == 0, self.attributes)
 
     def rank(self, blend: Blend, vectors: torch.Tensor | None = None, items: np.ndarray | None = None) -> Outcome:
         """Returns the lists that `recommend` would give, of all items or of some, and how each of them does."""

@@ -76,7 +76,15 @@ class LaterLog:
             degree = np.where(now.cold, 0, history.sizes)
             vectors = now.vectors
         holdout = Holdout.of(
-            World(model.device), ks, history, truth, repeats=repeats, degree=degree, barred=barred, ids=users
+            World(model.device),
+            ks,
+            history,
+            truth,
+            repeats=repeats,
+            degree=degree,
+            barred=barred,
+            ids=users,
+            attributes=model.attributes(users),
         )
         return holdout, vectors[torch.from_numpy(holdout.rows)]
 

@@ -41,4 +41,8 @@ def later_sessions(trained: Dataset, later: Pairs, ks: tuple[int, ...], device: 
     last &= history.sizes[users] > 0
     truth = Pairs.of_sorted(users[last], items[last], {}, later.matrix.shape).matrix
     known = history.where(degrees["item"][history.matrix.indices] > 0).sizes
-    return replace(Holdout.of(World(device), ks, history, truth, repeats=trained.repeats, degree=known), are_new=True)
+    attributes = trained.attributes.rows if trained.attributes else None
+    holdout = Holdout.of(
+        World(device), ks, history, truth, repeats=trained.repeats, degree=known, attributes=attributes
+    )
+    return replace(holdout, are_new=True)

@@ -13,7 +13,7 @@ from dgl_dgcnhn.graph import assignment
 from dgl_dgcnhn.graph.locality import find_clusters
 from dgl_dgcnhn.store.contents import contents_of
 from dgl_dgcnhn.store.dataset import NODE_TYPES, write_ids
-from dgl_dgcnhn.store.features import write_features
+from dgl_dgcnhn.store.features import OF_ITEMS, OF_USERS, write_features
 from dgl_dgcnhn.store.parts import (
     BASKETS_FILE,
     DISLIKES,
@@ -101,7 +101,10 @@ class Partitioner:
         if self.dataset.dislikes:
             held_out[DISLIKES] = self.dataset.dislikes[owned["user"]]
         test_is_given = "test" in self.dataset.given_splits
-        return Part(nodes, held_out, self.lookup, marks, self.dataset.features, test_is_given, order, self.baskets)
+        features = self.dataset.features
+        return Part(
+            nodes, held_out, self.lookup, marks, features, test_is_given, order, self.baskets, self.dataset.attributes
+        )
 
 
 def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> Manifest:
@@ -117,13 +120,15 @@ def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> M
     write_lookup(folder, partitioner.lookup)
     checksums.append(partitioner.lookup.checksum())
     write_ids(folder, dataset.ids)
-    if dataset.features:
-        write_features(folder, dataset.features)
+    for stem, features in ((OF_ITEMS, dataset.features), (OF_USERS, dataset.attributes)):
+        if features:
+            write_features(folder, features, stem)
     if partitioner.baskets is not None:
         write_baskets(folder, partitioner.baskets)
     settings = config.model_dump(mode="json")
     summary = dataset.summary()
-    contents = contents_of([*folder.glob("*-ids.*"), *folder.glob("features.*"), *folder.glob(BASKETS_FILE)])
+    beside_the_parts = "*-ids.*", f"{OF_ITEMS}.*", f"{OF_USERS}.*", BASKETS_FILE
+    contents = contents_of(path for pattern in beside_the_parts for path in folder.glob(pattern))
     manifest = Manifest(
         dataset.fingerprint,
         settings,

@@ -167,7 +167,12 @@ def _add_lists(app: FastAPI, live: Live, lanes: Lanes) -> None:
     async def score(asked: ScoreBody) -> Response:
         def work(model: Recommender) -> Response:
             table = model.score(
-                asked.users, asked.items, fresh=asked.histories, explain=asked.explain, allow_unknown=True
+                asked.users,
+                asked.items,
+                fresh=asked.histories,
+                attributes=asked.attributes,
+                explain=asked.explain,
+                allow_unknown=True,
             )
             return _long_answer("scores", table.to_pylist(), model.version)
 

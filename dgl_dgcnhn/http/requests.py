@@ -30,6 +30,7 @@ MOST_IDS = 10_000  # in a list, and in all users' lists together
 MOST_LISTED = 100_000  # items in one answer
 MOST_EXPLAINED = 2000
 MOST_FILTERS = 20
+MOST_ATTRIBUTES = 100
 # The most that a light request has.
 LIGHT_USERS = 4
 LIGHT_LISTED = 1000
@@ -51,6 +52,9 @@ class Event(TypedDict):
 
 Events = Annotated[list[Id | Event], Field(max_length=MOST_IDS)]
 ByUser = Annotated[dict[str, Events], Field(max_length=MOST_USERS)]
+Value = str | StrictInt | FiniteFloat | bool | None
+Row = Annotated[dict[str, Value | list[Value]], Field(max_length=MOST_ATTRIBUTES)]
+Rows = Annotated[list[Row], Field(min_length=1, max_length=MOST_USERS)]
 K = Annotated[int, Field(ge=1, le=MOST_K)]
 
 
@@ -84,6 +88,7 @@ _IN_A_BODY = {
     request.Where | None: Annotated[dict[str, Id | Ids] | list[str], Field(max_length=MOST_FILTERS)] | None,
     request.Amounts | None: Annotated[dict[str, FiniteFloat] | list[str], Field(max_length=MOST_FILTERS)] | None,
     request.ByUser | None: ByUser | None,
+    request.UserTable | None: Rows | None,
 }
 _IN_A_QUERY = {
     request.Ids | None: list[str] | None,
@@ -125,6 +130,7 @@ def _check_sizes(form: Any, answers: int) -> None:
     for value in vars(form).values():
         if isinstance(value, dict):
             _at_most(MOST_IDS, _ids_in(value), "ids of the users' items")
+    _at_most(MOST_ATTRIBUTES, len({name for row in form.attributes or () for name in row}), "columns of attributes")
 
 
 class _Query(_Form):
@@ -206,7 +212,7 @@ class RecommendBody(_RequestInABody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"users": ["alice"], "histories": {"alice": ["a1"]}}]})
 
     users: Annotated[list[Id], Field(min_length=1, max_length=MOST_USERS)]
-    """known or not: a new user's list follows its history, or without one is of popular items"""
+    """known or not: a new user's list follows its history and attributes, or without them is of popular items"""
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -228,6 +234,8 @@ class ScoreBody(_Form):
     items: Ids
     histories: ByUser | None = None
     """by user: its items since training, oldest first, with one entry for each event"""
+    attributes: Rows | None = None
+    """rows like those of data.user_features"""
     explain: bool = False
 
     @model_validator(mode="after")

@@ -69,7 +69,7 @@ def _test(share: ModelShare, vectors: Vectors, blend: Blend) -> tuple[Tested, Ar
     test = Holdout.of_part(share.piece, "test", config.eval.all_k, share.world, config.blend.repeats)
     if not test.size:
         return compare.untested(), {}
-    outcome = test.rank(blend, vectors["user"][torch.from_numpy(test.rows)])
+    outcome = test.rank(share.with_ranker(blend, vectors), vectors["user"][torch.from_numpy(test.rows)])
     tested = compare.tested(test, outcome, share.items.degree)
     if blend.index:
         tested["ranked"] = "by index"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dgl_dgcnhn.config import Settings, as_stored, make_config
+from dgl_dgcnhn.config import TABLES, Settings, as_stored, make_config
 from dgl_dgcnhn.data.dataset import Dataset, describe
 from dgl_dgcnhn.data.fit_split import read_for_fit
 from dgl_dgcnhn.distributed.folder import claimed
@@ -52,7 +52,7 @@ def _continued(run: RunFolder, resume: bool, stated: Settings, ranks: int) -> Pl
         raise UserError(
             f"The fit to resume has {key}={before[key]}, not {now[key]}. Keep that, or choose another --out."
         )
-    may_change = {key: stated[key] for key in stated if key not in before or key == "data.item_features"}
+    may_change = {key: stated[key] for key in stated if key not in before or key in TABLES}
     return replace(plan, stated=on_these_ranks(plan.stated, None, ranks) | may_change)
 
 
@@ -64,7 +64,7 @@ def _read(data: Any, stated: Settings, stored: Plan | None, run: RunFolder) -> t
     dataset, reading, split, why = read_for_fit(data, config.data, stored is not None or "data.split" in stated)
     reading.announce()
     describe(dataset.summary())
-    check_blend(config.blend, dataset.train.shape, dataset.has_times, has_order=True)
+    check_blend(config, dataset.train.shape, dataset.has_times, has_order=True)
     plan = stored or Plan(dataset.fingerprint, stated, split, None, None, dataset.event_digest)
     if not same_data(plan, dataset):
         raise UserError(f"The fit in {run.path} is of other data. Give the same data, or choose another --out.")
@@ -76,7 +76,7 @@ def _refit(dataset: Dataset | None, plan: Plan, run: RunFolder, world: World) ->
     """Stores the model of all the data, with the metrics that its settings had while some was held out."""
     log.info("Refitting on all the data.")
     everything = {"data.split": plan.split, "data.validation": 0, "data.test": 0}
-    config = make_config((plan.chosen or {}) | plan.stated | everything).resolved()
+    config = make_config((plan.chosen or {}) | (plan.final_ranker or {}) | plan.stated | everything).resolved()
     winner = None if plan.winner is None else plan.trials[plan.winner]
     folder = FitFolder(run)
     rows = world.from_leader(lambda: trained_rows(folder, plan, "known"))
@@ -94,6 +94,7 @@ def _refit(dataset: Dataset | None, plan: Plan, run: RunFolder, world: World) ->
     start = Start(None, length, Context(learned=learned), rows)
     metrics = train_and_store(dataset, run, config, world, resumed, start, tested=plan.tested, validation=validation)
     world.from_leader(folder.keep_rows_of)
+    world.from_leader(folder.remove_examples)
     return metrics
 
 

@@ -8,6 +8,7 @@ import yaml
 
 from dgl_dgcnhn.config import (
     IN_MEMORY,
+    TABLES,
     Config,
     DataConfig,
     RuntimeConfig,
@@ -16,12 +17,12 @@ from dgl_dgcnhn.config import (
     check_key,
     current,
     flatten,
+    in_short,
     make_config,
 )
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.store.parts import holds_parts, read_manifest
 
-CATALOGUE = "data.item_features"
 _FREE_ON_RESUME = ("eval.k", "train.epochs", "train.patience", "train.eval_every", "train.checkpoint_")
 
 
@@ -69,9 +70,8 @@ def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None
     settings = current(flatten(tree) | flatten(overrides or {}))
     for key in settings:
         check_key(key)
-    if isinstance(settings.get(CATALOGUE), str | Path) and settings[CATALOGUE] != IN_MEMORY:
-        # So the stored settings work from any folder.
-        settings[CATALOGUE] = str(Path(settings[CATALOGUE]).absolute())
+        if key in TABLES and isinstance(settings[key], str | Path) and settings[key] != IN_MEMORY:
+            settings[key] = str(Path(settings[key]).absolute())  # so the stored settings work from any folder
     return settings
 
 
@@ -81,9 +81,9 @@ def without_runtime(settings: Settings) -> Settings:
 
 
 def deciding(settings: Settings) -> Settings:
-    """Returns those that a continued job must repeat. A catalogue may move, since the fingerprint covers it."""
-    moved = {CATALOGUE: "a table"} if settings.get(CATALOGUE) else {}
-    return without_runtime(settings) | moved
+    """Returns those that a continued job must repeat. A table may move, since the fingerprint covers it."""
+    moved = {key: "a table" for key in TABLES if settings.get(key)}
+    return {key: in_short(value) for key, value in without_runtime(settings).items()} | moved
 
 
 def _first_difference(config: Config, stored: Settings) -> tuple[str, Any, Any] | None:

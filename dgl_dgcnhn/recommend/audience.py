@@ -8,7 +8,7 @@ import numpy as np
 from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.store.pairs import COUNTS
 from dgl_dgcnhn.terms.history import fading
-from dgl_dgcnhn.terms.scorers import Users
+from dgl_dgcnhn.terms.scorers import Users, summed
 
 ITEMS_AT_A_TIME = 16  # each needs a score for every user
 _USERS_AT_A_TIME = 2**12
@@ -30,10 +30,7 @@ class Audiences:
         numbers = np.arange(len(self._model.ids["user"]))
         for start in range(0, len(numbers), _USERS_AT_A_TIME):
             users = self._model.users(numbers[start : start + _USERS_AT_A_TIME], self._new_only)
-            scores = users.vectors.new_zeros(len(users), len(distinct))
-            for weight, add_scores in ready:
-                add_scores(users, scores, weight)
-            yield users, scores.cpu().numpy()[:, columns]
+            yield users, summed(ready, users, len(distinct)).cpu().numpy()[:, columns]
 
     @cached_property
     def _habits(self) -> np.ndarray:

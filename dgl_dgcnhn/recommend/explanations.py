@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from dgl_dgcnhn.recommend.blend import Blend
 from dgl_dgcnhn.recommend.topk import WeightedSum
-from dgl_dgcnhn.terms.scorers import Users
+from dgl_dgcnhn.terms.scorers import Users, summed
 
 MOST_REASONS = 3
 COLD = "cold"  # the share that is a cold user's whole score
@@ -31,16 +31,22 @@ def _scores(terms: WeightedSum, users: Users, rows: np.ndarray, items: np.ndarra
     for first, places in _blocks(rows, _USERS_AT_A_TIME, _ITEMS_AT_A_TIME):
         some = users[first : first + _USERS_AT_A_TIME]
         block, columns = np.unique(items[places], return_inverse=True)
-        out = some.vectors.new_zeros(len(some), len(block))
-        for weight, scorer in terms:
-            scorer.against(block)(some, out, weight)
+        out = summed(((weight, scorer.against(block)) for weight, scorer in terms), some, len(block))
         scores[places] = out.cpu().numpy()[rows[places] - first, columns]
+    return scores
+
+
+def _of_the_cold(blend: Blend, users: Users, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
+    cold = users.cold[rows]
+    scores = np.zeros(len(rows), np.float32)
+    scores[cold] = _scores(blend.for_the_cold, users, rows[cold], items[cold])
     return scores
 
 
 def pair_scores(blend: Blend, users: Users, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
     """Returns the scores by which lists are ranked."""
-    return np.where(users.cold[rows], blend.fallback.scores[items], _scores(blend.personal, users, rows, items))
+    scores = _scores(blend.personal, users, rows, items) * ~users.cold[rows] + _of_the_cold(blend, users, rows, items)
+    return scores + blend.reranked(users).shifts(rows, items) if blend.ranker else scores
 
 
 def _reasons(blend: Blend, users: Users, rows: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -73,7 +79,9 @@ def explanations(
     """Returns `shares`, which add up to each score, and `because`: the user's own items that added most."""
     cold = users.cold[rows]
     shares = {name: _scores([term], users, rows, items) * ~cold for name, term in blend.terms.items()}
-    shares[COLD] = blend.fallback.scores[items] * cold
+    shares[COLD] = _of_the_cold(blend, users, rows, items)
+    if blend.ranker:
+        shares["ranker"] = blend.reranked(users).shifts(rows, items)
     if boosts is not None:
         shares["boost"] = boosts
     reasons, amounts = _reasons(blend, users, rows, items)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import torch
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.recommend.model import MODEL, SOURCES, UNTRAINED, Model
+from dgl_dgcnhn.recommend.model import ATTRIBUTES, MODEL, SOURCES, UNTRAINED, Model
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.export import BLEND_FILE, ITEMS_FILE, USERS_FILE, links_file, links_schema
 from dgl_dgcnhn.store.locks import locked_folder
@@ -28,9 +28,9 @@ def _id_lists(model: Model, pairs: csr_array) -> pa.ListArray:
 def _of_users(model: Model, numbers: np.ndarray) -> Columns:
     settings = model.config.blend
     stored = model.run.model.users
-    history = model.history(numbers)
+    users = model.users(numbers)
+    history = users.history
     barred = model.barred(numbers, with_held_out=not settings.repeats)
-    cold = model.degree(numbers) == 0
     columns = {
         "embedding": stored.embedding.take(numbers),
         "base_embedding": stored.weight.take(numbers),
@@ -39,8 +39,15 @@ def _of_users(model: Model, numbers: np.ndarray) -> Columns:
         "seen_weight": by_age_and_strength(settings, history),
     }
     for term in TERMS:
-        columns |= term.export_users(history, model.items, settings)
-    return columns | {"cold": cold, "source": SOURCES.take(np.where(cold, UNTRAINED, MODEL))}
+        columns |= term.export_users(users, model.items, settings)
+    if model.blend.ranker:
+        reranked = model.blend.exact.reranked(users)
+        rows, places = np.nonzero(reranked.items >= 0)
+        items = reranked.items[rows, places]
+        shifts = csr_array((reranked.shifts(rows, items), (rows, items)), history.matrix.shape)
+        columns |= {"reranked": _id_lists(model, shifts), "reranked_shift": shifts}
+    sources = np.select([~users.cold, users.described], [MODEL, ATTRIBUTES], UNTRAINED)
+    return columns | {"cold": users.cold, "source": SOURCES.take(sources)}
 
 
 def _of_items(model: Model, numbers: np.ndarray) -> Columns:
@@ -70,7 +77,7 @@ def _write_rows(model: Model, ids: pa.Array, columns_of: Callable[[Model, np.nda
         return pa.table({"id": ids.take(numbers), **columns}, metadata=files.VERSION_TAG)
 
     mean_history = model.run.summary["interactions"] // len(model.ids["user"])
-    step = max(1, _VALUES_AT_A_TIME // (model.config.model.dim + mean_history))
+    step = max(1, _VALUES_AT_A_TIME // (model.config.model.dim + mean_history + model.config.ranker.candidates))
     with pq.ParquetWriter(path, table(np.arange(1)).schema, use_dictionary=False) as writer:
         for start in range(0, len(ids), step):
             writer.write_table(table(np.arange(start, min(start + step, len(ids)))))

@@ -96,7 +96,7 @@ class Index:
 
     def best(self, blend: "Blend", user: Users, eligible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns up to DEPTH items for one user, best first, and their exact scores."""
-        terms = [(1.0, blend.fallback)] if user.cold[0] else blend.personal
+        terms = blend.for_the_cold if user.cold[0] else blend.personal
         named = [(weight, *scorer.near(user)) for weight, scorer in terms]
         found = [] if user.cold[0] else [self._found(blend, user)]
         items = np.sort(np.concatenate([*found, *(candidates for _, candidates, _ in named)]))

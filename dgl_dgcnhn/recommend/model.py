@@ -34,8 +34,8 @@ from dgl_dgcnhn.terms.term import Items, Table
 
 log = logging.getLogger(__name__)
 
-MODEL, FEATURES, UNTRAINED, POPULAR, UNKNOWN = range(5)
-SOURCES = pa.array(["model", "features", "untrained", "popular", "unknown"])  # of a vector or a score
+MODEL, FEATURES, UNTRAINED, POPULAR, UNKNOWN, ATTRIBUTES = range(6)
+SOURCES = pa.array(["model", "features", "untrained", "popular", "unknown", "attributes"])  # of a vector or a score
 
 _ROWS_TRANSPOSED_AT_A_TIME = 2**12
 
@@ -140,11 +140,14 @@ class Model:
         stored = self.run.model
         uses_index = stored.index and not self._added and self.device.type == "cpu"
         index = Index.of_bytes(stored.index_bytes(), stored.index) if stored.index and uses_index else None
-        return Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(self.item_vectors)}, index)
+        blend = Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(self.item_vectors)}, index)
+        return blend.with_ranker(self.config.ranker)
 
     @cached_property
     def _new_only_blend(self) -> Blend:
-        return self.blend.changed(**self.config.blend.new_only) if self.config.blend.new_only else self.blend
+        settings = self.config.blend
+        is_another = settings.new_only or (settings.repeats and self.blend.ranker)  # whose trees learned of repeats
+        return self.blend.changed(**settings.new_only or {}) if is_another else self.blend
 
     def blend_for(self, new_only: bool) -> Blend:
         return self._new_only_blend if new_only else self.blend
@@ -192,6 +195,20 @@ class Model:
         matrices = [self._pairs(column, users).matrix for column in columns if column.exists()]
         return sum(matrices[1:], matrices[0]) if matrices else None
 
+    def attributes(self, users: np.ndarray) -> csr_array | None:
+        """Returns users x tokens, if the model has any."""
+        if (vocabulary := self.run.model.user_vocabulary) is None:
+            return None
+        stored = self.run.model.users.attributes.take_sparse(np.maximum(users, 0), vocabulary.size)
+        stored.data[np.repeat(users < 0, np.diff(stored.indptr))] = 0
+        stored.eliminate_zeros()
+        return stored
+
+    def sources_of(self, users: Users, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Returns what each pair's score comes from, as its place in SOURCES."""
+        of_the_cold = np.where(users.described[rows], ATTRIBUTES, POPULAR)
+        return np.where(users.cold[rows], of_the_cold, self.sources[items])
+
     def user_vectors(self, users: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(self.run.model.users.embedding.take(np.maximum(users, 0))).to(self.device)
 
@@ -199,4 +216,7 @@ class Model:
         """Returns them as they were stored."""
         repeats = self.config.blend.repeats and not new_only
         barred = self.barred(numbers, with_held_out=not repeats)
-        return Users.of(self.user_vectors(numbers), self.history(numbers), repeats, barred, self.degree(numbers) == 0)
+        cold = self.degree(numbers) == 0
+        return Users.of(
+            self.user_vectors(numbers), self.history(numbers), repeats, barred, cold, self.attributes(numbers)
+        )

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 
+from dgl_dgcnhn.data.catalogue import read_catalogue
+from dgl_dgcnhn.data.features import encode
 from dgl_dgcnhn.data.feedback import CHANGE, DISLIKE, LIKE
 from dgl_dgcnhn.data.joins import SOME
+from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommend.fresh import Columns, read_pairs
 from dgl_dgcnhn.recommend.lookup import as_text, listed
 from dgl_dgcnhn.recommend.model import Model
@@ -21,6 +24,7 @@ from dgl_dgcnhn.terms.fold_in import FreshVectors
 from dgl_dgcnhn.terms.scorers import Users
 
 _PLACES_OF_A_REQUEST = 2**28
+_USUAL_IDS = 1000  # that show what an id looks like
 
 
 def _as_pairs(read: Columns, rows: np.ndarray, items: np.ndarray, shape: tuple[int, int], end: int | None) -> Pairs:
@@ -125,8 +129,34 @@ def with_fresh_events(model: Model, users: Users, numbers: np.ndarray, fresh: Pa
     history += _weighed_as_usual(fresh, history)
     if new_only or not model.config.blend.repeats:
         hidden = history.matrix if hides_only_its_history else hidden + fresh.matrix
-    moved = vectors.moved(users.vectors) if "embeddings" in model.blend_for(new_only).terms else users.vectors
-    return Users(moved, history, hidden, vectors.cold, vectors.parts)
+    blend = model.blend_for(new_only)
+    moved = vectors.moved(users.vectors) if "embeddings" in blend.terms or blend.ranker else users.vectors
+    return Users(moved, history, hidden, vectors.cold, vectors.parts, users.attributes)
+
+
+class _GivenAttributes:
+    """Those that come with a request. They take the place of a user's stored ones."""
+
+    def __init__(self, model: Model, source: Any) -> None:
+        vocabulary = model.run.model.user_vocabulary
+        if vocabulary is None:
+            raise UserError(f"{model.run.path} has learned nothing of attributes. Train with data.user_features.")
+        table = read_catalogue(source, model.config.data, model.ids["user"][:_USUAL_IDS], run=vocabulary, ntype="user")
+        distinct = table.ids.unique()
+        self.ids = model.index["user"].find(distinct)[0]
+        self.rows = encode(table, pc.index_in(table.ids, distinct).to_numpy(), len(distinct), vocabulary).rows
+
+    def places(self, users: pa.Array) -> np.ndarray:
+        """Returns the row of each user, or -1. A session, which has the empty id, takes the only row."""
+        if len(users) == 1 == len(self.ids) and users[0].as_py() == "":
+            return np.zeros(1, int)
+        places = pc.index_in(users.cast(self.ids.type), self.ids).fill_null(-1).to_numpy()
+        if len(users) and places.max() < 0:
+            raise UserError(
+                f"The attributes are of none of the users that are asked for, but of {self.ids[0].as_py()[:80]!r}. "
+                "Give both the same ids, or for a history without a user just one row."
+            )
+        return places
 
 
 class QueryUsers:
@@ -135,28 +165,35 @@ class QueryUsers:
     def __init__(self, model: Model, request: Request, log: FreshLog | None = None) -> None:
         self._model = model
         self._request = request
-        if request.users is None:
+        self._given = None if request.attributes is None else _GivenAttributes(model, request.attributes)
+        asked = self._given.ids if request.users is None and self._given else request.users
+        if asked is None:
             self.ids = model.ids["user"]
             self.numbers = np.arange(len(self.ids))
         else:
-            text, self.numbers = model.index["user"].find(request.users)
+            text, self.numbers = model.index["user"].find(asked)
             self.ids = model.index["user"].as_stored(text, self.numbers)
+        self._places = self._given.places(self.ids) if self._given else np.full(len(self.ids), -1)
         allow = request.allow_unknown
         self.fresh = None if request.fresh is None else _by_user(model, self.ids, request.fresh, True, allow)
         if log and (earlier := log.of(self.ids)):
             self.fresh = earlier + self.fresh if self.fresh else earlier
         self._excluded = None if request.exclude is None else _by_user(model, self.ids, request.exclude, False, allow)
         if request.users is not None and not allow:
-            is_new = (self.numbers < 0) & (self.fresh.sizes > 0 if self.fresh else False)
+            is_new = (self.numbers < 0) & ((self.fresh.sizes > 0 if self.fresh else False) | (self._places >= 0))
             if not is_new.all():
                 check_known("request", "user", SOME, text.filter(~is_new), self.numbers[~is_new], model.ids["user"])
 
     def __getitem__(self, rows: slice) -> Users:
         numbers = self.numbers[rows]
         users = self._model.users(numbers, self._request.new_only)
+        if self._given:
+            places = self._places[rows]
+            both = vstack([users.attributes, self._given.rows[places.clip(min=0)]], format="csr")
+            users = replace(users, attributes=both[np.arange(len(places)) + len(places) * (places >= 0)])
         fresh = self.fresh[rows] if self.fresh else None
         if self._request.explain or (fresh and fresh.matrix.nnz):
             users = with_fresh_events(
                 self._model, users, numbers, fresh or Pairs.none(users.hidden.shape), self._request.new_only
             )
-        return replace(users, hidden=users.hidden + self._excluded[rows].matrix) if self._excluded else users
+        return users.excluding(self._excluded[rows].matrix) if self._excluded else users

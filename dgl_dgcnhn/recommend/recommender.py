@@ -127,21 +127,24 @@ class Recommender:
 
     def _lists(self, ids: pa.Array, users: Users, request: Request, shape: Shape) -> pa.Table:
         blend = self._model.blend_for(request.new_only)
-        blend = blend.exact if request.exact else blend
-        by_index = blend.ranks_by_index(shape.eligible)
+        by_index = blend.ranks_by_index(shape.eligible) and not (request.exact or shape.needs_all_scores)
+        blend = blend if by_index else blend.exact
         if shape.needs_all_scores or (suits_one_pass(users, shape.eligible) and not by_index):
             page = shape.of_scores(blend.all_scores(users))
         else:
             page = shape.of_lists(blend.lists(users, shape.depth, shape.eligible))
         rows = page.rows
-        sources = np.where(users.cold[rows], POPULAR, self._model.sources[page.items] if self.has_features else MODEL)
+        sources = self._model.sources_of(users, rows, page.items)
+        sources = sources if self.has_features else np.where(users.cold[rows], sources, MODEL)
         reasons = explanations(blend, users, rows, page.items, self.items, page.boosts) if request.explain else {}
         return pa.table({"user": ids.take(rows), **self._columns(page), "source": SOURCES.take(sources), **reasons})
 
     def cold_users(self, users: Ids | None = None) -> pa.Array:
-        """Returns those of `users`, or of all, that had no training interactions and so get popular items."""
+        """Returns those of `users`, or of all, that have neither training interactions nor attributes."""
         asked = QueryUsers(self._model, Request(users=users, allow_unknown=True))
-        return asked.ids.filter(self._model.degree(asked.numbers) == 0)
+        cold = np.flatnonzero(self._model.degree(asked.numbers) == 0)
+        attributes = self._model.attributes(asked.numbers[cold])
+        return asked.ids.take(cold if attributes is None else cold[np.diff(attributes.indptr) == 0])
 
     def recommend_batches(self, users: Ids | None = None, k: int = 20, **options: Any) -> Iterator[pa.Table]:
         """Returns the lists of `recommend` in tables of bounded size. A user's list is never split."""
@@ -174,6 +177,7 @@ class Recommender:
         items: Ids | None = None,
         *,
         fresh: Any = None,
+        attributes: Any = None,
         explain: bool = False,
         allow_unknown: bool = False,
     ) -> pa.Table:
@@ -196,7 +200,13 @@ class Recommender:
         distinct = of_pairs.dictionary_encode()
         scored = QueryUsers(
             model,
-            Request(users=distinct.dictionary, fresh=fresh, explain=explain, allow_unknown=allow_unknown),
+            Request(
+                users=distinct.dictionary,
+                fresh=fresh,
+                attributes=attributes,
+                explain=explain,
+                allow_unknown=allow_unknown,
+            ),
             self._fresh_log,
         )[:]
 
@@ -205,7 +215,7 @@ class Recommender:
         scores = pa.array(pair_scores(model.blend, scored, rows, numbers[known]))
         reasons = explanations(model.blend, scored, rows, numbers[known], self.items) if explain else {}
         sources = np.full(len(numbers), UNKNOWN)
-        sources[known] = np.where(scored.cold[rows], POPULAR, model.sources[numbers[known]])
+        sources[known] = model.sources_of(scored, rows, numbers[known])
         places = pa.array(np.cumsum(known) - 1, mask=~known)
         columns = {"user": of_pairs, "item": model.index["item"].as_stored(text, numbers)}
         columns |= {"score": scores.take(places), "source": SOURCES.take(sources)}

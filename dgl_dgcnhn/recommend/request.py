@@ -19,6 +19,7 @@ ByUser = TypeAliasType(
     "ByUser", Any
 )  # anything that `train` takes as raw data, or a dict of each user's items or events
 ItemTable = TypeAliasType("ItemTable", Any)  # as `data.item_features` is
+UserTable = TypeAliasType("UserTable", Any)  # as `data.user_features` is, or a list with a dict for each row
 
 
 def _option(default: T, description: str) -> T:
@@ -56,9 +57,10 @@ class Rules(Paging):
 class Request(Rules):
     """For the lists of some users."""
 
-    users: Ids | None = None  # all by default. Each way in has its own words for them
+    users: Ids | None = None  # by default all, or those of `attributes`. Each way in has its own words for them
     fresh: ByUser | None = _option(None, "the users' events since training, oldest first")
     exclude: ByUser | None = _option(None, "pairs of a user and an item that its list must not hold")
+    attributes: UserTable | None = _option(None, "rows like those of data.user_features, for new users or changed ones")
     new_only: bool = _option(False, "under blend.repeats, only items that are new to the user")
     exact: bool = _option(False, "rank all items, although the model has an approximate index")
     explain: bool = _option(False, "add each term's `shares` of a score, and `because`: the items that added most")

@@ -13,7 +13,7 @@ from dgl_dgcnhn.distributed.leader import Leader
 from dgl_dgcnhn.distributed.rows import all_values, rows_from_owners
 from dgl_dgcnhn.recommend.blend import Blend, learn_items
 from dgl_dgcnhn.recommend.index import MEASURED_USERS, Index, measured, searched_vectors
-from dgl_dgcnhn.store.features import write_all_but_rows
+from dgl_dgcnhn.store.features import OF_USERS, write_all_but_rows
 from dgl_dgcnhn.store.index import INDEX, INDEX_FILE, IndexInfo
 from dgl_dgcnhn.store.model import FEATURE_MAP, ItemRows, UserRows, Weight
 from dgl_dgcnhn.store.pairs import Pairs
@@ -99,17 +99,25 @@ class ModelShare:
     def blend(self, vectors: Vectors) -> Blend:
         return Blend(self.config.blend, self.items, {"embeddings": self._item_vectors(vectors)})
 
+    def _with_all_vectors(self, vectors: Vectors) -> Blend:
+        table = self._item_vectors(vectors).vectors_of(np.arange(self.piece.nodes["item"].total))
+        return Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(table)})
+
+    def with_ranker(self, blend: Blend, vectors: Vectors) -> Blend:
+        """Returns the blend with the config's trees, if there are any. Each rank then holds all items' vectors."""
+        if not self.config.ranker.inputs:
+            return blend
+        return (blend if blend.index else self._with_all_vectors(vectors)).with_ranker(self.config.ranker)
+
     def indexed(self, vectors: Vectors) -> Blend:
         """Returns the blend, for a large catalogue with an index. Each rank then holds all items' vectors."""
-        items = self.piece.nodes["item"].total
-        if not 0 < self.config.eval.index_items <= items:
+        if not 0 < self.config.eval.index_items <= self.piece.nodes["item"].total:
             return self.blend(vectors)
-        table = self._item_vectors(vectors).vectors_of(np.arange(items))
-        blend = Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(table)})
+        blend = self._with_all_vectors(vectors)
         history = self.piece.history_before("test")
         trained = np.flatnonzero(self.piece.nodes["user"].owned_degree)
         rows = np.sort(np.random.default_rng(0).permutation(trained)[:MEASURED_USERS])
-        users = Users.of(vectors["user"][tensor(rows, table)], history[rows], self.config.blend.repeats)
+        users = Users.of(vectors["user"][tensor(rows, vectors["user"])], history[rows], self.config.blend.repeats)
 
         def build() -> tuple[np.ndarray, IndexInfo] | None:
             index = measured(Index.of(searched_vectors(blend)), blend, users)
@@ -131,6 +139,7 @@ class ModelShare:
             linked=piece.train_pairs().matrix if LEAKED in piece.held_out else None,
             dislikes=piece.held_out[DISLIKES].matrix if DISLIKES in piece.held_out else None,
             held_out=test if hides_test else None,
+            attributes=piece.own_attributes(),
         )
 
     def save(self, out: SharedFolder, vectors: Vectors, user_metrics: Arrays, index: Index | None) -> None:
@@ -162,3 +171,5 @@ class ModelShare:
             out.write_record(INDEX_FILE, index.info)
         if self.piece.features:
             out.write(partial(write_all_but_rows, self.piece.features))
+        if self.piece.attributes:
+            out.write(partial(write_all_but_rows, self.piece.attributes, stem=OF_USERS))

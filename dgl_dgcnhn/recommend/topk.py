@@ -1,7 +1,7 @@
 """Exact top-k lists in bounded memory. Equal scores go to the lower item id, however the items arrive."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -14,7 +14,7 @@ from dgl_dgcnhn.errors import first_line
 from dgl_dgcnhn.kernels.choice import kernels_for
 from dgl_dgcnhn.kernels.interface import ItemBlock, UserBlock
 from dgl_dgcnhn.store.pairs import Pairs
-from dgl_dgcnhn.terms.scorers import Bias, DotProduct, ItemItem, Scorer, Users
+from dgl_dgcnhn.terms.scorers import Bias, DotProduct, ItemItem, Scorer, Users, summed
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def _offer(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum) -> N
         pairs = slice(hidden.indptr[start], hidden.indptr[rows.stop])
         scores[hidden_rows[pairs] - start, hidden_columns[pairs]] = -torch.inf
         columns = _best_columns(scores, k)
-        merged = _in_order(
+        merged = in_order(
             torch.cat([lists.items[rows], block_ids[columns]], 1),
             torch.cat([lists.scores[rows], scores.gather(1, columns)], 1),
         )
@@ -132,7 +132,7 @@ def kernel_equals_a_sort(device: torch.device, dim: int, k: int) -> bool:
     users = Users.of(put(user_vectors), Pairs(csr_array(seen)))
     lists = _empty_lists(users, k)
     _offer_fused(lists, users, np.arange(items), [(1.0, term) for term in terms])
-    found = _in_order(lists.items, lists.scores)
+    found = in_order(lists.items, lists.scores)
     best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
     return (
         found.items.tolist() == best.tolist() and found.scores.tolist() == np.take_along_axis(scores, best, 1).tolist()
@@ -166,7 +166,7 @@ def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum
     kernels_for(device).merge_best(rows, block, lists.items, lists.scores)
 
 
-def _in_order(items: torch.Tensor, scores: torch.Tensor) -> Lists:
+def in_order(items: torch.Tensor, scores: torch.Tensor) -> Lists:
     items, by_id = items.sort(1)
     scores, order = scores.gather(1, by_id).sort(dim=1, descending=True, stable=True)
     return Lists(items.gather(1, order).masked_fill_(scores == -torch.inf, -1), scores)
@@ -184,7 +184,7 @@ def top_k(terms: WeightedSum, users: Users, k: int, items: np.ndarray | None = N
         block = items[start : start + step]
         (_offer_fused if fused else _offer)(lists, users, block, terms)
     for rows in row_blocks(lists.items) if fused else ():
-        ordered = _in_order(lists.items[rows], lists.scores[rows])
+        ordered = in_order(lists.items[rows], lists.scores[rows])
         lists.items[rows] = ordered.items
         lists.scores[rows] = ordered.scores
     return lists
@@ -195,13 +195,17 @@ def suits_one_pass(users: Users, items: np.ndarray) -> bool:
     return len(users) == 1 and len(items) > _SHORT_ALLOW_LIST * users.hidden.shape[1]
 
 
-def scores_of_one(terms: WeightedSum, user: Users) -> np.ndarray:
-    """Returns one user's scores of all items, with minus infinity for the hidden ones."""
+def total_of_one(parts: Iterable[tuple[float, np.ndarray]], user: Users) -> np.ndarray:
+    """Returns the weighted sum of one user's scores of all items, with minus infinity for the hidden ones."""
     scores = np.zeros(user.hidden.shape[1], np.float32)
-    for weight, term in terms:
-        scores += term.of_one(user) if weight == 1 else np.float32(weight) * term.of_one(user)
+    for weight, part in parts:
+        scores += part if weight == 1 else np.float32(weight) * part
     scores[user.hidden.indices] = -np.inf
     return scores
+
+
+def scores_of_one(terms: WeightedSum, user: Users) -> np.ndarray:
+    return total_of_one(((weight, term.of_one(user)) for weight, term in terms), user)
 
 
 def scores_of_each(terms: WeightedSum, users: Users) -> Iterator[np.ndarray]:
@@ -211,10 +215,7 @@ def scores_of_each(terms: WeightedSum, users: Users) -> Iterator[np.ndarray]:
     step = SCORES_AT_A_TIME[users.vectors.device.type] // len(items) or 1
     for start in range(0, len(users), step):
         some = users[start : start + step]
-        matrix = some.vectors.new_zeros(len(some), len(items))
-        for weight, add_scores in ready:
-            add_scores(some, matrix, weight)
-        scores = matrix.cpu().numpy()
+        scores = summed(ready, some, len(items)).cpu().numpy()
         scores[some.hidden.nonzero()] = -np.inf
         yield from scores
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jinja2 import Environment, StrictUndefined
 
+from dgl_dgcnhn.config import in_short
 from dgl_dgcnhn.data.catalogue import read_titles, title_column
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.evaluation.baselines import EASE, POPULAR
@@ -89,7 +90,7 @@ def write_report(paths: Sequence[Path], out: Path, force: bool, titles: Path | N
         k=k,
         charts=charts,
         mixed_data=len({run.fingerprint for run in runs}) > 1,
-        settings={key: [each[key] for each in settings] for key in settings[0]},
+        settings={key: [in_short(each[key]) for each in settings] for key in settings[0]},
         differing=differing,
     )
     files.write_text(out, page)

@@ -6,11 +6,12 @@ from pathlib import Path
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.evaluation import baselines
 from dgl_dgcnhn.evaluation.compare import Result, compare, tested, untested
-from dgl_dgcnhn.recommend.blend import Blend, learn_items
 from dgl_dgcnhn.search.fit_search import FEWEST_USERS, REFIT_SHARE, FitSearch, in_blend
 from dgl_dgcnhn.search.new_items import add_new_item_settings
+from dgl_dgcnhn.search.new_users import choose_attribute_settings
 from dgl_dgcnhn.search.order import try_the_encoder
-from dgl_dgcnhn.search.runner import Stretch
+from dgl_dgcnhn.search.ranker import keep_the_tests_examples, learn_from_both_cuts, try_the_ranker
+from dgl_dgcnhn.search.runner import FROM_SCRATCH, Stretch
 from dgl_dgcnhn.search.stages import Stage
 from dgl_dgcnhn.search.term_settings import tune_baselines, tune_terms
 from dgl_dgcnhn.search.trials import first_guess, run_trials, take_the_best
@@ -18,7 +19,6 @@ from dgl_dgcnhn.store.runs import Tested
 from dgl_dgcnhn.store.search import FitFolder, Plan
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.log import TrainingLog
-from dgl_dgcnhn.terms.scorers import DotProduct
 from dgl_dgcnhn.training.trainer import going_on
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,11 @@ def search_and_test(search: FitSearch) -> Plan:
         Stage("start", first_guess),
         Stage("winner", run_trials),
         Stage("best", take_the_best),
+        Stage("attributes", choose_attribute_settings),
         Stage("chosen", add_new_item_settings),
+        Stage("ranker", try_the_ranker),
         Stage("tested", _test_once),
+        Stage("final_ranker", learn_from_both_cuts),
     ]
     without_validation = [
         Stage("chosen", _take_the_guesses),
@@ -82,18 +85,20 @@ def _test_once(search: FitSearch) -> Tested:
         if holdout.size < search.test_users:
             log.info(f"The test ranks all items for a fixed sample of {holdout.size:,} users.")
         vars(search).pop("terms", None)  # their tables are of the training pairs alone
-        config = search.config(plan.chosen or {})
+        config = search.config((plan.chosen or {}) | (plan.ranker or {}))
         search.runner.load(search.known, config)
         trained = search.runner.train_terms(config, search.folder.tables("train"))
         if trained:
             search.folder.write_tables("known", trained)
         start = trained_rows(search.folder, plan, "train")
-        stretch = Stretch(going_on(REFIT_SHARE), start, search.folder.rows_file("known")) if start else Stretch()
+        stretch = Stretch(going_on(REFIT_SHARE), start, search.folder.rows_file("known")) if start else FROM_SCRATCH
         users, items = search.vectors(config, holdout, stretch)
-        known = TrainingLog.of(search.known, search.device)
-        blend = Blend(config.blend, learn_items(known, config.blend, trained), {"embeddings": DotProduct.of(items)})
-        outcome = holdout.rank(blend, users)
+        blend = search.blend_of(config, "known", items)
+        outcome = holdout.rank(blend.with_ranker(config.ranker), users)
+        if plan.ranker:
+            keep_the_tests_examples(search, config, blend, users)
         del blend  # before the baselines are fitted
+        known = TrainingLog.of(search.known, search.device)
         found = tested(holdout, outcome, known.degree)
 
         usual = {name: baselines.BASELINES[name].start for name in baselines.available(known, holdout.repeats)}
@@ -104,4 +109,8 @@ def _test_once(search: FitSearch) -> Tested:
         log.info(f"There is no verdict, since fewer than {FEWEST_USERS} users have test items.")
     if plan.new_items:
         found["new_items"] = plan.new_items
+    if plan.new_users:
+        found["new_users"] = plan.new_users
+    if plan.ranker_verdict:
+        found["ranker"] = plan.ranker_verdict
     return found

@@ -1,5 +1,6 @@
 """What the stages of a `fit` share: its data, its validation, and what things cost."""
 
+import math
 import time
 from functools import cached_property
 
@@ -23,8 +24,13 @@ from dgl_dgcnhn.store.pairs import WEIGHTS
 from dgl_dgcnhn.store.search import FitFolder, Plan
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.log import TrainingLog
+from dgl_dgcnhn.terms.scorers import DotProduct
+from dgl_dgcnhn.training.trainer import Length
 
 FEWEST_USERS = 30  # below this, a difference between two models is nearly all noise
+_FEWEST_USERS_FOR_A_RANKER = 200
+RANKER_SHARE = 0.1  # of the time, for its trees
+_RERANKING_A_USER = 5e-4  # seconds
 _MOST_TEST_USERS = 50_000
 _MOST_VALIDATION_USERS = 8192
 _SCORES_IN_A_TEST = 2**31  # users x items
@@ -63,10 +69,13 @@ class FitSearch(Search):
         self.metrics = [self.eval.monitor] if "eval.monitor" in plan.stated else compared_metrics(self.eval.monitor_k)
         self.most_users = min(_MOST_VALIDATION_USERS, max(1000, _SCORES_IN_A_VALIDATION // items))
         self.of_sessions = plan.split == "time" and is_of_sessions(dataset)
-        validation = self._holdout(dataset, "valid")
-        self.validator = Validator.of(validation, self.metrics, self.most_users)
-        self.on_a_sample = Validator.of(validation, self.metrics, min(self.most_users, _USERS_FOR_SETTINGS))
+        self.validation = self._holdout(dataset, "valid")
+        self.validator = Validator.of(self.validation, self.metrics, self.most_users)
+        self.on_a_sample = Validator.of(self.validation, self.metrics, min(self.most_users, _USERS_FOR_SETTINGS))
         self.can_validate = self.validator.holdout.size >= FEWEST_USERS
+
+        enough = self.validator.holdout.size >= _FEWEST_USERS_FOR_A_RANKER
+        self.learns_a_ranker = enough and stated.ranker.candidates > 1 and stated.ranker.trees is None
 
         self.known = dataset.training_on("train", "valid")
         test = self._holdout(self.known, "test")
@@ -82,6 +91,18 @@ class FitSearch(Search):
     def vectors(self, config: Config, holdout: Holdout, stretch: Stretch) -> tuple[torch.Tensor, torch.Tensor]:
         """Trains the graph's network, and returns the vectors of the holdout's users and of all items."""
         return self.runner.vectors(config, holdout.history if holdout.are_new else holdout.ids, stretch)
+
+    def winners_vectors(self, config: Config, holdout: Holdout) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Returns those of the winning trial's weights, which a plan from before version 3 did not keep."""
+        rows = self.folder.rows_file(self.plan.winner or 0)
+        return self.vectors(config, holdout, Stretch(Length(steps=0), rows)) if rows.exists() else None
+
+    def blend_of(self, config: Config, data: str, item_vectors: torch.Tensor) -> Blend:
+        """Returns the blend as a model of that data would have it: "train", or "known", which adds validation."""
+        dataset = self.known if data == "known" else self.dataset
+        log = TrainingLog.of(dataset, self.device).with_attributes_of(dataset)
+        items = learn_items(log, config.blend, self.folder.tables(data))
+        return Blend(config.blend, items, {"embeddings": DotProduct.of(item_vectors)})
 
     def save(self) -> None:
         self.plan.spent = self.budget.spent
@@ -125,7 +146,24 @@ class FitSearch(Search):
         test = refit(self.known.train.nnz) + 1.3 * costs.baselines + 3 * costs.ranking_a_user * self.test.size
         storing = 1 + 6 * training / self.space.steps(point) + costs.neighbours * bool(dataset.baskets)
         new_items = (refit(dataset.train.nnz, 1) + 3 * costs.around_a_trial) * bool(dataset.features)
-        return new_items + test * self.can_test + refit(self.known.train.nnz + dataset.test.nnz) + storing
+        new_users = (costs.neighbours + 2 * costs.around_a_trial) * bool(dataset.attributes)
+        return (
+            self.ranker_seconds()
+            + new_users
+            + new_items
+            + test * self.can_test
+            + refit(self.known.train.nnz + dataset.test.nnz)
+            + storing
+        )
+
+    def ranker_seconds(self) -> float:
+        """Returns those that are still kept for the ranker."""
+        if not self.learns_a_ranker or self.budget.seconds == math.inf:
+            return 0.0
+        costs = self.plan.costs
+        return (
+            RANKER_SHARE * self.budget.seconds + costs.neighbours + costs.partition + _RERANKING_A_USER * self.test.size
+        )
 
     def least_seconds(self) -> float:
         """Returns the seconds of one trial and the ending, without the graph's trainings."""

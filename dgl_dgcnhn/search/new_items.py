@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
+from dgl_dgcnhn.common.hashing import Stream, groups_of
 from dgl_dgcnhn.config import Config, DataConfig, Settings, make_blend
 from dgl_dgcnhn.data.splits import hold_out
 from dgl_dgcnhn.evaluation.compare import Result, Rival, compare
@@ -31,7 +31,7 @@ _BIASES = 25  # that are tried
 
 
 def _one_in(many: int, count: int, turn: int) -> np.ndarray:
-    return mix(np.uint64(stream_key(turn, Stream.HELD_OUT_ITEMS)), np.arange(count, dtype=np.uint64)) % many == 0
+    return groups_of(np.arange(count), many, Stream.HELD_OUT_ITEMS, turn) == 0
 
 
 def _only(matrix: csr_array, mask: np.ndarray) -> csr_array:
@@ -146,7 +146,7 @@ class _Trial:
 
 def add_new_item_settings(search: FitSearch) -> Settings:
     """Returns the best settings, and with a catalogue those for its new items too."""
-    best = search.plan.best or {}
+    best = (search.plan.best or {}) | (search.plan.attributes or {})
     if search.dataset.features is None:
         return best
     trial = _Trial(search, search.dataset.features.rows)

@@ -25,7 +25,7 @@ _USERS_FOR_AN_INDEX = 2**15  # to rank fewer exactly takes less time than to bui
 
 
 def check_trainable(source: Source, config: Config) -> None:
-    check_blend(config.blend, source.part.shape, AGES in source.part.marks, source.part.order is not None)
+    check_blend(config, source.part.shape, AGES in source.part.marks, source.part.order is not None)
     check_drawable(source.part)
 
 

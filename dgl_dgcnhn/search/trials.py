@@ -76,9 +76,11 @@ def first_guess(search: FitSearch) -> Point:
 def _weights_for_new_items(search: FitSearch, scorers: dict[str, Scorer], vectors: torch.Tensor) -> Settings | None:
     """Returns the weights that best find what is new to a user, where lists may also hold what it has."""
     holdout = search.validator.holdout
+    if not holdout.repeats:
+        return None
     truth = holdout.truth > holdout.history.matrix
     has_some = np.diff(truth.indptr) > 0
-    if not holdout.repeats or has_some.sum() < FEWEST_USERS:
+    if has_some.sum() < FEWEST_USERS:
         return None
     validator = replace(search.validator, holdout=replace(holdout, truth=truth, repeats=False).only(has_some))
     others = {name: scorer for name, scorer in scorers.items() if name != "own"}

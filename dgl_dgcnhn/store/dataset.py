@@ -31,6 +31,7 @@ class Summary(TypedDict):
     events: NotRequired[dict[str, int]]  # by split, under blend.repeats
     item_features: NotRequired[dict[str, int]]  # how the features' items meet the log's
     # From version 3 on:
+    user_features: NotRequired[dict[str, int]]  # how the attributes' users meet the log's
     dislikes: NotRequired[int]  # the pairs that no list may hold, since they were disliked or returned
     given_splits: NotRequired[list[str]]  # those of validation and test that came as files
     conventions: NotRequired[dict[str, Any]]  # what the log showed of its ratings and dates

@@ -1,4 +1,4 @@
-"""The items' features as tf-idf rows, and what makes such a row of a later item's features."""
+"""The features of items or users as tf-idf rows, and what makes such a row of a later one's features."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +11,9 @@ from scipy.sparse import csr_array
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
 
-_VOCABULARY_FILE = "features.json"
-_VALUES_FILE = "features.parquet"
-_ROWS_FILE = "features.arrow"
+# The stems of their files.
+OF_ITEMS = "features"
+OF_USERS = "attributes"
 
 Kind = Literal["tags", "text", "number", "flag", "vector"]
 
@@ -45,33 +45,33 @@ class Features:
     values: pa.Table  # to filter by. `item`, a global id; `column`; `value`, a whole value or tag in lower case
 
 
-def read_vocabulary(folder: Path) -> Vocabulary:
-    return files.read_record(folder / _VOCABULARY_FILE, Vocabulary)
+def read_vocabulary(folder: Path, stem: str = OF_ITEMS) -> Vocabulary:
+    return files.read_record(folder / f"{stem}.json", Vocabulary)
 
 
-def read_values(folder: Path) -> pa.Table:
-    with files.reading(folder / _VALUES_FILE):
-        return pq.ParquetFile(folder / _VALUES_FILE, page_checksum_verification=True).read()
+def read_values(folder: Path, stem: str = OF_ITEMS) -> pa.Table:
+    with files.reading(path := folder / f"{stem}.parquet"):
+        return pq.ParquetFile(path, page_checksum_verification=True).read()
 
 
-def write_all_but_rows(features: Features, folder: Path) -> None:
-    files.write_record(folder / _VOCABULARY_FILE, features.vocabulary)
+def write_all_but_rows(features: Features, folder: Path, stem: str = OF_ITEMS) -> None:
+    files.write_record(folder / f"{stem}.json", features.vocabulary)
     values = features.values.replace_schema_metadata(files.VERSION_TAG)
-    pq.write_table(values, folder / _VALUES_FILE, write_page_checksum=True)
+    pq.write_table(values, folder / f"{stem}.parquet", write_page_checksum=True)
 
 
-def write_features(folder: Path, features: Features) -> None:
-    write_all_but_rows(features, folder)
-    write_arrays(folder / _ROWS_FILE, {name: getattr(features.rows, name) for name in ("data", "indices", "indptr")})
+def write_features(folder: Path, features: Features, stem: str = OF_ITEMS) -> None:
+    write_all_but_rows(features, folder, stem)
+    arrays = {name: getattr(features.rows, name) for name in ("data", "indices", "indptr")}
+    write_arrays(folder / f"{stem}.arrow", arrays)
 
 
-def read_features(folder: Path) -> Features:
-    vocabulary = read_vocabulary(folder)
-    file = ArrayFile(folder / _ROWS_FILE)
+def read_features(folder: Path, stem: str = OF_ITEMS) -> Features:
+    vocabulary = read_vocabulary(folder, stem)
+    file = ArrayFile(folder / f"{stem}.arrow")
     data, indices, indptr = (file[name].copy() for name in ("data", "indices", "indptr"))
-    return Features(
-        vocabulary, csr_array((data, indices, indptr), shape=(len(indptr) - 1, vocabulary.size)), read_values(folder)
-    )
+    rows = csr_array((data, indices, indptr), shape=(len(indptr) - 1, vocabulary.size))
+    return Features(vocabulary, rows, read_values(folder, stem))
 
 
 def feature_bytes(features: Features | None) -> int:

@@ -12,7 +12,7 @@ from dgl_dgcnhn.config import Settings, as_stored, make_config
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import Rows
 from dgl_dgcnhn.store.contents import Contents, check_contents, digest_of
-from dgl_dgcnhn.store.features import read_values, read_vocabulary
+from dgl_dgcnhn.store.features import OF_USERS, read_values, read_vocabulary
 from dgl_dgcnhn.store.index import INDEX, INDEX_FILE, IndexInfo
 from dgl_dgcnhn.store.rows import Column, RankFiles, dense_name
 
@@ -52,6 +52,7 @@ class UserRows(NodeRows[Rows]):
     linked: Rows  # what this model trained on, where that is less
     dislikes: Rows  # and returns, if the log had any. From version 3 on
     held_out: Rows  # its test items, unless they came as a file. Likewise
+    attributes: Rows  # its tf-idf row, if the data had attributes. Likewise
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class StoredModel:
         stems = map(layer_stem, range(1, self.config.model.layers))
         self._layers = [files.read_now(partial(RankFiles, folder, self.ranks, stem, mapped_above)) for stem in stems]
         self.vocabulary = read_vocabulary(folder) if self.config.data.item_features else None
+        self.user_vocabulary = read_vocabulary(folder, OF_USERS) if self.config.data.user_features else None
         self.index = files.read_record(folder / INDEX_FILE, IndexInfo) if INDEX_FILE in info.contents else None
         self.feature_values = files.read_now(partial(read_values, folder))
 

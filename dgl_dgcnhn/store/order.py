@@ -44,6 +44,13 @@ def in_turn(order: csr_array) -> InTurn:
     return InTurn(users, order.data - 1, order.indptr[1:][users] - 1 - np.arange(len(users), dtype=np.int32))
 
 
+def latest(order: csr_array, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns two of [users, count]: the items of each user's last events, the last first, and whether it has those."""
+    places = order.indptr[1:, None] - np.arange(1, count + 1)
+    exists = places >= order.indptr[:-1, None]
+    return (order.data[places.clip(min=0)] - 1 if order.nnz else places) * exists, exists
+
+
 def only(order: csr_array, kept: np.ndarray) -> csr_array:
     """Returns it with the events that the mask picks."""
     return order_of_rows(np.concatenate([[0], np.cumsum(kept)])[order.indptr], order.indices[kept], order.data[kept])

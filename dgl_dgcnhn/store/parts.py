@@ -13,7 +13,7 @@ from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, checksum, write_arrays
 from dgl_dgcnhn.store.contents import Contents
 from dgl_dgcnhn.store.dataset import NODE_TYPES, SPLITS, Summary
-from dgl_dgcnhn.store.features import Features, read_features
+from dgl_dgcnhn.store.features import OF_USERS, Features, read_features
 from dgl_dgcnhn.store.order import as_arrays, order_of_rows
 from dgl_dgcnhn.store.pairs import STORED_MARKS, Marks, Pairs
 
@@ -84,6 +84,7 @@ class Part:
     test_is_given: bool = False  # as a file, whose items then stay eligible in lists
     order: csr_array | None = None  # of the owned users' training events
     baskets: csr_array | None = None  # of all users' training events: baskets x items
+    attributes: Features | None = None  # of all users
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -95,6 +96,10 @@ class Part:
         users = self.nodes["user"]
         items = self.nodes["item"]
         return Pairs.of_rows(users.indptr, items.ids[users.indices], items.total, self.marks, self.order)
+
+    def own_attributes(self) -> csr_array | None:
+        """Returns owned users x tokens."""
+        return self.attributes.rows[self.nodes["user"].owned_ids] if self.attributes else None
 
     def history_before(self, split: str) -> Pairs:
         """Returns the owned users' train items, leaked ones, and for the test split their validation items too."""
@@ -235,6 +240,7 @@ def read_part(folder: Path, index: int, manifest: Manifest, features: Features |
         "test" in manifest.summary.get("given_splits", ()),
         order("train"),
         _read_baskets(folder, manifest),
+        read_features(folder, OF_USERS) if manifest.data.get("user_features") else None,
     )
     found = [part.sizes(), part.checksum(), part.lookup.checksum()]
     if found != [manifest.parts[index], manifest.checksums[index], manifest.checksums[-1]]:

@@ -78,6 +78,12 @@ class NewItems(Comparison):
     test: Scores
 
 
+class RankerVerdict(Comparison):
+    """Against the blend's sum, on validation users that the trees did not learn from."""
+
+    kept: bool
+
+
 class Tested(TypedDict):
     """Empty without test data."""
 
@@ -88,6 +94,8 @@ class Tested(TypedDict):
     comparison: NotRequired[Comparison]
     by_kind: NotRequired[dict[str, dict[str, int | float]]]  # under blend.repeats: for new and for repeated pairs
     new_items: NotRequired[NewItems]
+    new_users: NotRequired[Comparison]  # of users that were held out whole, from their attributes
+    ranker: NotRequired[RankerVerdict]
 
 
 class Metrics(Tested):

@@ -10,7 +10,7 @@ import numpy as np
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
-from dgl_dgcnhn.store.runs import Job, NewItems, RunFolder, Scores, Tested
+from dgl_dgcnhn.store.runs import Comparison, Job, NewItems, RankerVerdict, RunFolder, Scores, Tested
 
 
 @dataclass(frozen=True)
@@ -127,9 +127,14 @@ class Plan:
     winner: int | None = None  # the trial whose embeddings are stored
     served_baseline: str | None = None
     best: Settings | None = None  # before those of new items are added
+    attributes: Settings | None = None  # of the users' attributes, which are added too
+    new_users: Comparison | None = None
     chosen: Settings | None = None
     new_items: NewItems | None = None
+    ranker: Settings | None = None  # with the trees of the validation data; none if they are left out
+    ranker_verdict: RankerVerdict | None = None
     tested: Tested | None = None
+    final_ranker: Settings | None = None  # with those of the test data too
 
 
 class FitFolder:
@@ -143,19 +148,33 @@ class FitFolder:
     def write_plan(self, plan: Plan) -> None:
         files.write_record(self._plan_file, plan)
 
+    def _write(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
+        with files.staged(self._path / f"{name}.arrow") as staging:
+            write_arrays(staging, dict(arrays))
+
+    def _read(self, name: str) -> dict[str, np.ndarray]:
+        if not (path := self._path / f"{name}.arrow").exists():
+            return {}
+        file = ArrayFile(path)
+        return {name: file[name].copy() for name in file.layout}
+
     def write_tables(self, data: str, tables: Mapping[str, np.ndarray]) -> None:
         """Stores what the terms that train have learned from that data: "train", or "known", which adds validation."""
-        with files.staged(self.tables_file(data)) as staging:
-            write_arrays(staging, dict(tables))
-
-    def tables_file(self, data: str) -> Path:
-        return self._path / f"learned-{data}.arrow"
+        self._write(f"learned-{data}", tables)
 
     def tables(self, data: str) -> dict[str, np.ndarray]:
-        if not self.tables_file(data).exists():
-            return {}
-        file = ArrayFile(self.tables_file(data))
-        return {name: file[name].copy() for name in file.layout}
+        return self._read(f"learned-{data}")
+
+    def write_examples(self, split: str, examples: Mapping[str, np.ndarray]) -> None:
+        """Stores what the ranker learns from in that split."""
+        self._write(f"examples-{split}", examples)
+
+    def examples(self, split: str) -> dict[str, np.ndarray]:
+        return self._read(f"examples-{split}")
+
+    def remove_examples(self) -> None:
+        for path in self._path.glob("examples-*.arrow"):
+            files.remove(path)
 
     def rows_file(self, of: int | str) -> Path:
         """Returns where the network's weights are after that trial, or after the refit on "known" data."""
@@ -166,8 +185,7 @@ class FitFolder:
             files.remove(path)
 
     def write_results(self, trial: int, per_user: np.ndarray) -> None:
-        with files.staged(self._path / f"trial-{trial}.arrow") as staging:
-            write_arrays(staging, {"results": per_user})
+        self._write(f"trial-{trial}", {"results": per_user})
 
     def results(self, trial: int) -> np.ndarray:
         """Of each validation user."""

@@ -18,6 +18,7 @@ _FILES = (
     "sequence",
     "trend",
     "profile",
+    "attributes",
     "popularity",
 )
 

@@ -10,16 +10,17 @@ from scipy.sparse import csr_array, identity, vstack
 
 from dgl_dgcnhn.common.climbing import Ladder
 from dgl_dgcnhn.config import BlendConfig, Count, Fraction, Power, Weight
-from dgl_dgcnhn.store.order import first_times, in_turn
+from dgl_dgcnhn.store.order import first_times, in_turn, latest
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.terms.history import from_the_end
 from dgl_dgcnhn.terms.neighbours import scaled_by_degrees
-from dgl_dgcnhn.terms.scorers import ItemItem, Scorer, Tempered
+from dgl_dgcnhn.terms.scorers import ItemItem, Scorer, Tempered, Users, picked
 from dgl_dgcnhn.terms.term import Columns, Items, Move, Table, Term, Tuning, sizes
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.terms.log import TrainingLog
 
+_NEXT = "next_counts"  # for the ranker: how often an item came right after another
 WINDOW = 10  # the most events by which one can follow another
 _PAIRS_AT_A_TIME = 2**21  # of an event and one near it
 _GRAINS = 2**20  # of a count. Whole numbers add up exactly, in any order
@@ -107,7 +108,7 @@ class Followers(Term):
     Settings = FollowerSettings
     weights = ("followers",)
     needs_order = ("followers",)
-    stores = ("followers",)
+    stores = ("followers", _NEXT)
     moves = (Move({"followers": 1}, sizes(-6, 10)),)
     likeness = {"followers": 0.25}
     tuning = TUNING
@@ -118,7 +119,10 @@ class Followers(Term):
         key = "followers", blend.follower_decay, blend.follower_reverse, blend.follower_count, blend.repeats
         counts = log.solved(log.pairs.order, partial(count_followers, blend, len(log.degree)), key)
         powers = blend.follower_source_power, blend.follower_target_power
-        return {"followers": scaled_by_degrees(counts.copy(), log.degree, *powers)}
+        at_once = blend.model_copy(update={"follower_decay": 0, "follower_reverse": 0})
+        key_of_next = _NEXT, blend.follower_count, blend.repeats
+        next_counts = log.solved(log.pairs.order, partial(count_followers, at_once, len(log.degree)), key_of_next)
+        return {"followers": scaled_by_degrees(counts.copy(), log.degree, *powers), _NEXT: next_counts}
 
     def scorers(self, items: Items, blend: FollowerSettings) -> dict[str, Scorer]:
         if "followers" not in items.learned:
@@ -126,8 +130,24 @@ class Followers(Term):
         counts = ItemItem(items.learned["followers"], partial(_by_recency, blend))
         return {"followers": counts if blend.follower_power == 1 else Tempered(counts, blend.follower_power)}
 
-    def export_users(self, history: Pairs, items: Items, blend: FollowerSettings) -> Columns:
-        return {"followers_weight": _by_recency(blend, history)} if blend.followers else {}
+    def ranker_inputs(
+        self, items: Items, blend: FollowerSettings, users: Users, candidates: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        if _NEXT not in items.learned:
+            return {}
+        counts = items.learned[_NEXT]
+        last, exists = latest(users.history.in_order, 2)
+        after = picked(counts, last[..., None], candidates[:, None]) * exists[..., None]
+        shares = 10 * after / (items.degree[last, None] + 3)
+        return {
+            "after_last": after[:, 0],
+            "share_after_last": shares[:, 0],
+            "share_after_last_but_one": shares[:, 1],
+            "before_last": picked(counts, candidates, last[:, :1]),
+        }
+
+    def export_users(self, users: Users, items: Items, blend: FollowerSettings) -> Columns:
+        return {"followers_weight": _by_recency(blend, users.history)} if blend.followers else {}
 
     def export_weights(self, blend: FollowerSettings) -> dict[str, float]:
         return {"followers": blend.followers, "follower_power": blend.follower_power} if blend.followers else {}

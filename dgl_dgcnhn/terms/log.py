@@ -16,7 +16,7 @@ from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.store.pairs import AGES, Pairs
 from dgl_dgcnhn.store.parts import Part
 
-_REMEMBERED = 2  # solutions: the best so far, and the one that is being tried
+_REMEMBERED = 3  # solutions: the best so far, the one that is being tried, and one that all trials share
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class TrainingLog:
     solutions: dict[Hashable, csr_array] | None = field(default=None, repr=False)
     context: Context = field(default_factory=Context)
     baskets: csr_array | None = None  # of all ranks' users: baskets x items
+    attributes: csr_array | None = None  # this rank's users x tokens
 
     @staticmethod
     def of(dataset: Dataset, device: torch.device) -> "TrainingLog":
@@ -50,9 +51,13 @@ class TrainingLog:
     @staticmethod
     def of_part(part: Part, world: World, context: Context) -> "TrainingLog":
         owned = {ntype: nodes.owned_ids for ntype, nodes in part.nodes.items()}
+        features = part.features.rows if part.features else None
         return TrainingLog(
-            part.train_pairs(), world, part.features.rows if part.features else None, owned, None, context, part.baskets
+            part.train_pairs(), world, features, owned, None, context, part.baskets, part.own_attributes()
         )
+
+    def with_attributes_of(self, dataset: Dataset) -> "TrainingLog":
+        return replace(self, attributes=dataset.attributes.rows if dataset.attributes else None)
 
     @property
     def has_times(self) -> bool:

@@ -1,15 +1,26 @@
-"""A user's own items, by how often and how lately it had them."""
+"""A user's own items, by how often and how lately it had them, and for the ranker by whether they are due."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.sparse import csr_array, identity
 
 from dgl_dgcnhn.config import BlendConfig, HalfLife, Weight
+from dgl_dgcnhn.store.order import in_turn
 from dgl_dgcnhn.store.pairs import COUNTS, Pairs
 from dgl_dgcnhn.terms.history import fading
-from dgl_dgcnhn.terms.scorers import ItemItem, Scorer
-from dgl_dgcnhn.terms.term import Columns, Items, Move, Term, sizes
+from dgl_dgcnhn.terms.scorers import ItemItem, Scorer, Users
+from dgl_dgcnhn.terms.term import Columns, Items, Move, Table, Term, sizes
+
+if TYPE_CHECKING:
+    from dgl_dgcnhn.terms.log import TrainingLog
+
+_REPEAT_RATES = "repeat_rates"  # the share of an item's users that had it again
+_EVENTS = "log_events"  # up to the last one in training. An event's age is the share of them that came later
+_PAUSE = 5e-4  # of the log: a user's events that are closer than this are one visit
+_HALF_LIVES = (0.03, 0.12, 0.5)
+_DOUBT = 3  # users who did not have it again, whom each item's rate is given
 
 
 class OwnSettings(BlendConfig):
@@ -23,13 +34,65 @@ def _by_habit(blend: OwnSettings, history: Pairs) -> csr_array:
     return history.valued(np.log1p(history.mark(COUNTS) * fading(history, blend.own_half_life)).astype(np.float32))
 
 
+def _habits(order: csr_array, events: int, candidates: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns how each user has had each of its candidates over its visits. What it never had has no gap or age."""
+    users, items, _ = in_turn(order)
+    ages = (1 - order.indices / events).clip(min=0)
+    begins = (np.diff(users, prepend=-1) > 0) | (np.diff(ages, prepend=0) < -_PAUSE)
+    visit = begins.cumsum()
+    last_visit = np.append(0, visit)[order.indptr[1:], None]
+    visits = np.bincount(users[begins], minlength=len(candidates))[:, None]
+
+    keys = (np.arange(len(candidates))[:, None] << 32 | candidates).ravel()
+    by_key = np.argsort(keys, kind="stable")
+    wanted = users.astype(np.int64) << 32 | items
+    slots = by_key.take(np.searchsorted(keys, wanted, sorter=by_key), mode="clip")
+    of_candidates = np.flatnonzero(keys[slots] == wanted)
+    _, once_a_visit = np.unique(slots[of_candidates] << 32 | visit[of_candidates], return_index=True)
+    kept = of_candidates[once_a_visit]  # by slot, and then in turn
+    slots, ages, visit = slots[kept], ages[kept], visit[kept]
+
+    def total(values: np.ndarray | None) -> np.ndarray:
+        return np.bincount(slots, values, candidates.size).reshape(candidates.shape)
+
+    is_first = np.diff(slots, prepend=-1) > 0
+    is_last = np.diff(slots, append=candidates.size) > 0
+    times = total(None)
+    had = np.where(times > 0, 1, np.nan)
+    age = total(ages * is_last) * had
+    first_age = total(ages * is_first) * had
+    gap = (first_age - age) / np.where(times > 1, times - 1, np.nan)
+    return {
+        "visits": visits,
+        "own_visits": times,
+        "own_share": times / visits.clip(min=1),
+        "own_share_since_first": times / (last_visit - total(visit * is_first) + 1) * had,
+        "visits_since": (last_visit - total(visit * is_last)) * had,
+        "own_age": age,
+        "own_first_age": first_age,
+        "gap": gap,
+        "overdue": age / (gap + _PAUSE),
+        **{f"own_{at}": total(0.5 ** (ages / half_life)) for at, half_life in enumerate(_HALF_LIVES)},
+    }
+
+
 class Own(Term):
     Settings = OwnSettings
     weights = ("own",)
+    stores = (_REPEAT_RATES,)
+    stores_whole = (_EVENTS,)
     moves = (Move({"own": 1}, sizes(-6, 10)),)
 
     def is_on(self, blend: OwnSettings) -> bool:
         return blend.repeats and blend.own > 0
+
+    def learn(self, log: "TrainingLog", blend: OwnSettings) -> dict[str, Table]:
+        if not blend.repeats or log.pairs.order is None:
+            return {}
+        again = log.pairs.matrix.indices[log.pairs.mark(COUNTS) > 1]
+        rates = log.total(np.bincount(again, minlength=len(log.degree))) / (log.degree + _DOUBT)
+        last = max(log.world.gather(int(log.pairs.order.indices.max(initial=0))))
+        return {_REPEAT_RATES: rates.astype(np.float32), _EVENTS: np.array([last + 1])}
 
     def scorers(self, items: Items, blend: OwnSettings) -> dict[str, Scorer]:
         if not blend.repeats:
@@ -37,8 +100,17 @@ class Own(Term):
         to_itself = csr_array(identity(len(items.degree), np.float32))
         return {"own": ItemItem(to_itself, partial(_by_habit, blend))}
 
-    def export_users(self, history: Pairs, items: Items, blend: OwnSettings) -> Columns:
-        return {"seen_score": history.valued(_by_habit(blend, history).data * np.float32(blend.own * blend.repeats))}
+    def ranker_inputs(
+        self, items: Items, blend: OwnSettings, users: Users, candidates: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        if _EVENTS not in items.learned:
+            return {}
+        habits = _habits(users.history.in_order, int(items.learned[_EVENTS][0]), candidates)
+        return habits | {"repeat_rate": items.learned[_REPEAT_RATES][candidates]}
+
+    def export_users(self, users: Users, items: Items, blend: OwnSettings) -> Columns:
+        habits = _by_habit(blend, users.history).data
+        return {"seen_score": users.history.valued(habits * np.float32(blend.own * blend.repeats))}
 
 
 TERM = Own()

@@ -2,8 +2,8 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -36,8 +36,11 @@ class Users:
     vectors: "Tensor"  # [users, dim], on the device that ranks
     history: Pairs  # users x all items
     hidden: csr_array  # users x all items: what no list may hold
-    cold: np.ndarray  # whether nothing is known of a user's taste
+    cold: np.ndarray  # whether no event tells of a user's taste
     vector_parts: Callable[[int], VectorParts] | None = None  # for a row
+    attributes: csr_array | None = None  # users x tokens
+    always_hidden: csr_array | None = None  # that part of `hidden`, if a request has added its own exclusions
+    queries: dict[str, "Tensor"] = field(default_factory=dict, init=False)  # the costly ones that were made of them
 
     @staticmethod
     def of(
@@ -46,12 +49,25 @@ class Users:
         repeats: bool = False,
         barred: csr_array | None = None,
         cold: np.ndarray | None = None,
+        attributes: csr_array | None = None,
     ) -> "Users":
         """Returns users from whom the `barred` pairs are hidden, and without `repeats` their histories too."""
         hidden = csr_array(history.matrix.shape, dtype=bool) if repeats else history.matrix
         if barred is not None and barred.nnz:
             hidden = hidden + barred
-        return Users(vectors, history, hidden, np.zeros(len(vectors), bool) if cold is None else cold)
+        cold = np.zeros(len(vectors), bool) if cold is None else cold
+        return Users(vectors, history, hidden, cold, attributes=attributes)
+
+    @property
+    def described(self) -> np.ndarray:
+        """Whether each has attributes."""
+        return np.zeros(len(self), bool) if self.attributes is None else np.diff(self.attributes.indptr) > 0
+
+    def excluding(self, pairs: csr_array) -> "Users":
+        return replace(self, hidden=self.hidden + pairs, always_hidden=self.hidden)
+
+    def without_exclusions(self) -> "Users":
+        return self if self.always_hidden is None else replace(self, hidden=self.always_hidden, always_hidden=None)
 
     def __len__(self) -> int:
         return len(self.vectors)
@@ -60,13 +76,28 @@ class Users:
         if len(self) == 1 and isinstance(rows, slice) and rows.indices(1)[:2] == (0, 1):
             return self
         vectors = self.vectors[rows if isinstance(rows, slice) else tensor(rows, self.vectors)]
-        return Users(vectors, self.history[rows], self.hidden[rows], self.cold[rows])
+        optional = (None if matrix is None else matrix[rows] for matrix in (self.attributes, self.always_hidden))
+        return Users(vectors, self.history[rows], self.hidden[rows], self.cold[rows], None, *optional)
 
 
 Weigh = Callable[[Pairs], csr_array]  # how much each item of a history counts, in float32
 AddScores = Callable[[Users, "Tensor", float], object]  # (users, out, weight): out += weight * scores
 Near = tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]
 _NO_ITEMS = np.zeros(0, np.int64)
+
+
+def summed(ready: Iterable[tuple[float, AddScores]], users: Users, items: int) -> "Tensor":
+    """Returns [users, items]: the weighted sum of some scorers that were readied for that many items."""
+    scores = users.vectors.new_zeros(len(users), items)
+    for weight, add_scores in ready:
+        add_scores(users, scores, weight)
+    return scores
+
+
+def picked(matrix: csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Returns the matrix's values at those places, whose two arrays broadcast."""
+    rows, columns = np.broadcast_arrays(rows, columns)
+    return matrix[rows.ravel(), columns.ravel()].reshape(rows.shape)
 
 
 class Scorer(ABC):
@@ -78,19 +109,23 @@ class Scorer(ABC):
 
     def of_one(self, user: Users) -> np.ndarray:
         """Returns one user's scores of all items, on the host. The caller doesn't write to them."""
-        scores = user.vectors.new_zeros(user.hidden.shape)
-        self.against(np.arange(scores.shape[1]))(user, scores, 1.0)
-        return scores[0].cpu().numpy()
+        return self._of_some(user, np.arange(user.hidden.shape[1]))[0]
+
+    def _of_some(self, users: Users, items: np.ndarray) -> np.ndarray:
+        return summed([(1.0, self.against(items))], users, len(items)).cpu().numpy()
 
     def near(self, user: Users) -> Near:
         """Returns the items that it names as one user's candidates, and what scores any few items for that user."""
+        return _NO_ITEMS, lambda items: self._of_some(user, items)[0]
 
-        def scores_of(items: np.ndarray) -> np.ndarray:
-            scores = user.vectors.new_zeros(1, len(items))
-            self.against(items)(user, scores, 1.0)
-            return scores[0].cpu().numpy()
+    def at(self, users: Users, candidates: np.ndarray) -> np.ndarray:
+        """Returns each user's scores of its own row of items, on the host."""
+        items, columns = np.unique(candidates, return_inverse=True)
+        return np.take_along_axis(self._of_some(users, items), columns.reshape(candidates.shape), 1)
 
-        return _NO_ITEMS, scores_of
+    def between(self, sources: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns, by its kind, how closely it relates each of some items to that item's row of others."""
+        return {}
 
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray | float:
         """Returns [history, items]: what each item of one user's history adds to the scores."""
@@ -145,6 +180,19 @@ class DotProduct(Scorer):
         table = self.table.numpy()
         return _NO_ITEMS, lambda items: table[items] @ self.queries(user).numpy()[0]
 
+    def _rows(self, items: np.ndarray) -> np.ndarray:
+        assert self.table is not None
+        return self.table.numpy()[items] if self.table.is_cpu else self.table[tensor(items, self.table)].cpu().numpy()
+
+    def at(self, users: Users, candidates: np.ndarray) -> np.ndarray:
+        return (self._rows(candidates) @ self.queries(users).cpu().numpy()[..., None])[..., 0]
+
+    def between(self, sources: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        theirs = self._rows(candidates)
+        own = self._rows(sources)
+        squares = np.einsum("ucd,ucd->uc", theirs, theirs) * np.square(own).sum(1, keepdims=True)
+        return {"like": (theirs @ own[..., None])[..., 0] / np.sqrt(squares).clip(min=1e-30)}
+
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray | float:
         found = self.query_parts(users, row)
         if found is None:
@@ -176,6 +224,9 @@ class Bias(Scorer):
 
     def near(self, user: Users) -> Near:
         return self._best, self.scores.__getitem__
+
+    def at(self, users: Users, candidates: np.ndarray) -> np.ndarray:
+        return self.scores[candidates]
 
     def shortlist(self, items: np.ndarray, length: int) -> np.ndarray:
         return items[np.sort(np.argsort(-self.scores[items], kind="stable")[:length])]
@@ -234,6 +285,20 @@ class ItemItem(Scorer):
 
         return named, scores_of
 
+    def at(self, users: Users, candidates: np.ndarray) -> np.ndarray:
+        if len(users) == 1:
+            return self.near(users)[1](candidates)
+        rows = np.arange(len(users))[:, None]
+        wanted = csr_array(
+            (np.ones(candidates.size, bool), (rows.repeat(candidates.shape[1]), candidates.ravel())), users.hidden.shape
+        )
+        # A pick searches its whole row, so the rows are cut down first.
+        return picked((self.weigh(users.history) @ self.weights).multiply(wanted), rows, candidates)
+
+    def between(self, sources: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        sources = sources[:, None]
+        return {"from": picked(self.weights, sources, candidates), "to": picked(self.weights, candidates, sources)}
+
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
         had = self.weigh(users.history[row : row + 1])
         return had.data[:, None] * self.weights[had.indices][:, items].toarray()
@@ -255,6 +320,12 @@ class Tempered(Scorer):
     def near(self, user: Users) -> Near:
         named, sums_of = self.sums.near(user)
         return named, lambda items: sums_of(items) ** self.power
+
+    def at(self, users: Users, candidates: np.ndarray) -> np.ndarray:
+        return self.sums.at(users, candidates) ** self.power
+
+    def between(self, sources: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        return self.sums.between(sources, candidates)
 
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
         parts = self.sums.by_source(users, row, items)
@@ -297,6 +368,33 @@ class Cosine(Scorer):
         sums, lengths = self._sums(user.history)
         direction = sums.toarray()[0] / lengths
         return _NO_ITEMS, lambda items: self.factors[items] * (self.features[items] @ direction)
+
+    def _along(self, directions: csr_array, candidates: np.ndarray) -> np.ndarray:
+        """Returns the product of each row of `directions` with the features of the same row's candidates."""
+        factors = self.factors[candidates]
+        products = np.zeros(candidates.shape, np.float32)
+        step = max(1, _COSINE_VALUES // max(self.features.shape[1], candidates.shape[1] * self._tokens_of_an_item))
+        for start in range(0, len(candidates), step) if factors.any() else ():
+            some = candidates[start : start + step]
+            theirs = self.features[some.ravel()]
+            # Each row's tokens move to a range of their own, so that one product with a vector serves all.
+            width = theirs.shape[1]
+            moved = theirs.indices + np.repeat(np.arange(len(some)) * width, np.diff(theirs.indptr[:: some.shape[1]]))
+            apart = csr_array((theirs.data, moved, theirs.indptr), (some.size, len(some) * width))
+            own = directions if len(some) == len(candidates) else directions[start : start + step]
+            products[start : start + step] = (apart @ own.toarray().ravel()).reshape(some.shape)
+        return factors * products
+
+    @property
+    def _tokens_of_an_item(self) -> int:
+        return self.features.nnz // self.features.shape[0]
+
+    def at(self, users: Users, candidates: np.ndarray) -> np.ndarray:
+        sums, lengths = self._sums(users.history)
+        return self._along(sums, candidates) / lengths[:, None]
+
+    def between(self, sources: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        return {"like": self._along(self.features[sources], candidates)}
 
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
         history = users.history[row : row + 1]

@@ -7,7 +7,6 @@ import numpy as np
 from pydantic import Field
 
 from dgl_dgcnhn.config import BlendConfig, Share, Weight
-from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.terms.scorers import DotProduct, Scorer, Users, VectorParts
 from dgl_dgcnhn.terms.term import Columns, Items, Move, Table, Term, sizes
 
@@ -46,7 +45,9 @@ class NextItem(DotProduct):
     reader: "Reader"
 
     def queries(self, users: Users) -> "Tensor":
-        return self.reader.queries(users.history.in_order)
+        if "sequence" not in users.queries:
+            users.queries["sequence"] = self.reader.queries(users.history.in_order)
+        return users.queries["sequence"]
 
     def query_parts(self, users: Users, row: int) -> VectorParts:
         return self.reader.parts(users.history[row : row + 1].in_order)
@@ -98,10 +99,10 @@ class Sequence(Term):
         reader = _reader(items, blend)
         return {"sequence": NextItem(DotProduct.of(reader.vectors).vectors_of, reader.vectors, reader=reader)}
 
-    def export_users(self, history: Pairs, items: Items, blend: SequenceSettings) -> Columns:
+    def export_users(self, users: Users, items: Items, blend: SequenceSettings) -> Columns:
         if not blend.sequence:
             return {}
-        return {"sequence": blend.sequence * _reader(items, blend).queries(history.in_order).cpu().numpy()}
+        return {"sequence": blend.sequence * _reader(items, blend).queries(users.history.in_order).cpu().numpy()}
 
     def export_items(self, numbers: np.ndarray, items: Items, blend: SequenceSettings) -> Columns:
         return (

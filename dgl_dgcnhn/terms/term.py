@@ -11,8 +11,7 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.climbing import Axis, Point
 from dgl_dgcnhn.config import BlendConfig
-from dgl_dgcnhn.store.pairs import Pairs
-from dgl_dgcnhn.terms.scorers import Scorer
+from dgl_dgcnhn.terms.scorers import Scorer, Users
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.terms.log import TrainingLog
@@ -89,7 +88,15 @@ class Term(ABC):
     def scorers(self, items: Items, blend: Any) -> dict[str, Scorer]:
         """Returns its scores before their weights, by the weight's name. It has none without the data for them."""
 
-    def export_users(self, history: Pairs, items: Items, blend: Any) -> Columns:
+    def cold_scorer(self, items: Items, blend: Any, counts: np.ndarray) -> Scorer | None:
+        """Returns what it adds for a user without events, who gets the items by those counts."""
+        return None
+
+    def ranker_inputs(self, items: Items, blend: Any, users: Users, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns what the ranker reads of a log with times beside its scores: [users, candidates] or [users, 1]."""
+        return {}
+
+    def export_users(self, users: Users, items: Items, blend: Any) -> Columns:
         """Returns its columns of users.parquet. A `Bias` needs none, since the export adds those up."""
         return {}
 

@@ -22,6 +22,7 @@ class Reading:
     ignored: list[str] = field(default_factory=list)
     examples: dict[str, list[str]] = field(default_factory=dict)  # of ids, by node type
     features: dict[str, str] = field(default_factory=dict)  # what each column of data.item_features is taken for
+    attributes: dict[str, str] = field(default_factory=dict)  # and of data.user_features
     warnings: list[str] = field(default_factory=list)
     conventions: dict[str, Any] = field(default_factory=dict)  # what a later log is to be read by
 
@@ -55,8 +56,7 @@ class Reading:
             for role, names in self.columns.items()
         ]
         log.info("Read %s: %s.", files or "a table", "; ".join(roles))
-        if self.features:
-            log.info(
-                "Read the items' features: %s.", a_few([f"{n!r} as {kind}" for n, kind in self.features.items()], 12)
-            )
+        for what, kinds in (("items' features", self.features), ("users' attributes", self.attributes)):
+            if kinds:
+                log.info("Read the %s: %s.", what, a_few([f"{name!r} as {kind}" for name, kind in kinds.items()], 12))
         self.warn()

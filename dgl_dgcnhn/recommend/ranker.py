@@ -1,0 +1,123 @@
+"""The second stage: gradient-boosted trees put the best items of the blend's sum into a new order.
+
+The candidates trade their scores, so a list keeps its scale, and all of them stay ahead of all other items.
+"""
+
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import torch
+
+from dgl_dgcnhn.config import RankerConfig
+from dgl_dgcnhn.data.files.reading import a_few
+from dgl_dgcnhn.recommend.ranker_inputs import Inputs, RankerInputs, as_table
+from dgl_dgcnhn.recommend.topk import Lists, in_order
+from dgl_dgcnhn.store.pairs import Pairs, are_in
+from dgl_dgcnhn.terms.scorers import DotProduct, Users, picked, tensor
+
+if TYPE_CHECKING:
+    from dgl_dgcnhn.recommend.blend import Blend
+
+log = logging.getLogger(__name__)
+
+USERS_AT_A_TIME = 512
+_APART = 2.0**-16  # of a user's largest score. Each place is raised by that much over the next, so that none tie
+
+
+def head_start(table: np.ndarray, names: list[str]) -> np.ndarray:
+    """Returns what the trees add to, so that they need only learn where the sum is wrong."""
+    return 0.75 * table[..., names.index("sum_standard")]
+
+
+def in_the_trees_order(trees: Any, table: np.ndarray, names: list[str], real: np.ndarray) -> np.ndarray:
+    """Returns each user's columns of the table from best to worst, and then those that are not `real`."""
+    threads = 1 if len(table) == 1 else torch.get_num_threads()
+    gains = trees.predict(table.reshape(-1, len(names)), raw_score=True, num_threads=threads)
+    merits = np.where(real, head_start(table, names) + gains.reshape(real.shape), -np.inf)
+    return np.argsort(-merits, 1, kind="stable")
+
+
+@dataclass(frozen=True)
+class Reranked:
+    """[users, candidates], in the order of the sum."""
+
+    items: np.ndarray  # -1 past a row's end, and for a cold user
+    sums: np.ndarray
+    scores: np.ndarray
+
+    def shifts(self, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Returns what the ranker adds to each pair's sum."""
+        users, places = np.nonzero(self.items >= 0)
+        keys = users << 32 | self.items[users, places]
+        order = np.argsort(keys)
+        wanted = rows.astype(np.int64) << 32 | items
+        found = are_in(wanted, keys[order])
+        at = order[np.searchsorted(keys[order], wanted[found])]
+        shifts = np.zeros(len(rows), np.float32)
+        shifts[found] = self.scores[users[at], places[at]] - self.sums[users[at], places[at]]
+        return shifts
+
+    def applied(self, row: int, sums: np.ndarray) -> np.ndarray:
+        """Changes that user's sums of all items into its scores."""
+        items = self.items[row]
+        listed = (items >= 0) & (sums[items] > -np.inf)
+        sums[items[listed]] = self.scores[row, listed]
+        return sums
+
+    def merged(self, by_sum: Lists, users: Users, eligible: np.ndarray | None) -> Lists:
+        """Returns lists as long as those that the sum gives under the same rules."""
+        rows = np.arange(len(users))[:, None]
+        allowed = self.items >= 0
+        if eligible is not None:
+            allowed &= are_in(self.items.ravel(), eligible).reshape(allowed.shape)
+        if users.always_hidden is not None and allowed.size:
+            allowed &= ~picked(users.hidden, rows, self.items.clip(min=0))
+        others = by_sum.items.cpu().numpy()
+        keys = np.sort((rows << 32 | self.items)[self.items >= 0])
+        are_candidates = are_in((rows << 32 | others).ravel(), keys).reshape(others.shape)
+        scores = [np.where(allowed, self.scores, -np.inf), np.where(are_candidates, -np.inf, by_sum.scores.cpu())]
+        both = in_order(*(tensor(np.hstack(each), users.vectors) for each in ([self.items, others], scores)))
+        return Lists(both.items[:, : others.shape[1]], both.scores[:, : others.shape[1]])
+
+
+@dataclass(frozen=True)
+class Ranker:
+    trees: Any  # LightGBM's Booster
+    names: list[str]  # of their inputs
+    candidates: int
+    inputs: RankerInputs
+
+    @staticmethod
+    def of(config: RankerConfig, blend: "Blend") -> "Ranker | None":
+        """Returns none if it is off, or reads a term that the blend doesn't have."""
+        if not (names := config.inputs):
+            return None
+        graph = cast(DotProduct, blend.scorers["embeddings"])
+        nobody = Users.of(graph.vectors_of(np.arange(1)), Pairs.none((1, len(blend.items.degree))))
+        read = {name: scorer for name, scorer in blend.scorers.items() if name in names}
+        inputs = RankerInputs(blend.items, blend.settings, read, config.is_timed)
+        offered = inputs(nobody, np.zeros((1, 1), int), np.zeros((1, 1)))
+        if lacking := [name for name in names if name not in offered]:
+            log.warning(
+                f"Warning: the lists are those of the sum alone, since the ranker reads {a_few(lacking)}, which this "
+                "model lacks. `fit` learns trees that suit it, and ranker.candidates=0 does without."
+            )
+            return None
+        from lightgbm import Booster
+
+        return Ranker(Booster(model_str=config.trees), names, config.candidates, inputs)
+
+    def __call__(self, users: Users, items: np.ndarray, sums: np.ndarray, known: Inputs | None = None) -> Reranked:
+        """`items` are each user's best by their `sums`. `known` has some terms' scores of all items, for one user."""
+        items = np.where(users.cold[:, None], -1, items).astype(np.int32)
+        scores = sums.copy()
+        for start in range(0, len(users) if items.size else 0, USERS_AT_A_TIME):
+            rows = slice(start, start + USERS_AT_A_TIME)
+            real = items[rows] >= 0
+            table = as_table(self.inputs(users[rows], items[rows], sums[rows], known), self.names)
+            largest = np.abs(np.where(real, sums[rows], 0)).max(1, keepdims=True).clip(min=1e-20)
+            raised = sums[rows] + _APART * largest * np.arange(real.shape[1], 0, -1, dtype=np.float32)
+            np.put_along_axis(scores[rows], in_the_trees_order(self.trees, table, self.names, real), raised, 1)
+        return Reranked(items, sums, scores)

@@ -1,0 +1,129 @@
+"""The stages of a `fit` that learn the ranker, and keep it only if it beats the blend's sum on other users."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from dgl_dgcnhn.common.hashing import Stream, groups_of
+from dgl_dgcnhn.config import Config, RankerConfig, Settings, sealed
+from dgl_dgcnhn.evaluation import metrics
+from dgl_dgcnhn.evaluation.compare import Result, against, compared_metrics
+from dgl_dgcnhn.evaluation.holdout import Holdout
+from dgl_dgcnhn.evaluation.validator import clearly_better
+from dgl_dgcnhn.recommend.blend import Blend
+from dgl_dgcnhn.recommend.ranker import USERS_AT_A_TIME, in_the_trees_order
+from dgl_dgcnhn.recommend.ranker_inputs import RankerInputs, as_table
+from dgl_dgcnhn.search.fit_search import FEWEST_USERS, RANKER_SHARE, FitSearch
+from dgl_dgcnhn.search.trees import Examples, Judged, as_text, learn_trees
+from dgl_dgcnhn.store.runs import RankerVerdict
+from dgl_dgcnhn.terms.scorers import tensor
+
+log = logging.getLogger(__name__)
+
+_FOLDS = 4
+_CLEAR = 2  # standard errors
+_BEYOND_DOUBT = 3  # after which the other folds are spared
+_MOST_USERS = 2**15  # that are ranked at one cut
+_MOST_CANDIDATES = 1_200_000  # that are held at one cut
+_SECONDS_FOR_A_CANDIDATE = 1.5e-5  # of all the learning that follows, on one thread
+
+
+def _judged(
+    search: FitSearch, config: Config, blend: Blend, holdout: Holdout, vectors: torch.Tensor
+) -> Iterator[tuple[Judged, list[str]]]:
+    """Yields random blocks of the users, with the inputs' names, while there is time and room to learn from more."""
+    inputs = RankerInputs(blend.items, blend.settings, blend.scorers, search.log.has_times)
+    everyone = holdout.users(vectors)
+    warm = np.flatnonzero(~everyone.cold)
+    blocks = _FOLDS * -(-len(warm) // (_FOLDS * USERS_AT_A_TIME))
+    block_of = groups_of(holdout.ids[warm], blocks, Stream.HELD_OUT_USERS, turn=1)
+    end = time.perf_counter() + RANKER_SHARE * search.budget.seconds / 2
+    held = 0
+    for block in range(blocks):
+        rows = warm[block_of == block]
+        users = everyone[rows]
+        lists = blend.lists(users, config.ranker.candidates)
+        truth = holdout.truth[rows]
+        hit = metrics.hits(lists.items, truth).cpu().numpy()
+        if len(some := np.flatnonzero(hit.any(1))):
+            items = lists.items.cpu().numpy()[some]
+            found = inputs(users[some], items, lists.scores.cpu().numpy()[some])
+            table = as_table(found, list(found))
+            yield Judged(table, items >= 0, hit[some], np.diff(truth.indptr)[some], len(rows) - len(some)), list(found)
+            held += items.size
+        learning = _SECONDS_FOR_A_CANDIDATE * held / torch.get_num_threads() ** 0.5
+        if block + 1 >= _FOLDS and (held > _MOST_CANDIDATES or time.perf_counter() + learning > end):
+            return
+
+
+def _per_user(judged: Judged, order: np.ndarray, k: int) -> np.ndarray:
+    """Returns [users, compared metrics] of the candidates in that order, with zeros for the hopeless users."""
+    hit = torch.from_numpy(np.take_along_axis(judged.hit, order, 1))
+    found = metrics.accuracy(hit, tensor(judged.relevant, hit), k)
+    return np.pad(torch.stack(list(found.values()), 1).numpy(), ((0, judged.hopeless), (0, 0)))
+
+
+def _cross_validated(search: FitSearch, blocks: list[Judged], names: list[str]) -> RankerVerdict:
+    """Each fold of the users is ranked by trees that learned from the other folds, until the outcome is sure."""
+    k = search.validator.k
+    deciding = [compared_metrics(k).index(name) for name in search.metrics]
+    examples = [Examples.of(block, names) for block in blocks]
+    ours = theirs = np.zeros((0, 2))
+    for fold in range(_FOLDS):
+        trees = learn_trees(Examples.joined([x for at, x in enumerate(examples) if at % _FOLDS != fold]), names)
+        for block in blocks[fold::_FOLDS]:
+            order = in_the_trees_order(trees, block.table, names, block.real)
+            ours = np.vstack([ours, _per_user(block, order, k)])
+            theirs = np.vstack([theirs, _per_user(block, np.sort(order, 1), k)])
+        new, old = (each[:, deciding].mean(1) for each in (ours, theirs))
+        if clearly_better(new, old, _BEYOND_DOUBT) or clearly_better(old, new):
+            break
+    results = (Result(dict(zip(compared_metrics(k), x.mean(0).tolist(), strict=True)), x) for x in (ours, theirs))
+    comparison = against(next(results), next(results), "the sum of the terms", k)
+    return RankerVerdict(**comparison, kept=clearly_better(new, old, _CLEAR))
+
+
+def _settings(examples: Examples, names: list[str]) -> Settings:
+    return {"ranker.trees": sealed(as_text(learn_trees(examples, names)))}
+
+
+def try_the_ranker(search: FitSearch) -> Settings:
+    """Returns the settings of trees that have learned from the validation data, if they win."""
+    if not search.learns_a_ranker:
+        return {}
+    config = search.config(search.plan.chosen or {})
+    holdout = search.validation.trained().sampled(_MOST_USERS)
+    search.load_training_data()
+    if (vectors := search.winners_vectors(config, holdout)) is None:
+        return {}
+    judged = list(_judged(search, config, search.blend_of(config, "train", vectors[1]), holdout, vectors[0]))
+    blocks = [block for block, _ in judged]
+    if len(blocks) < _FOLDS or sum(len(block.hit) for block in blocks) < _FOLDS * FEWEST_USERS:
+        log.info("There is no ranker, since too few users have a validation item among their candidates.")
+        return {}
+    names = judged[0][1]
+    verdict = search.plan.ranker_verdict = _cross_validated(search, blocks, names)
+    log.info(f"The ranker is {'kept' if verdict['kept'] else 'left out'}. {verdict['verdict']}")
+    if not verdict["kept"]:
+        return {}
+    examples = Examples.joined([Examples.of(block, names) for block in blocks])
+    search.folder.write_examples("valid", examples._asdict())
+    return _settings(examples, names)
+
+
+def keep_the_tests_examples(search: FitSearch, config: Config, blend: Blend, vectors: torch.Tensor) -> None:
+    """`blend` is the sum of the terms that the test scored, and `vectors` are those of its users."""
+    if parts := [Examples.of(*each) for each in _judged(search, config, blend, search.test, vectors)]:
+        search.folder.write_examples("test", Examples.joined(parts)._asdict())
+
+
+def learn_from_both_cuts(search: FitSearch) -> Settings:
+    """Returns the settings of the stored model's trees. Like that model, they learn from the test data too."""
+    first = search.plan.ranker or {}
+    cuts = [Examples(**arrays) for split in ("valid", "test") if (arrays := search.folder.examples(split))]
+    if len(cuts) < 2:
+        return first
+    return _settings(Examples.joined(cuts), RankerConfig(trees=first["ranker.trees"]).inputs)
