@@ -1,6 +1,7 @@
 """Clocks, memory gauges and tables that the benchmarks share. Resident memory is read from Linux's /proc."""
 
 import gc
+import json
 import multiprocessing
 import re
 import tempfile
@@ -87,3 +88,12 @@ def figure(value: float) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def kept(path: Path, measure: Callable[[], Any]) -> Any:
+    """Returns what an earlier call measured, so that the same command continues."""
+    if not path.exists():
+        result = measure()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(result))
+    return json.loads(path.read_text())

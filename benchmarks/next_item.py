@@ -1,11 +1,10 @@
 """Fits logs that have an order, and looks for each user's last item, beside the count of followers and SASRec."""
 
 import argparse
-import json
 import logging
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +15,14 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import dgl_dgcnhn
-from benchmarks.measure import hardware, seconds, table
-from dgl_dgcnhn.config import Settings
+from benchmarks.measure import hardware, kept, seconds, table
+from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.evaluation.baselines import FOLLOWERS
+from dgl_dgcnhn.recommend.recommender import Recommender
 
 _K = 10
 _TIMED_EVENTS = 50
-_TIMED_LISTS = 1000
+TIMED_LISTS = 1000
 
 
 class Task(NamedTuple):
@@ -39,6 +39,11 @@ def last_items(path: Path) -> Task:
     return Task(log[~is_last], log[is_last], {"data.split": "leave_last"})
 
 
+def with_catalogue(path: Path) -> Task:
+    task = last_items(path)
+    return task._replace(settings=task.settings | {"data.item_features": path.with_name("items.parquet")})
+
+
 def later_sessions(path: Path) -> Task:
     """The earlier four fifths of the first clicks on an item, and the sessions of known items that begin after them."""
     log = pd.read_parquet(path).rename(columns={"session_id": "user"}).sort_values("time", kind="stable")
@@ -50,6 +55,7 @@ def later_sessions(path: Path) -> Task:
 
 TASKS: dict[str, tuple[Callable[[Path], Task], str]] = {
     "beauty": (last_items, "logs/beauty/events.parquet"),
+    "beauty-with-catalogue": (with_catalogue, "logs/beauty/events.parquet"),
     "ml-1m": (last_items, "logs/ml-1m/events.parquet"),
     "sessions": (later_sessions, "logs/sessions.parquet"),
 }
@@ -66,24 +72,41 @@ def accuracy(lists: pd.DataFrame, sought: pd.DataFrame) -> list[float]:
     return [len(ranks) / len(sought), float((1 / np.log2(ranks + 1)).sum() / len(sought))]
 
 
-def _waits(run: Path) -> list[float]:
-    """Returns the median and the 99th percentile of the milliseconds for a list from a new user's events."""
-    model = dgl_dgcnhn.load(run, "cpu", preload=True)
-    histories = np.random.default_rng(0).choice(model.items.to_pylist(), (_TIMED_LISTS, _TIMED_EVENTS)).tolist()
+def without_the_ranker(run: Path) -> Recommender:
+    """Returns the same model, ranking by the sum of its terms alone."""
+    recommender = dgl_dgcnhn.load(run, "cpu")
+    model = recommender._model  # noqa: SLF001
+    model.config = make_config(model.config.settings() | {"ranker.candidates": 0})
+    return recommender
+
+
+def waits(run: Path, ask: Callable[[Recommender, Any], object], requests: Sequence[Any]) -> str:
+    """Returns the median and the 99th percentile of the milliseconds for a list, without the ranker and with it."""
+    models = without_the_ranker(run), dgl_dgcnhn.load(run, "cpu")
     with threadpool_limits(1):  # as the service has
-        waits = [seconds(partial(model.fold_in, history)) for history in histories]
-    return (1e3 * np.quantile(waits, [0.5, 0.99])).tolist()
+        for model in models:
+            ask(model, requests[0])
+        times = [[seconds(partial(ask, model, request)) for model in models] for request in requests]
+    return "; ".join("{:.1f} / {:.1f}".format(*pair) for pair in 1e3 * np.quantile(times, [0.5, 0.99], 0).T)
+
+
+def _waits_of_new_users(run: Path) -> str:
+    items = dgl_dgcnhn.load(run).items.to_pylist()
+    histories = np.random.default_rng(0).choice(items, (TIMED_LISTS, _TIMED_EVENTS)).tolist()
+    return waits(run, Recommender.fold_in, histories)
 
 
 def _ours(task: Task, folder: Path, minutes: float) -> dict[str, Any]:
     told, sought = _told_and_sought(task)
     start = time.perf_counter()
     model = dgl_dgcnhn.fit(task.past, folder / "run", minutes=minutes, settings=task.settings)
-    spent = (time.perf_counter() - start) / 60
-    lists = model.recommend(sought["user"], _K, fresh=told if len(told) else None).to_pandas()
+    results: dict[str, Any] = {"minutes": (time.perf_counter() - start) / 60}
+    for name, each in (("fit", model), ("sum", without_the_ranker(folder / "run"))):
+        lists = each.recommend(sought["user"], _K, fresh=told if len(told) else None).to_pandas()
+        results[name] = accuracy(lists, sought)
     judged = dgl_dgcnhn.evaluate(folder / "run", task.later, next_event=True, minutes=0.05, settings={"eval.k": [_K]})
     (count,) = (row for row in judged["baselines"] if row["name"] == FOLLOWERS)
-    return {"fit": accuracy(lists, sought), "minutes": spent, "count": [count[f"recall@{_K}"], count[f"ndcg@{_K}"]]}
+    return results | {"count": [count[f"recall@{_K}"], count[f"ndcg@{_K}"]]}
 
 
 def _sasrec(task: Task, folder: Path, minutes: float, python: Path) -> list[float]:
@@ -95,24 +118,18 @@ def _sasrec(task: Task, folder: Path, minutes: float, python: Path) -> list[floa
     return accuracy(pd.read_csv(files[2]), sought)
 
 
-def _kept(path: Path, measure: Callable[[], Any]) -> Any:
-    """Returns what an earlier call measured, so that the same command continues."""
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(measure()))
-    return json.loads(path.read_text())
-
-
 def _row(name: str, options: argparse.Namespace) -> list[str]:
     make, file = TASKS[name]
     task = make(options.datasets / file)
     folder = options.out / name
-    ours = _kept(folder / "ours.json", lambda: _ours(task, folder, options.minutes))
+    ours = kept(folder / "ours.json", lambda: _ours(task, folder, options.minutes))
     peer = None
     if options.rectools_python:
-        peer = _kept(folder / "sasrec.json", lambda: _sasrec(task, folder, options.minutes, options.rectools_python))
-    figures = ["{:.4f} / {:.4f}".format(*pair) if pair else "" for pair in (ours["count"], peer, ours["fit"])]
-    return [name, *figures, f"{ours['minutes']:.1f}", "{:.1f} / {:.1f}".format(*_waits(folder / "run"))]
+        peer = kept(folder / "sasrec.json", lambda: _sasrec(task, folder, options.minutes, options.rectools_python))
+    figures = [
+        "{:.4f} / {:.4f}".format(*pair) if pair else "" for pair in (ours["count"], peer, ours["sum"], ours["fit"])
+    ]
+    return [name, *figures, f"{ours['minutes']:.1f}", _waits_of_new_users(folder / "run")]
 
 
 def main() -> None:
@@ -126,7 +143,8 @@ def main() -> None:
     logging.basicConfig(format="%(relativeCreated)d %(message)s")
     logging.getLogger("dgl_dgcnhn").setLevel(logging.INFO)
     rows = [_row(name, options) for name in options.only]
-    header = [f"hit rate / NDCG@{_K}", FOLLOWERS, "SASRec", "fit", "minutes", f"a list from {_TIMED_EVENTS} events, ms"]
+    header = [f"hit rate / NDCG@{_K}", FOLLOWERS, "SASRec", "the sum alone", "fit", "minutes"]
+    header.append(f"ms for a list from {_TIMED_EVENTS} events: the sum; fit")
     print(hardware(torch.device("cpu")), table(header, rows), sep="\n\n")
 
 

@@ -7,7 +7,6 @@ DATASETS holds the paths in SPLITS. What lacks its data is passed over, and what
 
 import argparse
 import fnmatch
-import json
 import subprocess
 import sys
 from functools import partial
@@ -20,7 +19,7 @@ from scipy.sparse import csr_array, csr_matrix
 from threadpoolctl import threadpool_limits
 
 from benchmarks import signals
-from benchmarks.measure import MIB, Peak, figure, hardware, in_a_new_process, seconds, table
+from benchmarks.measure import MIB, Peak, figure, hardware, in_a_new_process, kept, seconds, table
 from dgl_dgcnhn.common.climbing import Ladder, Point, climb
 from dgl_dgcnhn.config import Settings, make_blend, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
@@ -104,12 +103,6 @@ def fitted(path: Path, settings: Settings, out: Path, options: list[str]) -> dic
     return {"test": run.metrics()["test"], "minutes": took / 60, "budget": plan.minutes, "trials": len(plan.trials)}
 
 
-def _kept(path: Path, work: Any) -> Any:
-    if not path.exists():
-        files.write_text(path, json.dumps(work()))
-    return json.loads(path.read_text())
-
-
 def accuracy_table(results: dict[str, tuple[dict[str, Any], dict[str, Scores]]]) -> str:
     def both(scores: Scores | None) -> str:
         return " / ".join(figure(scores[name]) for name in METRICS) if scores else ""
@@ -168,11 +161,11 @@ def main() -> None:
         data, out = options.datasets / path, options.out / name
         if begins(name, path):
             results[name] = (
-                _kept(out / "fit.json", partial(fit, data, settings, out / "run")),
-                _kept(out / "peers.json", partial(tuned_peers, data, settings, options.peer_trials)),
+                kept(out / "fit.json", partial(fit, data, settings, out / "run")),
+                kept(out / "peers.json", partial(tuned_peers, data, settings, options.peer_trials)),
             )
     further = {
-        name: _kept(options.out / name / "results.json", partial(run, options.datasets, options.out / name, fit))
+        name: kept(options.out / name / "results.json", partial(run, options.datasets, options.out / name, fit))
         for name, (path, run) in signals.EXPERIMENTS.items()
         if begins(name, path)
     }

@@ -27,8 +27,8 @@ Results = dict[str, Any]
 RETAIL, MOVIES, LASTFM = "logs/retail.parquet", "logs/movielens-small", "logs/lastfm/user_artists.dat"
 DATES = ("2011-07-08", "2011-09-01", "2011-10-14", "2011-11-18")
 _WEEKS, _K, _RECALL = pd.Timedelta(weeks=3), 20, "recall@20"
-_LIGHTFM_START = {"no_components": 64, "epochs": 10, "item_alpha": 0.0, "learning_rate": 0.05}
-_LIGHTFM_AXES = {
+LIGHTFM_START = {"no_components": 64, "epochs": 10, "item_alpha": 0.0, "learning_rate": 0.05}
+LIGHTFM_AXES = {
     "epochs": Ladder([2, 5, 10, 20, 40]),
     "no_components": Ladder([16, 32, 64, 128]),
     "item_alpha": Ladder([0.0, 1e-6, 1e-5, 1e-4]),
@@ -84,7 +84,7 @@ def next_weeks(date: str, repeats: bool, datasets: Path, out: Path, fit: Fit) ->
     return results
 
 
-class _HeldOutItems:
+class HeldOutItems:
     """A fifth of a log's items, for the users of the others."""
 
     def __init__(self, log: pd.DataFrame, fifth: int) -> None:
@@ -119,7 +119,7 @@ class _HeldOutItems:
         return recall
 
 
-def _with_catalogue(name: str, datasets: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+def with_catalogue(name: str, datasets: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     if name == "retail":
         log = _purchases(datasets)
         return log[["user", "item", "time"]], log[["item", "Description"]].drop_duplicates("item")
@@ -131,8 +131,8 @@ def _with_catalogue(name: str, datasets: Path) -> tuple[pd.DataFrame, pd.DataFra
 
 
 def new_items(name: str, datasets: Path, out: Path, fit: Fit) -> Results:
-    log, catalogue = _with_catalogue(name, datasets)
-    test, features = _HeldOutItems(log, 0), out / "items.csv"
+    log, catalogue = with_catalogue(name, datasets)
+    test, features = HeldOutItems(log, 0), out / "items.csv"
     files.write_text(features, catalogue.to_csv(index=False))
     run = _fitted(test.rest, {"data.item_features": features}, out, fit)
     listed = dgl_dgcnhn.load(run).recommend(test.truth["user"].unique(), _K, items=test.items).to_pandas()
@@ -145,8 +145,8 @@ def new_items(name: str, datasets: Path, out: Path, fit: Fit) -> Results:
         "tf-idf profile of our tokens": test.by_profile(*ours),
     }
     try:
-        validation = partial(_HeldOutItems(test.rest, 1).by_lightfm, *ours)
-        results["LightFM"] = test.by_lightfm(*ours, climb(_LIGHTFM_AXES, _LIGHTFM_START, validation, lambda n: n < 14))
+        validation = partial(HeldOutItems(test.rest, 1).by_lightfm, *ours)
+        results["LightFM"] = test.by_lightfm(*ours, climb(LIGHTFM_AXES, LIGHTFM_START, validation, lambda n: n < 14))
     except ImportError:
         print("LightFM is not installed; lightfm-next has wheels of it.", file=sys.stderr)
     return results | {"fit": recall_of(listed, test.truth)}
@@ -175,7 +175,7 @@ def strength(name: str, datasets: Path, out: Path, fit: Fit) -> Results:
 
 def fresh_history(name: str, datasets: Path, out: Path, fit: Fit) -> Results:
     """Of each user's next new items, the first half is told to the model, and the second half is to be found."""
-    log = _with_catalogue(name, datasets)[0].rename(columns={"timestamp": "time"})
+    log = with_catalogue(name, datasets)[0].rename(columns={"timestamp": "time"})
     if name == "retail":
         before, after = _around(log, pd.Timestamp(DATES[1]), False)
     else:  # few of its users return after any one date, so each one's last fifth is held back

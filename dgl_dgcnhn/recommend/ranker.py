@@ -14,8 +14,8 @@ from dgl_dgcnhn.config import RankerConfig
 from dgl_dgcnhn.data.files.reading import a_few
 from dgl_dgcnhn.recommend.ranker_inputs import Inputs, RankerInputs, as_table
 from dgl_dgcnhn.recommend.topk import Lists, in_order
-from dgl_dgcnhn.store.pairs import Pairs, are_in
-from dgl_dgcnhn.terms.scorers import DotProduct, Users, picked, tensor
+from dgl_dgcnhn.store.pairs import Pairs, are_in, picked
+from dgl_dgcnhn.terms.scorers import DotProduct, Users, tensor
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.recommend.blend import Blend

@@ -16,6 +16,7 @@ _ROUNDS = 150
 _PARAMETERS = {
     "learning_rate": 0.1,
     "num_leaves": 15,
+    "max_depth": 6,
     "min_data_in_leaf": 100,
     "lambda_l2": 50,
     "feature_fraction": 0.25,

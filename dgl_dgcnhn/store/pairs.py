@@ -40,6 +40,22 @@ def are_in(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
     )
 
 
+def picked(matrix: csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Returns the matrix's values at those places, whose two arrays broadcast. SciPy would scan each whole row."""
+    if not matrix.nnz:
+        return np.zeros(np.broadcast_shapes(rows.shape, columns.shape), matrix.dtype)
+    matrix = matrix if matrix.has_sorted_indices else matrix.sorted_indices()
+    at = matrix.indptr[rows].astype(np.int64)
+    ends = matrix.indptr[rows + 1]
+    if rows.size == 1:
+        at = at + matrix.indices[at.item() : ends.item()].searchsorted(columns)
+    else:  # a binary search in all rows at once
+        for step in 1 << np.arange(int((ends - at).max(initial=1)).bit_length() or 1)[::-1]:
+            ahead = at + step
+            at = np.where((ahead <= ends) & (matrix.indices.take(ahead - 1, mode="clip") < columns), ahead, at)
+    return matrix.data.take(at, mode="clip") * ((at < ends) & (matrix.indices.take(at, mode="clip") == columns))
+
+
 def entries_of(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The places of the entries of some compressed rows, one row after another."""
     ends = counts.cumsum()

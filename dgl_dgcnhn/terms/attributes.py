@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from dgl_dgcnhn.config import BlendConfig, Penalty, Weight
+from dgl_dgcnhn.store.pairs import picked
 from dgl_dgcnhn.terms.scorers import DotProduct, Scorer, Users, tensor
 from dgl_dgcnhn.terms.term import Columns, Items, Table, Term
 
@@ -47,7 +48,9 @@ class Lift(DotProduct):
         queries = np.zeros((len(users), len(self.tokens)), np.float32)
         if users.attributes is not None:
             fading = np.where(users.cold, 1, self.half_at / (self.half_at + users.history.sizes))
-            queries[:] = (users.attributes[:, self.tokens].toarray() - self.means) * (fading * users.described)[:, None]
+            queries[:] = (picked(users.attributes, np.arange(len(users))[:, None], self.tokens) - self.means) * (
+                fading * users.described
+            )[:, None]
         return tensor(queries, users.vectors)
 
     def query_parts(self, users: Users, row: int) -> None:

@@ -11,10 +11,10 @@ from scipy.sparse import csr_array, identity, vstack
 from dgl_dgcnhn.common.climbing import Ladder
 from dgl_dgcnhn.config import BlendConfig, Count, Fraction, Power, Weight
 from dgl_dgcnhn.store.order import first_times, in_turn, latest
-from dgl_dgcnhn.store.pairs import Pairs
+from dgl_dgcnhn.store.pairs import Pairs, picked
 from dgl_dgcnhn.terms.history import from_the_end
 from dgl_dgcnhn.terms.neighbours import scaled_by_degrees
-from dgl_dgcnhn.terms.scorers import ItemItem, Scorer, Tempered, Users, picked
+from dgl_dgcnhn.terms.scorers import ItemItem, Scorer, Tempered, Users
 from dgl_dgcnhn.terms.term import Columns, Items, Move, Table, Term, Tuning, sizes
 
 if TYPE_CHECKING:
@@ -137,12 +137,12 @@ class Followers(Term):
             return {}
         counts = items.learned[_NEXT]
         last, exists = latest(users.history.in_order, 2)
-        after = picked(counts, last[..., None], candidates[:, None]) * exists[..., None]
-        shares = 10 * after / (items.degree[last, None] + 3)
+        after = [picked(counts, last[:, back, None], candidates) * exists[:, back, None] for back in (0, 1)]
+        chances = 0.1 * (items.degree[last] + 3)  # scaled, since the ranker rounds its inputs
         return {
-            "after_last": after[:, 0],
-            "share_after_last": shares[:, 0],
-            "share_after_last_but_one": shares[:, 1],
+            "after_last": after[0],
+            "share_after_last": after[0] / chances[:, :1],
+            "share_after_last_but_one": after[1] / chances[:, 1:],
             "before_last": picked(counts, candidates, last[:, :1]),
         }
 

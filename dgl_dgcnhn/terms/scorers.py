@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.store.pairs import Pairs, entries_of
+from dgl_dgcnhn.store.pairs import Pairs, entries_of, picked
 from dgl_dgcnhn.terms.history import evenly
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _CANDIDATES = 300  # that a scorer names
+_FEWEST_DENSE_TOKENS = 16
 _COSINE_VALUES = 2**23  # that are dense at a time
 
 VectorParts = tuple[np.ndarray, np.ndarray]  # some items of a history, and [items, dim]: what each adds to a vector
@@ -92,12 +93,6 @@ def summed(ready: Iterable[tuple[float, AddScores]], users: Users, items: int) -
     for weight, add_scores in ready:
         add_scores(users, scores, weight)
     return scores
-
-
-def picked(matrix: csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Returns the matrix's values at those places, whose two arrays broadcast."""
-    rows, columns = np.broadcast_arrays(rows, columns)
-    return matrix[rows.ravel(), columns.ravel()].reshape(rows.shape)
 
 
 class Scorer(ABC):
@@ -292,7 +287,7 @@ class ItemItem(Scorer):
         wanted = csr_array(
             (np.ones(candidates.size, bool), (rows.repeat(candidates.shape[1]), candidates.ravel())), users.hidden.shape
         )
-        # A pick searches its whole row, so the rows are cut down first.
+        # The product's rows are long and unsorted, so they are cut down first.
         return picked((self.weigh(users.history) @ self.weights).multiply(wanted), rows, candidates)
 
     def between(self, sources: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
@@ -345,23 +340,47 @@ class Cosine(Scorer):
         sums = self.weigh(history) @ self.features
         return sums, np.sqrt(sums.astype(np.float64).power(2).sum(1)).clip(min=1e-30).astype(np.float32)
 
+    @cached_property
+    def _apart(self) -> tuple[np.ndarray, np.ndarray, csr_array]:
+        """The tokens that most items have, as a column of vectors gives; their dense table; and the other features."""
+        features = self.features
+        is_dense = 2 * np.bincount(features.indices, minlength=features.shape[1]) > features.shape[0]
+        tokens = np.flatnonzero(is_dense)
+        if len(tokens) < _FEWEST_DENSE_TOKENS:
+            return tokens[:0], np.zeros((features.shape[0], 0), np.float32), features
+        others = csr_array(features.multiply(~is_dense))
+        others.eliminate_zeros()
+        return tokens, features[:, tokens].toarray(), others
+
     def against(self, items: np.ndarray) -> AddScores:
         scored = np.flatnonzero(self.factors[items])
-        rows = self.features[items[scored]].multiply(self.factors[items[scored], None].astype(np.float32)).tocsr()
+        if not len(scored):
+            return lambda *_: None
+        tokens, dense, sparse = self._apart
+        factors = self.factors[items[scored], None].astype(np.float32)
+        dense = dense[items[scored]] * factors
+        sparse = sparse[items[scored]].multiply(factors).tocsr()
         step = max(1, _COSINE_VALUES // self.features.shape[1])
 
         def add(users: Users, out: "Tensor", weight: float) -> None:
             sums, lengths = self._sums(users.history)
             for start in range(0, len(users), step):
                 some = slice(start, start + step)
-                scores = rows @ (sums[some].T.toarray(order="C") / lengths[some])
-                out[some].index_add_(1, tensor(scored, out), tensor(scores, out).T, alpha=weight)
+                directions = sums[some].T.toarray(order="C") / lengths[some]
+                scores = tensor(sparse @ directions, out)
+                if len(tokens):
+                    scores.addmm_(tensor(dense, out), tensor(directions[tokens], out))
+                out[some].index_add_(1, tensor(scored, out), scores.T, alpha=weight)
 
         return add
 
     def of_one(self, user: Users) -> np.ndarray:
+        if not self.factors.any():
+            return np.zeros(len(self.factors), np.float32)
+        tokens, dense, sparse = self._apart
         sums, lengths = self._sums(user.history)
-        return self.factors * (self.features @ (sums.toarray()[0] / lengths))
+        direction = sums.toarray()[0] / lengths
+        return self.factors * (sparse @ direction + (dense @ direction[tokens] if len(tokens) else 0))
 
     def near(self, user: Users) -> Near:
         """It names none. The items that are like a user's have vectors like theirs too."""
@@ -371,10 +390,9 @@ class Cosine(Scorer):
 
     def _along(self, directions: csr_array, candidates: np.ndarray) -> np.ndarray:
         """Returns the product of each row of `directions` with the features of the same row's candidates."""
-        factors = self.factors[candidates]
         products = np.zeros(candidates.shape, np.float32)
         step = max(1, _COSINE_VALUES // max(self.features.shape[1], candidates.shape[1] * self._tokens_of_an_item))
-        for start in range(0, len(candidates), step) if factors.any() else ():
+        for start in range(0, len(candidates), step):
             some = candidates[start : start + step]
             theirs = self.features[some.ravel()]
             # Each row's tokens move to a range of their own, so that one product with a vector serves all.
@@ -383,7 +401,7 @@ class Cosine(Scorer):
             apart = csr_array((theirs.data, moved, theirs.indptr), (some.size, len(some) * width))
             own = directions if len(some) == len(candidates) else directions[start : start + step]
             products[start : start + step] = (apart @ own.toarray().ravel()).reshape(some.shape)
-        return factors * products
+        return self.factors[candidates] * products
 
     @property
     def _tokens_of_an_item(self) -> int:
@@ -394,6 +412,8 @@ class Cosine(Scorer):
         return self._along(sums, candidates) / lengths[:, None]
 
     def between(self, sources: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        if not self.factors[candidates].any():
+            return {"like": np.zeros(candidates.shape, np.float32)}
         return {"like": self._along(self.features[sources], candidates)}
 
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
