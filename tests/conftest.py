@@ -47,6 +47,7 @@ def pytest_collection_modifyitems(items):
         "publishing",
         "train",
         "next_item",
+        "ranker",
         "triton",
     )
     places = {f"test_{name}": place for place, name in enumerate(longest)}
@@ -113,6 +114,7 @@ def shop(tmp_path_factory):
     """A log with times, repeats and quantities, and settings that use them and the items' features.
 
     A user keeps to one of four colours, of which the item's number is the remainder. Nobody has items 100 to 119.
+    The table of users, which the settings don't name, lacks user 0 and has four more than the log.
     """
     folder, rng = tmp_path_factory.mktemp("shop"), np.random.default_rng(0)
     users = rng.integers(300, size=5000)
@@ -126,7 +128,10 @@ def shop(tmp_path_factory):
     settings = {"data.split": "time", "data.weight_column": "amount", "data.item_features": str(folder / "items.csv")}
     blend = {"repeats": True, "neighbours": 2, "trend": 0.1, "history_half_life": 0.3, "profile": 0.5, "new_bias": -1}
     settings |= {f"blend.{key}": value for key, value in (blend | {"feature_prior": 2}).items()}
-    return SimpleNamespace(log=folder / "log.csv", items=folder / "items.csv", settings=settings)
+    people = (f"u{user},{COLOURS[user % 4]},{20 + user % 9}\n" for user in range(1, 304))
+    (folder / "users.csv").write_text("user,likes,age\n" + "".join(people))
+    files = {name: folder / f"{name}.csv" for name in ("log", "items", "users")}
+    return SimpleNamespace(**files, settings=settings)
 
 
 @pytest.fixture(scope="session")
@@ -134,6 +139,15 @@ def shop_run(shop, tmp_path_factory):
     """Tests don't change it."""
     path = tmp_path_factory.mktemp("runs") / "shop"
     dgl_dgcnhn.train(shop.log, path, settings=QUICK | shop.settings)
+    return path
+
+
+@pytest.fixture(scope="session")
+def described_run(shop, tmp_path_factory):
+    """The shop's log with its users' attributes, and nothing held out. Tests don't change it."""
+    path = tmp_path_factory.mktemp("runs") / "described"
+    settings = {"data.user_features": shop.users, "data.validation": 0, "data.test": 0}
+    dgl_dgcnhn.train(shop.log, path, settings=QUICK | settings)
     return path
 
 

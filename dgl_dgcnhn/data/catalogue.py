@@ -232,12 +232,15 @@ def read_catalogue(
     del named
 
     nameless = values.is_blank(ids).to_numpy()
-    no_items = _no_items(ids, id_column, columns, known, ntype) & ~nameless
+    is_of_a_request = run is not None and ntype == "user"  # which has no totals, and may call a visitor anything
+    no_items = _no_items(ids, id_column, columns, known, ntype) & ~nameless & (not is_of_a_request)
     dropped.update({f"missing {ntype}": int(nameless.sum()), f"no {ntype}": int(no_items.sum())})
     if no_items.any():
         examples = a_few([repr(one[:40]) for one in ids.filter(no_items).unique().to_pylist()])
         log.warning("Warning: in %s, these look like totals or notes, and are no %ss: %s.", what, ntype, examples)
-    if not (kept := ~nameless & ~no_items).all():
+    if not (kept := ~nameless & ~no_items).any():
+        raise UserError(f"No row of {what} has the id of a{'n' * (ntype == 'item')} {ntype}. Give each row one.")
+    if not kept.all():
         ids = ids.filter(kept)
         columns = {name: column.filter(kept) for name, column in columns.items()}
     ids, columns = _widened(ids, columns)

@@ -378,3 +378,17 @@ def test_workers_share_a_port_and_a_model_and_outlive_one_another(run, fitted, t
         assert all_give(fitted)
         server.process.terminate()
         assert server.process.wait(60) == 0 and not list(scratch.glob("dgcnhn-*")) and not workers[1].is_running()
+
+
+def test_attributes_come_in_a_body_and_never_from_a_file(described_run, shop):
+    recommender = dgl_dgcnhn.load(described_run, "cpu")
+    row = {"user": "visitor", "likes": ["blue"], "age": 25}
+    with serving(described_run) as server:
+        status, answer = server("/recommend", {"users": ["visitor", "u1"], "k": 5, "attributes": [row]})
+        expected = [rows(recommender.recommend(user, 5)) for user in ("u302", "u1")]
+        assert status == 200 and [x["item"] for x in answer["lists"][0]["items"]] == [x["item"] for x in expected[0]]
+        assert [x["item"] for x in answer["lists"][1]["items"]] == [x["item"] for x in expected[1]]
+        _, answer = server("/score", {"users": ["visitor"], "items": [expected[0][0]["item"]], "attributes": [row]})
+        assert answer["scores"][0]["score"] == pytest.approx(expected[0][0]["score"])
+        for attributes in (str(shop.users), [{"user": "visitor"}], [{}], [{"user": "visitor", "likes": {"a": 1}}]):
+            assert server("/recommend", {"users": ["visitor"], "attributes": attributes})[0] in (400, 422)

@@ -20,6 +20,7 @@ from dgl_dgcnhn.recommend.blend import Blend
 from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.terms import TERMS
+from dgl_dgcnhn.terms.attributes import Lift
 from dgl_dgcnhn.terms.log import TrainingLog
 from dgl_dgcnhn.terms.scorers import Bias, DotProduct
 
@@ -38,8 +39,11 @@ def alone(term, shop, tmp_path_factory):
     settings = {key: value for key, value in shop.settings.items() if key.startswith("data.")}
     settings |= {f"blend.{name}": 1.5 * (name in term.weights) for name in WEIGHTS}
     settings |= {"blend.repeats": True, "blend.history_half_life": 0.5, "data.validation": 0, "data.test": 0}
-    settings["blend.sequence_epochs"] = 2
+    settings |= {"blend.sequence_epochs": 2, "blend.history_recency": 0.99}
     run = tmp_path_factory.mktemp("alone")
+    people = run.with_suffix(".csv")  # of just the log's users
+    people.write_text("user,likes,age\n" + "".join(f"u{user},c{user % 4},{user % 9}\n" for user in range(300)))
+    settings["data.user_features"] = people
     dgl_dgcnhn.train(shop.log, run, settings=QUICK | settings)
     return Model(FinishedRun(run), CPU)
 
@@ -72,7 +76,7 @@ def test_its_settings_are_its_own_and_it_is_off_by_default(term):
 
 def test_what_it_learns_is_stored(term, alone, shop):
     dataset = read_dataset(shop.log, alone.config.data)
-    log = replace(TrainingLog.of(dataset, CPU), baskets=Partitioner(dataset, 1).baskets)
+    log = replace(TrainingLog.of(dataset, CPU), baskets=Partitioner(dataset, 1).baskets).with_attributes_of(dataset)
     learned = term.learn(log, alone.config.blend)
     assert set(learned) == {*term.stores, *term.stores_whole}
     for name, table in learned.items():
@@ -84,6 +88,10 @@ def test_a_score_is_the_same_for_one_user_and_for_given_pairs(alone, users, scor
     for row in (0, 7):
         found = sum(weight * scorer.of_one(users[row : row + 1]) for weight, scorer in alone.blend.terms.values())
         assert found == pytest.approx(scores[row], abs=1e-4)
+    candidates = np.random.default_rng(0).integers(100, size=(len(users), 9))
+    for some in (slice(None), slice(7, 8)):
+        found = sum(weight * scorer.at(users[some], candidates[some]) for weight, scorer in alone.blend.terms.values())
+        assert found == pytest.approx(np.take_along_axis(scores, candidates, 1)[some], abs=1e-4)
     rows, items = np.random.default_rng(0).integers(100, size=(2, 50))
     assert explanations.pair_scores(alone.blend, users, rows, items) == pytest.approx(scores[rows, items], abs=1e-4)
 
@@ -112,7 +120,7 @@ def test_its_explanation_adds_up(alone, users, scores):
     for name, (weight, scorer) in alone.blend.terms.items():
         if type(scorer) is DotProduct:  # a part of it is the user's own layer 0, which belongs to no item
             assert any(row["because"] for row in rows)
-        elif not isinstance(scorer, Bias):
+        elif not isinstance(scorer, Bias | Lift):  # which no item adds to
             parts = weight * scorer.by_source(users, 7, alone.all_items)
             assert parts.sum(0) == pytest.approx([row["shares"][name] for row in rows], abs=1e-4)
 
@@ -143,8 +151,8 @@ def from_an_export(folder):
         ]
         sums = of_seen(f"{file.stem}_weight" if f"{file.stem}_weight" in users else "seen_weight") @ weights
         scores += blend["followers"] * sums ** blend["follower_power"] if file.stem == "followers" else sums
-    if "sequence" in users:
-        scores += np.array(users["sequence"]) @ np.array(items["sequence"]).T
+    for name in {"sequence", "attributes"} & set(users):
+        scores += np.array(users[name]) @ np.array(items[name]).T
     tokens = dense(items["tokens"], items["token_values"], 99)
     profiles = of_seen("seen_weight") @ tokens
     return scores + items["profile_weight"] * (profiles @ tokens.T) / np.linalg.norm(profiles, axis=1, keepdims=True)

@@ -9,7 +9,7 @@ from support import DEVICES
 from dgl_dgcnhn.recommend import topk
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.terms.ease import Ease
-from dgl_dgcnhn.terms.scorers import Bias, DotProduct, ItemItem, Users
+from dgl_dgcnhn.terms.scorers import Bias, Cosine, DotProduct, ItemItem, Users, summed
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -54,3 +54,21 @@ def test_ease_lists_equal_its_closed_form(users, device, monkeypatch):
     assert lists.scores.cpu().numpy() == pytest.approx(
         np.take_along_axis(scores, lists.items.cpu().numpy(), 1), abs=1e-5
     )
+
+
+def test_the_cosine_is_the_same_where_most_items_have_most_tokens():
+    """As a column of vectors gives them. Those are multiplied as a dense table."""
+    rng = np.random.default_rng(0)
+    features = (rng.normal(size=(50, 40)) * (rng.random((50, 40)) < np.linspace(0.1, 2, 40))).astype("f")
+    had = rng.random((6, 50)) < 0.2
+    factors = np.arange(50) % 3 > 0
+    sums = had @ features.astype(float)
+    expected = sums / np.linalg.norm(sums, axis=1, keepdims=True) @ features.T * factors
+    scorer = Cosine(csr_array(features), factors)
+    users = Users.of(torch.zeros(6, 0), Pairs(csr_array(had)))
+    assert 16 < len(scorer._apart[0]) < 40
+    assert summed([(1, scorer.against(np.arange(50)))], users, 50).numpy() == pytest.approx(expected, abs=1e-5)
+    assert scorer.of_one(users[2:3]) == pytest.approx(expected[2], abs=1e-5)
+    others = rng.integers(50, size=(2, 7))
+    like = np.take_along_axis(features[[4, 9]] @ features.T * factors, others, 1)
+    assert scorer.between(np.array([4, 9]), others)["like"] == pytest.approx(like, abs=1e-5)
