@@ -19,7 +19,7 @@ from dgl_dgcnhn.recommend.ranker_inputs import RankerInputs, as_table
 from dgl_dgcnhn.search.fit_search import FEWEST_USERS, RANKER_SHARE, FitSearch
 from dgl_dgcnhn.search.trees import Examples, Judged, as_text, learn_trees
 from dgl_dgcnhn.store.runs import RankerVerdict
-from dgl_dgcnhn.terms.scorers import tensor
+from dgl_dgcnhn.terms.scorers import ItemItem, Tempered, tensor
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,11 @@ def _judged(
     search: FitSearch, config: Config, blend: Blend, holdout: Holdout, vectors: torch.Tensor
 ) -> Iterator[tuple[Judged, list[str]]]:
     """Yields random blocks of the users, with the inputs' names, while there is time and room to learn from more."""
-    inputs = RankerInputs(blend.items, blend.settings, blend.scorers, search.log.has_times)
+    # Links that only the lists of new items weigh would cost every other list a pass over them.
+    read = {
+        name: x for name, x in blend.scorers.items() if name in blend.terms or not isinstance(x, ItemItem | Tempered)
+    }
+    inputs = RankerInputs(blend.items, blend.settings, read, search.log.has_times)
     everyone = holdout.users(vectors)
     warm = np.flatnonzero(~everyone.cold)
     blocks = _FOLDS * -(-len(warm) // (_FOLDS * USERS_AT_A_TIME))

@@ -35,8 +35,8 @@ class Profile(Term):
             return {}
         weigh = partial(by_age_and_strength, blend)
         return {
-            "profile": Cosine(items.features, ~items.new, weigh),
-            "new_profile": Cosine(items.features, items.new, weigh),
+            "profile": Cosine(items.features, lambda: items.feature_rows, ~items.new, weigh),
+            "new_profile": Cosine(items.features, lambda: items.feature_rows, items.new, weigh),
             "new_bias": Bias(items.new),
         }
 

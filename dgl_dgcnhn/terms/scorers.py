@@ -11,13 +11,13 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.store.pairs import Pairs, entries_of, picked
+from dgl_dgcnhn.terms.feature_rows import FeatureRows
 from dgl_dgcnhn.terms.history import evenly
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _CANDIDATES = 300  # that a scorer names
-_FEWEST_DENSE_TOKENS = 16
 _COSINE_VALUES = 2**23  # that are dense at a time
 
 VectorParts = tuple[np.ndarray, np.ndarray]  # some items of a history, and [items, dim]: what each adds to a vector
@@ -332,34 +332,23 @@ class Cosine(Scorer):
     """An item's features, along the direction of the sum of those of the user's items, times a factor for each item."""
 
     features: csr_array  # items x tokens
+    rows: Callable[[], FeatureRows]  # the same, which only a pass over many items needs
     factors: np.ndarray
     weigh: Weigh = evenly
 
     def _sums(self, history: Pairs) -> tuple[csr_array, np.ndarray]:
         """Returns the users' sums, and their lengths."""
         sums = self.weigh(history) @ self.features
-        return sums, np.sqrt(sums.astype(np.float64).power(2).sum(1)).clip(min=1e-30).astype(np.float32)
-
-    @cached_property
-    def _apart(self) -> tuple[np.ndarray, np.ndarray, csr_array]:
-        """The tokens that most items have, as a column of vectors gives; their dense table; and the other features."""
-        features = self.features
-        is_dense = 2 * np.bincount(features.indices, minlength=features.shape[1]) > features.shape[0]
-        tokens = np.flatnonzero(is_dense)
-        if len(tokens) < _FEWEST_DENSE_TOKENS:
-            return tokens[:0], np.zeros((features.shape[0], 0), np.float32), features
-        others = csr_array(features.multiply(~is_dense))
-        others.eliminate_zeros()
-        return tokens, features[:, tokens].toarray(), others
+        squares = np.append(np.square(sums.data, dtype=np.float64), 0)
+        lengths = np.sqrt(np.add.reduceat(squares, sums.indptr)[:-1])  # that of an empty row divides nothing
+        return sums, lengths.clip(min=1e-30).astype(np.float32)
 
     def against(self, items: np.ndarray) -> AddScores:
         scored = np.flatnonzero(self.factors[items])
         if not len(scored):
             return lambda *_: None
-        tokens, dense, sparse = self._apart
+        rows = self.rows().take(items[scored])
         factors = self.factors[items[scored], None].astype(np.float32)
-        dense = dense[items[scored]] * factors
-        sparse = sparse[items[scored]].multiply(factors).tocsr()
         step = max(1, _COSINE_VALUES // self.features.shape[1])
 
         def add(users: Users, out: "Tensor", weight: float) -> None:
@@ -367,20 +356,17 @@ class Cosine(Scorer):
             for start in range(0, len(users), step):
                 some = slice(start, start + step)
                 directions = sums[some].T.toarray(order="C") / lengths[some]
-                scores = tensor(sparse @ directions, out)
-                if len(tokens):
-                    scores.addmm_(tensor(dense, out), tensor(directions[tokens], out))
-                out[some].index_add_(1, tensor(scored, out), scores.T, alpha=weight)
+                scores = np.zeros((len(items), directions.shape[1]), np.float32)
+                scores[scored] = factors * rows.times(directions)
+                out[some].add_(tensor(scores, out).T, alpha=weight)
 
         return add
 
     def of_one(self, user: Users) -> np.ndarray:
         if not self.factors.any():
             return np.zeros(len(self.factors), np.float32)
-        tokens, dense, sparse = self._apart
         sums, lengths = self._sums(user.history)
-        direction = sums.toarray()[0] / lengths
-        return self.factors * (sparse @ direction + (dense @ direction[tokens] if len(tokens) else 0))
+        return self.factors * self.rows().times(sums.toarray()[0] / lengths)
 
     def near(self, user: Users) -> Near:
         """It names none. The items that are like a user's have vectors like theirs too."""

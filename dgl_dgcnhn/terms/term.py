@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.climbing import Axis, Point
 from dgl_dgcnhn.config import BlendConfig
+from dgl_dgcnhn.terms.feature_rows import FeatureRows
 from dgl_dgcnhn.terms.scorers import Scorer, Users
 
 if TYPE_CHECKING:
@@ -33,6 +34,11 @@ class Items:
     def new(self) -> np.ndarray:
         """Whether each item is known by its features alone."""
         return (self.degree == 0) & (self.features is not None)
+
+    @cached_property
+    def feature_rows(self) -> FeatureRows:
+        assert self.features is not None
+        return FeatureRows.of(self.features)
 
     @cached_property
     def untrained(self) -> np.ndarray:

@@ -9,6 +9,7 @@ from support import DEVICES
 from dgl_dgcnhn.recommend import topk
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.terms.ease import Ease
+from dgl_dgcnhn.terms.feature_rows import FeatureRows
 from dgl_dgcnhn.terms.scorers import Bias, Cosine, DotProduct, ItemItem, Users, summed
 
 
@@ -64,9 +65,9 @@ def test_the_cosine_is_the_same_where_most_items_have_most_tokens():
     factors = np.arange(50) % 3 > 0
     sums = had @ features.astype(float)
     expected = sums / np.linalg.norm(sums, axis=1, keepdims=True) @ features.T * factors
-    scorer = Cosine(csr_array(features), factors)
+    scorer = Cosine(csr_array(features), lambda: FeatureRows.of(csr_array(features)), factors)
     users = Users.of(torch.zeros(6, 0), Pairs(csr_array(had)))
-    assert 16 < len(scorer._apart[0]) < 40
+    assert 16 < len(scorer.rows().dense_tokens) < 40
     assert summed([(1, scorer.against(np.arange(50)))], users, 50).numpy() == pytest.approx(expected, abs=1e-5)
     assert scorer.of_one(users[2:3]) == pytest.approx(expected[2], abs=1e-5)
     others = rng.integers(50, size=(2, 7))
