@@ -70,6 +70,13 @@ def _per_user(judged: Judged, order: np.ndarray, k: int) -> np.ndarray:
     return np.pad(torch.stack(list(found.values()), 1).numpy(), ((0, judged.hopeless), (0, 0)))
 
 
+def _wins(ours: np.ndarray, theirs: np.ndarray, standard_errors: float) -> bool:
+    """Both are [metrics, users]. A new order shows in NDCG long before it does in recall, so one metric is enough."""
+    pairs = list(zip(ours, theirs, strict=True))
+    is_better = any(clearly_better(new, old, standard_errors) for new, old in pairs)
+    return is_better and not any(clearly_better(old, new) for new, old in pairs)
+
+
 def _cross_validated(search: FitSearch, blocks: list[Judged], names: list[str]) -> RankerVerdict:
     """Each fold of the users is ranked by trees that learned from the other folds, until the outcome is sure."""
     k = search.validator.k
@@ -82,12 +89,12 @@ def _cross_validated(search: FitSearch, blocks: list[Judged], names: list[str]) 
             order = in_the_trees_order(trees, block.table, names, block.real)
             ours = np.vstack([ours, _per_user(block, order, k)])
             theirs = np.vstack([theirs, _per_user(block, np.sort(order, 1), k)])
-        new, old = (each[:, deciding].mean(1) for each in (ours, theirs))
-        if clearly_better(new, old, _BEYOND_DOUBT) or clearly_better(old, new):
+        new, old = ours.T[deciding], theirs.T[deciding]
+        if _wins(new, old, _BEYOND_DOUBT) or clearly_better(old.mean(0), new.mean(0)):
             break
     results = (Result(dict(zip(compared_metrics(k), x.mean(0).tolist(), strict=True)), x) for x in (ours, theirs))
     comparison = against(next(results), next(results), "the sum of the terms", k)
-    return RankerVerdict(**comparison, kept=clearly_better(new, old, _CLEAR))
+    return RankerVerdict(**comparison, kept=_wins(new, old, _CLEAR))
 
 
 def _settings(examples: Examples, names: list[str]) -> Settings:

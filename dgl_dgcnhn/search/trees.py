@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from lightgbm import Booster
 
 _ROUNDS = 150
+_LEAVES = 6, 15
 _PARAMETERS = {
     "learning_rate": 0.1,
-    "num_leaves": 15,
     "max_depth": 6,
     "min_data_in_leaf": 100,
     "lambda_l2": 50,
@@ -71,7 +71,8 @@ def learn_trees(examples: Examples, names: list[str]) -> "Booster":
         shares = powers / np.add.reduceat(powers, starts).repeat(sizes)
         return hits * shares - examples.hit, hits * shares * (1 - shares)
 
-    parameters = _PARAMETERS | {"objective": derivatives, "num_threads": torch.get_num_threads()}
+    leaves = int(np.clip(round(len(sizes) ** 0.5 / 8), *_LEAVES))  # few users bear only small trees
+    parameters = _PARAMETERS | {"num_leaves": leaves, "objective": derivatives, "num_threads": torch.get_num_threads()}
     data = lightgbm.Dataset(examples.rows, examples.hit, init_score=examples.start, feature_name=names)
     return lightgbm.train(parameters, data, _ROUNDS)
 
