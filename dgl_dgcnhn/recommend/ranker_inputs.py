@@ -90,4 +90,5 @@ def as_table(inputs: Inputs, names: Sequence[str]) -> np.ndarray:
     table = np.empty((*inputs["sum"].shape, len(names)), np.float32)
     for column, name in enumerate(names):
         table[..., column] = inputs[name]
-    return np.rint(table / _GRAIN) * _GRAIN
+    table /= _GRAIN
+    return np.rint(table, out=table) * _GRAIN

@@ -11,14 +11,12 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.store.pairs import Pairs, entries_of, picked
-from dgl_dgcnhn.terms.feature_rows import FeatureRows
 from dgl_dgcnhn.terms.history import evenly
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _CANDIDATES = 300  # that a scorer names
-_COSINE_VALUES = 2**23  # that are dense at a time
 
 VectorParts = tuple[np.ndarray, np.ndarray]  # some items of a history, and [items, dim]: what each adds to a vector
 
@@ -84,7 +82,7 @@ class Users:
 Weigh = Callable[[Pairs], csr_array]  # how much each item of a history counts, in float32
 AddScores = Callable[[Users, "Tensor", float], object]  # (users, out, weight): out += weight * scores
 Near = tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]
-_NO_ITEMS = np.zeros(0, np.int64)
+NO_ITEMS = np.zeros(0, np.int64)
 
 
 def summed(ready: Iterable[tuple[float, AddScores]], users: Users, items: int) -> "Tensor":
@@ -111,7 +109,7 @@ class Scorer(ABC):
 
     def near(self, user: Users) -> Near:
         """Returns the items that it names as one user's candidates, and what scores any few items for that user."""
-        return _NO_ITEMS, lambda items: self._of_some(user, items)[0]
+        return NO_ITEMS, lambda items: self._of_some(user, items)[0]
 
     def at(self, users: Users, candidates: np.ndarray) -> np.ndarray:
         """Returns each user's scores of its own row of items, on the host."""
@@ -173,7 +171,7 @@ class DotProduct(Scorer):
         if self.table is None or not self.table.is_cpu:
             return super().near(user)
         table = self.table.numpy()
-        return _NO_ITEMS, lambda items: table[items] @ self.queries(user).numpy()[0]
+        return NO_ITEMS, lambda items: table[items] @ self.queries(user).numpy()[0]
 
     def _rows(self, items: np.ndarray) -> np.ndarray:
         assert self.table is not None
@@ -325,86 +323,3 @@ class Tempered(Scorer):
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
         parts = self.sums.by_source(users, row, items)
         return parts * parts.sum(0).clip(min=1e-30) ** (self.power - 1)
-
-
-@dataclass(frozen=True)
-class Cosine(Scorer):
-    """An item's features, along the direction of the sum of those of the user's items, times a factor for each item."""
-
-    features: csr_array  # items x tokens
-    rows: Callable[[], FeatureRows]  # the same, which only a pass over many items needs
-    factors: np.ndarray
-    weigh: Weigh = evenly
-
-    def _sums(self, history: Pairs) -> tuple[csr_array, np.ndarray]:
-        """Returns the users' sums, and their lengths."""
-        sums = self.weigh(history) @ self.features
-        squares = np.append(np.square(sums.data, dtype=np.float64), 0)
-        lengths = np.sqrt(np.add.reduceat(squares, sums.indptr)[:-1])  # that of an empty row divides nothing
-        return sums, lengths.clip(min=1e-30).astype(np.float32)
-
-    def against(self, items: np.ndarray) -> AddScores:
-        scored = np.flatnonzero(self.factors[items])
-        if not len(scored):
-            return lambda *_: None
-        rows = self.rows().take(items[scored])
-        factors = self.factors[items[scored], None].astype(np.float32)
-        step = max(1, _COSINE_VALUES // self.features.shape[1])
-
-        def add(users: Users, out: "Tensor", weight: float) -> None:
-            sums, lengths = self._sums(users.history)
-            for start in range(0, len(users), step):
-                some = slice(start, start + step)
-                directions = sums[some].T.toarray(order="C") / lengths[some]
-                scores = np.zeros((len(items), directions.shape[1]), np.float32)
-                scores[scored] = factors * rows.times(directions)
-                out[some].add_(tensor(scores, out).T, alpha=weight)
-
-        return add
-
-    def of_one(self, user: Users) -> np.ndarray:
-        if not self.factors.any():
-            return np.zeros(len(self.factors), np.float32)
-        sums, lengths = self._sums(user.history)
-        return self.factors * self.rows().times(sums.toarray()[0] / lengths)
-
-    def near(self, user: Users) -> Near:
-        """It names none. The items that are like a user's have vectors like theirs too."""
-        sums, lengths = self._sums(user.history)
-        direction = sums.toarray()[0] / lengths
-        return _NO_ITEMS, lambda items: self.factors[items] * (self.features[items] @ direction)
-
-    def _along(self, directions: csr_array, candidates: np.ndarray) -> np.ndarray:
-        """Returns the product of each row of `directions` with the features of the same row's candidates."""
-        products = np.zeros(candidates.shape, np.float32)
-        step = max(1, _COSINE_VALUES // max(self.features.shape[1], candidates.shape[1] * self._tokens_of_an_item))
-        for start in range(0, len(candidates), step):
-            some = candidates[start : start + step]
-            theirs = self.features[some.ravel()]
-            # Each row's tokens move to a range of their own, so that one product with a vector serves all.
-            width = theirs.shape[1]
-            moved = theirs.indices + np.repeat(np.arange(len(some)) * width, np.diff(theirs.indptr[:: some.shape[1]]))
-            apart = csr_array((theirs.data, moved, theirs.indptr), (some.size, len(some) * width))
-            own = directions if len(some) == len(candidates) else directions[start : start + step]
-            products[start : start + step] = (apart @ own.toarray().ravel()).reshape(some.shape)
-        return self.factors[candidates] * products
-
-    @property
-    def _tokens_of_an_item(self) -> int:
-        return self.features.nnz // self.features.shape[0]
-
-    def at(self, users: Users, candidates: np.ndarray) -> np.ndarray:
-        sums, lengths = self._sums(users.history)
-        return self._along(sums, candidates) / lengths[:, None]
-
-    def between(self, sources: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
-        if not self.factors[candidates].any():
-            return {"like": np.zeros(candidates.shape, np.float32)}
-        return {"like": self._along(self.features[sources], candidates)}
-
-    def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
-        history = users.history[row : row + 1]
-        had = self.weigh(history)
-        _, lengths = self._sums(history)
-        overlaps = (self.features[had.indices] @ self.features[items].T).toarray()
-        return had.data[:, None] / lengths * overlaps * self.factors[items]

@@ -10,7 +10,8 @@ from dgl_dgcnhn.recommend import topk
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.terms.ease import Ease
 from dgl_dgcnhn.terms.feature_rows import FeatureRows
-from dgl_dgcnhn.terms.scorers import Bias, Cosine, DotProduct, ItemItem, Users, summed
+from dgl_dgcnhn.terms.profile import Cosine
+from dgl_dgcnhn.terms.scorers import Bias, DotProduct, ItemItem, Users, summed
 
 
 @pytest.mark.parametrize("device", DEVICES)
