@@ -27,6 +27,7 @@ from dgl_dgcnhn.store.features import FeatureColumn, Features, Kind, Vocabulary
 log = logging.getLogger(__name__)
 
 MOST_TOKENS = 2**15  # of a column: its most frequent ones
+MOST_AXES = 384  # of a column of vectors: those along which they vary most
 _BYTES_AT_A_TIME = 2**17
 _FINE_BINS = 16
 _FINE_IN_A_COARSE = 4
@@ -62,8 +63,7 @@ def _described(name: str, catalogue: Catalogue) -> FeatureColumn:
     """Returns what the column holds, without its tokens. A number's bins have as many values each."""
     text = catalogue.columns[name]
     if text.type != TEXT:
-        vectors = _unit_vectors(text)
-        return FeatureColumn(name, "vector", (vectors.sum(0) / max(vectors.any(1).sum(), 1)).tolist(), {})
+        return _of_vectors(name, _unit_vectors(text))
     filled = len(text) - text.null_count
     flags = pa.array(_NO | _YES, text.type)
     if sum(pc.sum(pc.is_in(pc.utf8_lower(piece), flags)).as_py() for piece in _pieces(text)) == filled:
@@ -75,6 +75,18 @@ def _described(name: str, catalogue: Catalogue) -> FeatureColumn:
     separators = catalogue.separators.get(name) or _separators(text)
     kind: Kind = "text" if _words_in_a_value(text, separators) > _WORDS_IN_A_TAG else "tags"
     return FeatureColumn(name, kind, [], {}, separators)
+
+
+def _of_vectors(name: str, vectors: np.ndarray) -> FeatureColumn:
+    """The axes whiten them. As idf does for words, that keeps what most items share from drowning what few do."""
+    count = max(int(vectors.any(1).sum()), 1)
+    mean = vectors.sum(0, dtype=float) / count
+    variances, axes = np.linalg.eigh(vectors.T @ vectors / count - np.outer(mean, mean))
+    variances = variances.clip(min=0)
+    # Whitened in full, the vectors of a few items would all stand at right angles.
+    variances += (0.1 + len(mean) / count) * variances.mean() + 1e-6
+    axes = (axes * np.sqrt(variances[0] / variances)).T[::-1][:MOST_AXES]
+    return FeatureColumn(name, "vector", mean.tolist(), {}, axes=axes.round(7).tolist())
 
 
 def _unit_vectors(column: pa.ChunkedArray) -> np.ndarray:
@@ -138,13 +150,14 @@ class _Items:
                     documents[place].update(_tokens(column, value))
         return documents
 
-    def directions(self, block: range, column: FeatureColumn) -> np.ndarray:
-        """Returns the direction of each item's vector from the mean of all, or zeros if it has none."""
+    def directions(self, block: range, column: FeatureColumn, axes: np.ndarray) -> np.ndarray:
+        """Returns the direction of each item's vector from the mean of all, along the axes, or zeros if it has none."""
         vectors = np.zeros((len(block), len(column.edges)))
         if column.name in self._columns:
             cells, places = self._cells(block, column.name)
             given = _unit_vectors(pa.chunked_array([cells]))
             np.add.at(vectors, places, (given - column.edges) * given.any(1, keepdims=True))
+        vectors = vectors @ axes.T
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-6)
 
 
@@ -173,6 +186,7 @@ class _Encoder:
 
         self.column = column
         self._counter = CountVectorizer(analyzer=iter, vocabulary=list(column.idf))
+        self._axes = np.array(column.axes)
         self._idf = np.array([*column.idf.values()])
 
     def __call__(self, items: _Items, block: range) -> tuple[csr_array, np.ndarray]:
@@ -182,7 +196,7 @@ class _Encoder:
         as the rarest with one does. Otherwise a title of unusual words would be all "the".
         """
         if self.column.kind == "vector":
-            rows = items.directions(block, self.column) * self._idf
+            rows = items.directions(block, self.column, self._axes) * self._idf
             return csr_array(rows), np.square(rows).sum(1)
         tokens = items.tokens(block, self.column)
         has = csr_array(self._counter.transform(tokens))
@@ -225,7 +239,7 @@ def values_to_filter_by(catalogue: Catalogue, numbers: np.ndarray, known: Iterab
 
 def _weights_of_tokens(items: _Items, column: FeatureColumn, count: int) -> dict[str, float]:
     if column.kind == "vector":  # which tells as much as the rarest token
-        return dict.fromkeys(map(str, range(len(column.edges))), float(np.log((count + 1) / 3) + 1))
+        return dict.fromkeys(map(str, range(len(column.axes))), float(np.log((count + 1) / 3) + 1))
     counts = Counter[str]()
     for block in items.blocks:
         counts.update(chain.from_iterable(items.tokens(block, column)))

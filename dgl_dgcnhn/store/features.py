@@ -23,8 +23,11 @@ class FeatureColumn:
     name: str
     kind: Kind
     edges: list[float]  # between a number's bins; of vectors, their mean
-    idf: dict[str, float]  # by token, in the order of their places in a row. A vector has a token for each number
+    idf: dict[str, float]  # by token, in the order of their places in a row. A vector has a token for each axis
     separators: str = "|"  # each of which parts two values of a cell
+    axes: list[list[float]] = field(
+        default_factory=list
+    )  # of vectors: each gives a token's value from one less the mean
 
 
 @dataclass(frozen=True)
