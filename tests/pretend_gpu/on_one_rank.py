@@ -7,7 +7,7 @@ import pretend_cuda
 import pytest
 import torch
 from scorer_checks import blend, check_lists
-from support import BLENDED, HELD, ORDERED, assert_same_run, flags
+from support import BLENDED, HELD, ORDERED, TESTS, assert_same_run, flags
 from tiny import CPU, GPU, TINY, write_events
 
 import dgl_dgcnhn
@@ -157,6 +157,15 @@ def test_one_list_takes_the_quick_path_and_serve_the_quicker_device(events, tmp_
         served._reload([None, None, None])
         assert served.reloads == 1 and served.model._model.device.type == quicker
     assert live.Live(tmp_path, "cpu", live.Beside()).model._model.device.type == "cpu"
+
+
+def test_the_ranker_and_the_attributes_give_the_cpus_lists():
+    def lists(device):
+        model = dgl_dgcnhn.load(TESTS / "stored/v3/ranked", device)
+        asked = ("u1", {}), (["u1", "u2", "u261"], {"exclude": {"u2": ["i4"]}, "explain": True})
+        return [model.recommend(users, 10, **options)["item"].to_pylist() for users, options in asked]
+
+    assert lists("cuda") == lists("cpu")
 
 
 def test_the_doctors_checks_pass_and_catch_a_step_that_a_replay_freezes(events, tmp_path, monkeypatch):
