@@ -146,8 +146,6 @@ class Blend:
         for row in range(len(users)):
             user = users[row : row + 1]
             best, values = self.index.best(self, user, items)
-            if user.cold[0] and user.described[0]:  # the index has no vectors for what attributes add
-                best, values = best[:0], values[:0]
             if len(best) < k:
                 (others,) = self._all_sums(user)
                 others[best] = -np.inf

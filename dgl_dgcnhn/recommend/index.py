@@ -96,6 +96,8 @@ class Index:
 
     def best(self, blend: "Blend", user: Users, eligible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns up to DEPTH items for one user, best first, and their exact scores."""
+        if user.cold[0] and user.described[0]:  # no candidates are named for what attributes add
+            return eligible[:0], np.zeros(0, np.float32)
         terms = blend.for_the_cold if user.cold[0] else blend.personal
         named = [(weight, *scorer.near(user)) for weight, scorer in terms]
         found = [] if user.cold[0] else [self._found(blend, user)]

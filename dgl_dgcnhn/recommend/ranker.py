@@ -13,7 +13,7 @@ import torch
 from dgl_dgcnhn.config import RankerConfig
 from dgl_dgcnhn.data.files.reading import a_few
 from dgl_dgcnhn.recommend.ranker_inputs import Inputs, RankerInputs, as_table
-from dgl_dgcnhn.recommend.topk import Lists, in_order
+from dgl_dgcnhn.recommend.topk import Lists
 from dgl_dgcnhn.store.pairs import Pairs, are_in, picked
 from dgl_dgcnhn.terms.scorers import DotProduct, Users, tensor
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 USERS_AT_A_TIME = 512
+_LOWEST = np.finfo(np.float32).min
 _APART = 2.0**-16  # of a user's largest score. Each place is raised by that much over the next, so that none tie
 
 
@@ -67,19 +68,22 @@ class Reranked:
         return sums
 
     def merged(self, by_sum: Lists, users: Users, eligible: np.ndarray | None) -> Lists:
-        """Returns lists as long as those that the sum gives under the same rules."""
+        """Returns lists as long as the sum's under the same rules: the candidates, and then its other items in turn."""
         rows = np.arange(len(users))[:, None]
         allowed = self.items >= 0
         if eligible is not None:
-            allowed &= are_in(self.items.ravel(), eligible).reshape(allowed.shape)
-        if users.always_hidden is not None and allowed.size:
+            allowed &= are_in(self.items, eligible)
+        if users.always_hidden is not None:
             allowed &= ~picked(users.hidden, rows, self.items.clip(min=0))
         others = by_sum.items.cpu().numpy()
-        keys = np.sort((rows << 32 | self.items)[self.items >= 0])
-        are_candidates = are_in((rows << 32 | others).ravel(), keys).reshape(others.shape)
-        scores = [np.where(allowed, self.scores, -np.inf), np.where(are_candidates, -np.inf, by_sum.scores.cpu())]
-        both = in_order(*(tensor(np.hstack(each), users.vectors) for each in ([self.items, others], scores)))
-        return Lists(both.items[:, : others.shape[1]], both.scores[:, : others.shape[1]])
+        candidates = np.sort((rows << 32 | self.items)[self.items >= 0])
+        follows = (others >= 0) & ~are_in(rows << 32 | others, candidates)
+        merits = np.hstack([np.where(allowed, self.scores, -np.inf), np.where(follows, _LOWEST, -np.inf)])
+        order = np.argsort(-merits, 1, kind="stable")[:, : others.shape[1]]
+        is_listed = merits[rows, order] > -np.inf
+        items = np.where(is_listed, np.hstack([self.items, others])[rows, order], -1)
+        scores = np.where(is_listed, np.hstack([self.scores, by_sum.scores.cpu().numpy()])[rows, order], -np.inf)
+        return Lists(tensor(items, users.vectors), tensor(scores, users.vectors))
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ def _offer(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum) -> N
         pairs = slice(hidden.indptr[start], hidden.indptr[rows.stop])
         scores[hidden_rows[pairs] - start, hidden_columns[pairs]] = -torch.inf
         columns = _best_columns(scores, k)
-        merged = in_order(
+        merged = _in_order(
             torch.cat([lists.items[rows], block_ids[columns]], 1),
             torch.cat([lists.scores[rows], scores.gather(1, columns)], 1),
         )
@@ -132,7 +132,7 @@ def kernel_equals_a_sort(device: torch.device, dim: int, k: int) -> bool:
     users = Users.of(put(user_vectors), Pairs(csr_array(seen)))
     lists = _empty_lists(users, k)
     _offer_fused(lists, users, np.arange(items), [(1.0, term) for term in terms])
-    found = in_order(lists.items, lists.scores)
+    found = _in_order(lists.items, lists.scores)
     best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
     return (
         found.items.tolist() == best.tolist() and found.scores.tolist() == np.take_along_axis(scores, best, 1).tolist()
@@ -166,7 +166,7 @@ def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum
     kernels_for(device).merge_best(rows, block, lists.items, lists.scores)
 
 
-def in_order(items: torch.Tensor, scores: torch.Tensor) -> Lists:
+def _in_order(items: torch.Tensor, scores: torch.Tensor) -> Lists:
     items, by_id = items.sort(1)
     scores, order = scores.gather(1, by_id).sort(dim=1, descending=True, stable=True)
     return Lists(items.gather(1, order).masked_fill_(scores == -torch.inf, -1), scores)
@@ -184,7 +184,7 @@ def top_k(terms: WeightedSum, users: Users, k: int, items: np.ndarray | None = N
         block = items[start : start + step]
         (_offer_fused if fused else _offer)(lists, users, block, terms)
     for rows in row_blocks(lists.items) if fused else ():
-        ordered = in_order(lists.items[rows], lists.scores[rows])
+        ordered = _in_order(lists.items[rows], lists.scores[rows])
         lists.items[rows] = ordered.items
         lists.scores[rows] = ordered.scores
     return lists

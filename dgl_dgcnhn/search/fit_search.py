@@ -75,7 +75,7 @@ class FitSearch(Search):
         self.can_validate = self.validator.holdout.size >= FEWEST_USERS
 
         enough = self.validator.holdout.size >= _FEWEST_USERS_FOR_A_RANKER
-        self.learns_a_ranker = enough and stated.ranker.candidates > 1 and stated.ranker.trees is None
+        self.learns_a_ranker = enough and stated.ranker.candidates > 1 and "ranker.trees" not in plan.stated
 
         self.known = dataset.training_on("train", "valid")
         test = self._holdout(self.known, "test")
@@ -147,23 +147,15 @@ class FitSearch(Search):
         storing = 1 + 6 * training / self.space.steps(point) + costs.neighbours * bool(dataset.baskets)
         new_items = (refit(dataset.train.nnz, 1) + 3 * costs.around_a_trial) * bool(dataset.features)
         new_users = (costs.neighbours + 2 * costs.around_a_trial) * bool(dataset.attributes)
-        return (
-            self.ranker_seconds()
-            + new_users
-            + new_items
-            + test * self.can_test
-            + refit(self.known.train.nnz + dataset.test.nnz)
-            + storing
-        )
+        final = refit(self.known.train.nnz + dataset.test.nnz) + storing
+        return new_users + new_items + self._ranker_seconds() + test * self.can_test + final
 
-    def ranker_seconds(self) -> float:
-        """Returns those that are still kept for the ranker."""
+    def _ranker_seconds(self) -> float:
         if not self.learns_a_ranker or self.budget.seconds == math.inf:
             return 0.0
         costs = self.plan.costs
-        return (
-            RANKER_SHARE * self.budget.seconds + costs.neighbours + costs.partition + _RERANKING_A_USER * self.test.size
-        )
+        around = costs.neighbours + costs.partition + _RERANKING_A_USER * self.test.size
+        return RANKER_SHARE * self.budget.seconds + around
 
     def least_seconds(self) -> float:
         """Returns the seconds of one trial and the ending, without the graph's trainings."""

@@ -34,6 +34,8 @@ def _choose_ridge(search: FitSearch, best: Settings) -> Settings:
     fifth[np.diff(attributes.indptr) == 0] = 4
     others = TrainingLog(pairs.where(fifth[pairs.users] > 1), search.log.world, attributes=attributes)
 
+    tokens = {"attribute_tokens": dict(search.config(best).blend)["attribute_tokens"]}
+
     def validator(number: int) -> Validator:
         truth = pairs.where(fifth[pairs.users] == number).matrix
         k = search.validator.k
@@ -44,7 +46,6 @@ def _choose_ridge(search: FitSearch, best: Settings) -> Settings:
         settings = make_blend({"embeddings": 0, "popularity": 1, "attribute_ridge": ridge} | tokens)
         return Blend(settings, learn_items(log, settings))
 
-    tokens = {"attribute_tokens": dict(search.config(best).blend)["attribute_tokens"]}
     chooses = validator(0)
     judges = validator(1)
     if min(chooses.holdout.size, judges.holdout.size) < FEWEST_USERS:

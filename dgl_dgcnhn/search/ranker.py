@@ -89,7 +89,8 @@ def _cross_validated(search: FitSearch, blocks: list[Judged], names: list[str]) 
             order = in_the_trees_order(trees, block.table, names, block.real)
             ours = np.vstack([ours, _per_user(block, order, k)])
             theirs = np.vstack([theirs, _per_user(block, np.sort(order, 1), k)])
-        new, old = ours.T[deciding], theirs.T[deciding]
+        new = ours.T[deciding]
+        old = theirs.T[deciding]
         if _wins(new, old, _BEYOND_DOUBT) or clearly_better(old.mean(0), new.mean(0)):
             break
     results = (Result(dict(zip(compared_metrics(k), x.mean(0).tolist(), strict=True)), x) for x in (ours, theirs))
@@ -117,7 +118,7 @@ def try_the_ranker(search: FitSearch) -> Settings:
         return {}
     names = judged[0][1]
     verdict = search.plan.ranker_verdict = _cross_validated(search, blocks, names)
-    log.info(f"The ranker is {'kept' if verdict['kept'] else 'left out'}. {verdict['verdict']}")
+    log.info(f"The ranker is {'kept' if verdict['kept'] else 'left out'}.")
     if not verdict["kept"]:
         return {}
     examples = Examples.joined([Examples.of(block, names) for block in blocks])

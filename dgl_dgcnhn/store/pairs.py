@@ -36,7 +36,7 @@ def are_in(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
     return (
         ascending.take(ascending.searchsorted(values), mode="clip") == values
         if len(ascending)
-        else np.zeros(len(values), bool)
+        else np.zeros(values.shape, bool)
     )
 
 

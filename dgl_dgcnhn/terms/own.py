@@ -50,7 +50,9 @@ def _habits(order: csr_array, events: int, candidates: np.ndarray) -> dict[str, 
     of_candidates = np.flatnonzero(keys[slots] == wanted)
     _, once_a_visit = np.unique(slots[of_candidates] << 32 | visit[of_candidates], return_index=True)
     kept = of_candidates[once_a_visit]  # by slot, and then in turn
-    slots, ages, visit = slots[kept], ages[kept], visit[kept]
+    slots = slots[kept]
+    ages = ages[kept]
+    visit = visit[kept]
 
     def total(values: np.ndarray | None) -> np.ndarray:
         return np.bincount(slots, values, candidates.size).reshape(candidates.shape)

@@ -13,6 +13,7 @@ from support import QUICK_FIT, execute, flags, torchrun
 
 import dgl_dgcnhn
 from dgl_dgcnhn.jobs.settings import gather_settings
+from dgl_dgcnhn.recommend.index import Index
 from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.recommend.ranker_inputs import RankerInputs, as_table
 from dgl_dgcnhn.store.order import order_of
@@ -165,6 +166,15 @@ def test_its_config_carries_it_to_an_index_and_to_any_rank_count(folder, ranked)
         assert other.metrics["test"] == pytest.approx(one.metrics["test"], abs=2e-3)
         assert listed(other, SOME, 5) == listed(one, SOME, 5)
     assert one.metrics["test"]["recall@3"] > 0.95 * ranked.metrics["test"]["recall@3"]
+
+
+def test_past_an_index_that_misses_items_the_pages_still_agree(folder, monkeypatch):
+    indexed = retrained(folder, "missing", {"eval.index_items": 1})
+    best = Index.best
+    monkeypatch.setattr(Index, "best", lambda *arguments: tuple(each[1::2] for each in best(*arguments)))
+    long = listed(indexed, SOME, 80)
+    assert listed(indexed, SOME, 10) == {user: items[:10] for user, items in long.items()}
+    assert listed(indexed, SOME, 10) != listed(indexed, SOME, 10, exact=True)
 
 
 def test_an_update_keeps_it(folder, purchases):
