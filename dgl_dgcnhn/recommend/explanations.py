@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from dgl_dgcnhn.recommend.blend import Blend
 from dgl_dgcnhn.recommend.topk import WeightedSum
+from dgl_dgcnhn.store.pairs import picked
 from dgl_dgcnhn.terms.scorers import Users, summed
 
 MOST_REASONS = 3
@@ -43,10 +44,14 @@ def _of_the_cold(blend: Blend, users: Users, rows: np.ndarray, items: np.ndarray
     return scores
 
 
+def _of_the_ranker(blend: Blend, users: Users, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
+    return picked(blend.reranked(users).shifts(users.hidden.shape[1]), rows, items)
+
+
 def pair_scores(blend: Blend, users: Users, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
     """Returns the scores by which lists are ranked."""
     scores = _scores(blend.personal, users, rows, items) * ~users.cold[rows] + _of_the_cold(blend, users, rows, items)
-    return scores + blend.reranked(users).shifts(rows, items) if blend.ranker else scores
+    return scores + _of_the_ranker(blend, users, rows, items) if blend.ranker else scores
 
 
 def _reasons(blend: Blend, users: Users, rows: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,7 +86,7 @@ def explanations(
     shares = {name: _scores([term], users, rows, items) * ~cold for name, term in blend.terms.items()}
     shares[COLD] = _of_the_cold(blend, users, rows, items)
     if blend.ranker:
-        shares["ranker"] = blend.reranked(users).shifts(rows, items)
+        shares["ranker"] = _of_the_ranker(blend, users, rows, items)
     if boosts is not None:
         shares["boost"] = boosts
     reasons, amounts = _reasons(blend, users, rows, items)

@@ -41,10 +41,7 @@ def _of_users(model: Model, numbers: np.ndarray) -> Columns:
     for term in TERMS:
         columns |= term.export_users(users, model.items, settings)
     if model.blend.ranker:
-        reranked = model.blend.exact.reranked(users)
-        rows, places = np.nonzero(reranked.items >= 0)
-        items = reranked.items[rows, places]
-        shifts = csr_array((reranked.shifts(rows, items), (rows, items)), history.matrix.shape)
+        shifts = model.blend.exact.reranked(users).shifts(len(model.all_items))
         columns |= {"reranked": _id_lists(model, shifts), "reranked_shift": shifts}
     sources = np.select([~users.cold, users.described], [MODEL, ATTRIBUTES], UNTRAINED)
     return columns | {"cold": users.cold, "source": SOURCES.take(sources)}

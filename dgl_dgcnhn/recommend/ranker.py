@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 
 from dgl_dgcnhn.config import RankerConfig
 from dgl_dgcnhn.data.files.reading import a_few
@@ -48,17 +49,11 @@ class Reranked:
     sums: np.ndarray
     scores: np.ndarray
 
-    def shifts(self, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """Returns what the ranker adds to each pair's sum."""
-        users, places = np.nonzero(self.items >= 0)
-        keys = users << 32 | self.items[users, places]
-        order = np.argsort(keys)
-        wanted = rows.astype(np.int64) << 32 | items
-        found = are_in(wanted, keys[order])
-        at = order[np.searchsorted(keys[order], wanted[found])]
-        shifts = np.zeros(len(rows), np.float32)
-        shifts[found] = self.scores[users[at], places[at]] - self.sums[users[at], places[at]]
-        return shifts
+    def shifts(self, items: int) -> csr_array:
+        """Returns users x that many items: what the ranker adds to each candidate's sum."""
+        real = self.items >= 0
+        pairs = np.nonzero(real)[0], self.items[real]
+        return csr_array((self.scores[real] - self.sums[real], pairs), (len(real), items))
 
     def applied(self, row: int, sums: np.ndarray) -> np.ndarray:
         """Changes that user's sums of all items into its scores."""

@@ -77,11 +77,12 @@ def _wins(ours: np.ndarray, theirs: np.ndarray, standard_errors: float) -> bool:
     return is_better and not any(clearly_better(old, new) for new, old in pairs)
 
 
-def _cross_validated(search: FitSearch, blocks: list[Judged], names: list[str]) -> RankerVerdict:
+def _cross_validated(
+    search: FitSearch, blocks: list[Judged], examples: list[Examples], names: list[str]
+) -> RankerVerdict:
     """Each fold of the users is ranked by trees that learned from the other folds, until the outcome is sure."""
     k = search.validator.k
     deciding = [compared_metrics(k).index(name) for name in search.metrics]
-    examples = [Examples.of(block, names) for block in blocks]
     ours = theirs = np.zeros((0, 2))
     for fold in range(_FOLDS):
         trees = learn_trees(Examples.joined([x for at, x in enumerate(examples) if at % _FOLDS != fold]), names)
@@ -117,11 +118,12 @@ def try_the_ranker(search: FitSearch) -> Settings:
         log.info("There is no ranker, since too few users have a validation item among their candidates.")
         return {}
     names = judged[0][1]
-    verdict = search.plan.ranker_verdict = _cross_validated(search, blocks, names)
+    of_blocks = [Examples.of(block, names) for block in blocks]
+    verdict = search.plan.ranker_verdict = _cross_validated(search, blocks, of_blocks, names)
     log.info(f"The ranker is {'kept' if verdict['kept'] else 'left out'}.")
     if not verdict["kept"]:
         return {}
-    examples = Examples.joined([Examples.of(block, names) for block in blocks])
+    examples = Examples.joined(of_blocks)
     search.folder.write_examples("valid", examples._asdict())
     return _settings(examples, names)
 

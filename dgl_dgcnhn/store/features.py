@@ -25,9 +25,8 @@ class FeatureColumn:
     edges: list[float]  # between a number's bins; of vectors, their mean
     idf: dict[str, float]  # by token, in the order of their places in a row. A vector has a token for each axis
     separators: str = "|"  # each of which parts two values of a cell
-    axes: list[list[float]] = field(
-        default_factory=list
-    )  # of vectors: each gives a token's value from one less the mean
+    # Of vectors. A token's value is the product of its axis and the vector less the mean.
+    axes: list[list[float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ _FEWEST_DENSE_TOKENS = 16
 
 
 class FeatureRows(NamedTuple):
-    """Items x tokens. Those that most items have are a dense table, which is ten times as quick to multiply."""
+    """Items x tokens. Those that most items have are a dense table, which BLAS can multiply."""
 
     sparse: csr_array
     dense: np.ndarray
