@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: install demo test crash-test lint docs
+.PHONY: install demo test cluster-test crash-test lint docs
 
 install: $(VENV)/.installed
 
@@ -20,6 +20,10 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+cluster-test: install
+	@unshare --net --uts --mount ip link add type bridge || { echo "The cluster test needs root and iproute2." >&2; exit 1; }
+	$(BIN)/python -m pytest --numprocesses 3 --maxschedchunk 1 tests/cluster/on_hosts.py
 
 crash-test: install
 	rm -rf build/crashes

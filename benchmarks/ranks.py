@@ -13,7 +13,8 @@ import torch
 
 from benchmarks.measure import MIB, hardware, in_turns, table
 from dgl_dgcnhn.config import Settings, make_config
-from dgl_dgcnhn.distributed.world import World, joined
+from dgl_dgcnhn.distributed.joining import joined
+from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.jobs.settings import parse_assignments
 from dgl_dgcnhn.parallel import all_layouts, traffic
 from dgl_dgcnhn.parallel.grid import ALONE, Layout

@@ -17,10 +17,11 @@ import pyarrow.parquet as pq
 import torch
 
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, peak_of_a_training, table
-from dgl_dgcnhn.config import DataConfig, make_config
+from dgl_dgcnhn.config import DataConfig, make_config, sealed
 from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.jobs.partition import partition
 from dgl_dgcnhn.jobs.settings import parse_assignments
+from dgl_dgcnhn.search.trees import Examples, as_text, learn_trees
 from dgl_dgcnhn.store.parts import Manifest, read_manifest
 
 CPU = torch.device("cpu")
@@ -53,6 +54,16 @@ VARIANTS = [
 SIGNALS = ["data.split=time", "data.weight_column=amount", "blend.repeats=true"]
 BLEND = ["blend.neighbours=2", "blend.trend=0.1", "blend.history_half_life=0.3", "blend.profile=0.5"]
 WITH_SIGNALS: list[Job] = [(1, 1, BLEND), (1, 1, [HELD, *BLEND]), (2, 2, [SHARDED, HELD, *BLEND])]
+# Each with the usual shares held out, and the attention held, so that the steps don't hide what it takes.
+BASKETS = "data.basket_column=order"
+ATTRIBUTES = "data.user_features=users.parquet"
+RANKER = "ranker.candidates=100"
+AROUND_THE_GRAPH: list[Job] = [
+    (1, 1, [HELD, BASKETS]),
+    (1, 1, [HELD, ATTRIBUTES]),
+    (1, 1, [HELD, RANKER]),
+    (2, 2, [SHARDED, HELD, BASKETS, ATTRIBUTES, RANKER]),
+]
 _WARM_UP_NODES = 2000
 
 
@@ -69,6 +80,22 @@ def _generate(folder: Path, nodes: int) -> None:
     catalogue = {"item": np.arange(len(words)), "title": [" ".join(f"w{word}" for word in title) for title in words]}
     catalogue |= {"category": [f"c{n}" for n in rng.integers(200, size=len(words))]}
     pq.write_table(pa.table(catalogue), folder / "items.parquet")
+    orders = 8 * users.astype(np.int64) + rng.integers(8, size=len(users))
+    pq.write_table(pa.table({"user_id": users, "item_id": items, "order": orders}), folder / "orders.parquet")
+    people: dict[str, np.ndarray] = {"user": np.arange(nodes * 7 // 10)}
+    for name, values in (("country", 100), ("segment", 40), ("device", 5)):
+        people[name] = np.char.add(name, rng.integers(values, size=nodes * 7 // 10).astype(str))
+    pq.write_table(pa.table(people), folder / "users.parquet")
+
+
+def _trees() -> str:
+    """Returns a ranker that has learned noise, which takes as much memory as any other."""
+    forms = "", "_standard", "_behind"
+    names = ["place", "history", *(name + form for name in ("sum", "embeddings", "popularity") for form in forms)]
+    rng = np.random.default_rng(0)
+    rows = rng.random((2000, len(names)), np.float32)
+    hit = (np.arange(len(rows)) % 20 == 0).astype(np.float32)
+    return sealed(as_text(learn_trees(Examples(rows, hit, np.zeros(len(rows)), np.full(100, 20)), names)))
 
 
 def _partition(file: Path, parts: int, method: str, out: Path) -> tuple[float, int]:
@@ -99,15 +126,28 @@ class Bench:
             in_a_new_process(partition, self.folder / "signals.parquet", parts, out, make_config(settings).data)
         return out
 
+    def around_the_graph(self, parts: int, settings: list[str]) -> Path:
+        out = self.folder / f"around {parts} {' '.join(settings)}"
+        if not out.exists():
+            data = DataConfig(user_features=str(self.folder / "users.parquet") if ATTRIBUTES in settings else None)
+            if BASKETS in settings:
+                data = data.model_copy(update={"basket_column": "order"})
+            log = self.folder / ("orders.parquet" if BASKETS in settings else "events.parquet")
+            in_a_new_process(partition, log, parts, out, data)
+        return out
+
+    def parts_for(self, parts: int, settings: list[str]) -> Path:
+        if BLEND[0] in settings:
+            return self.with_signals(parts)
+        if {BASKETS, ATTRIBUTES, RANKER} & set(settings):
+            return self.around_the_graph(parts, settings)
+        return self.partition(parts, "metis" if parts > 1 else "balanced")[0]
+
     def job(self, ranks: int, parts: int, settings: list[str], steps: int = 3) -> dict[str, Any]:
         result = self.folder / f"job {ranks} {parts} {' '.join(settings)}.json"
         if not result.exists():
-            warm_up, folder = (
-                bench.with_signals(parts)
-                if BLEND[0] in settings
-                else bench.partition(parts, "metis" if parts > 1 else "balanced")[0]
-                for bench in (Bench(self.folder.parent, _WARM_UP_NODES), self)
-            )
+            warm_up = Bench(self.folder.parent, _WARM_UP_NODES).parts_for(parts, settings)
+            folder = self.parts_for(parts, settings)
             command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
             command += [
                 "--nproc-per-node",
@@ -118,7 +158,9 @@ class Bench:
                 str(warm_up),
                 str(steps),
             ]
-            command += ["train.batch_size=262144", *settings]
+            command += ["train.batch_size=262144", *(each for each in settings if not each.startswith("data."))]
+            if RANKER in settings:
+                command.append(f"ranker.trees={_trees()}")
             result.write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         return json.loads(result.read_text())
 
@@ -164,7 +206,8 @@ def _job_table(bench: Bench, jobs: list[Job]) -> str:
 
 def _small_tables(bench: Bench) -> str:
     variants = _job_table(bench, [(1, 1, settings) for settings in [[], *VARIANTS]])
-    return f"A tenth of the nodes and edges:\n\n{variants}\nWith every signal:\n\n{_job_table(bench, WITH_SIGNALS)}"
+    others = _job_table(bench, [*WITH_SIGNALS, *AROUND_THE_GRAPH])
+    return f"A tenth of the nodes and edges:\n\n{variants}\nWith more than the graph:\n\n{others}"
 
 
 def _stages(bench: Bench) -> str:

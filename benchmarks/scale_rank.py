@@ -15,13 +15,13 @@ import psutil
 
 from benchmarks.measure import Peak
 from dgl_dgcnhn.common.garbage import release_free_pages
-from dgl_dgcnhn.distributed.world import joined
+from dgl_dgcnhn.distributed.joining import joined
 from dgl_dgcnhn.jobs import train as job
 from dgl_dgcnhn.jobs.finish import finish
+from dgl_dgcnhn.jobs.indexing import add_index
 from dgl_dgcnhn.jobs.settings import parse_assignments, resolve_config
 from dgl_dgcnhn.parallel import traffic
 from dgl_dgcnhn.parallel.grid import Share
-from dgl_dgcnhn.store.features import feature_bytes
 from dgl_dgcnhn.store.runs import RunFolder
 from dgl_dgcnhn.training import memory
 
@@ -39,7 +39,8 @@ def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
     with joined(config.runtime) as world, tempfile.TemporaryDirectory(dir=Path(parts).parent) as folder:
         scratch = Path(world.gather(folder)[0])
         # An idle process has loaded the libraries and kernels, and is connected to its peers.
-        job.train(warm_up, scratch / "warm-up", stated | {"train.epochs": 1, "train.batch_size": 20_000})
+        brief = {"train.epochs": 1, "train.batch_size": 20_000, "eval.index_items": 1}
+        job.train(warm_up, scratch / "warm-up", stated | brief)
         peak, run, laps = Peak(world.device), RunFolder(scratch / "run"), []
 
         def lap(stage: str) -> None:
@@ -63,9 +64,16 @@ def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
         gc.collect()  # the measuring step refers back to its trainer
         release_free_pages()
         lap("validation and checkpoint")
-        metrics = finish(stored, progress, run)
+        metrics, builder = finish(stored, progress, run)
         lap("test and storing")
-        share = Share(config, model.part.sizes(), run.info().summary, model.layout, feature_bytes(model.part.features))
+        share = Share(config, model.part.sizes(), run.info().summary, model.layout, model.part.side_tables())
+        del stored, model
+        gc.collect()
+        release_free_pages()
+        lap("test and storing")
+        if builder:
+            add_index(builder, run.model_folder, metrics["model"])
+            lap("the index")
         estimates, sent = zip(*world.gather((memory.estimate(share, world.device), traffic(share))), strict=True)
     stages: dict[str, tuple[float, int]] = {}
     for before, now in pairwise(laps):
@@ -73,7 +81,7 @@ def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
         stages[now.stage] = seconds + now.clock - before.clock, max(most, peak.idle + now.peak)
     later_steps = list(pairwise(each for each in laps if each.stage == "steps"))
     figures = {
-        "layout": str(model.layout),
+        "layout": str(share.layout),
         "step": median(now.clock - before.clock for before, now in later_steps),
         "sent": median(now.sent - before.sent for before, now in later_steps) / world.size,
         "peak": max(each.peak for each in laps),

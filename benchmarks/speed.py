@@ -15,7 +15,7 @@ from dgl_dgcnhn.common.buffers import Pool
 from dgl_dgcnhn.config import Config, Settings, make_blend, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.distributed.devices import choose_device
-from dgl_dgcnhn.distributed.world import join
+from dgl_dgcnhn.distributed.joining import join
 from dgl_dgcnhn.evaluation.holdout import Holdout
 from dgl_dgcnhn.graph.partition import Partitioner
 from dgl_dgcnhn.jobs.settings import parse_assignments

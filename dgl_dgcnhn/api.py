@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dgl_dgcnhn.common.progress import shown_in_a_notebook
 from dgl_dgcnhn.config import IN_MEMORY, TABLES, Settings
 from dgl_dgcnhn.jobs.settings import gather_settings, runtime_of
+from dgl_dgcnhn.store.files import local_path
 from dgl_dgcnhn.store.runs import RunFolder
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def inspect(data: Any, *, config: PathLike | None = None, settings: Mapping[str,
 
 def _trained(out: PathLike, stated: Settings) -> "Recommender":
     """Returns the run on the device that the job took, which a resumed one has from its stored settings."""
-    return load(out, runtime_of(stated, RunFolder(Path(out)).info().settings).device)
+    return load(out, runtime_of(stated, RunFolder(local_path(out)).info().settings).device)
 
 
 def train(
@@ -63,7 +64,7 @@ def train(
     with _stated(config, settings) as stated:
         from dgl_dgcnhn.jobs import train as job
 
-        job.train(data, Path(out), stated, resume, None if init_from is None else Path(init_from))
+        job.train(data, local_path(out), stated, resume, None if init_from is None else local_path(init_from))
     return _trained(out, stated)
 
 
@@ -86,7 +87,7 @@ def fit(
     with _stated(config, settings) as stated:
         from dgl_dgcnhn.jobs import fit as job
 
-        job.fit(data, Path(out), stated, minutes, trials, resume, started)
+        job.fit(data, local_path(out), stated, minutes, trials, resume, started)
     return _trained(out, stated)
 
 
@@ -108,7 +109,11 @@ def evaluate(
     from dgl_dgcnhn.jobs import evaluate as job
 
     return job.evaluate(
-        [Path(runs)] if isinstance(runs, str | Path) else list(map(Path, runs)), on, stated, minutes, next_event
+        [local_path(runs)] if isinstance(runs, str | Path) else list(map(local_path, runs)),
+        on,
+        stated,
+        minutes,
+        next_event,
     )
 
 
@@ -126,7 +131,7 @@ def publish(run: PathLike, to: PathLike, *, force: bool = False) -> str:
     """
     from dgl_dgcnhn.jobs import publish as job
 
-    return job.publish(Path(run), Path(to), force)
+    return job.publish(local_path(run), local_path(to), force)
 
 
 def update(
@@ -139,18 +144,18 @@ def update(
     with _stated(None, settings) as stated:
         from dgl_dgcnhn.jobs import update as job
 
-        return asdict(job.update(Path(live), data, stated, force))
+        return asdict(job.update(local_path(live), data, stated, force))
 
 
 def forget(run: PathLike, users: Any) -> str:
     """Removes those users from all that the folder holds, and keeps them out of its later models. Gives the version."""
     from dgl_dgcnhn.jobs import forget as job
 
-    return job.forget(Path(run), users)
+    return job.forget(local_path(run), users)
 
 
 def rollback(run: PathLike) -> str:
     """Brings back the model that the folder had before. Gives its version."""
     from dgl_dgcnhn.jobs import publish as job
 
-    return job.roll_back(Path(run))
+    return job.roll_back(local_path(run))

@@ -306,6 +306,9 @@ class EvalConfig(Section):
     """past this many, validation during training ranks a fixed sample of users; 0 ranks all. The test ranks all"""
     index_items: Annotated[int, Field(ge=0)] = 150_000
     """from this many items on, a model has [an approximate index](serving.md#big-catalogues); 0 never"""
+    by_index: bool = False
+    """on a CPU, rank through that index in validation, the test and `evaluate`. That is quicker for very many users,
+    but the metrics are approximate, and each rank holds all items' vectors"""
 
     @property
     def monitor_k(self) -> int:

@@ -1,8 +1,15 @@
 """The one exception that callers are meant to handle."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "can't start new thread", "_ALLOC_FAILED")
+
 
 class UserError(ValueError):
     """Bad input or settings. The message is one line that names the cause and the way out."""
+
+    is_located = False  # whether the message of a job's error already says which of its hosts had it
 
 
 class BadEvents(UserError):
@@ -17,7 +24,27 @@ class LostRank(UserError, RuntimeError):
     """Another rank has ended, or didn't answer in time."""
 
 
+class OutOfMemory(UserError, RuntimeError):
+    """An allocation has failed, in main memory or on a GPU."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's message, cut to fit inside one of ours."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
     return text.splitlines()[0][:200].rstrip(".")
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Raises `OutOfMemory` in place of the many errors by which libraries report it."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in _NO_MEMORY):
+            raise
+        cause = ". ".join(first_line(error).split(". ")[:2])  # CUDA's goes on with its allocator's statistics
+        raise OutOfMemory(
+            f"The memory ran out: {cause}. Allow more, lower model.dim or train.batch_size, or use more ranks."
+        ) from None

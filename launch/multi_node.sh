@@ -1,21 +1,22 @@
 #!/usr/bin/env bash
-# Several machines: run the same command on each. PARTS and RUN must be on storage that all of them share.
+# Several machines: run the same command on each, and on any that replaces one. All must share the storage of RUN.
 #
-#   NODES=2 RENDEZVOUS=first-host:29400 launch/multi_node.sh PARTS --out RUN [more arguments of `dgcnhn train`]
+#   NODES=2 RESTARTS=3 RENDEZVOUS=first-host:29400 launch/multi_node.sh PARTS --out RUN [more arguments of `dgcnhn train`]
 #
-# NODES           how many machines
-# RENDEZVOUS      host:port of one of them. Give each job its own port: the first to end takes the rendezvous with it.
-# RANKS_PER_NODE  default: one for each GPU, or 1 without any. The number of parts must divide NODES x RANKS_PER_NODE.
-# NODE_ADDRESS    this machine's address, if the others can't reach it by its host name
+# NODES           how many machines, or MIN:MAX for an elastic job
+# RENDEZVOUS      host:port of one of them, which must last as long as the job. Give each job its own port.
+# RANKS_PER_NODE  default: one for each GPU, or 1 without any. The number of parts must divide the number of all ranks.
+# NODE_ADDRESS    this machine's address, if RENDEZVOUS has a name and the others can't resolve this one's
 # JOB_ID          the job's name at the rendezvous (default: dgcnhn)
-# RESTARTS        how often torchrun resumes a failed job (default: 0)
-#
-# Set GLOO_SOCKET_IFNAME, and with GPUs NCCL_SOCKET_IFNAME, if the host name doesn't resolve to the shared network.
+# RESTARTS        how often the job resumes after a failure or a lost machine (default: 0, or 3 for an elastic job)
 set -euo pipefail
 
+: "${NODES:?set it to the number of machines}" "${RENDEZVOUS:?set it to host:port of one machine}"
+# When a machine joins, some of the others may see their ranks end before they learn why, and count a failure.
+if [[ $NODES == *:* ]]; then RESTARTS=${RESTARTS:-3}; fi
 # Not torchrun's own `gpu`, which ends in a traceback before a rank can say why the GPUs are unusable.
 ranks=${RANKS_PER_NODE:-$(python -W ignore -c 'import torch; print(torch.cuda.device_count() or 1)')}
-exec torchrun --nnodes "${NODES:?set it to the number of machines}" --nproc-per-node "$ranks" \
-    --rdzv-backend c10d --rdzv-endpoint "${RENDEZVOUS:?set it to host:port of one machine}" \
+exec python -m dgl_dgcnhn.distributed.launcher --nnodes "$NODES" --nproc-per-node "$ranks" \
+    --rdzv-backend c10d --rdzv-endpoint "$RENDEZVOUS" \
     --rdzv-id "${JOB_ID:-dgcnhn}" --max-restarts "${RESTARTS:-0}" ${NODE_ADDRESS:+--local-addr "$NODE_ADDRESS"} \
     -m dgl_dgcnhn train "$@"

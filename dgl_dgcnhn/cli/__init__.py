@@ -5,10 +5,12 @@ import io
 import json
 import logging
 import os
+import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,12 +18,10 @@ from cyclopts import App, CycloptsError, Parameter
 
 from dgl_dgcnhn.cli import asking, commands
 from dgl_dgcnhn.common.progress import logging_to_stderr
-from dgl_dgcnhn.errors import LostRank, UserError, first_line
+from dgl_dgcnhn.errors import LostRank, OutOfMemory, UserError, explaining_memory, first_line
 from dgl_dgcnhn.store import files
 
-_NO_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "can't start new thread")
-
-
+_OF_SEVERAL_RANKS = ("train", "fit", "update")
 _COMMANDS: tuple[Callable[..., int | None], ...] = (
     commands.inspect,
     commands.fit,
@@ -48,6 +48,14 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
 )
 
 
+def _refuse_urls(value: object) -> None:
+    """Checks every path in a command's arguments, which are also lists and groups of options."""
+    if isinstance(value, Path):
+        files.local_path(value)
+    for each in vars(value).values() if is_dataclass(value) else value if isinstance(value, list) else ():
+        _refuse_urls(each)
+
+
 def _run(arguments: Sequence[str]) -> int:
     """Returns the exit status."""
     app = App(
@@ -69,6 +77,7 @@ def _run(arguments: Sequence[str]) -> int:
     except CycloptsError as error:
         way_out = " ".join(["dgcnhn", *(error.command_chain or ()), "--help"])
         raise UserError(f"{str(error).rstrip('.')}{'' if str(error).endswith('?') else '.'} See `{way_out}`.") from None
+    _refuse_urls(list(bound.arguments.values()))
     return command(*bound.args, **bound.kwargs) or 0
 
 
@@ -80,26 +89,45 @@ def _tell_torchrun(line: str) -> None:
             files.write_text(Path(path), json.dumps(report))
 
 
-def _fail(message: str, status: int = 1, shared: bool = True) -> int:
-    """Where ranks fail alike, the first says why and exits, and torchrun ends the others before they repeat it."""
+def _fail(message: str, status: int = 1, is_located: bool = False) -> int:
+    """Prints the error. In a job of several machines, it names this one unless it `is_located`."""
+    ranks = os.environ.get("WORLD_SIZE", "1")
+    if not is_located and ranks != os.environ.get("LOCAL_WORLD_SIZE", "1"):
+        message = f"On {socket.gethostname()}: {message}"
     _tell_torchrun(line := f"Error: {' '.join(message.splitlines())}")
-    if shared and os.environ.get("LOCAL_RANK", "0") != "0":
-        time.sleep(10)
     print(line.encode(errors="backslashreplace").decode(), file=sys.stderr)
     return status
+
+
+def _fail_on_input(error: UserError, arguments: Sequence[str]) -> int:
+    """Where ranks fail alike, the first says why and exits, and torchrun ends the others before they repeat it."""
+    is_own = isinstance(error, LostRank | OutOfMemory) and not error.is_located
+    speaks_first = is_own or os.environ.get("LOCAL_RANK", "0") == "0"
+    if speaks_first:
+        _fail(str(error), is_located=error.is_located)
+    if "WORLD_SIZE" in os.environ and set(arguments[:1]) & set(_OF_SEVERAL_RANKS):
+        from dgl_dgcnhn.distributed.joining import excuse
+
+        excuse(error)
+    if not speaks_first:
+        _tell_torchrun(f"Error: {error}")
+        time.sleep(10)
+        _fail(str(error), is_located=error.is_located)
+    return 1
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # the process is ours, and would spend a quarter of its start on scanning torch's objects
         gc.set_threshold(100_000)
+        arguments = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # ids are UTF-8 in any locale
     try:
-        with logging_to_stderr(logging.INFO if commands.leads() else logging.ERROR):
-            status = _run(sys.argv[1:] if arguments is None else arguments)
+        with logging_to_stderr(logging.INFO if commands.leads() else logging.ERROR), explaining_memory():
+            status = _run(arguments)
             sys.stdout.flush()
     except UserError as error:
-        return _fail(str(error), shared=not isinstance(error, LostRank))
+        return _fail_on_input(error, arguments)
     except UnicodeEncodeError as error:
         return _fail(f"{error.object!a} is not text in this locale. Rename it, or set PYTHONUTF8=1.")
     except KeyboardInterrupt:
@@ -110,9 +138,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         return _fail(f"{error}. Check the path, its permissions and the free space.")
     except Exception as error:
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in _NO_MEMORY):
-            way_out = "Allow more, or lower model.dim or train.batch_size"
-            return _fail(f"The memory ran out: {first_line(error)}. {way_out}.", shared=False)
         _tell_torchrun(f"{type(error).__name__}: {first_line(error)}")
         raise
     return status

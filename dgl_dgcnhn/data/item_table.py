@@ -22,6 +22,7 @@ from dgl_dgcnhn.data.files.text import read_text
 from dgl_dgcnhn.data.ids import shape
 from dgl_dgcnhn.data.sources import check_readable, explaining, is_parquet
 from dgl_dgcnhn.errors import UserError, first_line
+from dgl_dgcnhn.store.files import local_path
 
 Named = list[tuple[str, pa.ChunkedArray]]  # an index has the empty name, and names may recur
 
@@ -142,7 +143,7 @@ def read_item_table(
 ) -> Named:
     """`known` are the log's ids of that type, and `is_name` tells a word that is likely to stand in a header."""
     if isinstance(source, str | Path):
-        if not Path(source).exists():
+        if not local_path(source).exists():
             raise UserError(
                 f"{source} does not exist. Give a table with the {ntype}s' ids, and a column for each feature."
             )

@@ -28,6 +28,7 @@ from dgl_dgcnhn.data.ratings import as_ratings
 from dgl_dgcnhn.data.rivals import check_losses, settled
 from dgl_dgcnhn.errors import NoEvents, UserError, first_line
 from dgl_dgcnhn.store.dataset import SPLITS
+from dgl_dgcnhn.store.files import local_path
 
 MAX_ROWS = 2**31 - 1
 
@@ -298,7 +299,7 @@ def _read_splits(data: Any, config: DataConfig, reading: Reading) -> dict[str, p
             check_losses(0, config, reading, "the table")
             raise NoEvents(f"The table is empty: no row has a usable {' and '.join(roles_needed(config))}. Check it.")
         return {"train": table}
-    found = find_files(Path(data), reading)
+    found = find_files(local_path(data), reading)
     reader = _Reader(Path(data), config, reading)
     _check_size(sum(_stated_rows(file, config) for files in found.values() for file in files), data)
     return {"train" if split == ALL else split: reader.read(files, split != ALL) for split, files in found.items()}

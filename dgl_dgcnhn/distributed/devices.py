@@ -96,13 +96,14 @@ def _check_usable(gpu: torch.device) -> None:
         raise _unusable(first_line(error)) from None
 
 
-def choose_device(request: str) -> torch.device:
+def choose_device(request: str, local_rank: int | None = None) -> torch.device:
     """Returns this rank's device for `auto`, `cpu` or `cuda`. The ranks of a machine take its GPUs in turn."""
     if request == "cpu":
         return CPU
     with warnings.catch_warnings(action="ignore"):  # torch's own, over several lines, of what the errors here say
         if torch.cuda.is_available():
-            gpu = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            turn = int(os.environ.get("LOCAL_RANK", 0)) if local_rank is None else local_rank
+            gpu = torch.device("cuda", turn % torch.cuda.device_count())
             _check_usable(gpu)
             return gpu
         if _gpus_are_there():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dgl_dgcnhn.distributed.leader import Leader
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
@@ -16,6 +17,7 @@ from dgl_dgcnhn.store.locks import folder_holder, locked_folder
 from dgl_dgcnhn.store.rows import ROWS, Arrays, rank_file
 
 _NFS_CACHE_SECONDS = 65  # by default, a client trusts what it knows of a folder for up to 60
+_NFS_LEASE_SECONDS = 120  # by default, a server keeps a dead client's locks for 90
 
 
 def seen_by_all(path: Path, world: World, is_current: Callable[[], bool] | None = None) -> None:
@@ -42,7 +44,9 @@ def seen_by_all(path: Path, world: World, is_current: Callable[[], bool] | None 
 def claimed(folder: Path, world: World) -> Iterator[None]:
     """A collective. Rank 0 holds the folder's lock for the job."""
     with ExitStack() as held:
-        holder = world.from_leader(lambda: held.enter_context(locked_folder(folder)))
+        # After a restart, a rank 0 that was cut off has it until its own timeout, and a dead one until its lease ends.
+        patience = world.timeout + _NFS_LEASE_SECONDS
+        holder = Leader(world).lead(lambda: held.enter_context(locked_folder(folder, world.job, patience)))
         seen_by_all(folder, world, lambda: folder_holder(folder) == holder)
         yield
 

@@ -1,9 +1,13 @@
 """Rows that ranks hold under their global ids, brought together. Each function is a collective."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from scipy.sparse import csr_array
 
+from dgl_dgcnhn.distributed.exchange import Exchange
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.parts import Nodes
@@ -38,3 +42,29 @@ def rows_from_owners(nodes: Nodes, owned: torch.Tensor, world: World, ids: np.nd
     block = owned.new_zeros(len(ids), *owned.shape[1:])
     block[torch.from_numpy(at[mine])] = owned[torch.from_numpy(mine)]
     return world.sum(block)
+
+
+@contextmanager
+def fetching_rows(nodes: Nodes, owned: torch.Tensor, world: World) -> Iterator[Callable[[np.ndarray], torch.Tensor]]:
+    """Yields what returns the rows of some global ids, where each rank asks for others, and not equally often.
+
+    A rank that is done goes on answering until all are. So no other collective may follow unequal numbers of calls.
+    """
+    position = np.argsort(world.concatenate(nodes.owned_ids))
+    offsets = np.cumsum([0, *world.gather(nodes.owned)]).tolist()
+
+    def exchanged(positions: np.ndarray) -> torch.Tensor:
+        wanted = torch.from_numpy(positions).to(owned.device)
+        return owned[wanted] if world.size == 1 else Exchange(world, wanted, offsets).fetch(owned)
+
+    def any_rank_asks(asks: bool) -> bool:
+        return bool(world.sum(torch.tensor([int(asks)])))
+
+    def rows_of(ids: np.ndarray) -> torch.Tensor:
+        any_rank_asks(True)
+        positions, places = np.unique(position[ids], return_inverse=True)
+        return exchanged(positions)[torch.from_numpy(places).to(owned.device)]
+
+    yield rows_of
+    while any_rank_asks(False):
+        exchanged(position[:0])

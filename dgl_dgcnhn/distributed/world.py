@@ -1,29 +1,24 @@
 """The ranks of one job. With a single rank, every collective is a no-op."""
 
-import atexit
-import gc
-import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from dgl_dgcnhn.config import RuntimeConfig
-from dgl_dgcnhn.distributed.devices import choose_device, usable_cores
-from dgl_dgcnhn.distributed.rendezvous import fresh_store
-from dgl_dgcnhn.errors import LostRank, UserError, first_line
+from dgl_dgcnhn.distributed.groups import group_of
+from dgl_dgcnhn.distributed.hosts import check_agreement, located
+from dgl_dgcnhn.distributed.rendezvous import Rendezvous
+from dgl_dgcnhn.errors import UserError, explaining_memory
+from dgl_dgcnhn.store.locks import Job
 
 T = TypeVar("T")
 
-_BACKENDS = {"gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl"}  # votes and small values always travel as CPU tensors
-_TIMED_OUT = ("Timed out", "timed out", "timeout")
-_CLOSED = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Socket closed")
+# Numbers in a message. NCCL takes other algorithms and channels for a large one, and connects each at its first use.
+_WARM_UP_SIZES = {"cpu": (1,), "cuda": (1, 2**22)}
 
 
 @dataclass
@@ -36,6 +31,9 @@ class World:
     backends: str = "gloo"  # as torch.distributed names them
     doing: str = "the start of the job"  # for the message when a rank is lost
     group: dist.ProcessGroup | None = None  # where that isn't the default one
+    hosts: list[str] = field(default_factory=list)  # by rank, if there are several
+    job: Job | None = None  # under torchrun
+    rendezvous: Rendezvous | None = None  # if the job has several ranks
 
     @property
     def leads(self) -> bool:
@@ -74,14 +72,32 @@ class World:
         own = next(team for team in teams if self.rank in team)
         if len(teams) == 1:
             return self
-        group = _group_of(teams, self) if len(own) > 1 else None
-        return replace(self, rank=own.index(self.rank), size=len(own), group=group)
+        group = group_of(teams, self.timeout, self.backends) if len(own) > 1 else None
+        hosts = [self.hosts[rank] for rank in own]
+        return replace(self, rank=own.index(self.rank), size=len(own), group=group, hosts=hosts)
+
+    def warm_up(self) -> None:
+        """Uses each kind of collective on the device, so that the backend has taken the memory that it needs."""
+        for numbers in _WARM_UP_SIZES[self.device.type] if self.size > 1 else ():
+            counts = [numbers // self.size + 1] * self.size
+            sent, received = torch.zeros(2, sum(counts), device=self.device)
+            self.sum(sent)
+            self.all_to_all(received, sent, counts, counts)
+            # DistributedDataParallel starts with these two.
+            dist.broadcast(sent, group=self.group, group_src=0)
+            dist.all_gather(list(received.split(counts)), sent[: counts[0]], self.group)
+            received[0].item()  # waits for the device
+
+    def agree(self, facts: Mapping[str, Any], way_out: str) -> None:
+        """A collective: refuses the job unless all ranks have the same value of each fact."""
+        check_agreement(self.gather(facts), self.hosts, way_out)
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """A `UserError` on any rank is raised on all of them, so none is left waiting. No collectives inside."""
         try:
-            yield
+            with explaining_memory():
+                yield
         except UserError as error:
             self._raise_first(error)
         else:
@@ -94,141 +110,7 @@ class World:
         return self.gather(result)[0]
 
     def _raise_first(self, own: UserError | None) -> None:
-        errors = [error for error in self.gather(own) if error is not None]
-        del own  # a frame that holds the error it raises is a reference cycle, and would keep the tables alive
-        del errors[1:]
+        errors = [error] if (error := located(self.gather(own), self.hosts)) else []
+        del own, error  # a frame that holds the error it raises is a reference cycle, and would keep the tables alive
         if errors:
             raise errors.pop()
-
-
-@contextmanager
-def _new_threads_wait_their_turn() -> Iterator[None]:
-    """Gloo's socket thread spins for a lock, so on a busy core it must not preempt the lock's holder.
-
-    Threads inherit the policy of the one that starts them. With a rank on every core, a small all-reduce then takes a
-    quarter of the time; it takes about twice as long where other programs compete for those cores.
-    """
-    with ExitStack() as restore:
-        with suppress(AttributeError, OSError):  # only Linux has the policy, and a sandbox may refuse it
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
-
-
-# Kept, since a search builds many models, and each group holds threads and sockets.
-_subgroups: dict[tuple[Any, ...], dist.ProcessGroup] = {}
-
-
-@_new_threads_wait_their_turn()
-def _group_of(teams: tuple[range, ...], world: World) -> dist.ProcessGroup:
-    """A collective: returns the process group of this rank's team."""
-    key = dist.group.WORLD, teams, world.timeout, world.backends
-    if key not in _subgroups:
-        timeout = timedelta(seconds=world.timeout)
-        _subgroups[key] = dist.new_subgroups_by_enumeration(list(map(list, teams)), timeout, world.backends)[0]
-    return _subgroups[key]
-
-
-def choose_backend(request: str, device: torch.device, local_size: int) -> tuple[str, str]:
-    """The backend, and why."""
-    if device.type == "cpu":
-        obstacle = "the ranks run on CPUs"
-    elif local_size > torch.cuda.device_count():
-        obstacle = "ranks share a GPU"
-    elif not dist.is_nccl_available():
-        obstacle = "this torch has no NCCL"
-    else:
-        return ("gloo", "runtime.backend asks for it") if request == "gloo" else ("nccl", "each rank has its own GPU")
-    if request == "nccl":
-        raise UserError(f"runtime.backend=nccl can't be used, because {obstacle}. Use runtime.backend=auto")
-    return "gloo", obstacle
-
-
-_formed: dict[dist.ProcessGroup | None, str] = {}  # the default group and its backends, unless the caller made it
-
-
-def _leave() -> None:
-    """Gloo's threads end with their group. One that frees a tensor while Python shuts down aborts the process."""
-    if hasattr(sys, "last_value") or not (_formed or _subgroups):  # an uncaught exception sets that
-        return
-    if dist.group.WORLD in _formed:
-        dist.destroy_process_group()
-    else:  # the caller's own group is the caller's to end
-        for key in _subgroups:
-            if key[0] is dist.group.WORLD:
-                dist.destroy_process_group(_subgroups[key])
-    _formed.clear()
-    _subgroups.clear()
-    gc.collect()
-
-
-@contextmanager
-def _naming_the_step(world: World) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        text = str(error)
-        if world.size > 1 and any(sign in text for sign in _TIMED_OUT):
-            raise LostRank(
-                f"Rank {world.rank} waited {world.timeout / 60:g} minutes for another rank, in {world.doing}. "
-                "See which one is gone or stuck, then use --resume. If it is only slow, raise runtime.timeout_minutes."
-            ) from None
-        if world.size > 1 and (isinstance(error, dist.DistNetworkError) or any(sign in text for sign in _CLOSED)):
-            raise LostRank(
-                f"Rank {world.rank} lost another rank, in {world.doing}. See why that one ended, then use --resume."
-            ) from None
-        raise
-
-
-@contextmanager
-def joined(runtime: RuntimeConfig) -> Iterator[World]:
-    """For a whole job. After a failure, other ranks may be stuck in a collective, and NCCL's farewell would wait for
-    them forever. So only a process whose last job succeeded says it."""
-    atexit.unregister(_leave)
-    with _naming_the_step(world := join(runtime)):
-        yield world
-    atexit.unregister(_leave)
-    atexit.register(_leave)
-
-
-@_new_threads_wait_their_turn()
-def _form_group(world: World) -> None:
-    # Imported later, as DDP does, its default arguments would keep the group alive past `_leave`.
-    import torch.distributed.nn.functional  # noqa: F401
-
-    timeout = timedelta(seconds=world.timeout)
-    with _naming_the_step(world):
-        store = fresh_store(world.rank, world.size, timeout)
-    try:
-        dist.init_process_group(world.backends, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
-    except RuntimeError as error:
-        raise LostRank(
-            f"Rank {world.rank} can't connect to the others: {first_line(error)}. If none of them has ended, "
-            "set GLOO_SOCKET_IFNAME to the network interface that they share; `dgcnhn doctor` lists them."
-        ) from None
-    _formed[dist.group.WORLD] = world.backends
-
-
-def join(runtime: RuntimeConfig) -> World:
-    """This process's place under torchrun, or a world of one. The process group lasts until the process ends."""
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = choose_device(runtime.device)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if runtime.threads:
-        torch.set_num_threads(runtime.threads)
-    elif local_size > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":  # torchrun's default, not a choice
-        torch.set_num_threads(max(1, usable_cores() // local_size))
-    if size == 1:
-        return World(device)
-    backends = _BACKENDS[choose_backend(runtime.backend, device, local_size)[0]]
-    world = World(device, int(os.environ.get("RANK", 0)), size, local_size, 60 * runtime.timeout_minutes, backends)
-    if not dist.is_initialized():
-        _form_group(world)
-    world = replace(world, rank=dist.get_rank(), size=dist.get_world_size())
-    if _formed.get(dist.group.WORLD) != backends:
-        # A caller's group may have no backend for CPU tensors, as after init_process_group("nccl"), or for the GPU's.
-        world.group = _group_of((range(world.size),), world)
-    return world

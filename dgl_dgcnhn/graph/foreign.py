@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from dgl_dgcnhn.graph.dgl_import import dgl
 from dgl_dgcnhn.graph.relation import Adjacency, Relation
 from dgl_dgcnhn.graph.shard import EdgeType, Shard
 
@@ -26,6 +27,21 @@ def _stated_degrees(graph: Any, etype: EdgeType) -> list[torch.Tensor]:
     src = graph.srcnodes[etype[0]].data
     dst = graph.dstnodes[etype[2]].data
     return [src["degree"], dst["degree"]] if "degree" in src and "degree" in dst else []
+
+
+def sampling_scale(graph: Any, etype: EdgeType, with_all_relations: Any) -> torch.Tensor | None:
+    """Returns [destinations, 1]: each one's degree over the edges that were sampled of it, or None if all were.
+
+    A degree counts all relations, of which `graph` may be just one. DGL's samplers leave the edges' ids on a subgraph.
+    """
+    if isinstance(graph, Shard) or not (degrees := _stated_degrees(graph, etype)):
+        return None
+    if not (graph.is_block or dgl.EID in graph.edges[etype].data):
+        return None
+    relations = [each for each in with_all_relations.canonical_etypes if each[2] == etype[2]]
+    sampled = torch.stack([with_all_relations.in_degrees(etype=each) for each in relations]).sum(0)
+    scale = torch.where(sampled > 0, degrees[1].clamp(min=1) / sampled, 1)
+    return None if (scale == 1).all() else scale[:, None]
 
 
 def _build(graph: Any, edges: dict[EdgeType, list[torch.Tensor]], device: torch.device) -> Shard:

@@ -15,12 +15,12 @@ from dgl_dgcnhn.store.contents import contents_of
 from dgl_dgcnhn.store.dataset import NODE_TYPES, write_ids
 from dgl_dgcnhn.store.features import OF_ITEMS, OF_USERS, write_features
 from dgl_dgcnhn.store.parts import (
-    BASKETS_FILE,
     DISLIKES,
     Manifest,
     Nodes,
     Part,
     Positions,
+    SideTables,
     Sizes,
     write_baskets,
     write_lookup,
@@ -31,6 +31,13 @@ from dgl_dgcnhn.store.parts import (
 log = logging.getLogger(__name__)
 
 _OTHER = {"user": "item", "item": "user"}
+
+
+def side_tables_of(dataset: Dataset) -> SideTables:
+    """Of the baskets, it keeps those of the training events that have several items."""
+    baskets = dataset.baskets.get("train")
+    baskets = None if baskets is None else baskets[np.diff(baskets.indptr) > 1]
+    return SideTables(dataset.features, dataset.attributes, baskets if baskets is not None and baskets.nnz else None)
 
 
 class Partitioner:
@@ -45,10 +52,7 @@ class Partitioner:
         self.degree = {ntype: np.diff(matrix.indptr).astype(np.int32) for ntype, matrix in self.edges.items()}
         self.clusters = find_clusters(self.edges)
         self.pairs = {split: dataset.aged(split) for split in dataset.events}
-        self.baskets = dataset.baskets.get("train")
-        if self.baskets is not None:
-            self.baskets = self.baskets[np.diff(self.baskets.indptr) > 1]
-            self.baskets = self.baskets if self.baskets.nnz else None
+        self.baskets = side_tables_of(dataset).baskets
         self.assign(parts, self.method, owner)
 
     def assign(self, parts: int, method: str = "auto", owner: dict[str, np.ndarray] | None = None) -> None:
@@ -127,8 +131,7 @@ def write_parts(partitioner: Partitioner, config: DataConfig, folder: Path) -> M
         write_baskets(folder, partitioner.baskets)
     settings = config.model_dump(mode="json")
     summary = dataset.summary()
-    beside_the_parts = "*-ids.*", f"{OF_ITEMS}.*", f"{OF_USERS}.*", BASKETS_FILE
-    contents = contents_of(path for pattern in beside_the_parts for path in folder.glob(pattern))
+    contents = contents_of(folder.iterdir())
     manifest = Manifest(
         dataset.fingerprint,
         settings,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dgl_dgcnhn.config import RuntimeConfig
 from dgl_dgcnhn.distributed.folder import shared_folder
-from dgl_dgcnhn.distributed.world import joined
+from dgl_dgcnhn.distributed.joining import joined
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommend.recommender import Recommender
 from dgl_dgcnhn.store import files
@@ -32,8 +32,7 @@ def list_in_parts(
         world.from_leader(lambda: _check_replaceable(out, force))
         with world.together():
             recommender = load()
-        if len(set(world.gather(recommender.version))) > 1:
-            raise UserError("A newer model was published while the ranks loaded theirs. Run the command again.")
+        world.agree({"the model": recommender.version}, "If one was just published, run the command again")
         first, last = (len(recommender.users) * rank // world.size for rank in (world.rank, world.rank + 1))
         with (
             shared_folder(out, world, lambda: files.publish(files.staging_path(out), out, replacing=True)),

@@ -82,10 +82,11 @@ def evaluate(
     for place, model in enumerate(models):
         holdout, vectors = later.holdout(place, config.eval.all_k)
         holdouts.append(holdout)
-        outcome = holdout.rank(model.blend, vectors)
+        blend = model.blend if config.eval.by_index else model.blend.exact
+        outcome = holdout.rank(blend, vectors)
         results.append(Result.of(holdout, outcome, k))
         by_kind = {"by_kind": holdout.by_kind(outcome)} if holdout.repeats else {}
-        ranked = "by index" if model.blend.index else "exactly"
+        ranked = "by index" if blend.index else "exactly"
         rows.append(
             {"run": str(model.run.path), "ranked": ranked, **results[-1].scores, **later.counts(place), **by_kind}
         )

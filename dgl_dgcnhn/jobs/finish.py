@@ -13,7 +13,7 @@ from dgl_dgcnhn.evaluation.holdout import Holdout, Outcome
 from dgl_dgcnhn.evaluation.metrics import in_groups
 from dgl_dgcnhn.graph.shard import Embeddings
 from dgl_dgcnhn.network.readout import Readout
-from dgl_dgcnhn.recommend.blend import Blend
+from dgl_dgcnhn.recommend.index_building import IndexBuilder
 from dgl_dgcnhn.recommend.share import ModelShare, Vectors
 from dgl_dgcnhn.store.checkpoints import Progress
 from dgl_dgcnhn.store.model import LayerRows, layer_stem
@@ -63,13 +63,15 @@ def _against_cheap_baselines(share: ModelShare, test: Holdout, outcome: Outcome)
     return Leader(world).lead(on_rank_zero)
 
 
-def _test(share: ModelShare, vectors: Vectors, blend: Blend) -> tuple[Tested, Arrays]:
+def _test(share: ModelShare, vectors: Vectors, builder: IndexBuilder | None) -> tuple[Tested, Arrays]:
     """Returns the test metrics, and each owned user's own: NaN where it has no test item."""
     config = share.config
     test = Holdout.of_part(share.piece, "test", config.eval.all_k, share.world, config.blend.repeats)
     if not test.size:
         return compare.untested(), {}
-    outcome = test.rank(share.with_ranker(blend, vectors), vectors["user"][torch.from_numpy(test.rows)])
+    blend = share.indexed(vectors, builder) if share.judges_by_index else share.blend(vectors)
+    with share.with_ranker(blend, vectors) as with_trees:
+        outcome = test.rank(with_trees, vectors["user"][torch.from_numpy(test.rows)])
     tested = compare.tested(test, outcome, share.items.degree)
     if blend.index:
         tested["ranked"] = "by index"
@@ -89,7 +91,8 @@ def finish(
     run: RunFolder,
     tested: Tested | None = None,
     validation: Scores | None = None,
-) -> Metrics:
+) -> tuple[Metrics, IndexBuilder | None]:
+    """Returns the stored model's metrics, and what builds its index if it is to have one."""
     world = share.world
     kept = progress.history[(progress.best_epoch or len(progress.history)) - 1]
     world.doing = "testing and storing the model"
@@ -97,12 +100,10 @@ def finish(
         vectors, attention = _propagate(share.local, out)
         vectors = share.completed(vectors)
         release_free_pages()
-        blend = share.indexed(vectors)
-        tested, per_user = (
-            (tested, {}) if tested else _test(share, vectors, blend if world.device.type == "cpu" else blend.exact)
-        )
+        builder = share.index_builder(vectors)
+        tested, per_user = (tested, {}) if tested else _test(share, vectors, builder)
         release_free_pages()
-        share.save(out, vectors, per_user, blend.index)
+        share.save(out, vectors, per_user)
         metrics: Metrics = {
             **tested,
             "validation": validation or kept.get("validation", {}),
@@ -114,4 +115,4 @@ def finish(
             "attention": attention,
             "model": world.from_leader(lambda: seal_model(run, world.size, share.config.settings())),
         }
-    return metrics
+    return metrics, builder

@@ -10,9 +10,10 @@ from dgl_dgcnhn.config import TABLES, Settings, as_stored, make_config
 from dgl_dgcnhn.data.dataset import Dataset, describe
 from dgl_dgcnhn.data.fit_split import read_for_fit
 from dgl_dgcnhn.distributed.folder import claimed
-from dgl_dgcnhn.distributed.rendezvous import own_job
-from dgl_dgcnhn.distributed.world import World, joined
+from dgl_dgcnhn.distributed.joining import joined
+from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.jobs.agreement import agree_on_settings
 from dgl_dgcnhn.jobs.settings import deciding, on_these_ranks, runtime_of
 from dgl_dgcnhn.jobs.train import Start, check_tensorboard, restarted, train_and_store
 from dgl_dgcnhn.recommend.blend import check_blend
@@ -33,12 +34,12 @@ log = logging.getLogger(__name__)
 _FEWEST_STORED_EPOCHS = 12  # so that a hurried fit doesn't hand its haste on to every later training
 
 
-def _continued(run: RunFolder, resume: bool, stated: Settings, ranks: int) -> Plan | None:
+def _continued(run: RunFolder, resume: bool, stated: Settings, world: World) -> Plan | None:
     """Returns the stored plan, if it is to go on."""
     plan = FitFolder(run).plan()
     if plan is None and run.exists():
         raise UserError(f"{run.path} already holds a run that `train` began. Choose another --out.")
-    if plan is None or not (resume or restarted(lambda: plan.job)):
+    if plan is None or not (resume or restarted(world.job, lambda: plan.job)):
         run.check_unused()
         return None
     settle(run)
@@ -53,7 +54,7 @@ def _continued(run: RunFolder, resume: bool, stated: Settings, ranks: int) -> Pl
             f"The fit to resume has {key}={before[key]}, not {now[key]}. Keep that, or choose another --out."
         )
     may_change = {key: stated[key] for key in stated if key not in before or key in TABLES}
-    return replace(plan, stated=on_these_ranks(plan.stated, None, ranks) | may_change)
+    return replace(plan, stated=on_these_ranks(plan.stated, None, world.size) | may_change)
 
 
 def _read(data: Any, stated: Settings, stored: Plan | None, run: RunFolder) -> tuple[Dataset, Plan]:
@@ -109,7 +110,8 @@ def fit(
     stated = {key: value for key, value in make_config(stated).settings().items() if key in stated}
     stored = folder.plan() if resume else None
     with joined(runtime_of(stated, stored.stated if stored else None)) as world, claimed(out, world):
-        stored = world.from_leader(lambda: _continued(run, resume, stated, world.size))
+        agree_on_settings(make_config(stated), world)
+        stored = world.from_leader(lambda: _continued(run, resume, stated, world))
         stated = stored.stated if stored else stated
         check_tensorboard(make_config(stated), world)
         runner = TrialRunner(world, run.scratch_parts)
@@ -122,7 +124,7 @@ def fit(
                 plan.minutes = default_minutes(dataset.summary()["interactions"], world.device)
             plan.minutes = minutes or plan.minutes
             plan.most_trials = trials or plan.most_trials
-            plan.job = own_job()
+            plan.job = world.job
             if plan.minutes:
                 log.info(f"The time budget is {plan.minutes:g} minutes; --minutes changes it.")
             search_and_test(FitSearch(dataset, plan, folder, runner, Budget(plan, started)))

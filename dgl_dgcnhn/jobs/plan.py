@@ -13,18 +13,15 @@ from dgl_dgcnhn.distributed.devices import choose_device
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.graph.assignment import MAX_PARTS
-from dgl_dgcnhn.graph.partition import Partitioner
+from dgl_dgcnhn.graph.partition import Partitioner, side_tables_of
 from dgl_dgcnhn.jobs.settings import resolve_config
 from dgl_dgcnhn.parallel import all_layouts, layout_on
 from dgl_dgcnhn.parallel.grid import Layout
 from dgl_dgcnhn.store.dataset import SplitSizes, Summary
 from dgl_dgcnhn.store.doctor import Rates, read_report
-from dgl_dgcnhn.store.features import feature_bytes
-from dgl_dgcnhn.store.parts import Sizes, features_of, holds_parts, read_manifest
+from dgl_dgcnhn.store.parts import SideTables, Sizes, holds_parts, read_manifest, read_side_tables
 from dgl_dgcnhn.training import layouts, memory
 from dgl_dgcnhn.training.source import open_layouts
-
-_FEATURES_OF_AN_ITEM = 400  # bytes, for a title of twenty words and a few tags
 
 
 @dataclass(frozen=True)
@@ -98,7 +95,7 @@ def plan(data: Any, ranks: int, stated: Settings, report: Path | None = None) ->
         stored = len(manifest.parts)
         summary = manifest.summary
         known = {stored: manifest.parts}
-        of_features = feature_bytes(features_of(Path(data), manifest))
+        side_tables = read_side_tables(Path(data), manifest)
         halos = f"those of the given parts where there are {stored}, and else guessed"
         allowed = [layout_on(data, stored, runtime, ranks)] if ranks % stored == 0 else open_layouts(config, ranks)
     elif isinstance(data, Counts):
@@ -106,20 +103,20 @@ def plan(data: Any, ranks: int, stated: Settings, report: Path | None = None) ->
         known = {}
         halos = "guessed"
         allowed = open_layouts(config, ranks)
-        of_features = _FEATURES_OF_AN_ITEM * data.items if config.data.item_features else 0
+        side_tables = SideTables()
     else:
         allowed = open_layouts(config, ranks)
         partitioner = Partitioner(read_dataset(data, config.data), 1)
         known = {parts: partitioner.try_out(parts) for parts in {layout.parts for layout in possible}}
         summary = partitioner.dataset.summary()
         halos = "those of --method balanced; METIS's are often smaller"
-        of_features = feature_bytes(partitioner.dataset.features)
+        side_tables = side_tables_of(partitioner.dataset)
     allowed[0].check(config)
 
     def sizes_of(parts: int) -> list[Sizes]:
         return known.get(parts) or [layouts.projected_sizes(summary, parts)]
 
-    taken = layouts.options(config, summary, allowed, sizes_of, device, limit, of_features)[0].layout
-    ranked = layouts.options(config, summary, possible, sizes_of, device, limit, of_features, measured)
+    taken = layouts.options(config, summary, allowed, sizes_of, device, limit, side_tables)[0].layout
+    ranked = layouts.options(config, summary, possible, sizes_of, device, limit, side_tables, measured)
     refused = {str(layout): obstacle for layout in all_layouts(ranks) if (obstacle := layout.obstacle(config))}
     return Forecast(device.type, limit, halos, ranked, refused, taken, measured)

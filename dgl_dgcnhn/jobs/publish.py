@@ -15,6 +15,7 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.dataset import NODE_TYPES
 from dgl_dgcnhn.store.forgetting import FORGOTTEN, remove_users
+from dgl_dgcnhn.store.index import INDEX_FILE
 from dgl_dgcnhn.store.locks import locked_folder
 from dgl_dgcnhn.store.model import INFO_FILE, ModelInfo
 from dgl_dgcnhn.store.published import PUBLISHED_MARK, FinishedRun, previous_folder, publish_staged, settle
@@ -29,6 +30,8 @@ def copy_model(source: FinishedRun, staging: Path, forgotten: Sequence[str]) -> 
     try:
         shutil.copytree(source.opened_folder, staging, copy_function=shutil.copyfile)
         staging.chmod(staging.stat().st_mode | 0o700)  # the source may be read-only
+        if source.model.index is None:  # another model's, or one that is being added just now
+            files.remove(staging / INDEX_FILE)
         info = files.read_record(staging / INFO_FILE, ModelInfo)
         if info.id != source.model.id:
             raise UserError(f"The model in {source.path} was replaced while it was copied. Publish it again.")

@@ -21,9 +21,18 @@ from dgl_dgcnhn.config import (
     make_config,
 )
 from dgl_dgcnhn.errors import UserError, first_line
+from dgl_dgcnhn.store.files import local_path
 from dgl_dgcnhn.store.parts import holds_parts, read_manifest
 
-_FREE_ON_RESUME = ("eval.k", "train.epochs", "train.patience", "train.eval_every", "train.checkpoint_")
+_FREE_ON_RESUME = (
+    "eval.k",
+    "eval.index_items",
+    "eval.by_index",
+    "train.epochs",
+    "train.patience",
+    "train.eval_every",
+    "train.checkpoint_",
+)
 
 
 def ready_configs() -> dict[str, Path]:
@@ -35,7 +44,7 @@ def ready_configs() -> dict[str, Path]:
 
 def _config_file(name: str | Path) -> Path:
     """The user's own file comes first. A data folder of the same name, such as gowalla/, is no rival."""
-    path = Path(name)
+    path = local_path(name)
     ready = ready_configs()
     if not path.exists() or path.is_dir():
         if str(path).removesuffix(".yaml") not in ready:
@@ -71,7 +80,7 @@ def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None
     for key in settings:
         check_key(key)
         if key in TABLES and isinstance(settings[key], str | Path) and settings[key] != IN_MEMORY:
-            settings[key] = str(Path(settings[key]).absolute())  # so the stored settings work from any folder
+            settings[key] = str(local_path(settings[key]).absolute())  # so the stored settings work from any folder
     return settings
 
 

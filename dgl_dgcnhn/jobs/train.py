@@ -10,23 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from dgl_dgcnhn.common.garbage import collect_if_alive, release_free_pages
+from dgl_dgcnhn.common.versions import trainer_versions
 from dgl_dgcnhn.config import Config, Settings
 from dgl_dgcnhn.data.dataset import Dataset, describe, read_dataset
 from dgl_dgcnhn.distributed.folder import claimed, seen_by_all
+from dgl_dgcnhn.distributed.joining import joined
 from dgl_dgcnhn.distributed.leader import Leader
-from dgl_dgcnhn.distributed.rendezvous import own_job
-from dgl_dgcnhn.distributed.world import World, joined
+from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.jobs.agreement import agree_on_parts, agree_on_settings
 from dgl_dgcnhn.jobs.finish import finish
+from dgl_dgcnhn.jobs.indexing import add_index
 from dgl_dgcnhn.jobs.settings import deciding, on_these_ranks, resolve_config, runtime_of
 from dgl_dgcnhn.parallel.grid import Grid
 from dgl_dgcnhn.recommend.share import ModelShare
 from dgl_dgcnhn.search.training import assemble, check_trainable
 from dgl_dgcnhn.store.checkpoints import newest_first
 from dgl_dgcnhn.store.dataset import OfData, same_data, write_ids
+from dgl_dgcnhn.store.locks import Job
 from dgl_dgcnhn.store.parts import Part, holds_parts, read_manifest
 from dgl_dgcnhn.store.published import FinishedRun, check_own_model, settle
-from dgl_dgcnhn.store.runs import Job, Metrics, Origin, RunFolder, RunInfo, Scores, Tested
+from dgl_dgcnhn.store.runs import Metrics, Origin, RunFolder, RunInfo, Scores, Tested
 from dgl_dgcnhn.terms.log import Context
 from dgl_dgcnhn.training import checkpoints, layouts
 from dgl_dgcnhn.training.debug import Debug, debug_fit
@@ -55,7 +59,9 @@ def check_tensorboard(config: Config, world: World) -> None:
             raise UserError("runtime.tensorboard needs TensorBoard. Install the tensorboard extra, or turn it off.")
 
 
-def _start(run: RunFolder, source: Source, config: Config, resumed: bool, earlier: FinishedRun | None) -> RunInfo:
+def _start(
+    run: RunFolder, source: Source, config: Config, resumed: bool, earlier: FinishedRun | None, job: Job | None
+) -> RunInfo:
     """Stores what the run is of. A resumed run's new settings wait until its checkpoint has been accepted."""
     before = run.info() if resumed else None
     if before and not same_data(before, source):
@@ -66,7 +72,9 @@ def _start(run: RunFolder, source: Source, config: Config, resumed: bool, earlie
     source.ids.clear()
     origin = Origin(str(earlier.path.resolve()), earlier.info().fingerprint) if earlier else None
     origin = origin or (before.init_from if before else None)
-    info = RunInfo(source.fingerprint, source.summary, config.settings(), origin, own_job(), source.event_digest)
+    info = RunInfo(
+        source.fingerprint, source.summary, config.settings(), origin, job, source.event_digest, trainer_versions()
+    )
     if not resumed:
         run.describe(info)
     return info
@@ -103,7 +111,7 @@ def prepare(
     note_a_wasteful_batch(config, sum(source.part.shape), source.summary["splits"]["train"])
     world.doing = "building the model"
     check_trainable(source, config)
-    info = world.from_leader(lambda: _start(run, source, config, resumed, earlier))
+    info = world.from_leader(lambda: _start(run, source, config, resumed, earlier, world.job))
     part, warm = _warm_start(source, run, world, Grid(world, source.layout, config.model.dim).across, earlier)
     loop, share = assemble(replace(source, part=part), config, world, run, start.terms, start.length)
     if resumed and (restored := checkpoints.restore(run.checkpoints, loop.trainer)):
@@ -151,24 +159,26 @@ def train_and_store(
     del loop  # and with it Adam's state and the CUDA graph, to make room for ranking
     collect_if_alive(dropped_trainer)
     release_free_pages()
-    metrics = finish(share, progress, run, tested, validation)
+    metrics, builder = finish(share, progress, run, tested, validation)
     dropped_model = weakref.ref(share.local)
     del share
     collect_if_alive(dropped_model)
     release_free_pages()
+    if builder:
+        add_index(builder, run.model_folder, metrics["model"])
     return metrics
 
 
-def restarted(stored: Callable[[], Job | None]) -> bool:
+def restarted(job: Job | None, stored: Callable[[], Job | None]) -> bool:
     """Whether an earlier attempt of this very job was the last to write the folder."""
     with suppress(UserError):  # then it is no run of ours
-        return (job := own_job()) is not None and job.restarts(stored())
+        return job is not None and job.restarts(stored())
     return False
 
 
-def _continued(run: RunFolder, resume: bool) -> RunInfo | None:
+def _continued(run: RunFolder, resume: bool, job: Job | None) -> RunInfo | None:
     """On rank 0: the stored run, if it is to go on."""
-    if run.exists() and (resume or restarted(lambda: run.info().job)):
+    if run.exists() and (resume or restarted(job, lambda: run.info().job)):
         settle(run)
         if newest_first(run.checkpoints):
             check_own_model(run)
@@ -204,11 +214,13 @@ def train(
     run = RunFolder(out)
     runtime = runtime_of(stated, run.info().settings if resume and run.exists() else None)
     with joined(runtime) as world, claimed(out, world):
-        stored = world.from_leader(lambda: _continued(run, resume))
+        stored = world.from_leader(lambda: _continued(run, resume, world.job))
+        agree_on_parts(data, world)
         with world.together():
             config = resolve_config(data, stated, on_these_ranks(stored.settings, data, world.size) if stored else None)
             if debug and world.size > 1:
                 raise UserError("--debug runs in one process. Start it without torchrun.")
+        agree_on_settings(config, world)
         check_tensorboard(config, world)
         if stored and world.from_leader(lambda: bool(newest_first(run.checkpoints))):
             init_from = None  # its start is behind it
@@ -219,4 +231,6 @@ def train(
         with world.together():
             if earlier := FinishedRun(init_from) if init_from else None:
                 check_compatible(earlier, config)
+        model = earlier.version if earlier else "not set"
+        world.agree({"the model of --init-from": model}, "Give every machine the same run, on storage that they share")
         return train_and_store(data, run, config, world, stored is not None, Start(earlier), debug)

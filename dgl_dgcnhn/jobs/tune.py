@@ -8,7 +8,7 @@ from typing import Any
 
 from dgl_dgcnhn.config import Settings, as_stored, make_config
 from dgl_dgcnhn.data.dataset import describe
-from dgl_dgcnhn.distributed.world import join
+from dgl_dgcnhn.distributed.joining import join
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.settings import deciding, without_runtime
 from dgl_dgcnhn.jobs.train import train

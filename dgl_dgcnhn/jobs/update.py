@@ -13,12 +13,14 @@ from scipy.sparse import csr_array, issparse
 from dgl_dgcnhn.config import Config, RuntimeConfig, Settings, make_config
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.distributed.folder import claimed
+from dgl_dgcnhn.distributed.joining import joined
 from dgl_dgcnhn.distributed.leader import Leader
-from dgl_dgcnhn.distributed.world import World, joined
+from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import NoEvents
 from dgl_dgcnhn.evaluation.compare import Result, against, compared_metrics, tested, untested
 from dgl_dgcnhn.evaluation.newer_data import NewerData, read_newer
 from dgl_dgcnhn.evaluation.validator import clearly_better
+from dgl_dgcnhn.jobs.agreement import agree_on_settings
 from dgl_dgcnhn.jobs.publish import replace_model
 from dgl_dgcnhn.jobs.settings import runtime_of
 from dgl_dgcnhn.jobs.train import Start, train_and_store
@@ -164,6 +166,8 @@ def update(path: Path, data: Any, stated: Settings, force: bool) -> Update:
             served = FinishedRun(path)
             config = _config(served, stated)
             check_compatible(served, config)
+        world.agree({"the served model": served.version}, "Run the command again, once every machine sees the same")
+        agree_on_settings(config, world)
 
         def end(decision: _Decision) -> Update:
             after = (

@@ -8,11 +8,12 @@ from torch import nn
 
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.config import Config, Kernel, Mixing, Norm, Precision, make_config
-from dgl_dgcnhn.graph.foreign import as_shard
+from dgl_dgcnhn.graph.foreign import as_shard, sampling_scale
 from dgl_dgcnhn.graph.shard import EdgeType, Embeddings, Shard
 from dgl_dgcnhn.kernels.fused import padded, trimmed
 from dgl_dgcnhn.kernels.interface import LayerOutputs
 from dgl_dgcnhn.kernels.norms import POWERS, WIRE
+from dgl_dgcnhn.network.hetero import HeteroCall, current_call
 from dgl_dgcnhn.network.messages import (
     average_reduce,
     copy_message,
@@ -71,12 +72,16 @@ class Layer(nn.Module):
         pairs = zip(sums.chunk(len(norms), 1), norms, strict=True)
         return [scaled(x, relation.dst_rsqrt, POWERS[norm][1]) for x, norm in pairs]
 
-    def _relation(self, shard: Shard, etype: EdgeType, src: torch.Tensor, dst: torch.Tensor) -> torch.Tensor:
+    def _relation(
+        self, shard: Shard, etype: EdgeType, src: torch.Tensor, dst: torch.Tensor, scale: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Returns the destinations' next rows. `scale` is [destinations, 1], and multiplies what they hear."""
         if src.dim() != 2 or src.shape[1:] != dst.shape[1:]:
             raise ValueError(f"Features must be [nodes, dim] of one dim, not {list(src.shape)} and {list(dst.shape)}.")
-        if self._fused and (reduce := self._whole_layer_reduce()):
+        if scale is None and self._fused and (reduce := self._whole_layer_reduce()):
             return update(shard, etype, fused_message, reduce, src, dst)
-        return self._mixer(self._aggregates(shard, etype, src, dst), dst, _means(shard, etype))
+        aggregates = [x if scale is None else x * scale for x in self._aggregates(shard, etype, src, dst)]
+        return self._mixer(aggregates, dst, _means(shard, etype))
 
     def forward(self, shard: Shard, features: tuple[Embeddings, Embeddings]) -> Embeddings:
         """From the rows of the sources and of the destinations, the destinations' next rows."""
@@ -121,7 +126,10 @@ class HybridConv(Layer):
 
     It takes a DGL graph or block in which each node type receives one relation, and features of shape [nodes, dim]:
     a dict by node type, a tensor if there is one type, or a (source, destination) pair. A block needs the whole
-    graph's degrees in `ndata["degree"]`. The result has a row for each destination node.
+    graph's degrees in `ndata["degree"]`. Where a block or a subgraph has only some of a node's edges, its sums are
+    divided by the share that it has. The result has a row for each destination node.
+
+    Under `dgl.nn.HeteroGraphConv`, a node type that receives several relations gets the residual once.
 
     The arguments mean what the settings of those names do. Only learned mixing has parameters, and only it needs `dim`.
     """
@@ -147,6 +155,26 @@ class HybridConv(Layer):
         )
         super().__init__(config)
 
+    @property
+    def residual(self) -> bool:
+        return self._config.residual
+
+    def _repeats_the_residual(self, call: HeteroCall, etype: EdgeType) -> bool:
+        """Returns whether the wrapper will add this relation's output to one that has the residual already."""
+        with_residual = [
+            relation
+            for relation, module in call.layers_into(etype[2]).items()
+            if module is not None and any(isinstance(x, HybridConv) and x.residual for x in module.modules())
+        ]
+        if not self.residual or etype not in with_residual[1:]:
+            return False
+        if (aggregator := call.aggregator()) is None:
+            raise ValueError(
+                f"{etype[2]!r} receives several relations, and your aggregator would get the residual with each. "
+                "Make the layers with residual=False, and add the input to the result yourself."
+            )
+        return aggregator == "sum"
+
     def forward(self, graph: Any, features: Any) -> Any:
         src, dst = features if isinstance(features, tuple) else (features, None)
         typed = isinstance(src, dict)
@@ -158,5 +186,11 @@ class HybridConv(Layer):
             dst = None if dst is None else {dst_type: dst}
         shard = as_shard(graph, next(iter(src.values())).device, self)
         dst = dst or {ntype: src[ntype][: shard.num_dst_nodes(ntype)] for ntype in shard.dsttypes}
-        out = super().forward(shard, (src, dst))
+        call = None if isinstance(graph, Shard) else current_call()
+        out = {}
+        for etype in shard.relations:
+            own = dst[etype[2]]
+            scale = sampling_scale(graph, etype, call.graph if call else graph)
+            rows = self._relation(shard, etype, src[etype[0]], own, None if scale is None else scale.to(own))
+            out[etype[2]] = rows - own if call and self._repeats_the_residual(call, etype) else rows
         return out if typed else next(iter(out.values()))

@@ -1,14 +1,14 @@
 """Ranks as a grid: across the parts they share out rows, and within a part, columns."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.columns import Columns
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store.dataset import Summary
-from dgl_dgcnhn.store.parts import Part, Sizes
+from dgl_dgcnhn.store.parts import Part, SideTables, Sizes
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ ALONE = Layout()
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's share of a job, in numbers: all that an estimate needs."""
+    """One rank's share of a job: all that an estimate needs."""
 
     config: Config
     sizes: Sizes
     summary: Summary
     layout: Layout
-    feature_bytes: int = 0  # of all items, which every rank holds
+    side_tables: SideTables = field(default_factory=SideTables)
 
     @property
     def width(self) -> int:
@@ -92,8 +92,15 @@ class Grid:
     def __init__(self, world: World, layout: Layout, dim: int) -> None:
         ranks = range(layout.ranks)
         parts = layout.parts
+        self._world = world
         self.across = world.split(tuple(ranks[first : first + parts] for first in ranks[::parts]))
         self.columns = Columns(world.split(tuple(ranks[part::parts] for part in range(parts))), dim)
+
+    def warm_up(self) -> None:
+        """A collective: uses each kind of collective once, in each group that a job uses."""
+        teams = [team for team in (self.across, self.columns.world) if team is not self._world]
+        for world in (self._world, *teams):
+            world.warm_up()
 
     def piece_of(self, part: Part) -> Part:
         """Returns the nodes of its part whose whole rows this rank evaluates and stores."""

@@ -81,7 +81,7 @@ class Blend:
         return other
 
     def with_ranker(self, config: RankerConfig) -> "Blend":
-        """The graph's scorer must have its whole table."""
+        """The graph's scorer must have its whole table, or a way to fetch its rows."""
         return self._with(ranker=Ranker.of(config, self))
 
     @cached_property

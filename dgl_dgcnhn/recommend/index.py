@@ -1,6 +1,6 @@
 """An approximate index over a large catalogue. It and the terms only name candidates, which are then scored exactly."""
 
-import logging
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,20 +15,10 @@ from dgl_dgcnhn.terms.scorers import DotProduct, Users
 if TYPE_CHECKING:
     from dgl_dgcnhn.recommend.blend import Blend
 
-log = logging.getLogger(__name__)
-
 DEPTH = 100  # of the lists that it gives
-LEAST_AGREEMENT = 0.98  # with the exact lists of AGREED items
-AGREED = 20
-MEASURED_USERS = 256
-_MARGIN = 0.005
 _FOUND = 200  # by the vectors, beside as many as are hidden
 _MOST_FOUND = 2000
-_ROWS_OF_A_CLUSTER = 256
-_ROWS_TO_PLACE_ONE = 40
-_ROUNDS = 6
 _LANES = 8
-_MOST_PROBED = 1 / 8  # of the clusters. Past that, it would hardly be quicker than the exact way
 
 
 def _products(blend: "Blend") -> list[tuple[float, DotProduct]]:
@@ -41,11 +31,10 @@ def _padded(columns: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([*columns, zeros], 1, dtype=np.float32)
 
 
-def searched_vectors(blend: "Blend") -> np.ndarray:
-    """Returns for each item all of its vectors and its bias, end to end. It is a collective."""
-    items = np.arange(len(blend.bias))
+def searched_vectors(blend: "Blend", items: np.ndarray) -> np.ndarray:
+    """Returns for each of those items all of its vectors and its bias, end to end. It is a collective."""
     tables = [weight * scorer.vectors_of(items).cpu().numpy() for weight, scorer in _products(blend)]
-    return _padded([*tables, blend.bias[:, None]])
+    return _padded([*tables, blend.bias[items, None]])
 
 
 @dataclass(frozen=True)
@@ -54,25 +43,15 @@ class Index:
     info: IndexInfo
 
     @staticmethod
-    def of(vectors: np.ndarray) -> "Index":
-        """Clusters go by direction, and one that has longer vectors is probed sooner."""
+    def of_pieces(pieces: Iterable[np.ndarray], info: IndexInfo) -> "Index":
+        """Each piece is `as_bytes` of the same clusters with other items."""
         import faiss
 
-        count = max(1, len(vectors) // _ROWS_OF_A_CLUSTER)
-        clusters: Any = faiss.index_factory(vectors.shape[1], f"IVF{count},SQ8", faiss.METRIC_INNER_PRODUCT)
-        clusters.cp.niter = _ROUNDS
-        clusters.cp.min_points_per_centroid = 1
-        clusters.by_residual = False
-        clusters.train(vectors[:: max(1, _ROWS_OF_A_CLUSTER // _ROWS_TO_PLACE_ONE)])
-        clusters.sq.train(vectors)
-        clusters.add(vectors)
-        return Index(clusters, IndexInfo(1, 0.0))
-
-    @staticmethod
-    def of_bytes(content: np.ndarray, info: IndexInfo) -> "Index":
-        import faiss
-
-        return Index(faiss.deserialize_index(content), info)
+        others = map(faiss.deserialize_index, pieces)
+        clusters = next(others)
+        for other in others:
+            clusters.merge_from(other, 0)
+        return Index(clusters, info)
 
     def as_bytes(self) -> np.ndarray:
         import faiss
@@ -87,45 +66,37 @@ class Index:
         parameters.nprobe = self.info.probes
         return parameters
 
+    def search(self, query: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rough scores and the ids of up to `count` items."""
+        (scores,), (items,) = self.clusters.search(query, count, params=self._parameters)
+        return scores[items >= 0], items[items >= 0]
+
     def _found(self, blend: "Blend", user: Users) -> np.ndarray:
         queries = [scorer.queries(user).cpu().numpy() for _, scorer in _products(blend)]
-        query = _padded([*queries, np.ones((1, 1))])
-        count = min(_FOUND + user.hidden.nnz, _MOST_FOUND)
-        found = self.clusters.search(query, count, params=self._parameters)[1][0]
-        return found[found >= 0]
+        return self.search(_padded([*queries, np.ones((1, 1))]), min(_FOUND + user.hidden.nnz, _MOST_FOUND))[1]
+
+    def candidates(self, blend: "Blend", user: Users) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        """Returns one user's candidates in ascending order, and what gives the exact scores of some of them."""
+        terms = blend.for_the_cold if user.cold[0] else blend.personal
+        named = [(weight, *scorer.near(user)) for weight, scorer in terms]
+        found = [] if user.cold[0] else [self._found(blend, user)]
+        items = np.sort(np.concatenate([*found, *(candidates for _, candidates, _ in named)]))
+
+        def exact_scores(items: np.ndarray) -> np.ndarray:
+            scores = np.zeros(len(items), np.float32)
+            for weight, _, scores_of in named if len(items) else ():
+                scores += np.float32(weight) * scores_of(items)
+            return scores
+
+        return items[(np.diff(items, prepend=-1) > 0) & ~are_in(items, np.sort(user.hidden.indices))], exact_scores
 
     def best(self, blend: "Blend", user: Users, eligible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns up to DEPTH items for one user, best first, and their exact scores."""
         if user.cold[0] and user.described[0]:  # no candidates are named for what attributes add
             return eligible[:0], np.zeros(0, np.float32)
-        terms = blend.for_the_cold if user.cold[0] else blend.personal
-        named = [(weight, *scorer.near(user)) for weight, scorer in terms]
-        found = [] if user.cold[0] else [self._found(blend, user)]
-        items = np.sort(np.concatenate([*found, *(candidates for _, candidates, _ in named)]))
-        items = items[(np.diff(items, prepend=-1) > 0) & ~are_in(items, np.sort(user.hidden.indices))]
+        items, exact_scores = self.candidates(blend, user)
         if len(eligible) < user.hidden.shape[1]:
             items = items[are_in(items, eligible)]
-        scores = np.zeros(len(items), np.float32)
-        for weight, _, scores_of in named if len(items) else ():
-            scores += np.float32(weight) * scores_of(items)
+        scores = exact_scores(items)
         best = best_of(scores, DEPTH)
         return items[best], scores[best]
-
-
-def measured(index: Index, blend: "Blend", users: Users) -> Index | None:
-    """Returns it with as few probes as give those users their exact lists, or None if that takes too many."""
-    exact = [set(row) - {-1} for row in blend.lists(users, AGREED).items.tolist()]
-    everything = np.arange(len(blend.bias))
-    probes = 4
-    while True:
-        tried = Index(index.clusters, IndexInfo(probes, 0.0))
-        lists = (tried.best(blend, users[row : row + 1], everything)[0][:AGREED] for row in range(len(users)))
-        shared = sum(len(items.intersection(found.tolist())) for items, found in zip(exact, lists, strict=True))
-        agreement = shared / max(sum(map(len, exact)), 1)
-        if agreement >= LEAST_AGREEMENT + _MARGIN:
-            log.info(f"The index gives {agreement:.1%} of the exact lists, from {probes} of its clusters.")
-            return Index(index.clusters, IndexInfo(probes, agreement))
-        probes += probes // 2
-        if probes > max(_MOST_PROBED * index.clusters.nlist, 8):
-            log.info(f"An index would give only {agreement:.1%} of the exact lists, so the model has none.")
-            return None

@@ -138,8 +138,8 @@ class Model:
     @cached_property
     def blend(self) -> Blend:
         stored = self.run.model
-        uses_index = stored.index and not self._added and self.device.type == "cpu"
-        index = Index.of_bytes(stored.index_bytes(), stored.index) if stored.index and uses_index else None
+        can_use_one = not self._added and self.device.type == "cpu"
+        index = Index.of_pieces(stored.index.pieces(), stored.index.info) if stored.index and can_use_one else None
         blend = Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(self.item_vectors)}, index)
         return blend.with_ranker(self.config.ranker)
 

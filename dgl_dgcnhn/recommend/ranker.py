@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
+from dgl_dgcnhn.common.limits import RERANKED_AT_A_TIME
 from dgl_dgcnhn.config import RankerConfig
 from dgl_dgcnhn.data.files.reading import a_few
 from dgl_dgcnhn.recommend.ranker_inputs import Inputs, RankerInputs, as_table
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-USERS_AT_A_TIME = 512
 _LOWEST = np.finfo(np.float32).min
 _APART = 2.0**-16  # of a user's largest score. Each place is raised by that much over the next, so that none tie
 
@@ -112,8 +112,8 @@ class Ranker:
         """`items` are each user's best by their `sums`. `known` has some terms' scores of all items, for one user."""
         items = np.where(users.cold[:, None], -1, items).astype(np.int32)
         scores = sums.copy()
-        for start in range(0, len(users) if items.size else 0, USERS_AT_A_TIME):
-            rows = slice(start, start + USERS_AT_A_TIME)
+        for start in range(0, len(users) if items.size else 0, RERANKED_AT_A_TIME):
+            rows = slice(start, start + RERANKED_AT_A_TIME)
             real = items[rows] >= 0
             table = as_table(self.inputs(users[rows], items[rows], sums[rows], known), self.names)
             largest = np.abs(np.where(real, sums[rows], 0)).max(1, keepdims=True).clip(min=1e-20)

@@ -26,6 +26,7 @@ from dgl_dgcnhn.recommend.request import ForUsers, Ids, Request, Rules
 from dgl_dgcnhn.recommend.rules import Rulebook, known_items
 from dgl_dgcnhn.recommend.shaping import Page, Shape
 from dgl_dgcnhn.recommend.topk import suits_one_pass, top_k
+from dgl_dgcnhn.store.files import local_path
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.terms.scorers import DotProduct, Users
@@ -52,7 +53,7 @@ class Recommender:
 
         Processes that name the same `shared` folder hold the model's large tables once.
         """
-        self._run = FinishedRun(run, _LARGEST_COPY * (preload and not shared))
+        self._run = FinishedRun(local_path(run), _LARGEST_COPY * (preload and not shared))
         self._catalogue: Any = None
         self._fresh_source: Any = None
         self._adopt(Model(self._run, choose_device(device), shared=shared))
@@ -279,4 +280,4 @@ class Recommender:
 
     def export(self, out: str | Path, *, force: bool = False) -> None:
         """Writes Parquet files from which the lists can be made."""
-        export(self._model, Path(out), force)
+        export(self._model, local_path(out), force)

@@ -1,5 +1,7 @@
 """One rank's share of a model while it is trained: how it ranks, and how it is saved."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -9,12 +11,10 @@ import numpy as np
 import torch
 
 from dgl_dgcnhn.distributed.folder import SharedFolder
-from dgl_dgcnhn.distributed.leader import Leader
-from dgl_dgcnhn.distributed.rows import all_values, rows_from_owners
+from dgl_dgcnhn.distributed.rows import all_pairs, all_values, fetching_rows, rows_from_owners
 from dgl_dgcnhn.recommend.blend import Blend, learn_items
-from dgl_dgcnhn.recommend.index import MEASURED_USERS, Index, measured, searched_vectors
+from dgl_dgcnhn.recommend.index_building import MEASURED_USERS, IndexBuilder
 from dgl_dgcnhn.store.features import OF_USERS, write_all_but_rows
-from dgl_dgcnhn.store.index import INDEX, INDEX_FILE, IndexInfo
 from dgl_dgcnhn.store.model import FEATURE_MAP, ItemRows, UserRows, Weight
 from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.parts import DISLIKES, LEAKED
@@ -23,7 +23,7 @@ from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.content import feature_map, with_features
 from dgl_dgcnhn.terms.fold_in import FoldIn
 from dgl_dgcnhn.terms.log import Context, TrainingLog
-from dgl_dgcnhn.terms.scorers import DotProduct, Users, tensor
+from dgl_dgcnhn.terms.scorers import DotProduct, Users
 from dgl_dgcnhn.terms.term import Items
 
 if TYPE_CHECKING:
@@ -99,32 +99,40 @@ class ModelShare:
     def blend(self, vectors: Vectors) -> Blend:
         return Blend(self.config.blend, self.items, {"embeddings": self._item_vectors(vectors)})
 
-    def _with_all_vectors(self, vectors: Vectors) -> Blend:
-        table = self._item_vectors(vectors).vectors_of(np.arange(self.piece.nodes["item"].total))
-        return Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(table)})
+    @property
+    def judges_by_index(self) -> bool:
+        return self.config.eval.by_index and self.world.device.type == "cpu"
 
-    def with_ranker(self, blend: Blend, vectors: Vectors) -> Blend:
-        """Returns the blend with the config's trees, if there are any. Each rank then holds all items' vectors."""
-        if not self.config.ranker.inputs:
-            return blend
-        return (blend if blend.index else self._with_all_vectors(vectors)).with_ranker(self.config.ranker)
-
-    def indexed(self, vectors: Vectors) -> Blend:
-        """Returns the blend, for a large catalogue with an index. Each rank then holds all items' vectors."""
+    def index_builder(self, vectors: Vectors) -> IndexBuilder | None:
+        """Returns what builds the index of a large catalogue. It keeps the items' vectors, and not the network."""
         if not 0 < self.config.eval.index_items <= self.piece.nodes["item"].total:
+            return None
+        nodes = self.piece.nodes["user"]
+        trained = np.flatnonzero(all_values(nodes.owned_ids, nodes.owned_degree, self.world))
+        chosen = np.sort(np.random.default_rng(0).permutation(trained)[:MEASURED_USERS])
+        rows = np.flatnonzero(np.isin(nodes.owned_ids, chosen))
+        history = all_pairs(nodes.owned_ids[rows], self.piece.history_before("test")[rows], self.world)
+        users = Users.of(
+            rows_from_owners(nodes, vectors["user"], self.world, chosen), history, self.config.blend.repeats
+        )
+        return IndexBuilder(self.blend(vectors), users, self.world)
+
+    def indexed(self, vectors: Vectors, builder: IndexBuilder | None) -> Blend:
+        """Returns the blend with the builder's index, if it gives one. Each rank then holds all items' vectors."""
+        if (index := builder.whole() if builder else None) is None:
             return self.blend(vectors)
-        blend = self._with_all_vectors(vectors)
-        history = self.piece.history_before("test")
-        trained = np.flatnonzero(self.piece.nodes["user"].owned_degree)
-        rows = np.sort(np.random.default_rng(0).permutation(trained)[:MEASURED_USERS])
-        users = Users.of(vectors["user"][tensor(rows, vectors["user"])], history[rows], self.config.blend.repeats)
+        table = self._item_vectors(vectors).vectors_of(np.arange(self.piece.nodes["item"].total))
+        return Blend(self.config.blend, self.items, {"embeddings": DotProduct.of(table)}, index)
 
-        def build() -> tuple[np.ndarray, IndexInfo] | None:
-            index = measured(Index.of(searched_vectors(blend)), blend, users)
-            return (index.as_bytes(), index.info) if index else None
-
-        built = Leader(self.world).lead(build)
-        return replace(blend, index=Index.of_bytes(*built)) if built else self.blend(vectors)
+    @contextmanager
+    def with_ranker(self, blend: Blend, vectors: Vectors) -> Iterator[Blend]:
+        """Yields the blend with the config's trees, if there are any, to make this rank's lists in one call."""
+        if blend.index or not self.config.ranker.inputs:
+            yield blend.with_ranker(self.config.ranker)
+            return
+        with fetching_rows(self.piece.nodes["item"], vectors["item"], self.world) as fetch:
+            graph = replace(self._item_vectors(vectors), fetch=fetch)
+            yield replace(blend, given={"embeddings": graph}).with_ranker(self.config.ranker)
 
     def _user_rows(self, weight: np.ndarray, embedding: np.ndarray) -> UserRows:
         piece = self.piece
@@ -142,7 +150,7 @@ class ModelShare:
             attributes=piece.own_attributes(),
         )
 
-    def save(self, out: SharedFolder, vectors: Vectors, user_metrics: Arrays, index: Index | None) -> None:
+    def save(self, out: SharedFolder, vectors: Vectors, user_metrics: Arrays) -> None:
         local = self.local
         users = self.piece.nodes["user"]
         items = self.piece.nodes["item"]
@@ -165,10 +173,7 @@ class ModelShare:
             arrays |= as_arrays(name, Weight(weight[name]))
         if self.world.leads:
             arrays |= as_arrays(FEATURE_MAP, Weight(self._feature_map))
-            arrays |= as_arrays(INDEX, Weight(index and index.as_bytes()))
         out.write_rows(arrays)
-        if index:
-            out.write_record(INDEX_FILE, index.info)
         if self.piece.features:
             out.write(partial(write_all_but_rows, self.piece.features))
         if self.piece.attributes:

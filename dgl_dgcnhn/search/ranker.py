@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from dgl_dgcnhn.common.hashing import Stream, groups_of
+from dgl_dgcnhn.common.limits import RERANKED_AT_A_TIME
 from dgl_dgcnhn.config import Config, RankerConfig, Settings, sealed
 from dgl_dgcnhn.evaluation import metrics
 from dgl_dgcnhn.evaluation.compare import Result, against, compared_metrics
 from dgl_dgcnhn.evaluation.holdout import Holdout
 from dgl_dgcnhn.evaluation.validator import clearly_better
 from dgl_dgcnhn.recommend.blend import Blend
-from dgl_dgcnhn.recommend.ranker import USERS_AT_A_TIME, in_the_trees_order
+from dgl_dgcnhn.recommend.ranker import in_the_trees_order
 from dgl_dgcnhn.recommend.ranker_inputs import RankerInputs, as_table
 from dgl_dgcnhn.search.fit_search import FEWEST_USERS, RANKER_SHARE, FitSearch
 from dgl_dgcnhn.search.trees import Examples, Judged, as_text, learn_trees
@@ -42,7 +43,7 @@ def _judged(
     inputs = RankerInputs(blend.items, blend.settings, read, search.log.has_times)
     everyone = holdout.users(vectors)
     warm = np.flatnonzero(~everyone.cold)
-    blocks = _FOLDS * -(-len(warm) // (_FOLDS * USERS_AT_A_TIME))
+    blocks = _FOLDS * -(-len(warm) // (_FOLDS * RERANKED_AT_A_TIME))
     block_of = groups_of(holdout.ids[warm], blocks, Stream.HELD_OUT_USERS, turn=1)
     end = time.perf_counter() + RANKER_SHARE * search.budget.seconds / 2
     held = 0

@@ -13,6 +13,7 @@ import torch
 from dgl_dgcnhn.common.garbage import collect_if_alive
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.leader import Leader, Order
+from dgl_dgcnhn.distributed.recovery import surviving_memory
 from dgl_dgcnhn.distributed.rows import rows_from_owners
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
@@ -67,7 +68,7 @@ class TrialRunner:
         def obey(order: Order) -> None:
             task, *arguments = order
             with suppress(UserError):  # all ranks meet it, and rank 0 decides what follows
-                task(self, *arguments)
+                self._do(task, *arguments)
             self.world.doing = _SEARCHING
 
         self.world.doing = _SEARCHING
@@ -78,7 +79,10 @@ class TrialRunner:
 
     def _on_all_ranks(self, task: Callable[..., T], *arguments: Any) -> T:
         with self._leader.ordering((task, *arguments)):
-            return task(self, *arguments)
+            return self._do(task, *arguments)
+
+    def _do(self, task: Callable[..., T], *arguments: Any) -> T:
+        return surviving_memory(self.world, lambda: task(self, *arguments))
 
     def load(self, data: Any, config: Config) -> Source:
         """Readies the data for the trainings that follow."""

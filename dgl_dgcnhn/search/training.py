@@ -57,8 +57,8 @@ def assemble(
 
     def validate() -> Scores:
         vectors = share.vectors()
-        pays = holdout.size >= _USERS_FOR_AN_INDEX and world.device.type == "cpu"
-        blend = share.indexed(vectors) if pays else share.blend(vectors)
+        pays = share.judges_by_index and holdout.size >= _USERS_FOR_AN_INDEX
+        blend = share.indexed(vectors, share.index_builder(vectors)) if pays else share.blend(vectors)
         return holdout.score(holdout.rank(blend, vectors["user"][torch.from_numpy(holdout.rows)]))
 
     trainer = Trainer(local, source.summary["splits"]["train"], length)

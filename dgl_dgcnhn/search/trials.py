@@ -11,7 +11,7 @@ import torch
 
 from dgl_dgcnhn.common.climbing import Point
 from dgl_dgcnhn.config import Settings, make_blend
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.errors import OutOfMemory, UserError, explaining_memory
 from dgl_dgcnhn.evaluation.holdout import Outcome
 from dgl_dgcnhn.evaluation.validator import clearly_better
 from dgl_dgcnhn.recommend.blend import Blend, learn_items
@@ -39,6 +39,7 @@ _FEW_TRIALS = 3
 # Any other is dropped after this share of its steps, if it then has under that share of the best score.
 _EARLY_SHARE = 0.35
 _HOPELESS = 0.96
+_CHEAPER_START = "Time or memory ran short, so the search began with a cheaper model than it would have."
 
 
 def first_guess(search: FitSearch) -> Point:
@@ -53,19 +54,19 @@ def first_guess(search: FitSearch) -> Point:
         config = search.config(space.settings(point))
         try:
             search.runner.check_memory(config)
+            # Each guess that seems to fit is timed anew, since what a saving is worth depends on the machine.
+            if search.budget.seconds < math.inf and (not costs.unit_of_work or search.affordable(point)):
+                costs.unit_of_work = search.runner.step_seconds(config) * space.steps(point) / space.work(point)
         except UserError:
             if point is guesses[-1]:
                 raise
             continue
-        # Each guess that seems to fit is timed anew, since what a saving is worth depends on the machine.
-        if search.budget.seconds < math.inf and (not costs.unit_of_work or search.affordable(point)):
-            costs.unit_of_work = search.runner.step_seconds(config) * space.steps(point) / space.work(point)
         # Refits from scratch are a little better, and are worth their time once some further trials fit too.
         search.plan.warm_refits = False
         search.plan.warm_refits = search.can_validate and not search.affordable(point, 1 + _FEW_TRIALS * _FURTHER_SHARE)
         if search.affordable(point):
             if point is not guesses[0]:
-                search.note("Time or memory ran short, so the search began with a cheaper model than it would have.")
+                search.note(_CHEAPER_START)
             return point
     search.note(
         "Time ran short: even the cheapest model may take longer than it allows. Raise --minutes.", logging.WARNING
@@ -130,7 +131,7 @@ def _stretches(search: FitSearch, number: int, point: Point, parent: Trial | Non
     return [Stretch(Length(_EARLY_SHARE), end=early), Stretch(Length(1 - _EARLY_SHARE), early, rows)]
 
 
-def _attempt(search: FitSearch, number: int, point: Point) -> Trial:
+def _trial(search: FitSearch, number: int, point: Point) -> Trial:
     """Trains at that point, and chooses the blend's weights for its vectors."""
     plan = search.plan
     holdout = search.validator.holdout
@@ -141,13 +142,7 @@ def _attempt(search: FitSearch, number: int, point: Point) -> Trial:
     start = time.perf_counter()
     for stretch in _stretches(search, number, point, parent):
         begun = time.perf_counter()
-        try:
-            users, items = search.vectors(config, holdout, stretch)
-        except UserError as error:  # it diverged, or needs too much memory
-            if not plan.trials:
-                raise
-            log.info("%s", error)
-            return Trial(number, point, settings, None, time.perf_counter() - start)
+        users, items = search.vectors(config, holdout, stretch)
         trained = time.perf_counter()
         epochs += stretch.length.steps * config.train.epochs
         scorers, weights, outcome = _weighed(search, users, items)
@@ -164,6 +159,25 @@ def _attempt(search: FitSearch, number: int, point: Point) -> Trial:
     settings |= in_blend({name: weight for name, weight in weights.items() if name != "embeddings" or not weight})
     seconds = time.perf_counter() - start
     return Trial(number, point, settings, float(results.mean()), seconds, holdout.score(outcome), epochs)
+
+
+def _attempt(search: FitSearch, number: int, point: Point) -> Trial:
+    """Returns the trial, without a score if it fails. The first must succeed, and so falls back on cheaper guesses."""
+    start = time.perf_counter()
+    try:
+        with explaining_memory():
+            return _trial(search, number, point)
+    except UserError as error:  # it diverged, or needs too much memory
+        guesses = list(search.space.guesses())
+        can_fall_back = isinstance(error, OutOfMemory) and point in guesses[:-1]
+        if not (search.plan.trials or can_fall_back):
+            raise
+        log.info("%s", error)
+    if search.plan.trials:
+        return Trial(number, point, search.space.settings(point), None, time.perf_counter() - start)
+    search.note(_CHEAPER_START)
+    search.plan.start = guesses[guesses.index(point) + 1]
+    return _attempt(search, number, search.plan.start)
 
 
 def _tied(search: FitSearch) -> list[Trial]:

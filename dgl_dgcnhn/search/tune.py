@@ -7,7 +7,7 @@ from functools import partial
 
 from dgl_dgcnhn.common.climbing import Axis, Choices, Point, Range
 from dgl_dgcnhn.config import Settings, check_key, make_config
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.errors import OutOfMemory, UserError
 from dgl_dgcnhn.search.stages import Search, Stage, score_of
 from dgl_dgcnhn.store.checkpoints import Progress
 from dgl_dgcnhn.store.search import Trial
@@ -49,7 +49,8 @@ def _attempt(search: Search, number: int, point: Point) -> Trial:
     start = time.perf_counter()
     try:
         progress = search.runner.progress(make_config(search.plan.stated | point))
-    except Diverged:
+    except (Diverged, OutOfMemory) as error:
+        log.info("%s", error)
         progress = Progress()
     kept = {"train.epochs": progress.best_epoch} if progress.best_epoch else {}
     return Trial(number, point, point | kept, progress.best_score, time.perf_counter() - start)
@@ -63,7 +64,7 @@ def _run_trials(axes: Mapping[str, Axis], search: Search) -> int:
         log.info("There is nothing left to try after %d trials.", len(trials))
     best = max(trials, key=score_of)
     if best.score is None:
-        raise UserError("Every trial diverged. Search lower values of train.lr, with another --out.")
+        raise UserError("Every trial diverged or ran out of memory. Search lower values, with another --out.")
     return best.number
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +17,7 @@ from pydantic import TypeAdapter
 
 from dgl_dgcnhn.errors import UserError, first_line
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 VERSION_TAG = {"format_version": str(FORMAT_VERSION)}
 
 Record = TypeVar("Record")
@@ -25,6 +26,16 @@ _adapter: Callable[[type], TypeAdapter] = cache(TypeAdapter)
 
 class DamagedFile(UserError):
     pass
+
+
+def local_path(name: str | Path) -> Path:
+    """Returns it as a path. A URL is refused, since it would name a local folder such as `s3:`."""
+    if url := re.match(r"([A-Za-z][\w+.:-]+):(?:/+|$)(.*)", str(name)):  # a Path has only one of the two slashes left
+        raise UserError(
+            f"{url[1]}://{url[2]} is a URL, and only local or mounted paths work. "
+            "Name such a path, and copy the files to or from the store yourself."
+        )
+    return Path(name)
 
 
 @contextmanager

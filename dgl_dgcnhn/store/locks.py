@@ -1,18 +1,33 @@
 """One writer at a time. The system releases a lock when its holder dies, and no reader takes one."""
 
+import logging
 import os
 import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 
+log = logging.getLogger(__name__)
+
 _LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Job:
+    """One attempt of a torchrun job. torchrun's run id can't tell jobs apart: by default, all have the same."""
+
+    attempt: str
+    agents: list[str] = field(default_factory=list)  # a token for each machine's torchrun. From version 4 on
+
+    def restarts(self, other: "Job | None") -> bool:
+        """Machines come and go, but at least the one with the rendezvous takes part in both attempts."""
+        return other is not None and self.attempt != other.attempt and not set(self.agents).isdisjoint(other.agents)
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,7 @@ class Holder:
     host: str
     since: str
     token: str  # tells this hold from any other
+    job: Job | None = None
 
 
 def _holder_file(lock_file: Path) -> Path:
@@ -39,7 +55,7 @@ def folder_holder(folder: Path) -> Holder | None:
 
 
 @contextmanager
-def _locked(lock_file: Path, path: Path) -> Iterator[Holder]:
+def _locked(lock_file: Path, path: Path, job: Job | None = None, patience: float = 0) -> Iterator[Holder]:
     """It leaves nothing behind, not even the folders that it had to make, if they are still empty."""
     from filelock import FileLock, Timeout
 
@@ -47,15 +63,19 @@ def _locked(lock_file: Path, path: Path) -> Iterator[Holder]:
     lock = FileLock(lock_file)
     with files.writing(path):
         lock_file.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with suppress(Timeout):
             lock.acquire(blocking=False)
-        except Timeout:
-            other = _holder(lock_file)
+        other = None if lock.is_locked else _holder(lock_file)
+        if job and other and job.restarts(other.job):
+            log.info(f"Waiting for this job's earlier process on {other.host} to let go of {path}.")
+            with suppress(Timeout):
+                lock.acquire(patience, poll_interval=0.5)
+        if not lock.is_locked:
             who = f"process {other.process} on {other.host}, since {other.since}" if other else "another process"
-            raise UserError(f"{path} is being written by {who}. Wait for it, or choose another --out.") from None
+            raise UserError(f"{path} is being written by {who}. Wait for it, or choose another --out.")
     try:
         since = datetime.now().astimezone().isoformat(" ", "seconds")
-        holder = Holder(os.getpid(), socket.gethostname(), since, secrets.token_hex(8))
+        holder = Holder(os.getpid(), socket.gethostname(), since, secrets.token_hex(8), job)
         files.write_record(_holder_file(lock_file), holder)
         yield holder
     finally:
@@ -68,11 +88,14 @@ def _locked(lock_file: Path, path: Path) -> Iterator[Holder]:
                 folder.rmdir()
 
 
-def locked_folder(folder: Path) -> AbstractContextManager[Holder]:
-    """The lock lies inside, since the folder may be all that two machines share."""
+def locked_folder(folder: Path, job: Job | None = None, patience: float = 0) -> AbstractContextManager[Holder]:
+    """The lock lies inside, since the folder may be all that two machines share.
+
+    An earlier attempt of the `job` is given `patience` seconds to let go of it.
+    """
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give --out a folder.")
-    return _locked(folder / _LOCK, folder)
+    return _locked(folder / _LOCK, folder, job, patience)
 
 
 def locked_name(path: Path) -> AbstractContextManager[Holder]:

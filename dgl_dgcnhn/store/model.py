@@ -13,7 +13,7 @@ from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.checkpoints import Rows
 from dgl_dgcnhn.store.contents import Contents, check_contents, digest_of
 from dgl_dgcnhn.store.features import OF_USERS, read_values, read_vocabulary
-from dgl_dgcnhn.store.index import INDEX, INDEX_FILE, IndexInfo
+from dgl_dgcnhn.store.index import open_index
 from dgl_dgcnhn.store.rows import Column, RankFiles, dense_name
 
 INFO_FILE = "model.json"
@@ -90,7 +90,7 @@ class StoredModel:
         self._layers = [files.read_now(partial(RankFiles, folder, self.ranks, stem, mapped_above)) for stem in stems]
         self.vocabulary = read_vocabulary(folder) if self.config.data.item_features else None
         self.user_vocabulary = read_vocabulary(folder, OF_USERS) if self.config.data.user_features else None
-        self.index = files.read_record(folder / INDEX_FILE, IndexInfo) if INDEX_FILE in info.contents else None
+        self.index = open_index(folder, info.id, info.contents, mapped_above)
         self.feature_values = files.read_now(partial(read_values, folder))
 
     def verify(self) -> None:
@@ -100,6 +100,8 @@ class StoredModel:
                 file.verify()
         if self.vocabulary:
             self.feature_values()
+        if self.index:
+            self.index.pieces()
 
     @cached_property
     def users(self) -> UserRows[Column]:
@@ -126,9 +128,6 @@ class StoredModel:
 
     def dense_weight(self, number: int) -> np.ndarray | None:
         return self.whole(dense_name(number))
-
-    def index_bytes(self) -> np.ndarray:
-        return self._rows.record(INDEX, Weight).weight.whole()
 
     def feature_map(self) -> np.ndarray:
         return self._rows.record(FEATURE_MAP, Weight).weight.whole()

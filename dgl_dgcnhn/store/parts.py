@@ -1,6 +1,7 @@
 """What a part holds, and its files."""
 
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, checksum, write_arrays
 from dgl_dgcnhn.store.contents import Contents
-from dgl_dgcnhn.store.dataset import NODE_TYPES, SPLITS, Summary
+from dgl_dgcnhn.store.dataset import NODE_TYPES, SPLITS, Summary, ids_file
 from dgl_dgcnhn.store.features import OF_USERS, Features, read_features
 from dgl_dgcnhn.store.order import as_arrays, order_of_rows
 from dgl_dgcnhn.store.pairs import STORED_MARKS, Marks, Pairs
@@ -75,6 +76,20 @@ class Positions:
 
 
 @dataclass(frozen=True)
+class SideTables:
+    """What a log has beside its graph. Every rank holds all of it."""
+
+    features: Features | None = None
+    attributes: Features | None = None
+    baskets: csr_array | None = None
+
+    @cached_property
+    def companions(self) -> np.ndarray:
+        """For each item, the other lines of all its baskets."""
+        return np.zeros(0) if self.baskets is None else self.baskets.T @ (np.diff(self.baskets.indptr) - 1.0)
+
+
+@dataclass(frozen=True)
 class Part:
     nodes: dict[str, Nodes]
     held_out: dict[str, Pairs]  # owned users x all items
@@ -90,6 +105,9 @@ class Part:
     def shape(self) -> tuple[int, int]:
         """Of the whole graph's users x items."""
         return self.nodes["user"].total, self.nodes["item"].total
+
+    def side_tables(self) -> SideTables:
+        return SideTables(self.features, self.attributes, self.baskets)
 
     def train_pairs(self) -> Pairs:
         """Owned users x all items."""
@@ -158,7 +176,7 @@ class Manifest:
     parts: list[Sizes]
     checksums: list[int]  # of each part's ids, then of the lookup: they tie the files to this partitioning
     repeats: bool | None = None  # the blend.repeats of the splits. Not in version 1, which has no counts either
-    contents: Contents = field(default_factory=dict)  # of the files that the checksums don't cover. From version 3 on
+    contents: Contents = field(default_factory=dict)  # of its files. In version 3, not of the parts and the lookup
     event_digest: str | None = None
 
 
@@ -180,10 +198,6 @@ def write_lookup(folder: Path, lookup: Positions) -> None:
     write_arrays(folder / _LOOKUP_FILE, vars(lookup))
 
 
-def features_of(folder: Path, manifest: Manifest) -> Features | None:
-    return read_features(folder) if manifest.data.get("item_features") else None
-
-
 def write_baskets(folder: Path, baskets: csr_array) -> None:
     write_arrays(folder / BASKETS_FILE, {"indptr": baskets.indptr, "items": baskets.indices})
 
@@ -195,8 +209,23 @@ def _read_baskets(folder: Path, manifest: Manifest) -> csr_array | None:
     return Pairs.of_rows(file["indptr"].copy(), file["items"].copy(), manifest.summary["items"]).matrix
 
 
+def read_side_tables(folder: Path, manifest: Manifest) -> SideTables:
+    return SideTables(
+        read_features(folder) if manifest.data.get("item_features") else None,
+        read_features(folder, OF_USERS) if manifest.data.get("user_features") else None,
+        _read_baskets(folder, manifest),
+    )
+
+
 def _part_file(folder: Path, index: int) -> Path:
     return folder / f"part-{index}.arrow"
+
+
+def contents_read_for(index: int, manifest: Manifest, with_ids: bool) -> Contents:
+    """Returns the digests of the files that a rank of that part reads."""
+    unread = {_part_file(Path(), other).name for other in range(len(manifest.parts)) if other != index}
+    unread |= set() if with_ids else {ids_file(Path(), ntype).name for ntype in NODE_TYPES}
+    return {name: digest for name, digest in manifest.contents.items() if name not in unread}
 
 
 def write_part(folder: Path, index: int, part: Part) -> None:
@@ -213,8 +242,9 @@ def write_part(folder: Path, index: int, part: Part) -> None:
     write_arrays(_part_file(folder, index), arrays)
 
 
-def read_part(folder: Path, index: int, manifest: Manifest, features: Features | None = None) -> Part:
-    """A caller that has already read the folder's `features` passes them on."""
+def read_part(folder: Path, index: int, manifest: Manifest, side: SideTables | None = None) -> Part:
+    """A caller that has already read the folder's side tables passes them on."""
+    side = side or read_side_tables(folder, manifest)
 
     def load(kind: Any, file: ArrayFile, prefix: str) -> Any:
         return kind(*(file[prefix + each.name].copy() for each in fields(kind)))
@@ -236,11 +266,11 @@ def read_part(folder: Path, index: int, manifest: Manifest, features: Features |
         {split: held_out(split) for split in ("valid", "test", DISLIKES) if f"{split}.indptr" in file},
         load(Positions, ArrayFile(folder / _LOOKUP_FILE), ""),
         marks("train"),
-        features or features_of(folder, manifest),
+        side.features,
         "test" in manifest.summary.get("given_splits", ()),
         order("train"),
-        _read_baskets(folder, manifest),
-        read_features(folder, OF_USERS) if manifest.data.get("user_features") else None,
+        side.baskets,
+        side.attributes,
     )
     found = [part.sizes(), part.checksum(), part.lookup.checksum()]
     if found != [manifest.parts[index], manifest.checksums[index], manifest.checksums[-1]]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NotRequired
 
@@ -17,6 +17,7 @@ from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
 from dgl_dgcnhn.store.checkpoints import Epoch
 from dgl_dgcnhn.store.contents import digest_of
 from dgl_dgcnhn.store.dataset import Summary, read_ids
+from dgl_dgcnhn.store.locks import Job
 from dgl_dgcnhn.store.parts import MANIFEST_FILE
 
 Scores = dict[str, float]  # by metric, such as recall@20
@@ -33,17 +34,6 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Job:
-    """A torchrun job."""
-
-    token: str  # the same through its restarts
-    attempt: str
-
-    def restarts(self, other: "Job | None") -> bool:
-        return other is not None and self.token == other.token and self.attempt != other.attempt
-
-
-@dataclass(frozen=True)
 class RunInfo:
     fingerprint: str
     summary: Summary
@@ -51,6 +41,7 @@ class RunInfo:
     init_from: Origin | None = None
     job: Job | None = None  # that last wrote it
     event_digest: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)  # of the packages that last trained it. From version 4 on
 
     def data_digest(self) -> str:
         return digest_of([self.fingerprint, self.event_digest, self.summary])

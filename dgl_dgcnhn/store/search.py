@@ -10,7 +10,8 @@ import numpy as np
 from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
-from dgl_dgcnhn.store.runs import Comparison, Job, NewItems, RankerVerdict, RunFolder, Scores, Tested
+from dgl_dgcnhn.store.locks import Job
+from dgl_dgcnhn.store.runs import Comparison, NewItems, RankerVerdict, RunFolder, Scores, Tested
 
 
 @dataclass(frozen=True)

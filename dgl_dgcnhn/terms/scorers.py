@@ -139,6 +139,7 @@ class DotProduct(Scorer):
 
     vectors_of: Callable[[np.ndarray], "Tensor"]
     table: "Tensor | None" = None  # of all items, where one process has that
+    fetch: Callable[[np.ndarray], "Tensor"] | None = None  # or else this, for items that differ from rank to rank
 
     @staticmethod
     def of(table: "Tensor") -> "DotProduct":
@@ -174,6 +175,8 @@ class DotProduct(Scorer):
         return NO_ITEMS, lambda items: table[items] @ self.queries(user).numpy()[0]
 
     def _rows(self, items: np.ndarray) -> np.ndarray:
+        if self.fetch:
+            return self.fetch(items.ravel()).cpu().numpy().reshape(*items.shape, -1)
         assert self.table is not None
         return self.table.numpy()[items] if self.table.is_cpu else self.table[tensor(items, self.table)].cpu().numpy()
 

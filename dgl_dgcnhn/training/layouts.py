@@ -17,7 +17,7 @@ from dgl_dgcnhn.parallel import MODES, all_layouts, traffic
 from dgl_dgcnhn.parallel.grid import Grid, Layout, Share
 from dgl_dgcnhn.store.dataset import Summary
 from dgl_dgcnhn.store.doctor import Rates
-from dgl_dgcnhn.store.parts import Sizes
+from dgl_dgcnhn.store.parts import SideTables, Sizes
 from dgl_dgcnhn.training.memory import GIB, available, computed_width, estimate
 from dgl_dgcnhn.training.work import ROW_OVERHEAD, step_work
 
@@ -72,13 +72,13 @@ def projected_sizes(summary: Summary, parts: int) -> Sizes:
 
 def options(
     config: Config, summary: Summary, layouts: Iterable[Layout], sizes_of: Callable[[int], list[Sizes]],
-    device: torch.device, limit: int, feature_bytes: int, measured: Rates = NOTHING_MEASURED,
+    device: torch.device, limit: int, side_tables: SideTables, measured: Rates = NOTHING_MEASURED,
 ) -> list[Option]:  # fmt: skip
     """The best first: those that fit by their speed, then the others by their memory."""
     found = []
     sizes_of = cache(sizes_of)
     for layout in layouts:
-        shares = [Share(config, sizes, summary, layout, feature_bytes) for sizes in sizes_of(layout.parts)]
+        shares = [Share(config, sizes, summary, layout, side_tables) for sizes in sizes_of(layout.parts)]
         memory = max(estimate(share, device) for share in shares)
         seconds = max(step_seconds(share, device, measured) for share in shares)
         found.append(Option(layout, int(memory), max(map(traffic, shares)), seconds, memory <= limit))
@@ -118,7 +118,7 @@ def _way_out(share: Share, device: torch.device, limit: int) -> str:
     ways = [" ".join(f"--set {key}={value}" for key, value in change.items()) for change in changes if fits(change)][:1]
     for ranks in (2**n for n in range(MAX_PARTS.bit_length()) if 2**n > share.layout.ranks):
         layouts = [layout for layout in all_layouts(ranks) if not layout.obstacle(share.config)]
-        best = options(share.config, share.summary, layouts, guessed_sizes, device, limit, share.feature_bytes)[0]
+        best = options(share.config, share.summary, layouts, guessed_sizes, device, limit, share.side_tables)[0]
         if best.fits:
             ways.append(f"about {ranks} ranks of this much memory each, as {best.layout}")
             break

@@ -5,7 +5,14 @@ import math
 import torch
 
 from dgl_dgcnhn.common import free_memory
-from dgl_dgcnhn.common.limits import MAX_PAIRS_FOR_BASELINES, SCORES_AT_A_TIME, WEIGHTS_AT_A_TIME
+from dgl_dgcnhn.common.limits import (
+    ITEMS_OF_A_CLUSTER,
+    ITEMS_TO_PLACE_A_CLUSTER,
+    MAX_PAIRS_FOR_BASELINES,
+    RERANKED_AT_A_TIME,
+    SCORES_AT_A_TIME,
+    WEIGHTS_AT_A_TIME,
+)
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.kernels.cpu import padded_width
@@ -13,11 +20,16 @@ from dgl_dgcnhn.network.recompute import recompute_span
 from dgl_dgcnhn.network.stack import is_stacked
 from dgl_dgcnhn.parallel import mode_for
 from dgl_dgcnhn.parallel.grid import Layout, Share
+from dgl_dgcnhn.store.features import feature_bytes
 from dgl_dgcnhn.training.replay import replays_steps
 from dgl_dgcnhn.training.sampler import COPIES
 
 GIB = 2**30
 _LISTED_ITEM = 28  # bytes, with those that scoring a list takes
+_CANDIDATE = 70  # bytes, while the ranker's order is merged into a list
+# Bytes where only the sizes are known: for a title of twenty words and a few tags, and for a few attributes.
+_FEATURES_OF_AN_ITEM = 400
+_ATTRIBUTES_OF_A_USER = 40
 _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
 
 
@@ -149,6 +161,61 @@ def _encoder(share: Share) -> tuple[float, float]:
     return 2 * row * items, 6 * row * items + max(2048, items // 4) * of_an_event
 
 
+def _side_tables(share: Share) -> float:
+    """Returns the bytes of the features, the attributes and the baskets, which each rank holds whole."""
+    data = share.config.data
+    side = share.side_tables
+    features = feature_bytes(side.features) or _FEATURES_OF_AN_ITEM * share.summary["items"]
+    attributes = feature_bytes(side.attributes) or _ATTRIBUTES_OF_A_USER * share.summary["users"]
+    baskets = 0 if side.baskets is None else 5 * side.baskets.nnz + 4 * side.baskets.shape[0]
+    return (features if data.item_features else 0) + (attributes if data.user_features else 0) + baskets
+
+
+def _basket_links(share: Share) -> tuple[float, float]:
+    """Returns the bytes of the two tables of links, and of finding them from all baskets. Each rank holds them all."""
+    side = share.side_tables
+    most = min(dict(share.config.blend)["basket_count"], share.summary["items"])
+    if side.baskets is None or not most:
+        return 0, 0
+    table = 8 * float(side.companions.clip(max=most).sum())
+    return 3 * table, table + 30 * side.baskets.nnz  # the third table is the sum of the two, by which lists are scored
+
+
+def _attribute_tokens(share: Share) -> int:
+    most = dict(share.config.blend)["attribute_tokens"] if share.config.data.user_features else 0
+    attributes = share.side_tables.attributes
+    return min(most, attributes.vocabulary.size) if attributes else most
+
+
+def _lifts(share: Share, on_cpu: bool) -> tuple[float, float]:
+    """Returns the bytes of the items' lifts, for warm and cold users, and of their regression on all users' pairs."""
+    table = 4 * share.summary["items"] * _attribute_tokens(share)
+    return 2 * table, 2 * table + 30 * share.summary["splits"]["train"] if table and on_cpu else 0
+
+
+def _index(share: Share) -> tuple[float, float]:
+    """Returns the bytes of building this rank's piece of the index, and of ranking through all of it."""
+    config = share.config
+    items = share.summary["items"]
+    if not 0 < config.eval.index_items <= items:
+        return 0, 0
+    blend = dict(config.blend)
+    width = config.model.dim + blend["sequence_dim"] * (blend["sequence"] > 0) + _attribute_tokens(share) + 8
+    codes = 2 * items * (width + 8)  # a byte for each number and an id, in lists that grow by doubling
+    sample = 8 * width * items * ITEMS_TO_PLACE_A_CLUSTER / ITEMS_OF_A_CLUSTER
+    building = max(sample, 2 * codes) / share.layout.ranks + 16 * width * items / ITEMS_OF_A_CLUSTER
+    return building, (2 * codes + 4 * config.model.dim * items if config.eval.by_index else 0)
+
+
+def _reranking(share: Share, users: float) -> float:
+    """Returns the bytes that the ranker adds to ranking that many of all users."""
+    ranker = share.config.ranker
+    ranked = users * share.of_users / share.layout.columns
+    of_a_candidate = 16 * share.config.model.dim + 24 * len(ranker.inputs)
+    block = min(ranked, RERANKED_AT_A_TIME) * of_a_candidate
+    return ranker.candidates * ((_LISTED_ITEM + _CANDIDATE) * ranked + block) if ranker.inputs else 0
+
+
 def _baselines(share: Share) -> float:
     """Returns the bytes on rank 0, which gathers all pairs, and ranks all users by item kNN a block at a time."""
     summary = share.summary
@@ -173,7 +240,7 @@ def stages(share: Share, device: torch.device) -> dict[str, float]:
     ranked_pairs = share.of_users * splits["train"] / share.layout.columns  # of the users whose lists this rank makes
 
     marks = 4 * _marks(share) * share.of_users * (splits["train"] + splits["valid"] + splits["test"])
-    always = _graph(share) + on_cpu * (marks + share.feature_bytes)
+    always = _graph(share) + on_cpu * (marks + _side_tables(share))
     state = row * mode_for(share.layout).state_rows(share)
     best_weights = row * share.owned * (splits["valid"] > 0)
     training = always + _sampler(share) + state + best_weights
@@ -183,9 +250,11 @@ def stages(share: Share, device: torch.device) -> dict[str, float]:
     # The weights exist twice while they are transposed, beside all the pairs by user and by item.
     solving = row * share.owned + 2 * neighbours + 16 * splits["train"] * (neighbours > 0)
     blend = dict(config.blend)
-    ordered = [_followers(share)] * (on_cpu and blend["followers"] > 0) + [_encoder(share)] * (blend["sequence"] > 0)
-    tables = neighbours + sum(kept for kept, _ in ordered)
-    solving = max([solving, *(tables + learning for _, learning in ordered)])
+    learned = [_followers(share)] * (on_cpu and blend["followers"] > 0) + [_encoder(share)] * (blend["sequence"] > 0)
+    learned += [_lifts(share, on_cpu), _basket_links(share) if on_cpu else (0, 0)]
+    tables = neighbours + sum(kept for kept, _ in learned)
+    solving = max([solving, *(tables + learning for _, learning in learned)])
+    indexing, whole_index = _index(share) if on_cpu else (0, 0)
     histories = (16 + 12 * _marks(share) * on_cpu) * ranked_pairs  # at the peak of adding the validation pairs
     step = _step(share, device)
 
@@ -194,13 +263,17 @@ def stages(share: Share, device: torch.device) -> dict[str, float]:
         found["the encoder"] = training + solving
     if splits["valid"]:
         users = min(summary["users"], splits["valid"], config.eval.validation_users or math.inf)
-        validation = max(solving, tables + 16 * ranked_pairs + _ranking(share, device, users, config.eval.monitor_k))
+        ranking = _ranking(share, device, users, config.eval.monitor_k) + whole_index
+        validation = max(solving, tables + 16 * ranked_pairs + ranking)
         # A CUDA graph keeps the step's memory to itself.
         found["validation"] = training + validation + step * replays_steps(config, share.layout.ranks, device)
-    test = _ranking(share, device, min(summary["users"], splits["test"]), max(config.eval.all_k))
+    tested = min(summary["users"], splits["test"])
+    test = _ranking(share, device, tested, max(config.eval.all_k)) + _reranking(share, tested) + whole_index
     found["test and storing"] = finishing + max(solving, tables + histories + test)
     if on_cpu:
         found["baselines"] = finishing + tables + 2 * row * share.owned + _baselines(share)
+    if indexing:  # by then, the network is gone
+        found["the index"] = always + tables + row * share.sizes["items"] + indexing + 8 * SCORES_AT_A_TIME["cpu"]
     return found
 
 

@@ -13,14 +13,13 @@ from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.distributed.folder import seen_by_all
 from dgl_dgcnhn.distributed.leader import Leader
 from dgl_dgcnhn.distributed.world import World
-from dgl_dgcnhn.graph.partition import Partitioner, write_parts
+from dgl_dgcnhn.graph.partition import Partitioner, side_tables_of, write_parts
 from dgl_dgcnhn.parallel import layout_on, layouts_for
-from dgl_dgcnhn.parallel.grid import ALONE, Layout, Share
+from dgl_dgcnhn.parallel.grid import ALONE, Grid, Layout, Share
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.contents import check_contents
 from dgl_dgcnhn.store.dataset import NODE_TYPES, Summary, read_ids
-from dgl_dgcnhn.store.features import feature_bytes
-from dgl_dgcnhn.store.parts import Part, features_of, holds_parts, read_manifest, read_part
+from dgl_dgcnhn.store.parts import Part, contents_read_for, holds_parts, read_manifest, read_part, read_side_tables
 from dgl_dgcnhn.training import layouts, memory
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,7 @@ class Source:
     layout: Layout
 
     def share(self, config: Config) -> Share:
-        return Share(config, self.part.sizes(), self.summary, self.layout, feature_bytes(self.part.features))
+        return Share(config, self.part.sizes(), self.summary, self.layout, self.part.side_tables())
 
 
 def _from_parts(folder: Path, config: Config, world: World, admit: Admit, layout: Layout | None = None) -> Source:
@@ -46,14 +45,14 @@ def _from_parts(folder: Path, config: Config, world: World, admit: Admit, layout
     with world.together():
         manifest = read_manifest(folder)
         layout = layout or layout_on(folder, len(manifest.parts), config.runtime, world.size)
-        features = features_of(folder, manifest)
-        if world.leads:
-            check_contents(folder, manifest.contents)
-    index = layout.part_of(world.rank)
-    admit(Share(config, manifest.parts[index], manifest.summary, layout, feature_bytes(features)), world)
+        index = layout.part_of(world.rank)
+        side_tables = read_side_tables(folder, manifest)
+    Grid(world, layout, config.model.dim).warm_up()  # before the free memory is measured
+    admit(Share(config, manifest.parts[index], manifest.summary, layout, side_tables), world)
     with world.together():
         ids = {t: read_ids(folder, t) for t in NODE_TYPES} if world.leads else {}
-        part = read_part(folder, index, manifest, features)
+        part = read_part(folder, index, manifest, side_tables)
+        check_contents(folder, contents_read_for(index, manifest, with_ids=world.leads))
     return Source(part, manifest.fingerprint, manifest.event_digest, manifest.summary, ids, layout)
 
 
@@ -74,9 +73,8 @@ def open_source(data: Any, config: Config, world: World, scratch: Path, admit: A
     if world.size == 1:
         dataset = read_dataset(data, config.data)
         summary = dataset.summary()
-        admit(
-            Share(config, layouts.projected_sizes(summary, 1), summary, ALONE, feature_bytes(dataset.features)), world
-        )
+        side_tables = side_tables_of(dataset)
+        admit(Share(config, layouts.projected_sizes(summary, 1), summary, ALONE, side_tables), world)
         return Source(
             Partitioner(dataset, 1).part(0),
             dataset.fingerprint,
@@ -93,8 +91,8 @@ def open_source(data: Any, config: Config, world: World, scratch: Path, admit: A
         partitioner = Partitioner(dataset := read_dataset(data, config.data), 1)
         if len(possible) > 1:
             summary = dataset.summary()
-            of_features = feature_bytes(dataset.features)
-            ranked = layouts.options(config, summary, possible, partitioner.try_out, world.device, limit, of_features)
+            side_tables = side_tables_of(dataset)
+            ranked = layouts.options(config, summary, possible, partitioner.try_out, world.device, limit, side_tables)
             log.info(f"Layout: {(layout := ranked[0].layout)}, because {layouts.reason(ranked)}.")
         partitioner.assign(layout.parts)
         with files.staged(scratch) as staging:

@@ -1,11 +1,13 @@
 import json
 import re
 
+import pandas as pd
 import pytest
-from support import QUICK, flags
+from support import QUICK, TESTS, flags
 
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.jobs.settings import gather_settings
 from dgl_dgcnhn.parallel import layout_on
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.doctor import DoctorReport, Rates
@@ -104,3 +106,29 @@ def test_the_estimate_counts_the_baselines_the_marks_and_the_features(cli, shop)
     plain = memory(9_000_000)
     assert memory(9_000_000, {"data.split": "time"}) > plain + 4 * 9_000_000
     assert memory(9_000_000, {"data.item_features": shop.items}) > plain
+
+
+def test_the_index_costs_a_rank_only_its_share_unless_the_metrics_go_through_it(cli):
+    def memory(**settings):
+        sizes = "--users", 100_000, "--items", 10_000_000, "--interactions", 10_000_000, "--ranks", 64
+        return planned(cli, *sizes, *flags(settings))["options"][64, 1, "sharded"]["memory"]
+
+    all_vectors = 10_000_000 * 64 * 4
+    assert memory() == memory(**{"eval.index_items": 0}) < all_vectors < memory(**{"eval.by_index": True})
+
+
+def test_baskets_attributes_and_the_ranker_are_counted(cli, shop, tmp_path, monkeypatch):
+    monkeypatch.setattr("dgl_dgcnhn.training.memory.MAX_PAIRS_FOR_BASELINES", 0)  # whose peak would hide theirs
+    log = pd.read_csv(shop.log)
+    log.assign(order_id=log["user"]).to_csv(tmp_path / "orders.csv", index=False)
+
+    def memory(settings):
+        small = {"model.layers": 0, "model.dim": 8, "train.batch_size": 8, "data.split": "time", "data.validation": 0}
+        small |= {"blend.basket_count": 0, "runtime.device": "cpu"}
+        return planned(cli, tmp_path / "orders.csv", "--ranks", 1, *flags(small | settings))["options"][1, 1, None][
+            "memory"
+        ]
+
+    trees = gather_settings(TESTS / "stored/v3/ranked/config.yaml")["ranker.trees"]
+    for settings in ({"blend.basket_count": 200}, {"data.user_features": shop.users}, {"ranker.trees": trees}):
+        assert memory(settings) > memory({})

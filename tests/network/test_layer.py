@@ -53,6 +53,25 @@ class TestTheLayerOnUsersGraphs:
             reference.relative_error(HybridConv()(block, self.h[block.srcdata[dgl.NID]]), self.expected[seeds]) < 1e-6
         )
 
+    @pytest.mark.parametrize("kernel", KERNELS)
+    @pytest.mark.parametrize("norms", [("left", "symmetric"), ("left",), ("symmetric", "right")])
+    def test_sampled_edges_count_for_those_that_were_left_out(self, kernel, norms):
+        graph, layer = self.homogeneous(), HybridConv(norms=norms, kernel=kernel)
+        graph.ndata["degree"] = graph.in_degrees()
+        dgl.seed(0)
+        sampled = dgl.sampling.sample_neighbors(graph, graph.nodes(), 2)
+        kept = torch.zeros_like(self.links).index_put_(sampled.edges()[::-1], torch.tensor(1.0).double())
+        degree = self.links.sum(1)
+        weighted = kept * (degree / kept.sum(1).clamp(min=1))[:, None]  # its rows add up to the true degrees
+        h, exact = self.h.clone().requires_grad_(), self.h.double().requires_grad_()
+        expected = reference.layer(weighted, exact, norms)
+        assert reference.relative_error(layer(sampled, h), expected) < 1e-6
+        block = dgl.to_block(sampled, graph.nodes())
+        out = layer(block, h[block.srcdata[dgl.NID]])
+        assert reference.relative_error(out, expected) < 1e-6
+        (out.square().sum() + expected.square().sum()).backward()
+        assert reference.relative_error(h.grad, exact.grad) < 1e-5
+
     def test_a_degree_that_changes(self):
         graph, layer = self.homogeneous(), HybridConv(norms=["symmetric"], residual=False)
         plain = layer(graph, self.h)
@@ -76,3 +95,44 @@ class TestTheLayerOnUsersGraphs:
         del graph, layer
         gc.collect()
         assert [shard() for shard in built] == [None, None]
+
+
+class TestSeveralRelationsIntoOneType:
+    """Each of 4 users views, carts and buys all of 6 items."""
+
+    def graph(self):
+        users, items = torch.cartesian_prod(torch.arange(4), torch.arange(6)).T
+        edges = {("item", name, "user"): (items, users) for name in ("viewed", "carted", "bought")}
+        return dgl.heterograph(edges | {("user", "likes", "item"): (users, items)})
+
+    def users(self, graph, layers, aggregate="sum"):
+        """Returns their next value, from 1 for a user and 10 for an item."""
+        h = {ntype: torch.full((graph.num_src_nodes(ntype), 3), x) for ntype, x in (("user", 1.0), ("item", 10.0))}
+        return dgl.nn.HeteroGraphConv(layers, aggregate)(graph, h)["user"]
+
+    def layers(self, **options):
+        return {name: HybridConv(norms=["left"], **options) for name in self.graph().etypes}
+
+    @pytest.mark.parametrize(("aggregate", "expected"), [("sum", 31), ("mean", 11), ("max", 11), ("stack", 11)])
+    def test_the_residual_is_added_once(self, aggregate, expected):
+        assert self.users(self.graph(), self.layers(), aggregate).detach().numpy() == pytest.approx(expected)
+
+    @pytest.mark.parametrize("name", ["viewed", "carted", "bought"])
+    def test_whichever_relations_have_it(self, name):
+        layers = self.layers() | {name: HybridConv(norms=["left"], residual=False)}
+        assert self.users(self.graph(), layers).numpy() == pytest.approx(31)
+
+    def test_an_aggregator_of_the_users_own_must_add_it_itself(self):
+        with pytest.raises(ValueError, match="residual=False"):
+            self.users(self.graph(), self.layers(), lambda outputs, _: sum(outputs))
+        own = self.users(self.graph(), self.layers(residual=False), lambda outputs, _: sum(outputs))
+        assert own.numpy() == pytest.approx(30)
+
+    @pytest.mark.parametrize("fanout", [2, -1])
+    def test_a_block_gives_the_mean_over_all_relations_as_the_graph_does(self, fanout):
+        graph = self.graph()
+        graph.ndata["degree"] = {"user": torch.full((4,), 18), "item": torch.full((6,), 4)}
+        seeds = {ntype: graph.nodes(ntype) for ntype in graph.ntypes}
+        block = dgl.to_block(dgl.sampling.sample_neighbors(graph, seeds, fanout), seeds)
+        for each in (graph, block):
+            assert self.users(each, self.layers()).numpy() == pytest.approx(11)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import inspect
 import json
 import logging
 import os
@@ -15,6 +16,7 @@ import torch.distributed as dist
 import dgl_dgcnhn
 from dgl_dgcnhn.jobs import finish
 from dgl_dgcnhn.network import tables
+from dgl_dgcnhn.training import layouts
 
 
 @atexit.register  # first, so it runs last
@@ -26,6 +28,24 @@ def _count_threads():
     sys.stderr.write(f"Gloo threads at the exit: {sum('gloo' in name for name in names)}\n")
 
 
+used = set()  # kinds of collective, each with the ranks of its group
+used_at_the_check = set()
+
+
+def _noting(collective):
+    signature = inspect.signature(collective)
+
+    def noted(*arguments, **options):
+        group = signature.bind(*arguments, **options).arguments.get("group")
+        used.add((collective.__name__, *dist.get_process_group_ranks(group)))
+        return collective(*arguments, **options)
+
+    return noted
+
+
+for name in ("all_reduce", "all_to_all_single", "broadcast"):
+    setattr(dist, name, _noting(getattr(dist, name)))
+layouts.available = lambda *given, available=layouts.available: used_at_the_check.update(used) or available(*given)
 if os.environ["RANK"] == "0":
     logging.basicConfig(level=logging.INFO)
 if callers_backend := os.environ.get("CALLERS_BACKEND"):
@@ -39,6 +59,9 @@ for job in json.loads(Path(sys.argv[1]).read_text()):
     finish.MAX_PAIRS_FOR_BASELINES = 10**6 * job.pop("baselines", True)
     tables.keyed_uniform = lambda *arguments, scale=scale: scale * keyed_uniform(*arguments)
     (dgl_dgcnhn.fit if "trials" in job else dgl_dgcnhn.train)(**job)
+    sys.stderr.write(f"First used after the memory check: {used - used_at_the_check}\n")
+    used.clear()
+    used_at_the_check.clear()
     if not gc.isenabled() and "torch._dynamo" in sys.modules:
         sys.stderr.write(f"Tables left: {sum(type(x) is torch.nn.Parameter for x in gc.get_objects())}\n")
         gc.enable()

@@ -159,6 +159,12 @@ def test_a_process_first_job_leaves_no_table_for_the_garbage_collector(runs, ran
     assert re.findall(r"Tables left: (\d+)", (runs / f"{ranks}.log").read_text()) == ["0"] * ranks
 
 
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_each_group_has_used_each_collective_before_the_memory_is_measured(runs, ranks):
+    """NCCL allocates at the first use."""
+    assert set(re.findall(r"First used after the memory check: (.*)", (runs / f"{ranks}.log").read_text())) == {"set()"}
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("name", [*CASES, "warm"])
 def test_the_same_losses_embeddings_and_metrics(runs, name, ranks):

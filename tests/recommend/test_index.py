@@ -1,15 +1,20 @@
 """The approximate index, against the exact lists of the same model."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
-from support import QUICK
+import small_index
+from support import QUICK, assert_same_run, execute, flags, torchrun
 
 import dgl_dgcnhn
+from dgl_dgcnhn.cli import main
 from dgl_dgcnhn.data.demo import planted_pairs
-from dgl_dgcnhn.recommend import index
+from dgl_dgcnhn.recommend import index, index_building
+from dgl_dgcnhn.store.arrays import ArrayFile
+from dgl_dgcnhn.store.published import FinishedRun
 
 SETTINGS = QUICK | {"train.epochs": 8, "train.batch_size": 4096, "train.lr": 0.05, "data.validation": 0}
 SETTINGS |= {"eval.index_items": 1000, "blend.neighbours": 2, "blend.popularity": 0.1, "blend.followers": 0.1}
@@ -24,8 +29,7 @@ def log():
 def indexed(log, tmp_path_factory):
     out = tmp_path_factory.mktemp("indexed")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(index, "_ROWS_OF_A_CLUSTER", 16)
-        patch.setattr(index, "_MOST_PROBED", 0.5)
+        small_index.install(patch.setattr)
         dgl_dgcnhn.train(log, out, settings=SETTINGS)
     return out
 
@@ -39,7 +43,57 @@ def test_its_lists_have_exact_scores_and_agree_as_measured(indexed):
     assert found["score"].to_numpy() == pytest.approx(
         model.score(found["user"], found["item"])["score"].to_numpy(), abs=1e-4
     )
-    assert model.metrics["ranked"] == "by index"
+
+
+def test_metrics_are_exact_unless_the_index_is_asked_for(log, indexed, tmp_path, monkeypatch):
+    small_index.install(monkeypatch.setattr)
+    monkeypatch.setattr(index.Index, "best", lambda *x, best=index.Index.best: tuple(each[1::2] for each in best(*x)))
+    usual = dgl_dgcnhn.load(indexed).metrics
+    without = dgl_dgcnhn.train(log, tmp_path / "without", settings=SETTINGS | {"eval.index_items": 0}).metrics
+    asked = dgl_dgcnhn.train(log, tmp_path / "asked", settings=SETTINGS | {"eval.by_index": True}).metrics
+    assert (usual["ranked"], asked["ranked"]) == ("exactly", "by index")
+    assert usual["test"] == without["test"] != asked["test"]
+    later = log[:2000].assign(user=log["user"][:2000].to_numpy()[::-1])
+    for settings, expected in (({}, "exactly"), ({"eval.by_index": True}, "by index")):
+        assert dgl_dgcnhn.evaluate(indexed, later, minutes=1e-3, settings=settings)["runs"][0]["ranked"] == expected
+
+
+def test_three_ranks_build_the_same_index_and_each_holds_a_third(log, indexed, tmp_path):
+    log.to_parquet(tmp_path / "log.parquet")
+    arguments = "train", tmp_path / "log.parquet", "--out", tmp_path / "run", *flags(SETTINGS)
+    execute(torchrun(3, "-m", "dgl_dgcnhn", *arguments), env={"PLANT": "small_index"})
+    one, three = (dgl_dgcnhn.load(run) for run in (indexed, tmp_path / "run"))
+    pieces = [ArrayFile(tmp_path / f"run/model/index-{rank}.arrow")["index.weight"] for rank in range(3)]
+    held = [index.Index.of_pieces([piece], None).clusters.ntotal for piece in pieces]
+    assert sum(held) == len(one.items) and max(held) < 0.34 * len(one.items)
+    assert one._model.blend.index.info.probes == three._model.blend.index.info.probes
+    ours, theirs = (model.recommend().to_pandas() for model in (three, one))
+    assert len(ours.merge(theirs, on=["user", "item"])) > 0.998 * len(theirs)
+
+
+@pytest.mark.parametrize("fault", [MemoryError, KeyboardInterrupt])
+def test_the_model_is_stored_before_the_index_is_tried(log, indexed, tmp_path, monkeypatch, fault):
+    def fail(*_):
+        raise fault
+
+    monkeypatch.setattr(index_building, "_centroids", fail)
+    log.to_parquet(tmp_path / "log.parquet")
+    arguments = "train", tmp_path / "log.parquet", "--out", tmp_path / "run", *flags(SETTINGS)
+    assert main(list(map(str, arguments))) == {MemoryError: 0, KeyboardInterrupt: 130}[fault]
+    assert_same_run(tmp_path / "run", indexed, 0)
+    assert FinishedRun(tmp_path / "run").model.index is None
+
+
+def test_it_follows_its_model_and_no_other(indexed, run, tmp_path):
+    dgl_dgcnhn.publish(indexed, tmp_path / "live")
+    dgl_dgcnhn.forget(tmp_path / "live", [5])
+    assert FinishedRun(tmp_path / "live").model.index.info == FinishedRun(indexed).model.index.info
+    other = shutil.copytree(run, tmp_path / "other")
+    for file in (indexed / "model").glob("index*"):
+        shutil.copy(file, other / "model")
+    assert FinishedRun(other).model.index is None
+    dgl_dgcnhn.forget(other, ["u5"])
+    assert FinishedRun(other).model.index is None
 
 
 def test_a_poor_search_still_pages_and_is_not_used_where_lists_must_be_exact(indexed, monkeypatch):

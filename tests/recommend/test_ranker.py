@@ -158,7 +158,7 @@ def test_the_export_has_its_shifts(ranked, tmp_path):
 def test_its_config_carries_it_to_an_index_and_to_any_rank_count(folder, ranked):
     settings = {"data.test": 0.1, "eval.k": 3}
     one = retrained(folder, "one", settings)
-    indexed = retrained(folder, "indexed", settings | {"eval.index_items": 1})
+    indexed = retrained(folder, "indexed", settings | {"eval.index_items": 1, "eval.by_index": True})
     arguments = folder / "log.csv", "--config", folder / "run/config.yaml", "--out", folder / "two", *flags(settings)
     execute(torchrun(2, "-m", "dgl_dgcnhn", "train", *arguments))
     assert indexed.metrics["ranked"] == "by index"

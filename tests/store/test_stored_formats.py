@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from support import INPUTS, TESTS, assert_same_run, flags
 
+import dgl_dgcnhn
 from dgl_dgcnhn.jobs.settings import gather_settings
 
 VERSIONS = sorted((TESTS / "stored").iterdir())
@@ -42,6 +43,12 @@ def test_stored_trees_and_attributes_give_their_stored_lists(cli):
     now = cli("recommend", TESTS / "stored/v3/ranked", "-k", 10, "--user", *then["user"].unique())
     pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(now.out))[then.columns], then, rtol=0, atol=1e-4)
     assert not now.err
+
+
+def test_a_stored_index_is_used_and_gives_its_stored_lists(cli):
+    now = pd.read_csv(io.StringIO(cli("recommend", TESTS / "stored/v3/indexed", "--all-users").out))
+    pd.testing.assert_frame_equal(now, pd.read_csv(TESTS / "stored/v3/indexed-lists.csv"), rtol=0, atol=1e-5)
+    assert dgl_dgcnhn.load(TESTS / "stored/v3/indexed", "cpu")._model.blend.index.clusters.ntotal == 5
 
 
 def test_a_stored_search_continues(cli, tmp_path):

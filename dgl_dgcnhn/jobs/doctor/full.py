@@ -7,9 +7,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from dgl_dgcnhn.common.versions import installed_version
 from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.doctor import task
@@ -27,12 +27,7 @@ _FOLLOWED = ("runtime.device", "runtime.kernel", "runtime.backend", "runtime.cud
 def versions() -> dict[str, str]:
     """Returns those of Python and the packages, without importing any."""
     found = {"python": f"{platform.python_version()} on {platform.system()} {platform.machine()}"}
-    for package in _PACKAGES:
-        try:
-            found[package] = version(package)
-        except PackageNotFoundError:
-            found[package] = "not installed"
-    return found
+    return found | {package: installed_version(package) for package in _PACKAGES}
 
 
 def stages(gpus: int) -> list[list[Launch]]:

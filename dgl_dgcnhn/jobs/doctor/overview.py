@@ -13,7 +13,7 @@ import torch
 
 from dgl_dgcnhn.config import Config
 from dgl_dgcnhn.distributed.devices import choose_device, find_driver, usable_cores
-from dgl_dgcnhn.distributed.world import choose_backend
+from dgl_dgcnhn.distributed.joining import choose_backend
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.jobs.doctor import dense
 from dgl_dgcnhn.jobs.doctor.check import KERNEL_TOLERANCE, relative_error
@@ -23,7 +23,6 @@ from dgl_dgcnhn.store.arrays import ArrayFile, write_arrays
 
 
 def _network() -> str:
-    """Left alone, Gloo listens where the host's name resolves, which other machines may not reach."""
     found = {
         name: address.address
         for name, addresses in psutil.net_if_addrs().items()
@@ -34,7 +33,7 @@ def _network() -> str:
     if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
         unknown = ", which this machine lacks" * any(name not in psutil.net_if_addrs() for name in chosen.split(","))
         return f"GLOO_SOCKET_IFNAME names {chosen}{unknown}. The interfaces are {listed}"
-    return f"on several machines, set GLOO_SOCKET_IFNAME to the interface that they share, out of {listed}"
+    return f"a rank takes the interface that leads to rank 0, unless GLOO_SOCKET_IFNAME names one of {listed}"
 
 
 def _self_check(config: Config, device: torch.device) -> float:

@@ -15,7 +15,8 @@ import torch
 from dgl_dgcnhn.common.progress import logging_to_stderr
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.distributed.devices import find_driver, gpus_can_be_shared
-from dgl_dgcnhn.distributed.world import World, joined
+from dgl_dgcnhn.distributed.joining import joined
+from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.jobs.doctor import job_checks, kernel_checks, rates
 from dgl_dgcnhn.jobs.doctor.check import Bench, Check, Finding, Mismatch, NotApplicable
