@@ -135,16 +135,24 @@ def publish(run: PathLike, to: PathLike, *, force: bool = False) -> str:
 
 
 def update(
-    live: PathLike, data: Any, *, force: bool = False, settings: Mapping[str, Any] | None = None
+    live: PathLike,
+    data: Any,
+    *,
+    force: bool = False,
+    skip: str | Iterable[str] = (),
+    settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Trains on from the model that `live` serves, on all of a longer log, and publishes unless that is worse.
+    """Trains on from the model that `live` serves, on all of a longer log, and publishes if all checks pass.
 
-    Returns the record, in which `published` tells which it was, and `why` the reason. `force` publishes anyway.
+    Returns the record, in which `published` tells which it was, and `why` the reason. `skip` names checks that may
+    fail, and `force` lets all fail.
     """
     with _stated(None, settings) as stated:
         from dgl_dgcnhn.jobs import update as job
 
-        return asdict(job.update(local_path(live), data, stated, force))
+        return asdict(
+            job.update(local_path(live), data, stated, force, [skip] if isinstance(skip, str) else list(skip))
+        )
 
 
 def forget(run: PathLike, users: Any) -> str:

@@ -226,7 +226,7 @@ class TrainConfig(Section):
     user_power: Annotated[float, Field(ge=0, le=1)] = 0.0
     """a user is drawn in proportion to this power of its degree, rounded to a whole number; 1 draws pairs alike"""
     strength: Fraction = 0.0
-    """a user's items are drawn in proportion to this power of their strength; 0.5 by default if weights are read"""
+    """a user's items are drawn in proportion to this power of their strength"""
     seed: Seed = 0
     """of the initial values and the draws"""
     eval_every: Count = 10
@@ -249,7 +249,7 @@ class BlendConfig(Section):
     history_recency: Fraction = 1.0
     """in those scores, an item counts by this power of the number of the user's events since it last had it"""
     strength: Fraction = 0.0
-    """in those scores, a user's items count by this power of their strength; 0.5 by default if weights are read"""
+    """in those scores, a user's items count by this power of their strength"""
     repeats: bool = False
     """a list may hold items that its user has, and [a repeated event](signals.md#repeats) is split and scored"""
     new_only: Annotated[dict[str, SignedWeight], BeforeValidator(_as_mapping)] | None = None
@@ -487,9 +487,6 @@ def make_config(settings: Settings) -> Config:
         check_key(key)
         section, _, name = key.partition(".")
         tree.setdefault(section, {})[name] = value
-    if any(settings.get(key) is not None for key in ("data.weight_column", "data.event_weights")):
-        for section in ("train", "blend"):
-            tree.setdefault(section, {}).setdefault("strength", 0.5)
     if settings.get("data.user_features") is not None:
         tree.setdefault("blend", {}).setdefault("attributes", 1.0)
     try:

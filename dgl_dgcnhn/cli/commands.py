@@ -206,15 +206,24 @@ def publish(run: Run, /, *, to: Path, force: bool = False) -> None:
     print(api.publish(run, to, force=force))
 
 
-def update(live: Run, data: Data, /, *, force: bool = False, stated: Stated = Stated()) -> int:
-    """Train on from the served model, and publish unless the new one is worse. The status is 3 if it was not published.
+def update(
+    live: Run,
+    data: Data,
+    /,
+    *,
+    skip: Annotated[list[str] | None, Parameter(metavar="CHECK")] = None,
+    force: bool = False,
+    stated: Stated = Stated(),
+) -> int:
+    """Train on from the served model, and publish if all checks pass. The status is 3 if it was not published.
 
     Args:
         live: the folder that is served
         data: the whole log, with its newest events
+        skip: publish although this check fails; may be repeated
         force: publish whatever the checks say
     """
-    done = api.update(live, data, force=force, settings=stated.settings())
+    done = api.update(live, data, force=force, skip=skip or (), settings=stated.settings())
     if not leads():
         return 0
     print(done["why"])

@@ -43,7 +43,12 @@ def print_summary(summary: dict[str, Any]) -> None:
         _print_reading(summary.pop("reading"))
     degrees = summary.pop("degrees")
     of_fit = summary.pop("fit", None)
-    for name in ("conventions", "last_second", "given_splits"):  # the lines above and the log have told them
+    for name in (
+        "conventions",
+        "last_second",
+        "stray_seconds",
+        "given_splits",
+    ):  # the lines above and the log have told them
         summary.pop(name, None)
     for name, value in (summary | {f"{kind[:-1]} degrees": row for kind, row in degrees.items()}).items():
         text = ", ".join(f"{key} {n:,}" for key, n in value.items()) if isinstance(value, dict) else f"{value:,}"

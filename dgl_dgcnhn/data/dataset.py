@@ -16,11 +16,12 @@ from scipy.sparse import csr_array
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.baskets import BASKET, basket_matrix
 from dgl_dgcnhn.data.described import ONLY_IN_FEATURES, Described, described
-from dgl_dgcnhn.data.events import Events, dated, in_k_core, labelled, read_sorted
+from dgl_dgcnhn.data.events import Events, dated, in_k_core, labelled, read_sorted, without_clock
 from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.store.dataset import SPLITS, SplitSizes, Summary
 from dgl_dgcnhn.store.features import Features
 from dgl_dgcnhn.store.pairs import AGES, COUNTS, SECONDS, SINCE, TIMES, WEIGHTS, Pairs
+from dgl_dgcnhn.store.seen import end_and_strays
 
 log = logging.getLogger(__name__)
 
@@ -172,8 +173,10 @@ class Dataset:
         if self.repeats:
             summary["events"] = events
         if SECONDS in self.events["train"].marks:
-            known = (self.events[split].marks[SECONDS] for split in ("train", "valid"))
-            summary["last_second"] = float(max(seconds.max(initial=-np.inf) for seconds in known))
+            known = np.concatenate([self.events[split].marks[SECONDS] for split in ("train", "valid")])
+            summary["last_second"], strays = end_and_strays(known)
+            if strays:
+                summary["stray_seconds"] = strays
         if self.dislikes:
             summary["dislikes"] = int(self.dislikes.matrix.nnz)
         if self.given_splits:
@@ -227,11 +230,11 @@ def read_dataset(
     data: Any,
     config: DataConfig,
     reading: Reading | None = None,
-    label: Callable[[Events, dict[str, pa.Array]], Events] | None = None,
+    label: Callable[[Events, dict[str, pa.Array]], np.ndarray] | None = None,
 ) -> Dataset:
     """Logs how it read the data, unless the caller takes that over by passing a `reading` to fill.
 
-    `label` gives the events their splits, in place of the settings.
+    `label` returns the events' splits, in place of the settings.
     """
     if isinstance(data, Dataset):
         return data
@@ -239,7 +242,7 @@ def read_dataset(
         dataset = read_dataset(data, config, reading := Reading())
         reading.announce()
         return dataset
-    events, dislikes, ids = read_sorted(data, config, reading)
+    events, dislikes, ids = read_sorted(data, config, reading, with_clock=label is not None)
     given = {SPLITS[place] for place in np.flatnonzero(np.bincount(events.split))}
     dropped = reading.dropped
     counted = np.ones(len(events.users), bool) if config.repeats else events.first
@@ -254,7 +257,10 @@ def read_dataset(
     if config.k_core > 1 or len(dislikes.users):
         events, dislikes, ids = _without_unused_ids(events, dislikes, ids, config)
 
-    events = label(events, ids) if label else labelled(events, given, config)
+    if label:
+        events = without_clock(replace(events, split=label(events, ids)), config)
+    else:
+        events = labelled(events, given, config)
     users = described("user", ids["user"], all_users, config, reading) if config.user_features else None
     if users:
         events, dislikes = (replace(some, users=users.renumbered[some.users]) for some in (events, dislikes))

@@ -52,8 +52,13 @@ def _time_marks(table: pa.Table, config: DataConfig, reading: Reading) -> dict[s
     return marks
 
 
-def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events, Events, dict[str, pa.Array]]:
-    """Returns the likes, the dislikes and returns, and the ids by node type. Each event has the split of its file."""
+def read_sorted(
+    data: Any, config: DataConfig, reading: Reading, with_clock: bool = False
+) -> tuple[Events, Events, dict[str, pa.Array]]:
+    """Returns the likes, the dislikes and returns, and the ids by node type. Each event has the split of its file.
+
+    `with_clock` adds its PLACE, and its SECONDS if times are read, although the settings may need neither.
+    """
     table = read_events(data, config, reading)
     split = table["split"].to_numpy()
     liked = table[CHANGE].to_numpy() == LIKE
@@ -64,7 +69,7 @@ def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events
     ids = {"user": user_ids, "item": item_ids}
     marks = _time_marks(table, config, reading) if "time" in table.column_names else {}
     orders = table[BASKET] if BASKET in table.column_names else None
-    seconds = marks.get(SECONDS) if config.repeats else marks.pop(SECONDS, None)
+    seconds = marks.get(SECONDS) if config.repeats or with_clock else marks.pop(SECONDS, None)
     if not config.is_later and (baskets := basket_numbers(users, orders, seconds)) is not None:
         marks[BASKET] = baskets
     del orders, seconds
@@ -79,7 +84,7 @@ def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events
     pa.default_memory_pool().release_unused()
 
     pairs = users.astype(np.int64) << 32 | items
-    if TIMES in marks or config.wants_order:
+    if TIMES in marks or config.wants_order or with_clock:
         order = np.lexsort((marks[TIMES], split) if TIMES in marks else (split,))  # equal times count in file order
         marks[PLACE] = np.empty(len(order), np.int32)
         marks[PLACE][order] = np.arange(len(order))
@@ -92,6 +97,12 @@ def read_sorted(data: Any, config: DataConfig, reading: Reading) -> tuple[Events
     events = Events(users, items, split, marks)
     dislikes = events[order[~liked[order]]]
     return events[order[liked[order]] if len(dislikes.users) else order], dislikes, ids
+
+
+def without_clock(events: Events, config: DataConfig) -> Events:
+    """Returns the events with only the marks that the settings need."""
+    needed = {SECONDS: config.repeats, PLACE: TIMES in events.marks or config.wants_order}
+    return replace(events, marks={name: values for name, values in events.marks.items() if needed.get(name, True)})
 
 
 def in_k_core(events: Events, k: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from hashlib import sha256
 
 import numpy as np
@@ -13,7 +14,6 @@ from dgl_dgcnhn.data.values import canonical_ids, is_text
 from dgl_dgcnhn.errors import BadEvents
 
 MOST_STRING_BYTES = 2**31 - 1  # that Arrow's 32-bit offsets reach
-WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,17})$"  # that int64 holds and gives back as it was typed
 _SAMPLE = 10_000
 # An id's share is outsized at this many times the rows of the id in that place, since there may be two such ids.
 _OUTSIZED = 5
@@ -33,6 +33,15 @@ def number(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     ids = encoded.dictionary.take(order)
     narrow = is_text(ids.type) and ids.nbytes <= MOST_STRING_BYTES
     return numbers[encoded.indices.to_numpy()], ids.cast(pa.string()) if narrow else ids
+
+
+def as_integers(text: pa.Array, preferred: pa.DataType) -> pa.Array:
+    """Returns the ids in the first type of integer that gives them all back as they are written, or else as text."""
+    for kind in (preferred, pa.int64(), pa.uint64()):
+        with suppress(pa.ArrowInvalid):
+            if (numbers := text.cast(kind)).cast(text.type).equals(text):
+                return numbers
+    return text
 
 
 def spread_sample(ids: pa.Array, most: int) -> pa.Array:
@@ -104,8 +113,9 @@ def doubts(ids: pa.Array, numbers: np.ndarray, ntype: str) -> Iterator[str]:
 
 def joined(known: pa.Array, more: pa.Array) -> pa.Array:
     """`known`, and then the text `more`. They stay integers if all of them are."""
-    if not is_text(known.type) and all(pc.match_substring_regex(more, WHOLE_NUMBER).to_numpy(False)):
-        return pa.concat_arrays([known, more.cast(known.type)])
+    if not is_text(known.type) and (numbers := as_integers(more, known.type)).type in (known.type, pa.int64()):
+        with suppress(pa.ArrowInvalid):
+            return pa.concat_arrays([known.cast(numbers.type), numbers])
     ids = pa.concat_arrays([known.cast(pa.large_string()), more.cast(pa.large_string())])
     return ids.cast(pa.string()) if ids.nbytes <= MOST_STRING_BYTES else ids
 

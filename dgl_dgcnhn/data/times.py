@@ -187,4 +187,5 @@ def in_seconds(times: pa.ChunkedArray) -> np.ndarray:
     numbers = times.cast(pa.float64(), safe=False).to_numpy()
     low, high = _PLAUSIBLE_SECONDS
     per_second = (1000.0**unit for unit in range(len(_UNITS)))
-    return numbers / next((many for many in per_second if low <= numbers.max(initial=0) / many <= high), 1)
+    typical = np.median(numbers) if len(numbers) else 0  # so that no stray time sets the unit
+    return numbers / next((many for many in per_second if low <= typical / many <= high), 1)

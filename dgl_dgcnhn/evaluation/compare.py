@@ -9,10 +9,12 @@ import numpy as np
 from dgl_dgcnhn.config import Settings, make_blend
 from dgl_dgcnhn.evaluation.holdout import Holdout, Outcome
 from dgl_dgcnhn.recommend.blend import Blend
+from dgl_dgcnhn.store.pairs import COUNTS
 from dgl_dgcnhn.store.runs import Baseline, Comparison, Intervals, Scores, Tested
 from dgl_dgcnhn.terms.term import Items
 
 _RESAMPLES = 2000
+_SOME_REPEATS = 0.05  # of the events
 
 
 class Rival(NamedTuple):
@@ -77,6 +79,17 @@ def in_words(ours: Scores, theirs: Scores, gain: Intervals, rival: str) -> str:
     return " ".join(sentences)
 
 
+def question(holdout: Holdout) -> str:
+    """Returns what lists must find to do well on it, and what that leaves out."""
+    what = "each user's next item" if holdout.is_next_event else "a user's held-out items"
+    if holdout.repeats:
+        return f"This is for finding {what}, whether new to the user or repeated."
+    events = holdout.history.mark(COUNTS).sum(dtype=np.float64)
+    repeated = 1 - holdout.history.matrix.nnz / events if events else 0
+    left_out = f" Repeats, {repeated:.0%} of these users' events, are not judged: blend.repeats=true lists them too."
+    return f"This is for finding {what}, among those new to the user.{left_out if repeated >= _SOME_REPEATS else ''}"
+
+
 def compare(
     models: Sequence[Result], rivals: Iterable[Rival], holdout: Holdout, k: int, items: np.ndarray | None = None
 ) -> list[Comparison]:
@@ -90,7 +103,10 @@ def compare(
         settings[rival.name] = rival.settings
         results[rival.name] = Result.of(holdout, holdout.rank(rival.blend, items=items), k)
         del rival  # before the next is fitted
-    return _comparisons(models, results, settings, k)
+    comparisons = _comparisons(models, results, settings, k)
+    for comparison in comparisons if items is None else ():
+        comparison["verdict"] += f" {question(holdout)}"
+    return comparisons
 
 
 def against(ours: Result, theirs: Result, name: str, k: int) -> Comparison:

@@ -47,6 +47,7 @@ class Holdout:
     barred: csr_array | None = None
     are_new: bool = False  # whether training never saw these users, so that their vectors follow from their histories
     attributes: csr_array | None = None
+    is_next_event: bool = False  # whether the truth is each user's one next event
 
     @staticmethod
     def of(

@@ -1,7 +1,7 @@
 """What a later log holds that no run has seen, so that it can judge them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ from dgl_dgcnhn.evaluation.next_event import as_fresh, last_apart
 from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.recommend.query_users import with_fresh_events
 from dgl_dgcnhn.store.order import order_of
-from dgl_dgcnhn.store.pairs import COUNTS, PLACE, SAME_INSTANT, SECONDS, Pairs
+from dgl_dgcnhn.store.pairs import COUNTS, PLACE, SECONDS, Pairs
+from dgl_dgcnhn.store.seen import is_covered
 from dgl_dgcnhn.terms.scorers import Users
 
 # Without times, a log goes back over a run's own if it has this share of the run's events.
@@ -86,7 +87,7 @@ class LaterLog:
             ids=users,
             attributes=model.attributes(users),
         )
-        return holdout, vectors[torch.from_numpy(holdout.rows)]
+        return replace(holdout, is_next_event=self.told is not None), vectors[torch.from_numpy(holdout.rows)]
 
 
 def _check_joins(model: Model, ids: dict[str, pa.Array], events: Events, next_event: bool) -> None:
@@ -100,7 +101,7 @@ def _check_joins(model: Model, ids: dict[str, pa.Array], events: Events, next_ev
 def _earlier_events(counts: np.ndarray, model: Model, events: Events) -> np.ndarray:
     """Returns a mask of the events that a run was built on. `counts` has the run's own count of each one's pair."""
     if SECONDS in events.marks and "last_second" in model.run.summary:
-        return (counts > 0) & (events.marks[SECONDS] <= model.run.summary["last_second"] + SAME_INSTANT)
+        return (counts > 0) & is_covered(events.marks[SECONDS], model.run.summary)
     # Without a clock, a repeat shows itself as old only in a log that holds nothing new, or all of the run's.
     first = events.first
     place_in_pair = np.arange(len(first)) - np.flatnonzero(first)[np.cumsum(first) - 1]
@@ -127,13 +128,11 @@ def seen_by(model: Model, ids: dict[str, pa.Array], events: Events, repeats: boo
     return seen if repeats else seen | held_out, False
 
 
-def _last_of_each_user(events: Events, is_known: np.ndarray, repeats: bool) -> tuple[Events, Events]:
+def last_of_each_user(events: Events, is_known: np.ndarray, repeats: bool) -> tuple[Events, Events]:
     """Returns the last event of each user that is known or has earlier ones, and those earlier ones in turn."""
     events = events[np.lexsort((events.marks[PLACE], events.users))]
     last, before = last_apart(order_of(events.users, events.items, events.marks[PLACE], len(is_known)), repeats)
     last &= (is_known | (np.bincount(events.users[before], minlength=len(is_known)) > 0))[events.users]
-    if not last.any():
-        raise UserError("No user of the log has an event before its last. Give a log with several events of each user.")
     return events[last], events[before]
 
 
@@ -162,5 +161,7 @@ def read_later_log(data: Any, models: Sequence[Model], stated: Settings, next_ev
     seen_pairs = [int(np.count_nonzero(events[mask].first)) for mask in masks]
     unseen = events[~seen]
     is_known = np.any([model.index["user"].numbers(ids["user"]) >= 0 for model in models], 0)
-    pairs, told = _last_of_each_user(unseen, is_known, repeats) if next_event else (unseen[unseen.first], None)
+    pairs, told = last_of_each_user(unseen, is_known, repeats) if next_event else (unseen[unseen.first], None)
+    if not len(pairs.users):
+        raise UserError("No user of the log has an event before its last. Give a log with several events of each user.")
     return LaterLog(ids, pairs, told, int(seen.sum()), models, seen_pairs, list(is_test_split))

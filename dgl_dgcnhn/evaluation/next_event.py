@@ -45,4 +45,4 @@ def later_sessions(trained: Dataset, later: Pairs, ks: tuple[int, ...], device: 
     holdout = Holdout.of(
         World(device), ks, history, truth, repeats=trained.repeats, degree=known, attributes=attributes
     )
-    return replace(holdout, are_new=True)
+    return replace(holdout, are_new=True, is_next_event=True)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,22 @@ from dgl_dgcnhn.recommend.lookup import IdIndex
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.forgetting import without_ids
 from dgl_dgcnhn.store.locks import locked_folder
-from dgl_dgcnhn.store.published import FinishedRun, previous_folder, publish_staged, settle
+from dgl_dgcnhn.store.published import AMENDS_MARK, FinishedRun, previous_folder, publish_staged, settle
 from dgl_dgcnhn.store.runs import RunFolder
 
 log = logging.getLogger(__name__)
+
+
+def _clean_the_previous(run: RunFolder, forgotten: list[str]) -> None:
+    folder = previous_folder(run)
+    try:
+        (previous := FinishedRun(folder)).model.verify()
+        previous.metrics()
+    except UserError:  # there is none, or it is damaged
+        files.remove(folder)
+        return
+    with files.staged(folder, replacing=True) as staging:
+        copy_model(previous, staging, forgotten)
 
 
 def forget(path: Path, users: Iterable[Any] | str | int) -> str:
@@ -34,16 +45,11 @@ def forget(path: Path, users: Iterable[Any] | str | int) -> str:
     with locked_folder(path), files.writing(path):
         settle(run)
         make_self_contained(run)
-        previous = previous_folder(run)
-        cleaned = files.staging_path(previous)
-        has_previous = False
-        with suppress(UserError):  # there is none, or it is damaged and is only removed
-            copy_model(FinishedRun(previous), cleaned, wanted)
-            has_previous = True
-        current = FinishedRun(path)
-        metrics = copy_model(current, files.staging_path(run.model_folder), wanted)
+        _clean_the_previous(run, wanted)
+        staging = files.staging_path(run.model_folder)
+        metrics = copy_model(FinishedRun(path), staging, wanted)
+        (staging / AMENDS_MARK).touch()
         publish_staged(run, metrics)
-        files.publish(cleaned, previous, replacing=True) if has_previous else files.remove(previous)
         for leftover in [*run.of_training(), *files.unfinished_in(path)]:
             files.remove(leftover)
         run.describe(without_ids(run, is_forgotten(run.ids("user"), wanted).to_numpy(False), wanted))

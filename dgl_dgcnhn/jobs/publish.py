@@ -18,7 +18,7 @@ from dgl_dgcnhn.store.forgetting import FORGOTTEN, remove_users
 from dgl_dgcnhn.store.index import INDEX_FILE
 from dgl_dgcnhn.store.locks import locked_folder
 from dgl_dgcnhn.store.model import INFO_FILE, ModelInfo
-from dgl_dgcnhn.store.published import PUBLISHED_MARK, FinishedRun, previous_folder, publish_staged, settle
+from dgl_dgcnhn.store.published import AMENDS_MARK, PUBLISHED_MARK, FinishedRun, previous_folder, publish_staged, settle
 from dgl_dgcnhn.store.runs import Metrics, RunFolder
 
 
@@ -30,6 +30,7 @@ def copy_model(source: FinishedRun, staging: Path, forgotten: Sequence[str]) -> 
     try:
         shutil.copytree(source.opened_folder, staging, copy_function=shutil.copyfile)
         staging.chmod(staging.stat().st_mode | 0o700)  # the source may be read-only
+        files.remove(staging / AMENDS_MARK)
         if source.model.index is None:  # another model's, or one that is being added just now
             files.remove(staging / INDEX_FILE)
         info = files.read_record(staging / INFO_FILE, ModelInfo)
@@ -54,12 +55,22 @@ def _forgotten_by(live: RunFolder) -> Sequence[str]:
     return live.info().settings.get(FORGOTTEN, ()) if live.exists() else ()
 
 
+def _is_served(version: str, live: RunFolder) -> bool:
+    """Before version 3, a model's id didn't cover its files, and so tells too little."""
+    with suppress(UserError):
+        info = files.read_record(live.model_folder / INFO_FILE, ModelInfo)
+        return bool(info.contents) and info.id == version
+    return False
+
+
 def replace_model(source: FinishedRun, live: RunFolder, is_foreign: bool = True) -> str:
     """The caller holds the folder's lock. Users that the folder has forgotten don't come back."""
     staging = files.staging_path(live.model_folder)
     with files.writing(live.model_folder):
         make_self_contained(live)
         metrics = copy_model(source, staging, _forgotten_by(live))
+        if _is_served(metrics["model"], live):  # as a source is that only differed by forgotten users
+            (staging / AMENDS_MARK).touch()
         if is_foreign:
             (staging / PUBLISHED_MARK).touch()
         if not (live.checkpoints.exists() or live.plan_file.exists()):  # or these are those of its own training

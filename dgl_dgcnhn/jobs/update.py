@@ -2,7 +2,8 @@
 
 import logging
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ from dgl_dgcnhn.distributed.folder import claimed
 from dgl_dgcnhn.distributed.joining import joined
 from dgl_dgcnhn.distributed.leader import Leader
 from dgl_dgcnhn.distributed.world import World
-from dgl_dgcnhn.errors import NoEvents
-from dgl_dgcnhn.evaluation.compare import Result, against, compared_metrics, tested, untested
+from dgl_dgcnhn.errors import NoEvents, UserError
+from dgl_dgcnhn.evaluation.candidate import Judgement, judge
+from dgl_dgcnhn.evaluation.compare import untested
 from dgl_dgcnhn.evaluation.newer_data import NewerData, read_newer
-from dgl_dgcnhn.evaluation.validator import clearly_better
 from dgl_dgcnhn.jobs.agreement import agree_on_settings
 from dgl_dgcnhn.jobs.publish import replace_model
 from dgl_dgcnhn.jobs.settings import runtime_of
@@ -28,8 +29,8 @@ from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.dataset import SPLITS
 from dgl_dgcnhn.store.published import FinishedRun, settle
-from dgl_dgcnhn.store.runs import RunFolder, Scores, Tested
-from dgl_dgcnhn.store.updates import Update, record
+from dgl_dgcnhn.store.runs import RunFolder, Tested
+from dgl_dgcnhn.store.updates import CHECKS, Faults, Update, record
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.log import Context
 from dgl_dgcnhn.terms.term import Table
@@ -45,17 +46,21 @@ _SECOND_SHARE = 0.08
 _CHANGED = 0.1  # an item whose degree has changed by this share gets its neighbours anew,
 _OTHERS = 0.1  # and so does this share of the others
 _OF_A_MACHINE = tuple(f"runtime.{name}" for name in RuntimeConfig.model_fields if name not in ("kernel", "precision"))
-_FEWEST_USERS = 10
-_CLEAR = 2  # standard errors
-_COLLAPSE = 1 / 3  # of the served model's own score
+_LEARNED_LITTLE = 0.5  # of an item's events, if the served model had no more than that share
 
 
 @dataclass(frozen=True)
 class _Decision:
     publish: bool
     why: str
-    tested: Tested | None = None
-    served: Scores | None = None
+    faults: Faults = field(default_factory=dict)
+    judgement: Judgement | None = None
+
+
+def _refusal(faults: Faults, judgement: Judgement | None = None) -> _Decision:
+    causes = "; ".join(f"check {check}: {fault.rstrip('.')}" for check, fault in faults.items())
+    skips = " ".join(f"--skip {check}" for check in faults)
+    return _Decision(False, f"{causes}. To publish all the same, pass {skips}", faults, judgement)
 
 
 def _config(served: FinishedRun, stated: Settings) -> Config:
@@ -90,37 +95,10 @@ def _carried(served: Model, dataset: Dataset, config: Config) -> Context:
     after = dataset.training_on(*SPLITS).degrees("train")["item"]
     stale = (before == 0) | (np.abs(after - before) > np.maximum(_CHANGED * before, 1))
     stale |= np.random.default_rng(after.sum()).random(len(old)) < _OTHERS
-    return Context(learned=learned, further=_SECOND_SHARE, stale=stale)
+    return Context(learned=learned, further=_SECOND_SHARE, stale=stale, unlearned=before < _LEARNED_LITTLE * after)
 
 
-def _decide(served: Model, candidate: Model, newer: NewerData) -> _Decision:
-    """It goes by the users that the served model knows, so that a flood of new accounts can't vouch for itself."""
-    k = candidate.config.eval.monitor_k
-    later = newer.later_log(served, candidate)
-    holdouts, vectors = zip(*(later.holdout(place, candidate.config.eval.all_k) for place in (0, 1)), strict=True)
-    known = holdouts[0].degree > 0
-    if known.sum() < _FEWEST_USERS:
-        return _Decision(True, f"only {known.sum()} known users have events to compare on, and the data look sound.")
-    holdouts = tuple(each.only(known) for each in holdouts)
-    outcomes = [
-        each.rank(model.blend.exact, x[known]) for each, model, x in zip(holdouts, later.models, vectors, strict=True)
-    ]
-    theirs, ours = (Result.of(each, outcome, k) for each, outcome in zip(holdouts, outcomes, strict=True))
-    found = tested(holdouts[1], outcomes[1], candidate.items.degree)
-    found["comparison"] = against(ours, theirs, "the model before", k)
-    why = f"on {known.sum():,} users' latest events, {found['comparison']['verdict']}"
-
-    recall = compared_metrics(k)[0]
-    usual = served.run.metrics()["test"].get(recall, 0)
-    if clearly_better(np.full(known.sum(), _COLLAPSE * usual), theirs.per_user[:, 0], _CLEAR):
-        fall = f"the served model's {recall} falls from {usual:.4f} to {theirs.scores[recall]:.4f} on them"
-        why = f"the latest events look broken: {fall}. If they are right, pass --force."
-        return _Decision(False, why, found, theirs.scores)
-    is_worse = clearly_better(theirs.per_user.mean(1), ours.per_user.mean(1), _CLEAR)
-    return _Decision(not is_worse, why, found, theirs.scores)
-
-
-def _train_twice(data: Any, live: RunFolder, config: Config, world: World, force: bool) -> _Decision:
+def _train_twice(data: Any, live: RunFolder, config: Config, world: World, skipped: set[str], force: bool) -> _Decision:
     """Leaves the new model in the scratch folder's `final`, if it is to be published."""
     served = Model(FinishedRun(live.path), world.device)
     newer: NewerData | None = None  # on rank 0
@@ -130,10 +108,20 @@ def _train_twice(data: Any, live: RunFolder, config: Config, world: World, force
         try:
             newer = read_newer(data, served, config.data)
         except NoEvents:
-            return _Decision(False, "the data look broken: they hold no events.")
-        if newer.fault and not force:
-            return _Decision(False, f"the data look broken: {newer.fault}. If that is meant, pass --force.")
+            return _Decision(False, "the data hold no events.")
+        if refused := {check: fault for check, fault in newer.faults.items() if check not in skipped}:
+            return replace(_refusal(refused), faults=newer.faults)
         return None if newer.new_events or force else _Decision(False, "the data hold no event that it has not seen.")
+
+    def decide() -> _Decision:
+        assert newer is not None
+        judgement = judge(served, Model(candidate, world.device), newer)
+        of_the_model = {} if judgement.is_sound else {"model": judgement.why}
+        faults = newer.faults | of_the_model
+        if of_the_model and "model" not in skipped:
+            return replace(_refusal(of_the_model, judgement), faults=faults)
+        overridden = f" It failed {' and '.join(faults)}, which you skipped." if faults else ""
+        return _Decision(True, judgement.why + overridden, faults, judgement)
 
     def train(name: str, splits: tuple[str, ...], start: Start, found: Tested) -> FinishedRun:
         dataset = newer.dataset.training_on(*splits) if newer else None
@@ -146,17 +134,21 @@ def _train_twice(data: Any, live: RunFolder, config: Config, world: World, force
     if early := Leader(world).lead(read):
         return early
     terms = Leader(world).lead(lambda: _carried(served, newer.dataset, config))  # type: ignore[union-attr]
-    as_they_are = replace(terms, further=_FIRST_SHARE, stale=np.zeros_like(terms.stale, bool))
+    as_they_are = replace(terms, further=_FIRST_SHARE, stale=np.zeros_like(terms.stale, bool), unlearned=None)
     candidate = train("candidate", ("train",), Start(served.run, going_on(_FIRST_SHARE), as_they_are), untested())
-    decision = Leader(world).lead(lambda: _decide(served, Model(candidate, world.device), newer))  # type: ignore[arg-type]
-    if force or decision.publish:
-        train("final", SPLITS, Start(candidate, going_on(_SECOND_SHARE), terms), decision.tested or untested())
-    return replace(decision, publish=force or decision.publish)
+    decision = Leader(world).lead(decide)
+    if decision.publish:
+        found = decision.judgement and decision.judgement.tested
+        train("final", SPLITS, Start(candidate, going_on(_SECOND_SHARE), terms), found or untested())
+    return decision
 
 
-def update(path: Path, data: Any, stated: Settings, force: bool) -> Update:
+def update(path: Path, data: Any, stated: Settings, force: bool, skip: Collection[str]) -> Update:
     """Every rank calls it, and gets the record."""
     started = time.perf_counter()
+    if unknown := [check for check in skip if check not in CHECKS]:
+        raise UserError(f"There is no check {unknown[0]!r} to skip. Name one of {', '.join(CHECKS)}.")
+    skipped = set(CHECKS if force else skip)
     live = RunFolder(path)
     FinishedRun(path)
     with joined(runtime_of(stated)) as world, claimed(path, world):
@@ -176,15 +168,15 @@ def update(path: Path, data: Any, stated: Settings, force: bool) -> Update:
             why = f"{f'Published model {after}' if decision.publish else f'Kept model {after}'}: {decision.why}"
             now = datetime.now().astimezone().isoformat(timespec="seconds")
             done = Update(decision.publish, why, now, round(time.perf_counter() - started, 1), served.version, after)
-            if decision.tested:
-                users = decision.tested["comparison"]["users"]
-                done = replace(done, users=users, served=decision.served, candidate=decision.tested["test"])
+            done = replace(done, failed=list(decision.faults))
+            if found := decision.judgement:
+                done = replace(done, users=found.users, served=found.served, candidate=found.candidate)
             record(live, done)
             return done
 
         try:
             try:
-                decision = _train_twice(data, live, config, world, force)
+                decision = _train_twice(data, live, config, world, skipped, force)
             except Diverged as error:
                 decision = _Decision(False, f"the new one diverged. {error}")
             return Leader(world).lead(lambda: end(decision))

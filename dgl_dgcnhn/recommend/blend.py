@@ -48,9 +48,14 @@ def check_blend(config: Config, shape: tuple[int, int], has_times: bool, has_ord
 
 def learn_items(log: TrainingLog, settings: BlendConfig, trained: Mapping[str, Table] | None = None) -> Items:
     """Returns what all terms learn from the log, but for those that train if their tables are given. A collective."""
-    terms = [term for term in TERMS if trained is None or not term.trains]
-    learned = {name: table for term in terms for name, table in term.learn(log, settings.widest()).items()}
-    return Items(log.degree, log.features, {**learned, **(trained or {})}, log.world.device)
+    settings = settings.widest()
+    learned: dict[str, Table] = {}
+    for term in TERMS:
+        if trained is None or not term.trains:
+            learned |= term.learn(log, settings)
+        elif term.is_on(settings):  # one that is off would have learned nothing
+            learned |= {name: trained[name] for name in (*term.stores, *term.stores_whole) if name in trained}
+    return Items(log.degree, log.features, learned, log.world.device)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.data import values
-from dgl_dgcnhn.data.ids import WHOLE_NUMBER
+from dgl_dgcnhn.data.ids import as_integers
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommend.request import Ids
@@ -105,7 +105,4 @@ class IdIndex:
         """In the type that the training data had, if they all fit it."""
         if not pa.types.is_integer(self._ids.type):
             return text
-        fit = numbers.min(initial=0) >= 0 or all(
-            pc.match_substring_regex(text, WHOLE_NUMBER).to_numpy(False) | (numbers >= 0)
-        )
-        return text.cast(self._ids.type) if fit else text
+        return text.cast(self._ids.type) if numbers.min(initial=0) >= 0 else as_integers(text, self._ids.type)

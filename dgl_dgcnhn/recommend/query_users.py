@@ -19,7 +19,8 @@ from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.recommend.request import Request
 from dgl_dgcnhn.recommend.rules import check_known, known_items
 from dgl_dgcnhn.store.order import PLACES
-from dgl_dgcnhn.store.pairs import COUNTS, PLACE, SAME_INSTANT, SECONDS, WEIGHTS, Pairs
+from dgl_dgcnhn.store.pairs import COUNTS, PLACE, SECONDS, WEIGHTS, Pairs
+from dgl_dgcnhn.store.seen import is_covered
 from dgl_dgcnhn.terms.fold_in import FreshVectors
 from dgl_dgcnhn.terms.scorers import Users
 
@@ -69,8 +70,8 @@ class FreshLog:
     """The events of a log that the model has not seen, for any of its requests."""
 
     def __init__(self, model: Model, data: Any) -> None:
-        last_second = model.run.summary.get("last_second")
-        pairs = read_pairs(data, model, as_events=True, with_seconds=last_second is not None)
+        has_a_clock = "last_second" in model.run.summary
+        pairs = read_pairs(data, model, as_events=True, with_seconds=has_a_clock)
         users = as_text(listed(pairs["user"])).dictionary_encode()
         spelled, numbers = model.index["user"].find(users.dictionary)
         rows = users.indices.to_numpy()
@@ -78,8 +79,8 @@ class FreshLog:
         is_old = np.zeros(len(rows), bool)
         if len(rows) and (SECONDS in pairs or not model.config.blend.repeats):
             is_old = model.history(numbers).matrix[rows, items.clip(min=0)]
-            if last_second is not None and SECONDS in pairs:
-                is_old &= np.asarray(pairs[SECONDS]) <= last_second + SAME_INSTANT
+            if has_a_clock and SECONDS in pairs:
+                is_old &= is_covered(np.asarray(pairs[SECONDS]), model.run.summary)
             else:
                 is_old &= np.asarray(pairs.get(CHANGE, LIKE)) == LIKE
         self._rows = dict(zip(spelled.to_pylist(), range(len(spelled)), strict=True))

@@ -1,8 +1,7 @@
 """A trained run, ready to answer under the user's own ids."""
 
 import html
-import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy, deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -31,8 +30,6 @@ from dgl_dgcnhn.store.pairs import Pairs
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.terms.scorers import DotProduct, Users
 from dgl_dgcnhn.terms.trend import RECENT_COUNTS
-
-log = logging.getLogger(__name__)
 
 _LISTED_AT_A_TIME = 2**18
 _USERS_AT_A_TIME = 2**14
@@ -222,44 +219,71 @@ class Recommender:
         columns |= {"score": scores.take(places), "source": SOURCES.take(sources)}
         return pa.table(columns | {name: column.take(places) for name, column in reasons.items()})
 
-    def _known(self, items: Ids) -> tuple[pa.Array, np.ndarray]:
+    def _known(self, items: Ids) -> np.ndarray:
         text, numbers = self._model.index["item"].find(items)
         if np.any(numbers < 0):
             unknown = text[int(np.argmin(numbers))].as_py()
             raise UserError(f"The run has no item {unknown!r}. Give its id as in the data.")
-        return text, numbers
+        return numbers
 
     def _of_trained_items(self, rules: Rules) -> Shape:
         shape = self._shape(rules)
         untrained = self._model.items.untrained
         return replace(shape, eligible=shape.eligible[~untrained[shape.eligible]]) if untrained.any() else shape
 
-    def similar(self, to: Ids, k: int = 20, **options: Any) -> pa.Table:
-        """Returns query, rank, item, score and source: the other items most like each of `to`, by all terms."""
+    def _popular(self, shape: Shape, without: Iterable[np.ndarray]) -> Page:
+        """Returns the list of an unknown user, once for each array of items that it must not hold."""
+        scores = self._model.blend.fallback.scores
+        return shape.of_scores(np.where(np.isin(self._model.all_items, some), -np.inf, scores) for some in without)
+
+    def _is_trained(self, numbers: np.ndarray) -> np.ndarray:
+        return (numbers >= 0) & ~self._model.items.untrained[numbers]
+
+    def _most_like(self, numbers: np.ndarray, shape: Shape) -> Page:
         model = self._model
-        shape = self._of_trained_items(Rules(k=k, **options))
-        text, numbers = self._known(to)
-        untrained = model.items.untrained
-        if len(empty := text.filter(untrained[numbers])):
-            log.warning("Warning: nothing is similar to %d untrained items, such as %r.", len(empty), empty[0].as_py())
-        numbers = numbers[~untrained[numbers]]
         if len(numbers) > 1 and item_lists.knows_only_vectors(model) and not shape.needs_all_scores:
             themselves = Pairs.of_rows(np.arange(len(numbers) + 1), numbers, len(self.items))
             queries = Users.of(model.directions[torch.from_numpy(numbers)], themselves)
-            page = shape.of_lists(top_k([(1.0, DotProduct.of(model.directions))], queries, shape.depth, shape.eligible))
-        else:
-            page = shape.of_scores(item_lists.likeness(model, number) for number in numbers[:, None])
-        queried = self.items.take(numbers[page.rows])
-        return pa.table({"query": queried, **self._columns(page), "source": SOURCES.take(model.sources[page.items])})
+            return shape.of_lists(top_k([(1.0, DotProduct.of(model.directions))], queries, shape.depth, shape.eligible))
+        return shape.of_scores(item_lists.likeness(model, number) for number in numbers[:, None])
+
+    def _of_items(self, page: Page, is_popular: bool) -> pa.Table:
+        sources = np.full(len(page.items), POPULAR) if is_popular else self._model.sources[page.items]
+        return pa.table(self._columns(page) | {"source": SOURCES.take(sources)})
+
+    def similar(self, to: Ids, k: int = 20, **options: Any) -> pa.Table:
+        """Returns query, rank, item, score and source: the other items most like each of `to`, by all terms.
+
+        An item of which the model knows nothing gets the list of an unknown user, with the source "popular".
+        """
+        rules = Rules(k=k, **options)
+        shape = self._of_trained_items(rules)
+        index = self._model.index["item"]
+        to = listed(to)
+        numbers = known_items(self._model, to, "request", rules.allow_unknown)
+        trained, new = (np.flatnonzero(self._is_trained(numbers) == is_trained) for is_trained in (True, False))
+        alike = self._most_like(numbers[trained], shape)
+        table = self._of_items(alike, is_popular=False)
+        rows = trained[alike.rows]
+        if len(new):
+            popular = self._popular(shape, numbers[new, None])
+            rows = np.concatenate([rows, new[popular.rows]])
+            table = pa.concat_tables([table, self._of_items(popular, is_popular=True)]).take(
+                rows.argsort(kind="stable")
+            )
+        return table.add_column(0, "query", index.as_stored(*index.find(to)).take(np.sort(rows)))
 
     def together(self, basket: Ids, k: int = 20, **options: Any) -> pa.Table:
-        """Returns rank, item and score: one list of what is bought with those items, and none of themselves."""
+        """Returns rank, item, score and source: one list of what is bought with those items, and none of themselves.
+
+        If the model knows nothing of any of them, it is the list of an unknown user, with the source "popular".
+        """
         rules = Rules(k=k, **options)
+        shape = self._of_trained_items(rules)
         numbers = known_items(self._model, basket, "basket", rules.allow_unknown)
-        if not np.any(numbers >= 0):
-            raise UserError("The run knows no item of that basket. Give their ids as in the data.")
-        scores = item_lists.bought_with(self._model, np.unique(numbers[numbers >= 0]))
-        return pa.table(self._columns(self._of_trained_items(rules).of_scores([scores])))
+        if not len(trained := np.unique(numbers[self._is_trained(numbers)])):
+            return self._of_items(self._popular(shape, [numbers]), is_popular=True)
+        return self._of_items(shape.of_scores([item_lists.bought_with(self._model, trained)]), is_popular=False)
 
     def trending(self, k: int = 20, **options: Any) -> pa.Table:
         """Returns rank, item, score and source: the items by their recent count, or without times by their users."""
@@ -267,12 +291,12 @@ class Recommender:
         page = self._shape(Rules(k=k, **options)).of_scores(
             [items.learned.get(RECENT_COUNTS, items.degree).astype(np.float32)]
         )
-        return pa.table(self._columns(page) | {"source": SOURCES.take(np.full(len(page.rows), POPULAR))})
+        return self._of_items(page, is_popular=True)
 
     def audience(self, items: Ids, k: int = 20, **options: Any) -> pa.Table:
         """Returns query, rank, user and score: for each of `items`, the users to tell about it."""
         asked = ForUsers(k=k, **options)
-        _, numbers = self._known(items)
+        numbers = self._known(items)
         blocks = (numbers[start : start + ITEMS_AT_A_TIME] for start in range(0, len(numbers), ITEMS_AT_A_TIME))
         rows = (row for block in blocks for row in self._audiences[asked.new_only].scores(block))
         page = Shape(asked.k, asked.offset, np.arange(len(self.users))).of_scores(rows)

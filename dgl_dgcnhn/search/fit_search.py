@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -15,16 +16,18 @@ from dgl_dgcnhn.evaluation.compare import compared_metrics
 from dgl_dgcnhn.evaluation.holdout import Holdout
 from dgl_dgcnhn.evaluation.next_event import later_sessions
 from dgl_dgcnhn.evaluation.validator import Validator
+from dgl_dgcnhn.graph.partition import side_tables_of
 from dgl_dgcnhn.recommend.blend import Blend, learn_items
 from dgl_dgcnhn.search.budget import Budget
 from dgl_dgcnhn.search.guesses import Space
 from dgl_dgcnhn.search.runner import Stretch, TrialRunner
 from dgl_dgcnhn.search.stages import Search, score_of
+from dgl_dgcnhn.search.weights import MOVED
 from dgl_dgcnhn.store.pairs import WEIGHTS
 from dgl_dgcnhn.store.search import FitFolder, Plan
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.log import TrainingLog
-from dgl_dgcnhn.terms.scorers import DotProduct
+from dgl_dgcnhn.terms.scorers import DotProduct, Scorer
 from dgl_dgcnhn.training.trainer import Length
 
 FEWEST_USERS = 30  # below this, a difference between two models is nearly all noise
@@ -97,11 +100,21 @@ class FitSearch(Search):
         rows = self.folder.rows_file(self.plan.winner or 0)
         return self.vectors(config, holdout, Stretch(Length(steps=0), rows)) if rows.exists() else None
 
+    def model_log(self, dataset: Dataset) -> TrainingLog:
+        """Returns all that a stored model of that data would learn its lists from. Baselines get the pairs alone."""
+        side = side_tables_of(dataset)
+        baskets = side.baskets if self.config({}).blend.widest().model_dump()["baskets"] else None  # they take time
+        attributes = side.attributes.rows if side.attributes else None
+        return replace(TrainingLog.of(dataset, self.device), baskets=baskets, attributes=attributes)
+
+    def weighed(self, blend: Blend) -> dict[str, Scorer]:
+        """Returns the scorers whose weights a trial chooses, and those whose weights the user has stated."""
+        return {name: scorer for name, scorer in blend.scorers.items() if name in MOVED or self.fixed.get(name)}
+
     def blend_of(self, config: Config, data: str, item_vectors: torch.Tensor) -> Blend:
         """Returns the blend as a model of that data would have it: "train", or "known", which adds validation."""
         dataset = self.known if data == "known" else self.dataset
-        log = TrainingLog.of(dataset, self.device).with_attributes_of(dataset)
-        items = learn_items(log, config.blend, self.folder.tables(data))
+        items = learn_items(self.model_log(dataset), config.blend, self.folder.tables(data))
         return Blend(config.blend, items, {"embeddings": DotProduct.of(item_vectors)})
 
     def save(self) -> None:
@@ -123,7 +136,10 @@ class FitSearch(Search):
         start = time.perf_counter()
         settings = make_blend(tuned | self.fixed | on | {"embeddings": 1})
         blend = Blend(
-            settings, learn_items(self.log, settings, self.folder.tables("train") if self.plan.encoder else {})
+            settings,
+            learn_items(
+                self.model_log(self.dataset), settings, self.folder.tables("train") if self.plan.encoder else {}
+            ),
         )
         self.plan.costs.neighbours = time.perf_counter() - start
         return blend

@@ -19,7 +19,6 @@ from dgl_dgcnhn.search.fit_search import FEWEST_USERS, FitSearch, in_blend
 from dgl_dgcnhn.search.stages import shown
 from dgl_dgcnhn.store.runs import NewItems
 from dgl_dgcnhn.terms.content import feature_map, with_features
-from dgl_dgcnhn.terms.log import TrainingLog
 from dgl_dgcnhn.terms.scorers import DotProduct
 
 log = logging.getLogger(__name__)
@@ -57,7 +56,9 @@ class _Trial:
             is_valid = hold_out(train.users, train.matrix.indices, None, 0.1, DataConfig(), 0)
             valid = train.where(is_valid).matrix
             train = train.where(~is_valid)
-        self._dataset = replace(known, events=known.events | {"train": train.where(~held[train.matrix.indices])})
+        events = known.events | {"train": train.where(~held[train.matrix.indices])}
+        baskets = {split: _only(lines, ~held) for split, lines in known.baskets.items()}
+        self._dataset = replace(known, events=events, baskets=baskets)
 
         def validator(truth: csr_array) -> Validator:
             holdout = Holdout.of_dataset(self._dataset, truth, search.eval.all_k, search.device)
@@ -77,7 +78,7 @@ class _Trial:
         self._user_vectors, self._item_vectors = self._search.runner.vectors(plain, self._users)
         self._settings = dict(config.blend)
         self._items = learn_items(
-            TrainingLog.of(self._dataset, self._search.device), config.blend, self._search.folder.tables("train")
+            self._search.model_log(self._dataset), config.blend, self._search.folder.tables("train")
         )
         self._maps: dict[float, np.ndarray] = {}  # by ridge
 

@@ -11,7 +11,7 @@ from dgl_dgcnhn.evaluation.validator import clearly_better
 from dgl_dgcnhn.recommend.blend import Blend
 from dgl_dgcnhn.search.fit_search import WEIGHT_NAMES, FitSearch, in_blend
 from dgl_dgcnhn.search.stages import shown
-from dgl_dgcnhn.search.weights import MOVED, choose_weights
+from dgl_dgcnhn.search.weights import choose_weights
 from dgl_dgcnhn.terms.log import Context
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _MOST_SHARE = 0.8
 
 def _results(search: FitSearch, blend: Blend, *without: str) -> np.ndarray:
     """Returns each validation user's result under the best weights for the terms that need no graph."""
-    scorers = {name: scorer for name, scorer in blend.scorers.items() if name in MOVED and name not in without}
+    scorers = {name: scorer for name, scorer in search.weighed(blend).items() if name not in without}
     weights = choose_weights(scorers, search.fixed, search.validator, None, search.log.has_times)
     return search.validator(blend.changed(**dict.fromkeys(WEIGHT_NAMES, 0) | weights))
 

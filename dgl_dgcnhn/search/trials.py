@@ -19,7 +19,7 @@ from dgl_dgcnhn.search.fit_search import FEWEST_USERS, WEIGHT_NAMES, FitSearch, 
 from dgl_dgcnhn.search.runner import Stretch
 from dgl_dgcnhn.search.stages import score_of
 from dgl_dgcnhn.search.term_settings import keeps
-from dgl_dgcnhn.search.weights import MOVED, choose_weights
+from dgl_dgcnhn.search.weights import choose_weights
 from dgl_dgcnhn.store.search import Trial
 from dgl_dgcnhn.terms.scorers import DotProduct, Scorer
 from dgl_dgcnhn.terms.term import Items
@@ -111,7 +111,7 @@ def _weighed(
     terms = search.terms
     items[torch.from_numpy(terms.items.new)] = 0  # how new items are scored is chosen afterwards
     blend = Blend(terms.settings, terms.items, {"embeddings": DotProduct.of(items)})
-    scorers = {name: scorer for name, scorer in blend.scorers.items() if name in MOVED or name == "embeddings"}
+    scorers = search.weighed(blend) | {"embeddings": blend.scorers["embeddings"]}
     weights = choose_weights(scorers, search.fixed, search.validator, users, search.log.has_times)
     return (
         scorers,
@@ -156,7 +156,7 @@ def _trial(search: FitSearch, number: int, point: Point) -> Trial:
     if not plan.trials:  # the others' stretches are too short to tell
         plan.costs.unit_of_work = (trained - begun) / search.space.work(point)
     plan.costs.around_a_trial = time.perf_counter() - trained
-    settings |= in_blend({name: weight for name, weight in weights.items() if name != "embeddings" or not weight})
+    settings |= in_blend(weights)
     seconds = time.perf_counter() - start
     return Trial(number, point, settings, float(results.mean()), seconds, holdout.score(outcome), epochs)
 

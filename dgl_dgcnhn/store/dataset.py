@@ -36,6 +36,8 @@ class Summary(TypedDict):
     given_splits: NotRequired[list[str]]  # those of validation and test that came as files
     conventions: NotRequired[dict[str, Any]]  # what the log showed of its ratings and dates
     last_second: NotRequired[float]  # under blend.repeats: the time of the latest event before the test split
+    # From version 4 on:
+    stray_seconds: NotRequired[list[float]]  # a few times far past that, which are then no part of it
 
 
 class OfData(Protocol):

@@ -21,6 +21,7 @@ from dgl_dgcnhn.store.model import INFO_FILE, ModelInfo, StoredModel
 from dgl_dgcnhn.store.runs import Metrics, RunFolder, RunInfo
 
 PUBLISHED_MARK = "published"  # an empty file in a model that `publish` brought from another folder
+AMENDS_MARK = "amends"  # one in a model that is the one before it with fewer users, or the very same
 
 
 def _folder_of(run: RunFolder, metrics: Metrics) -> Path:
@@ -38,6 +39,9 @@ def previous_folder(run: RunFolder) -> Path:
 
 def _move_in(run: RunFolder) -> None:
     folder = run.model_folder.resolve()
+    if (files.staging_path(folder) / AMENDS_MARK).exists():  # the model to go back to stays the same
+        files.publish(files.staging_path(folder), folder, replacing=True)
+        return
     if folder.exists():
         # Kept to go back to, and since on NFS a removed file vanishes even under a reader that has it open.
         files.remove(previous := previous_folder(run))

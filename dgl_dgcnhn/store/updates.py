@@ -1,10 +1,24 @@
 """The record of a served folder's updates."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.runs import RunFolder, Scores
+
+CHECKS = (
+    "vanished",
+    "duplicates",
+    "volume",
+    "known-users",
+    "known-items",
+    "repeats",
+    "largest-user",
+    "largest-item",
+    "model",
+)
+
+Faults = dict[str, str]  # what is wrong, by check
 
 
 @dataclass(frozen=True)
@@ -18,6 +32,7 @@ class Update:
     users: int = 0  # on whom the two were compared
     served: Scores | None = None
     candidate: Scores | None = None
+    failed: list[str] = field(default_factory=list)  # the checks, whether or not they were overridden
 
 
 def record(live: RunFolder, update: Update) -> None:

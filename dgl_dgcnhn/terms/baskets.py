@@ -43,6 +43,9 @@ class BasketSettings(BlendConfig):
 
 def count_shared(most: int, baskets: csr_array, sources: np.ndarray) -> csr_array:
     """Returns sources x all items: the baskets that two share, over their own. Small and recent ones count most."""
+    from dgl_dgcnhn.terms.neighbour_weights import with_long_histories_sampled
+
+    baskets = with_long_histories_sampled(baskets)  # or the time would grow with the square of a basket's lines
     sizes = np.diff(baskets.indptr)
     weights = 0.5 ** ((1 - sizes.cumsum() / sizes.sum()) / _HALF_LIFE) / sizes
     weighted = csr_array(baskets.T.multiply((weights / weights.mean()).astype(np.float32)))

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FEWEST_EVENTS = 2048  # in a batch
+_FEWEST_STEPS = 50  # in which Adam can move a new vector far enough
 _WEIGHT_DECAY = 0.05
 _MASK_STARTS = 2**16  # a dropout mask is a piece of one long one, which spares drawing each anew
 
@@ -102,8 +103,11 @@ class EncoderTraining:
         start = mix(np.array([self._key], np.uint64), np.array([draw], np.uint64))
         return (mix(start, np.arange(size, dtype=np.uint64)) >> np.uint64(11)) / 2**53
 
-    def _epoch(self, epoch: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Returns its batches, each the starts and the lengths of runs of one user's events, which share their ends."""
+    def _epoch(self, epoch: int, focus: np.ndarray | None = None) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Returns its batches, each the starts and the lengths of runs of one user's events, which share their ends.
+
+        With a `focus`, which is a mask of the items, they have the runs with such an item and as many others.
+        """
         length = self._blend.sequence_length
         targets = (np.diff(self._ends) - 1).clip(min=0)
         shift = (self._uniform(4 * epoch + 1, len(targets)) * length).astype(int) * (targets > length)
@@ -112,15 +116,20 @@ class EncoderTraining:
         starts = (np.arange(len(user)) - (runs.cumsum() - runs)[user]) * length - shift[user]
         lengths = np.minimum(starts + length, targets[user]) - starts.clip(min=0)
         starts = self._ends[user] + starts.clip(min=0)
-        turn = np.argsort(-lengths - self._uniform(4 * epoch + 2, len(user)))
+        draws = self._uniform(4 * epoch + 2, len(user))
+        turn = np.argsort(-lengths - draws)
+        if focus is not None:
+            before = np.concatenate([[0], focus[self._items].cumsum()])
+            has_one = before[starts + lengths + 1] > before[starts]
+            turn = turn[(has_one | (draws * np.sum(~has_one) < has_one.sum()))[turn]]
         batches = batches_by_length(lengths[turn], self._batch_events)
         shuffled = np.argsort(self._uniform(4 * epoch + 3, len(batches)))
         return [(starts[turn[batches[at]]], lengths[turn[batches[at]]] + 1) for at in shuffled]
 
-    def _schedule(self, epochs: float) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
+    def _schedule(self, epochs: float, focus: np.ndarray | None) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
         """Yields each step's batch, after the share of the training that lies before it."""
         for epoch in range(math.ceil(epochs)):
-            batches = self._epoch(epoch)
+            batches = self._epoch(epoch, focus)
             for number, batch in enumerate(batches):
                 if (done := (epoch + number / len(batches)) / epochs) < 1:
                     yield done, *batch
@@ -195,7 +204,18 @@ class EncoderTraining:
         log.info(f"Resuming the encoder after step {steps}.")
         return steps
 
-    def fit(self, epochs: float, rate: float) -> None:
+    def catch_up(self, items: np.ndarray, most: float) -> None:
+        """Trains on the events around the items of that mask, for up to `most` of a whole training's steps.
+
+        A few steps on the whole log would meet a new item once or twice, which teaches nothing.
+        """
+        epochs = self._blend.sequence_epochs
+        if batches := len(self._epoch(0, items)):
+            whole = epochs * len(self._epoch(0))
+            steps = max(min(epochs * batches, most * whole), min(_FEWEST_STEPS, whole))
+            self.fit(steps / batches, self._blend.sequence_lr, items)
+
+    def fit(self, epochs: float, rate: float, focus: np.ndarray | None = None) -> None:
         """The rate rises over the first 2% of the steps, and falls to 0 over their second half."""
         world = self._world
         own_settings = {key: value for key, value in self._blend if key.startswith("sequence_")}
@@ -204,7 +224,7 @@ class EncoderTraining:
         saved_at = time.perf_counter()
         loss = torch.zeros((), device=world.device)
         with deferred_signals() as signals, progress_bar(total=100, desc="encoder", unit="%") as bar:
-            for done, starts, lengths in islice(self._schedule(epochs), restored, None):
+            for done, starts, lengths in islice(self._schedule(epochs, focus), restored, None):
                 world.doing = f"the encoder's step {steps + 1}"
                 loss += self._step(steps, starts, lengths, rate * min(0.1 + 45 * done, 1, 2 * (1 - done)))
                 steps += 1

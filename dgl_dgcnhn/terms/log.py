@@ -15,6 +15,7 @@ from dgl_dgcnhn.distributed.rows import all_pairs, all_rows
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.store.pairs import AGES, Pairs
 from dgl_dgcnhn.store.parts import Part
+from dgl_dgcnhn.terms.bursts import bounded
 
 _REMEMBERED = 3  # solutions: the best so far, the one that is being tried, and one that all trials share
 
@@ -29,6 +30,7 @@ class Context:
     learned: Mapping[str, Any] = field(default_factory=dict)  # tables from most of these events, to go on from
     further: float = 0.2  # the share of its epochs for which a term that trains then goes on
     stale: np.ndarray | None = None  # a mask of the items whose weights are then solved for again, by default all
+    unlearned: np.ndarray | None = None  # a mask of the items of which those tables know little or nothing
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,6 @@ class TrainingLog:
             part.train_pairs(), world, features, owned, None, context, part.baskets, part.own_attributes()
         )
 
-    def with_attributes_of(self, dataset: Dataset) -> "TrainingLog":
-        return replace(self, attributes=dataset.attributes.rows if dataset.attributes else None)
-
     @property
     def has_times(self) -> bool:
         return AGES in self.pairs.marks
@@ -67,6 +66,11 @@ class TrainingLog:
     def degree(self) -> np.ndarray:
         """The number of each item's users."""
         return self.total(np.bincount(self.pairs.matrix.indices, minlength=self.pairs.matrix.shape[1]))
+
+    @cached_property
+    def without_bursts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each pair's weight and age, when no user's burst counts for more than a large ordinary one."""
+        return bounded(self.pairs, self.world)
 
     def total(self, by_item: np.ndarray) -> np.ndarray:
         """Returns the sum over all ranks."""

@@ -97,7 +97,7 @@ def _regress(
                 fitted[np.uint32(user)] = 0
 
 
-def _with_long_histories_sampled(train: csr_array) -> csr_array:
+def with_long_histories_sampled(train: csr_array) -> csr_array:
     counts = np.diff(train.indptr)
     kept = np.ones(train.nnz, bool)
     key = np.uint64(stream_key(0, Stream.LONG_HISTORIES))
@@ -151,7 +151,7 @@ class Solver:
             self._solve = _pruned_ease_solver(train, ridge, self.count)
         else:  # Cluster by cluster, what a target needs is still in cache from the last, however large the log is.
             clusters = find_clusters({"user": train, "item": train.T.tocsr()})
-            by_user = _with_long_histories_sampled(train)[np.argsort(clusters["user"], kind="stable")]
+            by_user = with_long_histories_sampled(train)[np.argsort(clusters["user"], kind="stable")]
             self._cluster = clusters["item"]
             self._solve = _sparse_solver(by_user, method == "regression", ridge, self.count)
 

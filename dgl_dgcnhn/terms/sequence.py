@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 VECTORS = "sequence_vectors"
 ENCODER = "sequence_encoder"
 _FURTHER_RATE = 0.5  # an encoder that has learned most of the log goes on at this share of its rate
+_CATCHING_UP = 2  # times the steps of going on, at most, for the items that it has not learned
 
 
 class SequenceSettings(BlendConfig):
@@ -86,8 +87,11 @@ class Sequence(Term):
         start = log.context.learned
         with torch.enable_grad():
             if ENCODER in start:
-                model.vectors.data.copy_(torch.tensor(start[VECTORS]))
+                earlier = torch.tensor(start[VECTORS], device=model.vectors.device)
+                model.vectors.data.copy_(torch.where(earlier.any(1, keepdim=True), earlier, model.vectors.data))
                 model.encoder.adopt(start[ENCODER])
+                if log.context.unlearned is not None:
+                    training.catch_up(log.context.unlearned, _CATCHING_UP * log.context.further)
                 training.fit(log.context.further * blend.sequence_epochs, _FURTHER_RATE * blend.sequence_lr)
             else:
                 training.fit(blend.sequence_epochs, blend.sequence_lr)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dgl_dgcnhn.config import BlendConfig, HalfLife, Weight
-from dgl_dgcnhn.terms.history import fading
 from dgl_dgcnhn.terms.scorers import Bias, Scorer, Users
 from dgl_dgcnhn.terms.term import Items, Move, Table, Term, sizes
 
@@ -27,7 +26,8 @@ class TrendSettings(BlendConfig):
 
 
 def _recent_counts(log: "TrainingLog", half_life: float) -> np.ndarray:
-    faded = np.rint(fading(log.pairs, half_life) / _GRAIN) * _GRAIN
+    weights, ages = log.without_bursts
+    faded = np.rint(weights * 0.5 ** (ages / half_life) / _GRAIN) * _GRAIN
     matrix = log.pairs.matrix
     return log.total(np.bincount(matrix.indices, faded, matrix.shape[1]).astype(float))
 
