@@ -26,7 +26,8 @@ def sessions(datasets: Path) -> pd.DataFrame:
 
 def movielens(datasets: Path) -> pd.DataFrame:
     ratings = pd.read_csv(datasets / "logs/movielens-small/ratings.csv")
-    return ratings.set_axis(["user", "item", "rating", "time"], axis=1)
+    names = {"userId": "user", "movieId": "item", "rating": "rating", "timestamp": "time"}
+    return ratings[list(names)].rename(columns=names)
 
 
 class Replay(NamedTuple):

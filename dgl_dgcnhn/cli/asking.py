@@ -205,8 +205,8 @@ def serve(
         catalogue: today's table of the items on offer, which is taken up when it changes
         fresh: a growing log of events, likewise
     """
-    from dgl_dgcnhn.http.live import Beside
     from dgl_dgcnhn.http.server import serve
+    from dgl_dgcnhn.http.side_files import Beside
 
     serve(run, host, port, no_auth, device, threads, workers, Beside(new_items, catalogue, fresh))
 

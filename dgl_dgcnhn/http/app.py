@@ -185,14 +185,18 @@ def _add_state(app: FastAPI, live: Live, lanes: Lanes, registry: CollectorRegist
     Gauge("dgcnhn_reloads", "Models taken up since the start", registry=registry).set_function(lambda: live.reloads)
     failed = Gauge("dgcnhn_failed_reloads", "Newer models that failed to load", registry=registry)
     failed.set_function(lambda: live.failed_reloads)
+    age = Gauge("dgcnhn_model_age_seconds", "Since the served model's training ended", registry=registry)
+    age.set_function(lambda: live.model.age_seconds)
     heavy = Gauge("dgcnhn_heavy_requests", "Heavy requests that are worked on or wait", registry=registry)
     heavy.set_function(lambda: lanes.heavy_requests)
 
-    @app.get("/health", summary="The model's version, and whether a newer one failed to load")
+    @app.get("/health", summary="The model's version and age, and what failed to load")
     async def health() -> dict[str, Any]:
         model = live.model
         sizes = {"users": len(model.users), "items": len(model.items)}
-        return {"status": "ok", "model": model.version, **sizes, "stale": bool(live.fault)}
+        failed = sorted(live.faults)  # without their messages, since this route needs no token
+        state = {"age_seconds": round(model.age_seconds), "stale": bool(failed), "not_loaded": failed}
+        return {"status": "stale" if failed else "ok", "model": model.version, **sizes, **state}
 
     @app.get("/metrics", summary="For Prometheus")
     async def metrics() -> Response:

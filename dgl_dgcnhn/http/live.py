@@ -2,20 +2,25 @@
 
 import gc
 import logging
+import os
+import shutil
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from dgl_dgcnhn.common.garbage import release_free_pages
+from dgl_dgcnhn.data.catalogue import named_like
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.distributed.devices import choose_device
-from dgl_dgcnhn.errors import first_line
+from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.http.requests import LIGHT_HISTORY
+from dgl_dgcnhn.http.side_files import Beside, SideFile
 from dgl_dgcnhn.recommend.recommender import Recommender
 from dgl_dgcnhn.store.published import published_state
 from dgl_dgcnhn.store.runs import RunFolder
@@ -24,7 +29,23 @@ log = logging.getLogger(__name__)
 
 _TIMED_LISTS = 15
 _SECONDS_BETWEEN_LOOKS = 0.5
-_LOOKS_BEFORE_A_RETRY = 6  # of a model that failed to load: it may have been mended, or the fault was the machine's
+_SECONDS_BEFORE_A_RETRY = 3  # of what failed to load: the fault may have been the machine's
+_LEAST_KEPT = 0.5  # of a catalogue's items
+_MODEL = "model"
+_NEW_ITEMS, _CATALOGUE, _FRESH = Beside._fields
+
+
+def _with_new_items(model: Recommender, path: Path) -> Recommender:
+    wider = model.with_items(path)
+    wider.recommend(wider.users[:1], 1)  # so that no request waits for its tables
+    return wider
+
+
+_APPLY: dict[str, Callable[[Recommender, Path], Recommender]] = {
+    _NEW_ITEMS: _with_new_items,
+    _CATALOGUE: Recommender.with_catalogue,
+    _FRESH: Recommender.with_fresh,
+}
 
 
 def _seconds_for_a_list(model: Recommender) -> float:
@@ -45,45 +66,54 @@ def _heavy_users(recommender: Recommender) -> frozenset[str]:
     return frozenset(canonical_ids(heavy.cast(pa.large_string())).to_pylist())
 
 
-class Beside(NamedTuple):
-    """The files that are served with the model."""
-
-    new_items: Path | None = None
-    catalogue: Path | None = None
-    fresh: Path | None = None
-
-
-def _state_of(path: Path | None) -> object:
-    """Returns what changes when the file does, or one in the folder."""
-    try:
-        paths = [] if path is None else [path, *(sorted(path.rglob("*")) if path.is_dir() else ())]
-        return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
-    except OSError:
-        return None
+def _check_complete(before: Recommender, after: Recommender, file: SideFile) -> None:
+    """Refuses a catalogue that looks like a failed export beside the one before."""
+    old, new = (each._rulebook.offer for each in (before, after))  # noqa: SLF001
+    if old is None or new is None or file.is_vouched_for():
+        return
+    if new.items < _LEAST_KEPT * old.items:
+        loss = f"has only {new.items:,} of the model's items, and had {old.items:,}"
+    elif lost := [name for name in old.columns if not named_like(name, new.columns)]:
+        loss = f"has lost the column {lost[0][:80]!r}"
+    else:
+        return
+    raise UserError(f"{file.path} {loss}. If that is right, run: touch {file.path}.accept")
 
 
 class Live:
-    """A request reads `model` once, and so never meets two."""
+    """A request reads `model` once, and so never meets two. The model and each file are taken up by themselves."""
 
-    def __init__(self, run: Path, device: str, beside: Beside, shared: Path | None = None) -> None:
-        """Workers that have the same `shared` folder hold each model once."""
+    def __init__(self, run: Path, device: str, beside: Beside, copies: Path, shared: Path | None = None) -> None:
+        """It starts from the files that an earlier worker left in `copies`, if there are any.
+
+        Workers that have the same `shared` folder hold each model once.
+        """
         self._shared = shared
         self._run = RunFolder(run)
         self._device = device
-        self._beside = beside
-        self._loaded = self._state()
-        has_a_choice = device == "auto" and choose_device(device).type == "cuda"
-        self.model = self._load_on_the_quicker_device() if has_a_choice else self._load(device)
-        self.model = self._with_files(self.model, None, self._loaded)
-        self.heavy_users = _heavy_users(self.model)
+        self._files = {
+            role: SideFile(path, copies / role, may_grow=role == _FRESH)
+            for role, path in beside._asdict().items()
+            if path
+        }
+        self._loaded = {_MODEL: self._state(_MODEL)}  # by part: its state when it was taken up
+        self.faults: dict[str, str] = {}  # by part: why a newer version is not served
         self.reloads = 0
         self.failed_reloads = 0
-        self.fault = ""
+        has_a_choice = device == "auto" and choose_device(device).type == "cuda"
+        self.model = self._load_on_the_quicker_device() if has_a_choice else self._load(device)
+        self._adopt(self._with_kept_files(self.model))
+        for role, file in self._files.items():
+            if not file.kept:
+                self._take_up(role)
 
-    def _state(self) -> list[object]:
-        """Returns those of the model with its new items, of the catalogue, and of the fresh log."""
-        new_items, *others = map(_state_of, self._beside)
-        return [(published_state(self._run), new_items), *others]
+    def move_to(self, copies: Path) -> None:
+        """For a forked worker, which keeps its own copies from then on."""
+        for role, file in self._files.items():
+            file.copies = shutil.copytree(file.copies, copies / role, copy_function=os.link)
+
+    def _state(self, part: str) -> object:
+        return published_state(self._run) if part == _MODEL else self._files[part].state()
 
     def _load_on_the_quicker_device(self) -> Recommender:
         """A GPU scans the items faster but adds copies and waits, so the catalogue decides. Later models stay there."""
@@ -97,50 +127,74 @@ class Live:
         return models[self._device]
 
     def _load(self, device: str) -> Recommender:
-        model = Recommender(self._run.path, device, preload=True, shared=self._shared)
-        if self._beside.new_items:
-            (model := model.with_items(self._beside.new_items)).recommend(model.users[:1], 1)
-        return model
+        return Recommender(self._run.path, device, preload=True, shared=self._shared)
 
-    def _with_files(self, model: Recommender, before: list[object] | None, state: list[object]) -> Recommender:
-        """Returns the model with the files that have changed since it read them, or with all if it never did."""
-        if self._beside.catalogue and (before is None or before[1] != state[1]):
-            model = model.with_catalogue(self._beside.catalogue)
-        if self._beside.fresh and (before is None or before[2] != state[2]):
-            model = model.with_fresh(self._beside.fresh)
-        return model
-
-    def _reload(self, state: list[object]) -> None:
-        is_another = state[0] != self._loaded[0]
-        try:
-            model = self._load(self._device) if is_another else self.model
-            model = self._with_files(model, None if is_another else self._loaded, state)
-        except Exception as error:  # whatever it is, the old model goes on serving
-            if (fault := first_line(error)) != self.fault:
-                log.error("Still serving model %s, since something newer failed to load: %s", self.model.version, fault)
-                self.failed_reloads = self.failed_reloads + 1
-                self.fault = fault
-            return
-        self.heavy_users = _heavy_users(model) if is_another else self.heavy_users
+    def _adopt(self, model: Recommender) -> None:
+        self.heavy_users = _heavy_users(model)
         self.model = model
-        self._loaded = state
-        self.fault = ""
-        if is_another:
+
+    def _with_kept_files(self, model: Recommender, *but: str) -> Recommender:
+        """Returns a model that was just loaded with the sound version of each file.
+
+        It does without a file that doesn't suit it, but not without the catalogue, or it would list what is sold out.
+        """
+        for role, file in self._files.items():
+            if file.kept and role not in but:
+                try:
+                    model = _APPLY[role](model, file.kept)
+                except UserError as error:
+                    if role == _CATALOGUE:
+                        raise
+                    self._note(role, error)
+                    self._loaded.pop(role, None)
+        return model
+
+    def _with_file(self, role: str, copy: Path) -> Recommender:
+        if role == _NEW_ITEMS:  # those that a model has got can't be taken away again
+            plain = self._load(self._device) if self._files[role].kept else self.model
+            return self._with_kept_files(_APPLY[role](plain, copy), role)
+        model = _APPLY[role](self.model, copy)
+        if role == _CATALOGUE:
+            _check_complete(self.model, model, self._files[role])
+        return model
+
+    def _take_up(self, part: str) -> None:
+        state = self._state(part)
+        if part == _MODEL:
+            self._adopt(self._with_kept_files(self._load(self._device)))
             self.reloads = self.reloads + 1
-            log.info("Serving model %s.", model.version)
+            log.info("Serving model %s.", self.model.version)
+        else:
+            self.model = self._files[part].take_up(partial(self._with_file, part))
+        self._loaded[part] = state
+        self._forget_the_fault(part)
+
+    def _forget_the_fault(self, part: str) -> None:
+        self.faults = {other: fault for other, fault in self.faults.items() if other != part}
+
+    def _note(self, part: str, error: Exception) -> None:
+        fault = str(error) if isinstance(error, UserError) else first_line(error)
+        if fault != self.faults.get(part):
+            log.error("Still serving model %s, since something newer failed to load: %s", self.model.version, fault)
+            self.failed_reloads = self.failed_reloads + 1
+            self.faults = self.faults | {part: fault}
 
     def watch(self, stop: threading.Event) -> None:
-        tried = self._loaded
-        looks = 0
+        tried: dict[str, tuple[object, float]] = {}  # by part: the state that last failed, and when to try it again
         released = 0
         while not stop.wait(_SECONDS_BETWEEN_LOOKS):
             if released != self.reloads:  # a look later, when requests have let go of the old model
                 released = self.reloads
                 gc.collect()
                 release_free_pages()
-            state = self._state()
-            looks = looks + 1
-            if state != self._loaded and (state != tried or looks >= _LOOKS_BEFORE_A_RETRY):
-                tried = state
-                looks = 0
-                self._reload(state)
+            for part in (_MODEL, *self._files):
+                state = self._state(part)
+                failed, retry = tried.get(part, (None, 0))
+                if part in self._loaded and state == self._loaded[part]:
+                    self._forget_the_fault(part)
+                elif state != failed or time.monotonic() > retry:
+                    try:
+                        self._take_up(part)
+                    except Exception as error:  # whatever it is, the old version goes on serving
+                        self._note(part, error)
+                        tried[part] = state, time.monotonic() + _SECONDS_BEFORE_A_RETRY

@@ -9,6 +9,8 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,8 +19,9 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from dgl_dgcnhn.errors import UserError, first_line
-from dgl_dgcnhn.http.live import Beside, Live
-from dgl_dgcnhn.http.workers import OF_SEVERAL_PROCESSES, listeners, run_workers
+from dgl_dgcnhn.http.live import Live
+from dgl_dgcnhn.http.side_files import Beside
+from dgl_dgcnhn.http.workers import OF_SEVERAL_PROCESSES, run_workers
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +32,18 @@ _SECONDS_TO_FINISH = 25  # less than the 30 that Kubernetes allows after SIGTERM
 _SECONDS_OF_A_TURN = 1e-4
 
 
-def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
+@contextmanager
+def _taking(host: str, port: int) -> Iterator[None]:
     try:
+        yield
+    except (OSError, UnicodeError) as error:
+        raise UserError(
+            f"Can't listen on {host}:{port}: {first_line(error)}. Choose another --port or --host."
+        ) from None
+
+
+def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
+    with _taking(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not (may_be_public or ipaddress.ip_address(address[0]).is_loopback):
             raise UserError(
@@ -40,10 +53,6 @@ def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise UserError(
-            f"Can't listen on {host}:{port}: {first_line(error)}. Choose another --port or --host."
-        ) from None
     return listener
 
 
@@ -96,21 +105,28 @@ def serve(
         import_module("dgl_dgcnhn.http.app")  # once for all workers
         torch.set_num_threads(threads)
         threadpool_limits(threads, "blas")
-        loaded = [Live(run, "cpu" if shared else device, beside, shared)]
+        loaded = [Live(run, "cpu" if shared else device, beside, Path(scratch, "files"), shared)]
         gc.freeze()  # the libraries' objects, so that a collection doesn't hold up requests
         sys.setswitchinterval(_SECONDS_OF_A_TURN)
         for name in ("recommend", "data.joins"):  # or each client's unknown ids would fill the log
             logging.getLogger(f"dgl_dgcnhn.{name}").setLevel(logging.ERROR)
 
         address = f"[{host}]" if ":" in host else host, listener.getsockname()[1]
-        sockets = listeners(listener, workers) if shared else [listener]
-        sockets[0].listen(_BACKLOG)
+        with _taking(host, port):  # another service may have bound it too, and been quicker
+            listener.listen(_BACKLOG)
         log.info("Serving model %s on http://%s:%d; see /openapi.json.", loaded[0].model.version, *address)
         if not shared:
             return _answer_on(listener, loaded.pop(), token)
         parent = os.getpid()
 
-        def work(own: socket.socket) -> None:
-            _answer_on(own, loaded.pop() if loaded else Live(run, "cpu", beside, shared), token, parent)
+        def work(number: int, is_ready: Callable[[], None]) -> None:
+            """All accept from one socket, so no connection waits for a worker that is gone."""
+            copies = Path(scratch, f"files-{number}")
+            live = loaded.pop() if loaded else None
+            if live:
+                live.move_to(copies)
+            live = live or Live(run, "cpu", beside, copies, shared)
+            is_ready()
+            _answer_on(listener, live, token, parent)
 
-        run_workers(sockets, work, loaded.clear)
+        run_workers(workers, work, loaded.clear)

@@ -1,5 +1,7 @@
 """Scores the kept model once, and stores what `recommend`, `export` and `report` need."""
 
+from datetime import UTC, datetime
+
 import numpy as np
 import torch
 
@@ -113,6 +115,7 @@ def finish(
             "ranks": world.size,
             "device": torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu",
             "attention": attention,
+            "trained_at": world.from_leader(lambda: datetime.now(UTC).isoformat(timespec="seconds")),
             "model": world.from_leader(lambda: seal_model(run, world.size, share.config.settings())),
         }
     return metrics, builder

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +14,8 @@ from dgl_dgcnhn.terms.scorers import DotProduct, Users
 if TYPE_CHECKING:
     from dgl_dgcnhn.recommend.blend import Blend
 
-DEPTH = 100  # of the lists that it gives
+DEPTH = 100  # of the lists that it gives, at most
+_SHORT_HISTORY = 4  # items
 _FOUND = 200  # by the vectors, beside as many as are hidden
 _MOST_FOUND = 2000
 _LANES = 8
@@ -35,6 +35,12 @@ def searched_vectors(blend: "Blend", items: np.ndarray) -> np.ndarray:
     """Returns for each of those items all of its vectors and its bias, end to end. It is a collective."""
     tables = [weight * scorer.vectors_of(items).cpu().numpy() for weight, scorer in _products(blend)]
     return _padded([*tables, blend.bias[items, None]])
+
+
+def like_sessions(users: Users) -> np.ndarray:
+    """Returns whether each is new or has had little. Their vectors are unlike the others', and are measured apart."""
+    is_short = users.history.sizes <= _SHORT_HISTORY
+    return is_short if users.is_new is None else is_short | users.is_new
 
 
 @dataclass(frozen=True)
@@ -58,28 +64,27 @@ class Index:
 
         return faiss.serialize_index(self.clusters)
 
-    @cached_property
-    def _parameters(self) -> Any:
+    def search(self, query: np.ndarray, count: int, probes: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rough scores and the ids of up to `count` items."""
         import faiss
 
         parameters = faiss.SearchParametersIVF()
-        parameters.nprobe = self.info.probes
-        return parameters
-
-    def search(self, query: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the rough scores and the ids of up to `count` items."""
-        (scores,), (items,) = self.clusters.search(query, count, params=self._parameters)
+        parameters.nprobe = probes
+        (scores,), (items,) = self.clusters.search(query, count, params=parameters)
         return scores[items >= 0], items[items >= 0]
 
-    def _found(self, blend: "Blend", user: Users) -> np.ndarray:
+    def _found(self, blend: "Blend", user: Users, probes: int) -> np.ndarray:
         queries = [scorer.queries(user).cpu().numpy() for _, scorer in _products(blend)]
-        return self.search(_padded([*queries, np.ones((1, 1))]), min(_FOUND + user.hidden.nnz, _MOST_FOUND))[1]
+        count = min(_FOUND + user.hidden.nnz, _MOST_FOUND)
+        return self.search(_padded([*queries, np.ones((1, 1))]), count, probes)[1]
 
-    def candidates(self, blend: "Blend", user: Users) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    def candidates(
+        self, blend: "Blend", user: Users, probes: int
+    ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
         """Returns one user's candidates in ascending order, and what gives the exact scores of some of them."""
         terms = blend.for_the_cold if user.cold[0] else blend.personal
         named = [(weight, *scorer.near(user)) for weight, scorer in terms]
-        found = [] if user.cold[0] else [self._found(blend, user)]
+        found = [] if user.cold[0] else [self._found(blend, user, probes)]
         items = np.sort(np.concatenate([*found, *(candidates for _, candidates, _ in named)]))
 
         def exact_scores(items: np.ndarray) -> np.ndarray:
@@ -91,12 +96,20 @@ class Index:
         return items[(np.diff(items, prepend=-1) > 0) & ~are_in(items, np.sort(user.hidden.indices))], exact_scores
 
     def best(self, blend: "Blend", user: Users, eligible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns up to DEPTH items for one user, best first, and their exact scores."""
-        if user.cold[0] and user.described[0]:  # no candidates are named for what attributes add
+        """Returns the start of one user's list, and its exact scores.
+
+        Only the best of the list without any rule were measured. So rules leave fewer of those, and never reach deeper.
+        """
+        info = self.info
+        probes, depth = (
+            (info.session_probes, info.session_depth) if like_sessions(user)[0] else (info.probes, info.depth)
+        )
+        if user.cold[0]:  # its best are known, but no candidates are named for what attributes add
+            depth = 0 if user.described[0] else DEPTH
+        if not depth:
             return eligible[:0], np.zeros(0, np.float32)
-        items, exact_scores = self.candidates(blend, user)
-        if len(eligible) < user.hidden.shape[1]:
-            items = items[are_in(items, eligible)]
+        items, exact_scores = self.candidates(blend, user.without_exclusions(), probes)
         scores = exact_scores(items)
-        best = best_of(scores, DEPTH)
+        best = best_of(scores, depth)
+        best = best[are_in(items[best], eligible) & ~are_in(items[best], np.sort(user.hidden.indices))]
         return items[best], scores[best]

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,16 +13,19 @@ import torch.nn.functional as F
 from dgl_dgcnhn.common.limits import ITEMS_OF_A_CLUSTER, ITEMS_TO_PLACE_A_CLUSTER
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.recommend.blend import Blend
-from dgl_dgcnhn.recommend.index import Index, searched_vectors
+from dgl_dgcnhn.recommend.index import DEPTH, Index, like_sessions, searched_vectors
 from dgl_dgcnhn.recommend.topk import best_of
 from dgl_dgcnhn.store.index import IndexInfo
+from dgl_dgcnhn.store.order import last_places
+from dgl_dgcnhn.store.pairs import PLACE, Pairs
 from dgl_dgcnhn.terms.scorers import Users
 
 log = logging.getLogger(__name__)
 
-LEAST_AGREEMENT = 0.98  # with the exact lists of AGREED items
-AGREED = 20
+LEAST_AGREEMENT = 0.98  # with each page of the exact lists
+_PAGE = 20
 MEASURED_USERS = 256
+_CLICKS = (3, 10)  # of the sessions that are measured, beside those of one
 _MARGIN = 0.005
 _ROUNDS = 6
 _MOST_PROBED = 1 / 8  # of the clusters. Past that, it would hardly be quicker than the exact way
@@ -76,10 +79,56 @@ class _SharedIndex(Index):
 
     world: World
 
-    def search(self, query: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        scores, items = map(np.concatenate, zip(*self.world.gather(super().search(query, count)), strict=True))
+    def search(self, query: np.ndarray, count: int, probes: int) -> tuple[np.ndarray, np.ndarray]:
+        scores, items = map(np.concatenate, zip(*self.world.gather(super().search(query, count, probes)), strict=True))
         best = best_of(scores, count)
         return scores[best], items[best]
+
+
+def sessions_like(history: Pairs, degree: np.ndarray) -> Pairs:
+    """Returns as many sessions as users, for each kind in turn: one click on any item, and some of a user's items."""
+    rng = np.random.default_rng(0)
+    count = len(history.sizes)
+    shuffled = history.matrix.indices[np.lexsort((rng.random(history.matrix.nnz), history.users))]
+    place = np.arange(len(shuffled)) - history.matrix.indptr[history.users]
+    rows = [np.arange(count)]
+    items = [rng.choice(np.flatnonzero(degree), count)]
+    for kind, clicks in enumerate(_CLICKS, 1):
+        rows.append(kind * count + history.users[place < clicks])
+        items.append(shuffled[place < clicks])
+    marks = {PLACE: last_places(sum(map(len, rows)))}
+    return Pairs.of_events(np.concatenate(rows), np.concatenate(items), marks, (count * len(rows), len(degree)))
+
+
+class _Reach(NamedTuple):
+    probes: int = 0
+    depth: int = 0
+    agreement: float = 0.0  # of the first page
+
+
+def _agreement_by_page(index: Index, blend: Blend, users: Users, exact: np.ndarray, probes: int) -> np.ndarray:
+    """Candidates are scored exactly, so the index's list is the exact one without the items that are no candidates."""
+    is_found = np.array(
+        [np.isin(x, index.candidates(blend, users[at : at + 1], probes)[0]) for at, x in enumerate(exact)]
+    )
+    pages = np.broadcast_to(np.arange(exact.shape[1]) // _PAGE, exact.shape)
+    stays = is_found & ((is_found.cumsum(1) - 1) // _PAGE == pages)
+    listed, agreed = (np.bincount(pages[mask], minlength=DEPTH // _PAGE) for mask in (exact >= 0, stays))
+    return np.where(listed > 0, agreed / listed.clip(min=1), 1)
+
+
+def _reach(index: Index, blend: Blend, kinds: list[Users]) -> _Reach:
+    """Returns the most places in which every kind of user gets its exact list, and the fewest probes for that."""
+    best = _Reach()
+    lists = [(users, blend.lists(users, DEPTH).items.cpu().numpy()) for users in kinds if len(users)]
+    probes = 4
+    while lists and best.depth < DEPTH and probes <= max(_MOST_PROBED * index.clusters.nlist, 8):
+        by_page = np.min([_agreement_by_page(index, blend, users, exact, probes) for users, exact in lists], 0)
+        depth = _PAGE * int(np.cumprod(by_page >= LEAST_AGREEMENT + _MARGIN).sum())
+        if depth > best.depth:
+            best = _Reach(probes, depth, float(by_page[0]))
+        probes += probes // 2
+    return best
 
 
 @dataclass(frozen=True)
@@ -87,29 +136,27 @@ class IndexBuilder:
     """Its methods are collectives."""
 
     blend: Blend
-    users: Users  # on whose lists the index is measured; the same on every rank
+    kinds: list[Users]  # on whose lists the index is measured; the same on every rank
     world: World
 
     @cached_property
     def piece(self) -> Index | None:
-        """This rank's, with as few probes as find the users' exact lists, or None if that takes too many."""
-        blend = self.blend
-        exact = [row[row >= 0] for row in blend.lists(self.users, AGREED).items.cpu().numpy()]
-        clusters = _filled_clusters(blend, self.world)
-        probes = 4
-        while True:
-            # Candidates are scored exactly, so one of the exact list is listed if it is a candidate at all.
-            tried = _SharedIndex(clusters, IndexInfo(probes, 0.0), self.world)
-            found = (tried.candidates(blend, self.users[row : row + 1])[0] for row in range(len(exact)))
-            agreed = sum(np.isin(items, candidates).sum() for items, candidates in zip(exact, found, strict=True))
-            agreement = float(agreed / max(sum(map(len, exact)), 1))
-            if agreement >= LEAST_AGREEMENT + _MARGIN:
-                log.info(f"The index gives {agreement:.1%} of the exact lists, from {probes} of its clusters.")
-                return Index(clusters, IndexInfo(probes, agreement))
-            probes += probes // 2
-            if probes > max(_MOST_PROBED * clusters.nlist, 8):
-                log.info(f"An index would give only {agreement:.1%} of the exact lists, so the model has none.")
-                return None
+        """This rank's, or None if it would take too many probes to find the exact lists."""
+        clusters = _filled_clusters(self.blend, self.world)
+        shared = _SharedIndex(clusters, IndexInfo(0, 0.0), self.world)
+        usual, sessions = (
+            _reach(shared, self.blend, [x[like_sessions(x) == are_sessions] for x in self.kinds])
+            for are_sessions in (False, True)
+        )
+        if not (usual.depth or sessions.depth):
+            log.info(f"An index would not give {LEAST_AGREEMENT:.0%} of the exact lists, so the model has none.")
+            return None
+        log.info(
+            f"The index gives a list's first {usual.depth} items from {usual.probes} of its clusters, "
+            f"and for a session {sessions.depth} from {sessions.probes}."
+        )
+        agreement = min(each.agreement for each in (usual, sessions) if each.depth)
+        return Index(clusters, IndexInfo(usual.probes, agreement, usual.depth, sessions.probes, sessions.depth))
 
     def whole(self) -> Index | None:
         """Returns all ranks' pieces as one index."""

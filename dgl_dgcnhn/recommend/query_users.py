@@ -132,7 +132,7 @@ def with_fresh_events(model: Model, users: Users, numbers: np.ndarray, fresh: Pa
         hidden = history.matrix if hides_only_its_history else hidden + fresh.matrix
     blend = model.blend_for(new_only)
     moved = vectors.moved(users.vectors) if "embeddings" in blend.terms or blend.ranker else users.vectors
-    return Users(moved, history, hidden, vectors.cold, vectors.parts, users.attributes)
+    return Users(moved, history, hidden, vectors.cold, vectors.parts, users.attributes, is_new=users.cold)
 
 
 class _GivenAttributes:

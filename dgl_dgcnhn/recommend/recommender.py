@@ -1,6 +1,7 @@
 """A trained run, ready to answer under the user's own ids."""
 
 import html
+import time
 from collections.abc import Iterable, Iterator
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -95,6 +96,11 @@ class Recommender:
     def version(self) -> str:
         """Tells this model from any other."""
         return self._run.version
+
+    @property
+    def age_seconds(self) -> float:
+        """Since its training ended."""
+        return time.time() - self._run.trained_at
 
     @property
     def users(self) -> pa.Array:

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -77,11 +77,19 @@ def _amounts(given: Any, mark: str, example: str) -> Iterator[tuple[str, float]]
         yield str(name), float(amount)
 
 
+class Offer(NamedTuple):
+    """What today's catalogue holds."""
+
+    items: int  # of the model's
+    columns: list[str]
+
+
 class Rulebook:
     """With today's `catalogue`, only its items are listed, and its columns take the place of the stored ones."""
 
     def __init__(self, model: Model, catalogue: Any = None) -> None:
         self._model = model
+        self.offer: Offer | None = None
         self._offered: np.ndarray | None = None
         self._todays_values: list[pa.Table] = []
         if catalogue is not None:
@@ -102,6 +110,7 @@ class Rulebook:
             join = Join("the catalogue", "the run", "item", MOST, "train with data.allow_unknown=true")
             check_join(join, ids, numbers, model.ids["item"])
         self._offered = self._mask(numbers)
+        self.offer = Offer(int(self._offered.sum()), list(catalogue.columns))
         self._todays_values = [values_to_filter_by(catalogue, numbers, vocabulary.columns if vocabulary else ())]
 
     @cached_property

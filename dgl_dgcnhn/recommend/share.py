@@ -13,7 +13,7 @@ import torch
 from dgl_dgcnhn.distributed.folder import SharedFolder
 from dgl_dgcnhn.distributed.rows import all_pairs, all_values, fetching_rows, rows_from_owners
 from dgl_dgcnhn.recommend.blend import Blend, learn_items
-from dgl_dgcnhn.recommend.index_building import MEASURED_USERS, IndexBuilder
+from dgl_dgcnhn.recommend.index_building import MEASURED_USERS, IndexBuilder, sessions_like
 from dgl_dgcnhn.store.features import OF_USERS, write_all_but_rows
 from dgl_dgcnhn.store.model import FEATURE_MAP, ItemRows, UserRows, Weight
 from dgl_dgcnhn.store.pairs import Pairs
@@ -77,24 +77,29 @@ class ModelShare:
         return self.completed(self.local.embeddings())
 
     @torch.no_grad()
-    def of_new_users(self, history: Pairs, item_vectors: torch.Tensor) -> torch.Tensor:
+    def of_new_users(self, history: Pairs, vectors: Vectors) -> torch.Tensor:
         """Returns the vectors that a stored model would give users of whom it knows only those items."""
         local = self.local
         nodes = self.piece.nodes["item"]
+        device = vectors["item"].device
         degree = all_values(nodes.owned_ids, nodes.owned_degree, self.world)
         links = history.where(degree[history.matrix.indices] > 0)
+        items = np.union1d(links.matrix.indices, [0])
+
+        def rows_of(owned: torch.Tensor) -> np.ndarray:
+            return rows_from_owners(nodes, owned, self.world, items).cpu().numpy()
+
         if not self.config.model.layers:
             shares = links.valued((1 / links.sizes[links.users]).astype(np.float32))
-            return torch.from_numpy(shares @ item_vectors.cpu().numpy()).to(item_vectors.device)
+            return torch.from_numpy(shares[:, items] @ rows_of(vectors["item"])).to(device)
         base = local.layer_zero()
         outputs = chain([base], (h for h, _ in local.network.trace(local.shard, base)))
-        layers = [
-            rows_from_owners(nodes, local.columns.to_rows(h["item"]), self.world, np.arange(nodes.total)).cpu().numpy()
-            for h in islice(outputs, self.config.model.layers)
-        ]
+        layers = [rows_of(local.columns.to_rows(h["item"])) for h in islice(outputs, self.config.model.layers)]
         dense = [weight.cpu() for weight in local.dense.values()]
-        fold_in = FoldIn(self.config.model, degree.__getitem__, lambda items: (rows[items] for rows in layers), dense)
-        return fold_in.embed(torch.zeros(len(links.sizes), self.config.model.dim), links.matrix).to(item_vectors.device)
+        fold_in = FoldIn(
+            self.config.model, degree.__getitem__, lambda some: (x[items.searchsorted(some)] for x in layers), dense
+        )
+        return fold_in.embed(torch.zeros(len(links.sizes), self.config.model.dim), links.matrix).to(device)
 
     def blend(self, vectors: Vectors) -> Blend:
         return Blend(self.config.blend, self.items, {"embeddings": self._item_vectors(vectors)})
@@ -112,10 +117,14 @@ class ModelShare:
         chosen = np.sort(np.random.default_rng(0).permutation(trained)[:MEASURED_USERS])
         rows = np.flatnonzero(np.isin(nodes.owned_ids, chosen))
         history = all_pairs(nodes.owned_ids[rows], self.piece.history_before("test")[rows], self.world)
-        users = Users.of(
-            rows_from_owners(nodes, vectors["user"], self.world, chosen), history, self.config.blend.repeats
-        )
-        return IndexBuilder(self.blend(vectors), users, self.world)
+        repeats = self.config.blend.repeats
+        stored = Users.of(rows_from_owners(nodes, vectors["user"], self.world, chosen), history, repeats)
+        items = self.piece.nodes["item"]
+        sessions = sessions_like(history, all_values(items.owned_ids, items.owned_degree, self.world))
+        new = Users.of(self.of_new_users(sessions, vectors), sessions, repeats)
+        new = replace(new, is_new=np.ones(len(new), bool))
+        kinds = [new[start : start + len(stored)] for start in range(0, len(new), len(stored))]
+        return IndexBuilder(self.blend(vectors), [stored, *kinds], self.world)
 
     def indexed(self, vectors: Vectors, builder: IndexBuilder | None) -> Blend:
         """Returns the blend with the builder's index, if it gives one. Each rank then holds all items' vectors."""

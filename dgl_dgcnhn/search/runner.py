@@ -176,5 +176,5 @@ class TrialRunner:
         nodes = share.piece.nodes
         items = rows_from_owners(nodes["item"], vectors["item"], self.world, np.arange(nodes["item"].total))
         if isinstance(users, Pairs):
-            return share.of_new_users(users, items), items
+            return share.of_new_users(users, vectors), items
         return rows_from_owners(nodes["user"], vectors["user"], self.world, users), items

@@ -18,8 +18,11 @@ _BYTES = "index.weight"  # faiss's own
 @dataclass(frozen=True)
 class IndexInfo:
     probes: int  # the clusters that a search reads
-    agreement: float  # the share of the exact lists that it then gave
+    agreement: float  # the share of the exact lists of 20 that it then gave
     # From version 4 on:
+    depth: int = 20  # the places of a list that agree page by page
+    session_probes: int = 0  # both again for a session, or a user with a short history
+    session_depth: int = 0
     model: str | None = None  # the id of the model that it was built for
     contents: Contents = field(default_factory=dict)  # of its pieces, one from each rank
 

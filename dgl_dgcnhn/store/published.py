@@ -7,6 +7,8 @@ then, either in model/ or still in the staging folder, from where it moves to mo
 import shutil
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -133,6 +135,8 @@ class FinishedRun(RunFolder):
             folder = _folder_of(self, self._metrics())
         self._require(folder)
         self.opened_folder = folder
+        with files.reading(folder / INFO_FILE):
+            self._written_at = (folder / INFO_FILE).stat().st_mtime
         self.model = StoredModel(folder, self._mapped_above)
         own = RunFolder(folder if RunFolder(folder).exists() else self.path)  # version 1 has no copies
         self._info = own.info()
@@ -160,6 +164,12 @@ class FinishedRun(RunFolder):
     def version(self) -> str:
         """The model's id. Version 1 has none, so that of its data stands in."""
         return self.model.id or self._info.fingerprint[:16]
+
+    @cached_property
+    def trained_at(self) -> float:
+        """In Unix seconds. For a model from before version 4, the time at which its folder was written stands in."""
+        stated = self.metrics().get("trained_at")
+        return datetime.fromisoformat(stated).timestamp() if stated else self._written_at
 
     def write_companions(self, folder: RunFolder) -> None:
         """All that readers need beside the model's own files. The last file tells them that the rest is there."""

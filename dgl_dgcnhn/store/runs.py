@@ -98,6 +98,7 @@ class Metrics(Tested):
     device: str
     attention: Attention
     model: NotRequired[str]  # the id of the model that these are of. Not in version 1
+    trained_at: NotRequired[str]  # when its training ended, in ISO 8601. From version 4 on
 
 
 class RunFolder:

@@ -39,6 +39,7 @@ class Users:
     vector_parts: Callable[[int], VectorParts] | None = None  # for a row
     attributes: csr_array | None = None  # users x tokens
     always_hidden: csr_array | None = None  # that part of `hidden`, if a request has added its own exclusions
+    is_new: np.ndarray | None = None  # whether each is known by fresh events alone, as a session is
     queries: dict[str, "Tensor"] = field(default_factory=dict, init=False)  # the costly ones that were made of them
 
     @staticmethod
@@ -75,7 +76,7 @@ class Users:
         if len(self) == 1 and isinstance(rows, slice) and rows.indices(1)[:2] == (0, 1):
             return self
         vectors = self.vectors[rows if isinstance(rows, slice) else tensor(rows, self.vectors)]
-        optional = (None if matrix is None else matrix[rows] for matrix in (self.attributes, self.always_hidden))
+        optional = (None if each is None else each[rows] for each in (self.attributes, self.always_hidden, self.is_new))
         return Users(vectors, self.history[rows], self.hidden[rows], self.cold[rows], None, *optional)
 
 

@@ -153,10 +153,10 @@ def test_one_list_takes_the_quick_path_and_serve_the_quicker_device(events, tmp_
     assert dgl_dgcnhn.load(tmp_path, "cuda").recommend("u1")["item"] == expected["item"]
     for seconds, quicker in (({"cpu": 1, "cuda": 2}, "cpu"), ({"cpu": 2, "cuda": 1}, "cuda")):
         monkeypatch.setattr(live, "_seconds_for_a_list", lambda model, s=seconds: s[model._model.device.type])
-        served = live.Live(tmp_path, "auto", live.Beside())
+        served = live.Live(tmp_path, "auto", live.Beside(), tmp_path / "copies")
         served._reload([None, None, None])
         assert served.reloads == 1 and served.model._model.device.type == quicker
-    assert live.Live(tmp_path, "cpu", live.Beside()).model._model.device.type == "cpu"
+    assert live.Live(tmp_path, "cpu", live.Beside(), tmp_path / "copies").model._model.device.type == "cpu"
 
 
 def test_the_ranker_and_the_attributes_give_the_cpus_lists():
