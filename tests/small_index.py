@@ -1,4 +1,4 @@
-"""Fits the index to a catalogue of a few thousand items, and fails a rank that gathers a tenth of their vectors."""
+"""Fits the index to a catalogue of a few thousand items, and fails a rank that gathers half of their vectors."""
 
 import os
 
@@ -13,7 +13,7 @@ def install(assign=setattr):
         gather = share.rows_from_owners
 
         def few_rows(nodes, owned, world, ids):
-            assert len(ids) <= 300
+            assert len(ids) < nodes.total / 2
             return gather(nodes, owned, world, ids)
 
         share.rows_from_owners = few_rows

@@ -1,6 +1,6 @@
 """A longer log beside the model of a shorter one: whether it looks sound, and its latest events, to judge by."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.evaluation.later_log import seen_by
 from dgl_dgcnhn.evaluation.soundness import Timeline, vanished
 from dgl_dgcnhn.recommend.model import Model
-from dgl_dgcnhn.store.dataset import NODE_TYPES, SPLITS
+from dgl_dgcnhn.store.dataset import SPLITS
 from dgl_dgcnhn.store.pairs import COUNTS, PLACE, SECONDS, TIMES, are_in
 from dgl_dgcnhn.store.updates import Faults
 
@@ -26,20 +26,34 @@ class NewerData:
     latest: Events  # those, under the numbers of `ids`, each with its PLACE
     ids: dict[str, pa.Array]
     new_events: int
+    judged_events: int  # those and the late repeats
     faults: Faults
 
 
-def faults_of_new_events(events: Events, ids: dict[str, pa.Array], seen: np.ndarray, repeats: bool) -> Faults:
-    """Without `repeats`, only a pair's first event can be new, and so only those show what is usual."""
-    rows = np.arange(len(seen)) if repeats else np.flatnonzero(events.first)
-    rows = rows[np.lexsort((events.marks[PLACE][rows], ~seen[rows]))]
+def _timeline(events: Events, ids: dict[str, pa.Array], seen: np.ndarray, repeats: bool) -> Timeline:
+    """Without `repeats`, a repeat is nothing new to the model, but a late one still belongs to the new period."""
+    places = events.marks[PLACE]
+    if not repeats and not seen.all():
+        seen = seen & (places <= places[seen & events.first].max(initial=-1))
+    rows = np.lexsort((places, ~seen))
     seconds = events.marks[SECONDS][rows] if SECONDS in events.marks else None
-    timeline = Timeline(ids, {"user": events.users[rows], "item": events.items[rows]}, seconds, int(seen[rows].sum()))
-    if not 0 < timeline.seen < len(rows):
+    return Timeline(ids, {"user": events.users[rows], "item": events.items[rows]}, seconds, int(seen.sum()))
+
+
+def _faults_of_new_events(timeline: Timeline, repeats: bool, refused: int) -> Faults:
+    new = len(timeline.numbers["user"]) - timeline.seen
+    if not (timeline.seen and new):
         return {}
-    found = {f"known-{ntype}s": timeline.unknown(ntype) for ntype in NODE_TYPES}
-    found |= {f"largest-{ntype}": timeline.outsized(ntype) for ntype in NODE_TYPES}
-    found |= {"volume": timeline.odd_volume(), "repeats": timeline.few_repeats() if repeats else None}
+    # A sale or a binge looks like a flood or a bot. So these stop one update, and a later one only if they go on.
+    since = replace(timeline, passed_over=refused if refused < new else 0)
+    found = {
+        "volume": since.odd_volume(),
+        "known-users": timeline.unknown("user"),
+        "known-items": timeline.unknown("item"),
+        "repeats": timeline.few_repeats() if repeats else None,
+        "largest-user": since.outsized("user"),
+        "largest-item": timeline.outsized("item"),
+    }
     return {check: fault for check, fault in found.items() if fault}
 
 
@@ -63,15 +77,17 @@ def _later_half(events: Events, new: np.ndarray, repeats: bool) -> np.ndarray:
     return new & (when >= np.quantile(when[new], 0.5, method="lower")) if new.any() else new
 
 
-def read_newer(data: Any, served: Model, config: DataConfig) -> NewerData:
+def read_newer(data: Any, served: Model, config: DataConfig, refused: int) -> NewerData:
+    """`refused` is the number of new events that an update has refused before."""
     found = []
 
     def label(events: Events, ids: dict[str, pa.Array]) -> np.ndarray:
         seen, _ = seen_by(served, ids, events, config.repeats)
         latest = _later_half(events, ~seen, config.repeats)
+        timeline = _timeline(events, ids, seen, config.repeats)
         faults = _faults_of_old_events(served, events, ids, seen)
-        faults |= faults_of_new_events(events, ids, seen, config.repeats)
-        found.append((events[latest], ids, int(np.sum(~seen)), faults))
+        faults |= _faults_of_new_events(timeline, config.repeats, refused)
+        found.append((events[latest], ids, int(np.sum(~seen)), len(seen) - timeline.seen, faults))
         return (SPLITS.index("test") * latest).astype(np.int8)
 
     reading = Reading(conventions=dict(served.run.summary.get("conventions", {})))

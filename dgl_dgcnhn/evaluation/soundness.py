@@ -1,7 +1,4 @@
-"""Whether a log's new events look like its own usual ones. Each check has a name, and returns what is wrong or None.
-
-No check reads a figure of an earlier update, so a refusal can't make the next one likelier.
-"""
+"""Whether a log's new events look like its own usual ones. Each check returns what is wrong or None."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +15,7 @@ _DAY = 86_400
 _FEWEST_EVENTS = 30  # of one user or item, or in a usual period, to judge by
 _TELLING_SHARE = 0.1  # of known ids. Sessions have fewer, and only where a period begins within one
 _CHANCE = 1e-3  # under which so few known ids are no accident
-_OUTSIZED = 2.5  # times the largest share in a usual period
+_OUTSIZED = 3  # times the odds of the largest share in a usual period
 _HARMLESS_SHARE = 0.15
 _VOLUME_FROM_THE_MEDIAN = 8  # times, up or down
 _VOLUME_FROM_THE_EXTREME = 3
@@ -48,15 +45,16 @@ class Timeline:
     numbers: dict[str, np.ndarray]  # of each event's user and item
     seconds: np.ndarray | None
     seen: int
+    passed_over: int = 0  # of the new events, the oldest that are neither judged nor usual
 
     @cached_property
     def _new(self) -> slice:
-        return slice(self.seen, len(self.numbers["user"]))
+        return slice(self.seen + self.passed_over, len(self.numbers["user"]))
 
     @cached_property
     def _usual(self) -> list[slice]:
         """The latest periods with as many events as are new. Each has at least a quarter of the log before it."""
-        size = max(1, min(self._new.stop - self.seen, self.seen // (_FEWEST_PERIODS + 1)))
+        size = max(1, min(self._new.stop - self._new.start, self.seen // (_FEWEST_PERIODS + 1)))
         return [slice(start, start + size) for start in range(self.seen - size, self.seen // 4 - 1, -size)[:_PERIODS]]
 
     def _few_known(self, things: np.ndarray, keys: np.ndarray, what: str) -> str | None:
@@ -90,7 +88,8 @@ class Timeline:
         share = counts.max() / counts.sum()
         usual = (np.unique(numbers[period], return_counts=True)[1] for period in self._usual)
         most = max((each.max() / each.sum() for each in usual), default=1)
-        if counts.max() >= _FEWEST_EVENTS and share > max(_OUTSIZED * most, _HARMLESS_SHARE):
+        has_outsized_odds = share * (1 - most) > _OUTSIZED * most * (1 - share)
+        if has_outsized_odds and share > _HARMLESS_SHARE and counts.max() >= _FEWEST_EVENTS:
             name = str(self.ids[ntype][int(counts.argmax())].as_py())[:80]
             return (
                 f"the {ntype} {name!r} has {share:.0%} of the new events, against at most {most:.0%} in usual periods"

@@ -30,7 +30,7 @@ from dgl_dgcnhn.store import files
 from dgl_dgcnhn.store.dataset import SPLITS
 from dgl_dgcnhn.store.published import FinishedRun, settle
 from dgl_dgcnhn.store.runs import RunFolder, Tested
-from dgl_dgcnhn.store.updates import CHECKS, Faults, Update, record
+from dgl_dgcnhn.store.updates import CHECKS, Faults, Update, record, refused_events
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.log import Context
 from dgl_dgcnhn.terms.term import Table
@@ -54,13 +54,20 @@ class _Decision:
     publish: bool
     why: str
     faults: Faults = field(default_factory=dict)
+    new_events: int = 0
     judgement: Judgement | None = None
 
 
-def _refusal(faults: Faults, judgement: Judgement | None = None) -> _Decision:
-    causes = "; ".join(f"check {check}: {fault.rstrip('.')}" for check, fault in faults.items())
-    skips = " ".join(f"--skip {check}" for check in faults)
-    return _Decision(False, f"{causes}. To publish all the same, pass {skips}", faults, judgement)
+def _decided(newer: NewerData, skipped: set[str], judgement: Judgement | None = None) -> _Decision:
+    """Without a `judgement` of the candidate, it goes by the data alone."""
+    faults = newer.faults | ({"model": judgement.why} if judgement and not judgement.is_sound else {})
+    if refused := [check for check in faults if check not in skipped]:
+        causes = "; ".join(f"check {check}: {faults[check].rstrip('.')}" for check in refused)
+        why = f"{causes}. To publish all the same, pass {' '.join(f'--skip {check}' for check in refused)}"
+    else:
+        overridden = f" It failed {' and '.join(faults)}, which you skipped." if faults else ""
+        why = (judgement.why if judgement else "") + overridden
+    return _Decision(not refused, why, faults, newer.judged_events, judgement)
 
 
 def _config(served: FinishedRun, stated: Settings) -> Config:
@@ -106,22 +113,16 @@ def _train_twice(data: Any, live: RunFolder, config: Config, world: World, skipp
     def read() -> _Decision | None:
         nonlocal newer
         try:
-            newer = read_newer(data, served, config.data)
+            newer = read_newer(data, served, config.data, refused_events(live, served.run.version))
         except NoEvents:
             return _Decision(False, "the data hold no events.")
-        if refused := {check: fault for check, fault in newer.faults.items() if check not in skipped}:
-            return replace(_refusal(refused), faults=newer.faults)
+        if not (by_the_data := _decided(newer, skipped)).publish:
+            return by_the_data
         return None if newer.new_events or force else _Decision(False, "the data hold no event that it has not seen.")
 
     def decide() -> _Decision:
         assert newer is not None
-        judgement = judge(served, Model(candidate, world.device), newer)
-        of_the_model = {} if judgement.is_sound else {"model": judgement.why}
-        faults = newer.faults | of_the_model
-        if of_the_model and "model" not in skipped:
-            return replace(_refusal(of_the_model, judgement), faults=faults)
-        overridden = f" It failed {' and '.join(faults)}, which you skipped." if faults else ""
-        return _Decision(True, judgement.why + overridden, faults, judgement)
+        return _decided(newer, skipped, judge(served, Model(candidate, world.device), newer))
 
     def train(name: str, splits: tuple[str, ...], start: Start, found: Tested) -> FinishedRun:
         dataset = newer.dataset.training_on(*splits) if newer else None
@@ -168,7 +169,7 @@ def update(path: Path, data: Any, stated: Settings, force: bool, skip: Collectio
             why = f"{f'Published model {after}' if decision.publish else f'Kept model {after}'}: {decision.why}"
             now = datetime.now().astimezone().isoformat(timespec="seconds")
             done = Update(decision.publish, why, now, round(time.perf_counter() - started, 1), served.version, after)
-            done = replace(done, failed=list(decision.faults))
+            done = replace(done, failed=list(decision.faults), new_events=decision.new_events)
             if found := decision.judgement:
                 done = replace(done, users=found.users, served=found.served, candidate=found.candidate)
             record(live, done)

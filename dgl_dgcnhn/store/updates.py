@@ -1,6 +1,7 @@
 """The record of a served folder's updates."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from dgl_dgcnhn.store import files
@@ -32,11 +33,24 @@ class Update:
     users: int = 0  # on whom the two were compared
     served: Scores | None = None
     candidate: Scores | None = None
-    failed: list[str] = field(default_factory=list)  # the checks, whether or not they were overridden
+    failed: list[str] = field(default_factory=list)  # the checks, whether or not they were skipped
+    new_events: int = 0
+
+
+def _recorded(live: RunFolder) -> str:
+    with files.reading(live.updates_file):
+        return live.updates_file.read_text(encoding="utf-8") if live.updates_file.exists() else ""
+
+
+def refused_events(live: RunFolder, version: str) -> int:
+    """Returns the number of new events in the last update, if that kept this model."""
+    with suppress(ValueError, IndexError):  # there is no last line, or someone has edited it
+        last = json.loads(_recorded(live).splitlines()[-1])
+        return last.get("new_events", 0) if last.get("before") == last.get("after") == version else 0
+    return 0
 
 
 def record(live: RunFolder, update: Update) -> None:
-    with files.writing(live.updates_file):
-        earlier = live.updates_file.read_text(encoding="utf-8") if live.updates_file.exists() else ""
+    earlier = _recorded(live)
     line = json.dumps({"format_version": files.FORMAT_VERSION, **asdict(update)})
     files.write_text(live.updates_file, f"{earlier}{line}\n")

@@ -6,7 +6,9 @@ from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.store.pairs import AGES, Pairs
 
 _PAUSE = 100  # pairs of other users, which end a burst
-_ORDINARY = 0.95  # the share of the bursts that count in full
+_ORDINARY = 0.95  # the quantile of the bursts' sizes for which an outsized one counts
+_OUTSIZED = 3  # times that size,
+_HARMLESS = 20  # and more pairs than this
 _LARGEST_BOUND = 2**12
 
 
@@ -34,7 +36,7 @@ def bounded(pairs: Pairs, world: World) -> tuple[np.ndarray, np.ndarray]:
         world.gather(np.bincount(sizes.clip(max=_LARGEST_BOUND), minlength=_LARGEST_BOUND + 1)), 0
     ).cumsum()
     bound = at_most.searchsorted(_ORDINARY * at_most[-1])
-    weights = (bound / sizes).clip(max=1)[bursts]
+    weights = np.where(sizes > max(_OUTSIZED * bound, _HARMLESS), bound / sizes, 1)[bursts]
 
     is_cut = weights < 1
     when = world.concatenate(newer[is_cut])

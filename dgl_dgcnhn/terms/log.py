@@ -69,7 +69,7 @@ class TrainingLog:
 
     @cached_property
     def without_bursts(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each pair's weight and age, when no user's burst counts for more than a large ordinary one."""
+        """Each pair's weight and age, when an outsized burst of one user counts like a large ordinary one."""
         return bounded(self.pairs, self.world)
 
     def total(self, by_item: np.ndarray) -> np.ndarray:

@@ -26,6 +26,7 @@ from dgl_dgcnhn.training.sampler import COPIES
 
 GIB = 2**30
 _LISTED_ITEM = 28  # bytes, with those that scoring a list takes
+_BURSTS_OF_A_PAIR = 70  # bytes, while the recent counts are made
 _CANDIDATE = 70  # bytes, while the ranker's order is merged into a list
 # Bytes where only the sizes are known: for a title of twenty words and a few tags, and for a few attributes.
 _FEATURES_OF_AN_ITEM = 400
@@ -252,6 +253,7 @@ def stages(share: Share, device: torch.device) -> dict[str, float]:
     blend = dict(config.blend)
     learned = [_followers(share)] * (on_cpu and blend["followers"] > 0) + [_encoder(share)] * (blend["sequence"] > 0)
     learned += [_lifts(share, on_cpu), _basket_links(share) if on_cpu else (0, 0)]
+    learned.append((0, _BURSTS_OF_A_PAIR * ranked_pairs * config.data.uses_times * on_cpu))
     tables = neighbours + sum(kept for kept, _ in learned)
     solving = max([solving, *(tables + learning for _, learning in learned)])
     indexing, whole_index = _index(share) if on_cpu else (0, 0)
