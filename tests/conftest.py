@@ -127,6 +127,7 @@ def shop(tmp_path_factory):
     (folder / "items.csv").write_text("item,tags\n" + "".join(tags))
     settings = {"data.split": "time", "data.weight_column": "amount", "data.item_features": str(folder / "items.csv")}
     blend = {"repeats": True, "neighbours": 2, "trend": 0.1, "history_half_life": 0.3, "profile": 0.5, "new_bias": -1}
+    blend["strength"] = settings["train.strength"] = 0.5
     settings |= {f"blend.{key}": value for key, value in (blend | {"feature_prior": 2}).items()}
     people = (f"u{user},{COLOURS[user % 4]},{20 + user % 9}\n" for user in range(1, 304))
     (folder / "users.csv").write_text("user,likes,age\n" + "".join(people))

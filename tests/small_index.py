@@ -7,6 +7,7 @@ def install(assign=setattr):
     from dgl_dgcnhn.recommend import index_building, share, topk
 
     assign(index_building, "ITEMS_OF_A_CLUSTER", 16)
+    assign(share, "MEASURED_USERS", 64)
     assign(index_building, "_MOST_PROBED", 0.5)
     if "RANK" in os.environ:
         topk.ITEM_BLOCK = index_building._ITEMS_AT_A_TIME = 300

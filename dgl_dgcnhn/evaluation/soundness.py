@@ -101,7 +101,7 @@ class Timeline:
         if self.seconds is None:
             return None
         new = self.seconds[self._new]
-        start, end = np.quantile(new, [0.01, 0.99], method="nearest")
+        start, end = np.quantile(new, [0.05, 0.95], method="nearest")  # some events arrive days late
         count = int(np.sum((start <= new) & (new <= end)))
         shifts = _DAY * np.ceil((end - start + 1) / _DAY) * np.arange(1, _PERIODS + 1)
         earlier = np.sort(self.seconds[: self.seen])
@@ -114,7 +114,9 @@ class Timeline:
         most = max(median * _VOLUME_FROM_THE_MEDIAN, usual.max() * _VOLUME_FROM_THE_EXTREME)
         if fewest <= count <= most:
             return None
-        return f"{len(new):,} events are new, where the same hours usually have {usual.min():,} to {usual.max():,}"
+        return (
+            f"the new events' hours have {count:,} of them, and on earlier days had {usual.min():,} to {usual.max():,}"
+        )
 
 
 def vanished(served: Pairs, is_kept: np.ndarray) -> str | None:

@@ -29,6 +29,7 @@ _CLICKS = (3, 10)  # of the sessions that are measured, beside those of one
 _MARGIN = 0.005
 _ROUNDS = 6
 _MOST_PROBED = 1 / 8  # of the clusters. Past that, it would hardly be quicker than the exact way
+_FOR_LATER_PAGES = 5  # times the probes of the first, at most, since every list pays for them
 _ITEMS_AT_A_TIME = 2**14
 
 
@@ -122,11 +123,13 @@ def _reach(index: Index, blend: Blend, kinds: list[Users]) -> _Reach:
     best = _Reach()
     lists = [(users, blend.lists(users, DEPTH).items.cpu().numpy()) for users in kinds if len(users)]
     probes = 4
-    while lists and best.depth < DEPTH and probes <= max(_MOST_PROBED * index.clusters.nlist, 8):
+    most = max(_MOST_PROBED * index.clusters.nlist, 8)
+    while lists and best.depth < DEPTH and probes <= most:
         by_page = np.min([_agreement_by_page(index, blend, users, exact, probes) for users, exact in lists], 0)
         depth = _PAGE * int(np.cumprod(by_page >= LEAST_AGREEMENT + _MARGIN).sum())
         if depth > best.depth:
             best = _Reach(probes, depth, float(by_page[0]))
+            most = min(most, _FOR_LATER_PAGES * probes)
         probes += probes // 2
     return best
 

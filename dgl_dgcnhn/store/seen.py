@@ -8,13 +8,16 @@ from dgl_dgcnhn.store.pairs import SAME_INSTANT
 _MOST_STRAYS = 1000  # distinct times
 _MOST_STRAY_SHARE = 0.05  # of the pairs
 _USUAL_PAUSES = 1000  # between the distinct times before them
+# Times the longest of those. A holiday is followed by many events, and must not set them apart.
+_ODD_BEFORE_A_FEW = 2
+_ODD_BEFORE_MANY = 10
+_FEW = 3  # distinct times
 
 
 def end_and_strays(seconds: np.ndarray) -> tuple[float, list[float]]:
     """Returns the time at which the log ends, and the few later times that an unusually long pause sets apart.
 
-    A placeholder or a wrong clock must not make all that happens until then look old. A stray counts as seen itself,
-    so nothing is lost if it was a true time after a holiday.
+    A placeholder or a wrong clock must not make all that happens until then look old. A stray itself counts as seen.
     """
     instants, counts = np.unique(seconds, return_counts=True)
     from_here_on = counts[::-1].cumsum()[::-1]
@@ -22,7 +25,10 @@ def end_and_strays(seconds: np.ndarray) -> tuple[float, list[float]]:
     if len(candidates) and candidates[0] > 1:
         first = candidates[0]
         longest = np.diff(instants[max(first - _USUAL_PAUSES, 0) : first]).max()
-        for at in candidates[instants[candidates] - instants[candidates - 1] > 2 * longest][:1]:
+        times_as_long = np.where(len(instants) - candidates <= _FEW, _ODD_BEFORE_A_FEW, _ODD_BEFORE_MANY)
+        is_apart = instants[candidates] - instants[candidates - 1] > times_as_long * longest
+        if is_apart.any():
+            at = candidates[is_apart.argmax()]
             return float(instants[at - 1]), instants[at:].tolist()
     return float(instants.max(initial=-np.inf)), []
 

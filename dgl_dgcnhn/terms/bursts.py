@@ -5,7 +5,7 @@ import numpy as np
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.store.pairs import AGES, Pairs
 
-_PAUSE = 100  # pairs of other users, which end a burst
+_PAUSE = 30  # pairs of other users, which end a burst
 _ORDINARY = 0.95  # the quantile of the bursts' sizes for which an outsized one counts
 _OUTSIZED = 3  # times that size,
 _HARMLESS = 20  # and more pairs than this

@@ -1,8 +1,13 @@
+import re
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.sparse import csr_array
+from support import QUICK
 
+import dgl_dgcnhn
 from dgl_dgcnhn.config import make_blend
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.evaluation.compare import Result, Rival, compare, in_words
@@ -36,3 +41,14 @@ def test_the_words_say_worse_and_admit_a_tie():
     assert in_words({"ndcg@5": 0.19}, {"ndcg@5": 0.2}, {"ndcg@5": [-0.03, 0.01]}, "EASE") == (
         "NDCG@5 is 5.0% worse than EASE (95% interval -15.0% to +5.0%, so it may be a tie)."
     )
+
+
+@pytest.mark.baselines
+def test_a_verdict_says_which_question_it_answers(shop, shop_run, tmp_path):
+    new_only = dgl_dgcnhn.train(shop.log, tmp_path, settings=QUICK | {"train.epochs": 1}).metrics["comparison"][
+        "verdict"
+    ]
+    with_repeats = dgl_dgcnhn.load(shop_run).metrics["comparison"]["verdict"]
+    share = pd.read_csv(shop.log).duplicated(["user", "item"]).mean()
+    assert "among those new to the user" in new_only and with_repeats.endswith("new to the user or repeated.")
+    assert int(re.search(r"Repeats, (\d+)% .* blend.repeats=true", new_only)[1]) == pytest.approx(100 * share, abs=3)

@@ -153,7 +153,9 @@ def test_a_changed_catalogue_and_a_growing_log_are_taken_up(shop_run, tmp_path):
             file.write("new,i6,9000,1\n")
         assert comes_to(item="i2", source="model")
         catalogue.write_text("")
-        assert server.comes_to(stale=True) and comes_to(item="i2", source="model")
+        assert server.comes_to(stale=True, not_loaded=["catalogue"]) and comes_to(item="i2", source="model")
+        age = time.time() - (shop_run / "metrics.json").stat().st_mtime
+        assert server("/health")[1]["age_seconds"] == pytest.approx(age, abs=30)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +172,7 @@ def test_a_changed_catalogue_and_a_growing_log_are_taken_up(shop_run, tmp_path):
         ("/similar?item=i1&item=i2", None, 422, "query.item: it takes one value"),
         ("/recommend?user=u1&user=u2", None, 422, "query.user: it takes one value"),
         ("/recommend?user=u1&where=tags%3Cred", None, 400, "Can't compare"),
-        ("/similar?item=nothing", None, 400, "'nothing'"),
+        ("/audience?item=nothing", None, 400, "'nothing'"),
         ("/recommend", "{", 422, "JSON"),
         ("/recommend", '{"users": [NaN]}', 422, "body.users"),
         ("/recommend", '{"users": ["\\ud800"]}', 400, "UTF-8"),
@@ -290,7 +292,7 @@ def test_the_metrics_count_requests_by_route_and_status(server):
         )
 
     before = counted()
-    assert [server(f"/similar?item={item}")[0] for item in ("i1", "nothing", "i2")] == [200, 400, 200]
+    assert [server(f"/similar?item={item}")[0] for item in ("i1", "i1&k=0", "too-new")] == [200, 422, 200]
     assert counted() == before + 2
 
 
@@ -376,8 +378,23 @@ def test_workers_share_a_port_and_a_model_and_outlive_one_another(run, fitted, t
         workers[0].kill()
         workers[0].wait(30)
         assert all_give(fitted)
+        with socket.socket() as rival, pytest.raises(OSError, match="in use"):
+            rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            rival.bind(("127.0.0.1", server.port))
         server.process.terminate()
         assert server.process.wait(60) == 0 and not list(scratch.glob("dgcnhn-*")) and not workers[1].is_running()
+
+
+def test_a_worker_that_cannot_start_strands_no_client_and_the_last_one_ends_the_service(run, tmp_path):
+    dgl_dgcnhn.publish(run, live := tmp_path / "live")
+    with serving(live, "--workers", "2", **COLD) as server:
+        assert server.comes_to(stale=False)
+        workers = psutil.Process(server.process.pid).children()
+        (live / "model/model.json").write_text("{")
+        workers[0].kill()
+        assert [server("/recommend?user=u1")[0] for _ in range(16)] == [200] * 16
+        workers[1].kill()
+        assert server.process.wait(60) == 1 and "Error: No worker can start" in server.process.stderr.read()
 
 
 def test_attributes_come_in_a_body_and_never_from_a_file(described_run, shop):

@@ -45,6 +45,24 @@ def test_its_lists_have_exact_scores_and_agree_as_measured(indexed):
     )
 
 
+def test_rules_that_take_away_a_users_best_items_and_sessions_agree_too(indexed):
+    model = dgl_dgcnhn.load(indexed)
+    assert model._model.blend.index.info.depth >= 20
+
+    def agreement(ask):
+        pairs = [[set(ask(user, exact=x)["item"].to_pylist()) for x in (False, True)] for user in range(60)]
+        return np.mean([len(found & exact) / len(exact) for found, exact in pairs])
+
+    def best(user, count):
+        return model.recommend(user, count, exact=True)["item"].to_pylist()
+
+    for count in (10, 90, 600):
+        assert agreement(lambda user, n=count, **x: model.recommend(user, exclude_items=best(user, n), **x)) >= 0.98
+        assert agreement(lambda user, n=count, **x: model.recommend(user, exclude={user: best(user, n)}, **x)) >= 0.98
+    assert agreement(lambda user, **x: model.recommend(user, offset=60, **x)) >= 0.98
+    assert agreement(lambda user, **x: model.fold_in(model.items[60 * user].as_py(), **x)) >= 0.98
+
+
 def test_metrics_are_exact_unless_the_index_is_asked_for(log, indexed, tmp_path, monkeypatch):
     small_index.install(monkeypatch.setattr)
     monkeypatch.setattr(index.Index, "best", lambda *x, best=index.Index.best: tuple(each[1::2] for each in best(*x)))

@@ -165,7 +165,8 @@ def test_similar_items_are_the_nearest_by_cosine(cli, run, data):
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     nearest = np.argsort(-vectors @ vectors[ids.index("i7")])[1:6]
     assert [row["item"] for row in parse(cli("similar", run, "--item", "i7", "-k", 5).out)] == [ids[i] for i in nearest]
-    cli("similar", run, "--item", "nope", fails="no item 'nope'")
+    unknown = cli("similar", run, "--item", "nope")
+    assert "such as 'nope'" in unknown.err and {row["source"] for row in parse(unknown.out)} == {"popular"}
 
 
 @pytest.mark.parametrize("mixing", ["attention", "learned"])

@@ -14,6 +14,7 @@ from support import BLENDED, DEVICES, QUICK, TESTS, execute, flags, listed_pairs
 
 import dgl_dgcnhn
 from dgl_dgcnhn.recommend import explanations
+from dgl_dgcnhn.recommend.lookup import IdIndex
 from dgl_dgcnhn.store.published import FinishedRun
 
 VARIANTS = {
@@ -178,12 +179,15 @@ def test_a_filter_by_features_is_the_allow_list_of_the_items_that_have_them(cli,
     cli("recommend", run, "--user", "u1", "--where", "tags=red", fails="data.item_features")
 
 
-def test_what_training_never_reached_is_marked_and_similar_to_nothing(cli, tmp_path):
+def test_what_training_never_reached_is_marked_and_like_the_popular_items(cli, tmp_path):
     (tmp_path / "train.txt").write_text("a x y\nb x\nc x z y\n")
     (tmp_path / "test.txt").write_text("new x unseen\n")
     cli("train", tmp_path, "--out", tmp_path / "run", *flags(QUICK | {"data.validation": 0}))
     recommender = dgl_dgcnhn.load(tmp_path / "run")
-    assert recommender.similar(["x", "unseen"]).select(["query"]).to_pydict() == {"query": ["x", "x"]}
+    found = recommender.similar(["unseen", "x", "too new"], 2, allow_unknown=True).to_pydict()
+    assert found["query"] == ["unseen", "unseen", "x", "x", "too new", "too new"]
+    assert found["source"] == ["popular"] * 2 + ["model"] * 2 + ["popular"] * 2
+    assert found["item"][:2] == found["item"][4:] == ["x", "y"] and set(found["item"][2:4]) == {"y", "z"}
     assert recommender.score("a", ["z", "unseen"])["source"].to_pylist() == ["model", "untrained"]
     assert recommender.recommend("new", 1, fresh={"new": "unseen"})["source"].to_pylist() == ["popular"]
     recommender.export(tmp_path / "export")
@@ -201,3 +205,13 @@ def test_each_rank_writes_its_users_lists(cli, shop_run, tmp_path):
     found = pq.read_table(tmp_path / "lists")
     assert set(zip(*found.select(["user", "item"]).to_pydict().values(), strict=True)) == listed_pairs(recommender)
     assert [path.name for path in tmp_path.iterdir()] == ["lists"]
+
+
+@pytest.mark.parametrize(
+    ("stranger", "kind"),
+    [(7, "int32"), (2**31, "int64"), (2 * 10**18, "int64"), (10**19, "uint64"), (10**20, "string"), ("x", "string")],
+)
+def test_an_unknown_id_leaves_a_column_of_integers_as_integers_if_any_can_hold_it(stranger, kind):
+    index = IdIndex(pa.array([1, 2], pa.int32()), in_order=True)
+    found = index.as_stored(*index.find([2, stranger]))
+    assert str(found.type) == kind and list(map(str, found.to_pylist())) == ["2", str(stranger)]

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.sparse import csr_array
 from support import QUICK, QUICK_FIT
 
 import dgl_dgcnhn
@@ -137,7 +138,9 @@ def test_the_commands_and_their_refusals(cli, model, shop_run, today, tmp_path):
         ("--offset", "-1", "first page"),
     ):
         cli("recommend", shop_run, "--catalogue", path, option, value, fails=words)
-    cli("together", shop_run, "--item", "nothing", fails="no item of that basket")
+    strangers = model.recommend("nobody", 3)["item"].to_pylist()
+    lines = cli("together", shop_run, "--item", "nothing", "-k", 3).out.splitlines()[1:]
+    assert [line.split(",")[1::2] for line in lines] == [[item, "popular"] for item in strangers]
     with pytest.raises(UserError, match="shares no item"):
         model.with_catalogue(today.assign(item="x" + today["item"]))
 
@@ -248,3 +251,8 @@ def test_a_model_that_has_answered_is_freed_without_a_collection(shop_run, today
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_one_huge_order_costs_no_more_links_than_one_of_a_thousand_lines():
+    links = count_shared(10**6, csr_array(np.ones((1, 3000), bool)), np.arange(3000))
+    assert links.nnz == 1000 * 999

@@ -10,6 +10,7 @@ import reference
 from support import COLOURS, DEVICES, QUICK, QUICK_FIT, assert_same_run, flags, stored_rows
 
 import dgl_dgcnhn
+from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.store.published import FinishedRun
 
 WHOLE = QUICK | {"data.test": 0, "data.validation": 0, "train.epochs": 1}
@@ -28,7 +29,11 @@ def listed(rows, folder, settings, **options):
 def test_the_later_or_the_stronger_of_two_items_leads_the_list(first, second, expected, tmp_path):
     rows, near = [(first, 0, 1), (second, 9, 5)], {"blend.neighbours": 1}
     assert listed(rows, tmp_path / "later", near | {"blend.history_half_life": 0.5}) == expected
-    assert listed(rows, tmp_path / "stronger", near | {"data.weight_column": "plays"}) == expected
+    assert (
+        listed(rows, tmp_path / "stronger", near | {"data.weight_column": "plays", "blend.strength": 0.5}) == expected
+    )
+    config = make_config({"data.weight_column": "plays"})
+    assert config.blend.strength == config.train.strength == 0
     assert listed([*rows, (second, 0, 1)], tmp_path / "repeated", near | {"blend.strength": 1}) == expected
 
 
@@ -172,7 +177,7 @@ def test_parts_store_all_of_it(cli, shop, shop_run, tmp_path):
     settings = shop.settings | {"data.item_features": tmp_path / "items.csv"}
     cli("partition", shop.log, "--parts", 1, "--out", tmp_path / "parts", *flags(settings))
     (tmp_path / "items.csv").unlink()
-    blend = {key: value for key, value in settings.items() if key.startswith("blend.") and key != "blend.repeats"}
+    blend = {key: value for key, value in settings.items() if not key.startswith(("data.", "blend.repeats"))}
     train = "train", tmp_path / "parts", "--out", tmp_path / "run", *flags(QUICK | blend)
     cli(*train, "--set", "blend.repeats=false", fails="partition again")
     cli(*train)

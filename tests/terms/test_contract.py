@@ -3,9 +3,9 @@
 import json
 import os
 import sys
-from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -14,6 +14,7 @@ from support import QUICK, TESTS, execute
 import dgl_dgcnhn
 from dgl_dgcnhn.config import make_blend, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.graph.partition import Partitioner
 from dgl_dgcnhn.recommend import explanations, topk
 from dgl_dgcnhn.recommend.blend import Blend
@@ -21,7 +22,7 @@ from dgl_dgcnhn.recommend.model import Model
 from dgl_dgcnhn.store.published import FinishedRun
 from dgl_dgcnhn.terms import TERMS
 from dgl_dgcnhn.terms.attributes import Lift
-from dgl_dgcnhn.terms.log import TrainingLog
+from dgl_dgcnhn.terms.log import Context, TrainingLog
 from dgl_dgcnhn.terms.scorers import Bias, DotProduct
 
 CPU = torch.device("cpu")
@@ -76,7 +77,7 @@ def test_its_settings_are_its_own_and_it_is_off_by_default(term):
 
 def test_what_it_learns_is_stored(term, alone, shop):
     dataset = read_dataset(shop.log, alone.config.data)
-    log = replace(TrainingLog.of(dataset, CPU), baskets=Partitioner(dataset, 1).baskets).with_attributes_of(dataset)
+    log = TrainingLog.of_part(Partitioner(dataset, 1).part(0), World(CPU), Context())
     learned = term.learn(log, alone.config.blend)
     assert set(learned) == {*term.stores, *term.stores_whole}
     for name, table in learned.items():
@@ -163,11 +164,33 @@ def test_its_export_repeats_its_scores(alone, scores, tmp_path):
     assert from_an_export(tmp_path) == pytest.approx(scores, abs=1e-4)
 
 
+def test_an_update_learns_new_users_and_items(term, alone, shop, tmp_path):
+    """Sixty users arrive, who each have five of the twelve items 100 to 111 in turn. Nobody had those before."""
+    rows = [(f"new{n}", f"i{100 + (n + step) % 12}", 5000 + 5 * n + step, 1) for n in range(60) for step in range(5)]
+    log = pd.concat([before := pd.read_csv(shop.log), pd.DataFrame(rows, columns=before.columns)])
+    people = pd.read_csv(alone.config.data.user_features)
+    newcomers = pd.DataFrame({"user": [f"new{n}" for n in range(60)], "likes": "c9", "age": 4})
+    settings = {"data.user_features": pd.concat([people, newcomers]), "train.epochs": 12}
+    dgl_dgcnhn.publish(alone.run.path, tmp_path / "live")
+    assert dgl_dgcnhn.update(tmp_path / "live", log, force=True, settings=settings)["published"]
+    anew = dgl_dgcnhn.train(log, tmp_path / "anew", config=alone.run.config_file, settings=settings)
+
+    def mean_place(model):
+        """Of the new items in the new users' lists of all 120."""
+        lists = model.recommend(newcomers["user"], 120).to_pandas()
+        return lists["rank"][lists["item"].isin([item for _, item, *_ in rows])].mean()
+
+    by_chance, best = 60, mean_place(anew)
+    assert mean_place(dgl_dgcnhn.load(tmp_path / "live")) <= best + max(5, (by_chance - best) / 3)
+
+
 def test_fit_weighs_it(term, fitted, timed_events):
     chosen = json.loads((fitted / "search/plan.json").read_text())["chosen"]
     log = TrainingLog.of(read_dataset(timed_events, FinishedRun(fitted).config.data), CPU)
     has_data = term.weights[0] in Blend.learn(log, make_blend({term.weights[0]: 1})).scorers
-    assert (f"blend.{term.weights[0]}" in chosen) == bool(term.moves and has_data and not term.trains)
+    assert (f"blend.{term.weights[0]}" in chosen) == (
+        term.weights == ("embeddings",) or bool(term.moves and has_data and not term.trains)
+    )
 
 
 @pytest.mark.skipif("PLANT" in os.environ, reason="this is that process")
@@ -176,4 +199,4 @@ def test_a_new_term_needs_only_its_file_and_its_registration(tmp_path):
     result = execute(
         [sys.executable, "-m", "pytest", *options, TESTS / "terms/test_contract.py"], env={"PLANT": "echo_term"}
     )
-    assert "9 passed" in result.stdout
+    assert "10 passed" in result.stdout
