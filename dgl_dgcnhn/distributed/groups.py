@@ -49,17 +49,18 @@ def _form_default(rendezvous: Rendezvous, timeout: float, backends: str) -> None
     # Imported later, as DDP does, its default arguments would keep the group alive past `drop_all`.
     import torch.distributed.nn.functional  # noqa: F401
 
-    place = rendezvous.rank, rendezvous.size
+    rank = rendezvous.rank
+    size = rendezvous.size
     try:
         # The real group would wait several timeouts for a rank that it can't reach.
         one_try = timedelta(seconds=max(timeout / _GLOO_TRIES, _SHORTEST_TRY))
-        probe = dist.ProcessGroupGloo(rendezvous.new_prefix(), *place, one_try)
+        probe = dist.ProcessGroupGloo(rendezvous.new_prefix(), rank, size, one_try)
         store = rendezvous.new_prefix()
-        dist.init_process_group(backends, None, timedelta(seconds=timeout), rendezvous.size, rendezvous.rank, store)
+        dist.init_process_group(backends, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
         del probe  # any sooner, another rank might still be connecting to it
     except RuntimeError as error:
         raise LostRank(
-            f"Rank {rendezvous.rank} can't connect to the others: {first_line(error)}. If none of them has ended, "
+            f"Rank {rank} can't connect to the others: {first_line(error)}. If none of them has ended, "
             "set GLOO_SOCKET_IFNAME to the network interface that they share; `dgcnhn doctor` lists them."
         ) from None
     _default[dist.group.WORLD] = backends

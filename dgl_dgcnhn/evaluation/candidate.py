@@ -9,7 +9,7 @@ import torch
 
 from dgl_dgcnhn.data.events import Events
 from dgl_dgcnhn.distributed.world import World
-from dgl_dgcnhn.evaluation.compare import Result, against, tested
+from dgl_dgcnhn.evaluation.compare import Result, against, tested, what_is_judged
 from dgl_dgcnhn.evaluation.holdout import Holdout
 from dgl_dgcnhn.evaluation.later_log import LaterLog, last_of_each_user
 from dgl_dgcnhn.evaluation.newer_data import NewerData
@@ -106,7 +106,8 @@ def _judged(question: _Question, models: list[Model]) -> Judgement | None:
     is_worse = clearly_better((1 - margin) * theirs.per_user.mean(1), ours.per_user.mean(1), _CLEAR)
     found = tested(holdouts[1], outcomes[1], models[1].items.degree) if question.is_unseen else None
     if found:
-        found["comparison"] = comparison
+        found["comparison"] = comparison.copy()
+        found["comparison"]["verdict"] += f" {what_is_judged(holdouts[1])}"
     why = f"on {holdouts[0].size:,} {question.whom}, {comparison['verdict']}"
     return Judgement(why, not is_worse, holdouts[0].size, theirs.scores, ours.scores, found)
 

@@ -79,7 +79,7 @@ def in_words(ours: Scores, theirs: Scores, gain: Intervals, rival: str) -> str:
     return " ".join(sentences)
 
 
-def question(holdout: Holdout) -> str:
+def what_is_judged(holdout: Holdout) -> str:
     """Returns what lists must find to do well on it, and what that leaves out."""
     what = "each user's next item" if holdout.is_next_event else "a user's held-out items"
     if holdout.repeats:
@@ -105,7 +105,7 @@ def compare(
         del rival  # before the next is fitted
     comparisons = _comparisons(models, results, settings, k)
     for comparison in comparisons if items is None else ():
-        comparison["verdict"] += f" {question(holdout)}"
+        comparison["verdict"] += f" {what_is_judged(holdout)}"
     return comparisons
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.store.pairs import AGES, Pairs
+from dgl_dgcnhn.store.updates import named
 
 _PERIODS = 30  # the most that show what is usual
 _FEWEST_PERIODS = 3
@@ -90,10 +91,8 @@ class Timeline:
         most = max((each.max() / each.sum() for each in usual), default=1)
         has_outsized_odds = share * (1 - most) > _OUTSIZED * most * (1 - share)
         if has_outsized_odds and share > _HARMLESS_SHARE and counts.max() >= _FEWEST_EVENTS:
-            name = str(self.ids[ntype][int(counts.argmax())].as_py())[:80]
-            return (
-                f"the {ntype} {name!r} has {share:.0%} of the new events, against at most {most:.0%} in usual periods"
-            )
+            name = named(ntype, self.ids[ntype][int(counts.argmax())].as_py())
+            return f"{name} has {share:.0%} of the new events, against at most {most:.0%} in usual periods"
         return None
 
     def odd_volume(self) -> str | None:

@@ -14,6 +14,7 @@ from dgl_dgcnhn.store.forgetting import without_ids
 from dgl_dgcnhn.store.locks import locked_folder
 from dgl_dgcnhn.store.published import AMENDS_MARK, FinishedRun, previous_folder, publish_staged, settle
 from dgl_dgcnhn.store.runs import RunFolder
+from dgl_dgcnhn.store.updates import remove_names
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ def forget(path: Path, users: Iterable[Any] | str | int) -> str:
         metrics = copy_model(FinishedRun(path), staging, wanted)
         (staging / AMENDS_MARK).touch()
         publish_staged(run, metrics)
+        remove_names(run, ids.to_pylist())
         for leftover in [*run.of_training(), *files.unfinished_in(path)]:
             files.remove(leftover)
         run.describe(without_ids(run, is_forgotten(run.ids("user"), wanted).to_numpy(False), wanted))

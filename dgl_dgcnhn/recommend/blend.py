@@ -1,6 +1,6 @@
 """The terms with their weights: all that it takes to rank."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -142,23 +142,36 @@ class Blend:
     def ranks_by_index(self, items: np.ndarray | None) -> bool:
         return self.index is not None and (items is None or len(items) >= _WIDE_FILTER * len(self.bias))
 
+    def _without_index(self, users: Users, k: int, items: np.ndarray) -> Iterable[tuple[np.ndarray, np.ndarray]]:
+        """Returns each user's best k of `items`, and their scores."""
+        if len(users) == 1:
+            (sums,) = self._all_sums(users)
+            best = items[best_of(sums[items], k)]
+            return [(best, sums[best])]
+        lists = self.exact._by_sum(users, k, items)  # noqa: SLF001
+        return zip(lists.items.numpy(), lists.scores.numpy(), strict=True)
+
     def _by_index(self, users: Users, k: int, items: np.ndarray) -> Lists:
         """Past the index's own, a list goes on with the best of all others, so that its pages agree."""
         assert self.index is not None
         k = min(k, len(items))
         lists = np.full((len(users), k), -1, np.int32)
         scores = np.full(lists.shape, -np.inf, np.float32)
+        lengths = np.zeros(len(users), int)
+
+        def extend(row: int, more: np.ndarray, values: np.ndarray) -> None:
+            start = lengths[row]
+            end = lengths[row] = min(start + len(more), k)
+            lists[row, start:end] = more[: end - start]
+            scores[row, start:end] = values[: end - start]
+
         for row in range(len(users)):
-            user = users[row : row + 1]
-            best, values = self.index.best(self, user, items)
-            if len(best) < k:
-                (others,) = self._all_sums(user)
-                others[best] = -np.inf
-                more = items[best_of(others[items], k - len(best))]
-                best = np.concatenate([best, more])
-                values = np.concatenate([values, others[more]])
-            lists[row, : len(best)] = best[:k]
-            scores[row, : len(best)] = values[:k]
+            extend(row, *self.index.best(self, users[row : row + 1], items))
+        if len(short := np.flatnonzero(lengths < k)):
+            some = users if len(short) == len(users) else users[short]
+            for row, (best, values) in zip(short, self._without_index(some, k, items), strict=True):
+                is_another = ~np.isin(best, lists[row, : lengths[row]])
+                extend(row, best[is_another], values[is_another])
         return Lists(tensor(lists, users.vectors), tensor(scores, users.vectors))
 
     def _by_sum(self, users: Users, k: int, items: np.ndarray | None = None) -> Lists:

@@ -1,6 +1,7 @@
 """The record of a served folder's updates."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
@@ -54,3 +55,17 @@ def record(live: RunFolder, update: Update) -> None:
     earlier = _recorded(live)
     line = json.dumps({"format_version": files.FORMAT_VERSION, **asdict(update)})
     files.write_text(live.updates_file, f"{earlier}{line}\n")
+
+
+def named(ntype: str, raw_id: object) -> str:
+    """Returns how a check's line names a user or an item."""
+    return f"the {ntype} {str(raw_id)[:80]!r}"
+
+
+def remove_names(live: RunFolder, users: Iterable[object]) -> None:
+    """Takes those users' ids out of the record."""
+    text = before = _recorded(live)
+    for user in users:
+        text = text.replace(json.dumps(named("user", user))[1:-1], "a forgotten user")
+    if text != before:
+        files.write_text(live.updates_file, text)

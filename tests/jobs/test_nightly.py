@@ -113,6 +113,9 @@ def test_a_check_is_skipped_by_itself(cli, live, log):
     assert dgl_dgcnhn.update(live, log, skip="vanished")["why"].endswith("pass --skip largest-user")
     record = dgl_dgcnhn.update(live, log, skip=["vanished", "largest-user"])
     assert record["published"] and record["failed"] == ["vanished", "largest-user"]
+    assert "'u3'" in records(live)[0]["why"]
+    dgl_dgcnhn.forget(live, "u3")
+    assert "a forgotten user has" in records(live)[0]["why"] and "u3" not in records(live)[0]["why"]
 
 
 def test_a_binge_stops_only_one_update_but_a_broken_day_every_later_one(live, log):
