@@ -27,7 +27,8 @@ from dgl_dgcnhn.training.sampler import COPIES
 GIB = 2**30
 _LISTED_ITEM = 28  # bytes, with those that scoring a list takes
 _BURSTS_OF_A_PAIR = 70  # bytes, while the recent counts are made
-_CANDIDATE = 70  # bytes, while the ranker's order is merged into a list
+_CANDIDATE = 30  # bytes, with those of merging the ranker's order into a list
+_TOKEN_OF_A_USER = 22  # bytes, while its attributes are made a query
 # Bytes where only the sizes are known: for a title of twenty words and a few tags, and for a few attributes.
 _FEATURES_OF_AN_ITEM = 400
 _ATTRIBUTES_OF_A_USER = 40
@@ -135,7 +136,8 @@ def _ranking(share: Share, device: torch.device, users: float, k: int) -> float:
         reached = min(1, mean_degree * _neighbours_of_an_item(share) / items)
         per_score += 8 + 20 * reached
     scores = per_score * min(SCORES_AT_A_TIME[device.type], ranked * items)
-    return 8 * share.width * share.owned + _LISTED_ITEM * ranked * min(k, items) + scores
+    of_a_user = _LISTED_ITEM * min(k, items) + _TOKEN_OF_A_USER * _attribute_tokens(share)
+    return 8 * share.width * share.owned + ranked * of_a_user + scores
 
 
 def _neighbours(share: Share) -> float:
@@ -214,7 +216,7 @@ def _reranking(share: Share, users: float) -> float:
     ranked = users * share.of_users / share.layout.columns
     of_a_candidate = 16 * share.config.model.dim + 24 * len(ranker.inputs)
     block = min(ranked, RERANKED_AT_A_TIME) * of_a_candidate
-    return ranker.candidates * ((_LISTED_ITEM + _CANDIDATE) * ranked + block) if ranker.inputs else 0
+    return ranker.candidates * (_CANDIDATE * ranked + block) if ranker.inputs else 0
 
 
 def _baselines(share: Share) -> float:

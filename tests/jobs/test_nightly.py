@@ -247,7 +247,7 @@ def test_forgetting_keeps_the_model_to_go_back_to(monday, run, tmp_path, monkeyp
     assert back.recommend("u1") == dgl_dgcnhn.load(run).recommend("u1") and "u7" not in back.users.to_pylist()
 
 
-@pytest.mark.parametrize("source", ["v1", "v2", "v3", "fitted"])
+@pytest.mark.parametrize("source", ["v1", "v2", "v3", "v4", "fitted"])
 def test_any_stored_run_can_forget(source, fitted, tmp_path):
     shutil.copytree(fitted if source == "fitted" else TESTS / "stored" / source / "run", run := tmp_path / "run")
     first, *others = dgl_dgcnhn.load(run).users.to_pylist()

@@ -46,6 +46,7 @@ def test_stored_trees_and_attributes_give_their_stored_lists(cli):
 
 
 def test_a_stored_index_is_used_and_gives_its_stored_lists(cli):
+    assert dgl_dgcnhn.load(TESTS / "stored/v4/run", "cpu")._model.blend.index.clusters.ntotal == 5
     now = pd.read_csv(io.StringIO(cli("recommend", TESTS / "stored/v3/indexed", "--all-users").out))
     pd.testing.assert_frame_equal(now, pd.read_csv(TESTS / "stored/v3/indexed-lists.csv"), rtol=0, atol=1e-5)
     assert dgl_dgcnhn.load(TESTS / "stored/v3/indexed", "cpu")._model.blend.index.clusters.ntotal == 5
