@@ -9,7 +9,7 @@ import numpy as np
 from dgl_dgcnhn.recommend.topk import best_of
 from dgl_dgcnhn.store.index import IndexInfo
 from dgl_dgcnhn.store.pairs import are_in
-from dgl_dgcnhn.terms.scorers import DotProduct, Users
+from dgl_dgcnhn.terms.scorers import NO_ITEMS, DotProduct, Users
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.recommend.blend import Blend
@@ -43,6 +43,21 @@ def like_sessions(users: Users) -> np.ndarray:
     return is_short if users.is_new is None else is_short | users.is_new
 
 
+def candidates(blend: "Blend", user: Users, found: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    """Returns the items that a search has `found` or a term names, ascending, and what scores some of them exactly."""
+    terms = blend.for_the_cold if user.cold[0] else blend.personal
+    named = [(weight, *scorer.near(user)) for weight, scorer in terms]
+    items = np.sort(np.concatenate([found[found >= 0], *(some for _, some, _ in named)]))
+
+    def exact_scores(items: np.ndarray) -> np.ndarray:
+        scores = np.zeros(len(items), np.float32)
+        for weight, _, scores_of in named if len(items) else ():
+            scores += np.float32(weight) * scores_of(items)
+        return scores
+
+    return items[(np.diff(items, prepend=-1) > 0) & ~are_in(items, np.sort(user.hidden.indices))], exact_scores
+
+
 @dataclass(frozen=True)
 class Index:
     clusters: Any  # faiss's inverted lists of the searched vectors
@@ -64,36 +79,16 @@ class Index:
 
         return faiss.serialize_index(self.clusters)
 
-    def search(self, query: np.ndarray, count: int, probes: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the rough scores and the ids of up to `count` items."""
+    def search(self, blend: "Blend", user: Users, probes: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rough scores and the ids of the best items by one user's vectors. -1 fills the places left."""
         import faiss
 
+        query = _padded([*(scorer.queries(user).cpu().numpy() for _, scorer in _products(blend)), np.ones((1, 1))])
         parameters = faiss.SearchParametersIVF()
         parameters.nprobe = probes
-        (scores,), (items,) = self.clusters.search(query, count, params=parameters)
-        return scores[items >= 0], items[items >= 0]
-
-    def _found(self, blend: "Blend", user: Users, probes: int) -> np.ndarray:
-        queries = [scorer.queries(user).cpu().numpy() for _, scorer in _products(blend)]
         count = min(_FOUND + user.hidden.nnz, _MOST_FOUND)
-        return self.search(_padded([*queries, np.ones((1, 1))]), count, probes)[1]
-
-    def candidates(
-        self, blend: "Blend", user: Users, probes: int
-    ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
-        """Returns one user's candidates in ascending order, and what gives the exact scores of some of them."""
-        terms = blend.for_the_cold if user.cold[0] else blend.personal
-        named = [(weight, *scorer.near(user)) for weight, scorer in terms]
-        found = [] if user.cold[0] else [self._found(blend, user, probes)]
-        items = np.sort(np.concatenate([*found, *(candidates for _, candidates, _ in named)]))
-
-        def exact_scores(items: np.ndarray) -> np.ndarray:
-            scores = np.zeros(len(items), np.float32)
-            for weight, _, scores_of in named if len(items) else ():
-                scores += np.float32(weight) * scores_of(items)
-            return scores
-
-        return items[(np.diff(items, prepend=-1) > 0) & ~are_in(items, np.sort(user.hidden.indices))], exact_scores
+        (scores,), (items,) = self.clusters.search(query, count, params=parameters)
+        return scores, items
 
     def best(self, blend: "Blend", user: Users, eligible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the start of one user's list, and its exact scores.
@@ -108,7 +103,10 @@ class Index:
             depth = 0 if user.described[0] else DEPTH
         if not depth:
             return eligible[:0], np.zeros(0, np.float32)
-        items, exact_scores = self.candidates(blend, user.without_exclusions(), probes)
+        plain = user.without_exclusions()
+        items, exact_scores = candidates(
+            blend, plain, NO_ITEMS if user.cold[0] else self.search(blend, plain, probes)[1]
+        )
         scores = exact_scores(items)
         best = best_of(scores, depth)
         best = best[are_in(items[best], eligible) & ~are_in(items[best], np.sort(user.hidden.indices))]

@@ -1,7 +1,7 @@
 """Builds a model's index on any number of ranks. All place the same clusters, and each fills them with its share."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from dgl_dgcnhn.common.limits import ITEMS_OF_A_CLUSTER, ITEMS_TO_PLACE_A_CLUSTER
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.recommend.blend import Blend
-from dgl_dgcnhn.recommend.index import DEPTH, Index, like_sessions, searched_vectors
+from dgl_dgcnhn.recommend.index import DEPTH, Index, candidates, like_sessions, searched_vectors
 from dgl_dgcnhn.recommend.topk import best_of
 from dgl_dgcnhn.store.index import IndexInfo
 from dgl_dgcnhn.store.order import last_places
@@ -74,18 +74,6 @@ def _filled_clusters(blend: Blend, world: World) -> Any:
     return clusters
 
 
-@dataclass(frozen=True)
-class _SharedIndex(Index):
-    """Its clusters have only this rank's items, so a search is a collective."""
-
-    world: World
-
-    def search(self, query: np.ndarray, count: int, probes: int) -> tuple[np.ndarray, np.ndarray]:
-        scores, items = map(np.concatenate, zip(*self.world.gather(super().search(query, count, probes)), strict=True))
-        best = best_of(scores, count)
-        return scores[best], items[best]
-
-
 def sessions_like(history: Pairs, degree: np.ndarray) -> Pairs:
     """Returns as many sessions as users, for each kind in turn: one click on any item, and some of a user's items."""
     rng = np.random.default_rng(0)
@@ -107,25 +95,34 @@ class _Reach(NamedTuple):
     agreement: float = 0.0  # of the first page
 
 
-def _agreement_by_page(index: Index, blend: Blend, users: Users, exact: np.ndarray, probes: int) -> np.ndarray:
+def _all_candidates(piece: Index, blend: Blend, users: Users, probes: int, world: World) -> Iterator[np.ndarray]:
+    """A collective: yields each user's candidates from the whole index, of which this rank has one `piece`."""
+    each = [users[row : row + 1] for row in range(len(users))]
+    of_ranks = world.gather([piece.search(blend, user, probes) for user in each])
+    for user, results in zip(each, zip(*of_ranks, strict=True), strict=True):
+        scores, items = map(np.concatenate, zip(*results, strict=True))
+        yield candidates(blend, user, items[best_of(scores, len(items) // world.size)])[0]
+
+
+def _agreement_by_page(exact: np.ndarray, found: Iterable[np.ndarray]) -> np.ndarray:
     """Candidates are scored exactly, so the index's list is the exact one without the items that are no candidates."""
-    is_found = np.array(
-        [np.isin(x, index.candidates(blend, users[at : at + 1], probes)[0]) for at, x in enumerate(exact)]
-    )
+    is_found = np.array([np.isin(*pair) for pair in zip(exact, found, strict=True)])
     pages = np.broadcast_to(np.arange(exact.shape[1]) // _PAGE, exact.shape)
     stays = is_found & ((is_found.cumsum(1) - 1) // _PAGE == pages)
     listed, agreed = (np.bincount(pages[mask], minlength=DEPTH // _PAGE) for mask in (exact >= 0, stays))
     return np.where(listed > 0, agreed / listed.clip(min=1), 1)
 
 
-def _reach(index: Index, blend: Blend, kinds: list[Users]) -> _Reach:
+def _reach(piece: Index, blend: Blend, kinds: list[Users], world: World) -> _Reach:
     """Returns the most places in which every kind of user gets its exact list, and the fewest probes for that."""
     best = _Reach()
     lists = [(users, blend.lists(users, DEPTH).items.cpu().numpy()) for users in kinds if len(users)]
     probes = 4
-    most = max(_MOST_PROBED * index.clusters.nlist, 8)
+    most = max(_MOST_PROBED * piece.clusters.nlist, 8)
     while lists and best.depth < DEPTH and probes <= most:
-        by_page = np.min([_agreement_by_page(index, blend, users, exact, probes) for users, exact in lists], 0)
+        by_page = np.min(
+            [_agreement_by_page(x, _all_candidates(piece, blend, users, probes, world)) for users, x in lists], 0
+        )
         depth = _PAGE * int(np.cumprod(by_page >= LEAST_AGREEMENT + _MARGIN).sum())
         if depth > best.depth:
             best = _Reach(probes, depth, float(by_page[0]))
@@ -146,9 +143,9 @@ class IndexBuilder:
     def piece(self) -> Index | None:
         """This rank's, or None if it would take too many probes to find the exact lists."""
         clusters = _filled_clusters(self.blend, self.world)
-        shared = _SharedIndex(clusters, IndexInfo(0, 0.0), self.world)
+        unmeasured = Index(clusters, IndexInfo(0, 0.0))
         usual, sessions = (
-            _reach(shared, self.blend, [x[like_sessions(x) == are_sessions] for x in self.kinds])
+            _reach(unmeasured, self.blend, [x[like_sessions(x) == are_sessions] for x in self.kinds], self.world)
             for are_sessions in (False, True)
         )
         if not (usual.depth or sessions.depth):

@@ -133,7 +133,6 @@ def test_a_stranger_and_a_session_get_their_exact_lists(indexed):
 
 
 def test_an_index_that_falls_short_is_not_kept(log, tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "_FOUND", 1)
-    monkeypatch.setattr(index.Index, "_found", lambda *_: np.zeros(0, int))
+    monkeypatch.setattr(index, "_MOST_FOUND", 1)
     model = dgl_dgcnhn.train(log, tmp_path, settings=SETTINGS | {"blend.neighbours": 0, "blend.followers": 0})
     assert not (tmp_path / "model/index.json").exists() and model.metrics["ranked"] == "exactly"
