@@ -54,7 +54,8 @@ def broken_logs(earlier: pd.DataFrame, period: pd.DataFrame) -> dict[str, pd.Dat
     rng = np.random.default_rng(0)
     size = min(max(3 * len(period), 3000), earlier["item"].nunique())
     items = rng.choice(earlier["item"].unique(), size, replace=False)
-    burst = period.iloc[[-1] * size].assign(user=_BOT, item=items, time=period["time"].max() + np.arange(size) // 100)
+    burst = period.sample(size, replace=True, random_state=0)  # with the usual ratings, since low ones aren't read
+    burst = burst.assign(user=_BOT, item=items, time=period["time"].max() + np.arange(size) // 100)
     flood = pd.concat(period.assign(user=period["user"] + copy * _BOT) for copy in range(20))
     periods = {
         "all ids reformatted": _renamed(period, "user", "item"),

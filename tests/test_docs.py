@@ -27,7 +27,8 @@ def test_the_guide(tmp_path):
     monday, tuesday = (dgl_dgcnhn.load(tmp_path / name) for name in ("monday", "live"))
     assert re.findall(r'"model":"(\w+)"', output) == [monday.version, monday.version, tuesday.version]
     assert f"\n{monday.version}\n" in output and "Published model" in output and "c9" not in tuesday.users.to_pylist()
-    assert set(re.findall(r"^rank,item,score\n1,(.*),.*\n2,(.*),", output, re.MULTILINE)[0]) == {"sku-25", "sku-35"}
+    (together,) = re.findall(r"^rank,item,score,source\n1,(.*?),.*\n2,(.*?),.*\n(?!3,)", output, re.MULTILINE)
+    assert set(together) == {"sku-25", "sku-35"}
     page = [int(sku) for sku in re.findall(r"^c7,[456],sku-(\d+)", output, re.MULTILINE)]
     assert len(page) == 3 and all(sku % 11 and sku % 20 < 9 for sku in page)
     assert f"from faiss: {' '.join(monday.recommend('c7', 3)['item'].to_pylist())}" in output

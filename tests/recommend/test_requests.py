@@ -129,9 +129,9 @@ def test_the_reason_for_an_item_is_the_one_that_others_bought_with_it(cli, tmp_p
 @pytest.mark.parametrize("stored", sorted((TESTS / "stored").iterdir()), ids=lambda path: path.name)
 def test_stored_runs_take_fresh_items_and_explain(stored):
     table = dgl_dgcnhn.load(stored / "run", preload=True).recommend("7", fresh={"7": "b2"}, explain=True).to_pylist()
-    assert table and all(
-        row["item"] != "b2" and sum(row["shares"].values()) == pytest.approx(row["score"], abs=1e-6) for row in table
-    )
+    assert table and all(sum(row["shares"].values()) == pytest.approx(row["score"], abs=1e-6) for row in table)
+    lists_repeats = "repeats: true" in (stored / "run/config.yaml").read_text()
+    assert ("b2" in [row["item"] for row in table]) == lists_repeats
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -70,7 +70,7 @@ def read_run(out):
     recommender = dgl_dgcnhn.load(out, "cpu")
     metrics, (first, *_) = recommender.metrics, pq.read_table(out / "item-ids.parquet")["id"].to_pylist()
     assert json.loads((out / "metrics.json").read_text()).items() >= metrics.items()
-    return recommender.recommend(), recommender.fold_in(first), metrics | {"training_seconds": None}
+    return recommender.recommend(), recommender.fold_in(first), metrics | {"training_seconds": None, "trained_at": None}
 
 
 def read_parts(out):
