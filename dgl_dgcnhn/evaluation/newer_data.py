@@ -51,7 +51,7 @@ def _faults_of_new_events(timeline: Timeline, repeats: bool, refused: int) -> Fa
         "known-users": timeline.unknown("user"),
         "known-items": timeline.unknown("item"),
         "repeats": timeline.few_repeats() if repeats else None,
-        "largest-user": since.outsized("user") or since.too_fast(),
+        "largest-user": since.outsized("user"),
         "largest-item": timeline.outsized("item"),
     }
     return {check: fault for check, fault in found.items() if fault}

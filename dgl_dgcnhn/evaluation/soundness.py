@@ -16,7 +16,7 @@ _DAY = 86_400
 _FEWEST_EVENTS = 30  # of one user or item, or in a usual period, to judge by
 _TELLING_SHARE = 0.1  # of known ids. Sessions have fewer, and only where a period begins within one
 _CHANCE = 1e-3  # under which so few known ids are no accident
-_OUTSIZED = 3  # times the odds of the largest share in a usual period, or the fastest pace so far
+_OUTSIZED = 3  # times the odds of the largest share in a usual period
 _HARMLESS_SHARE = 0.15
 _VOLUME_FROM_THE_MEDIAN = 8  # times, up or down
 _VOLUME_FROM_THE_EXTREME = 3
@@ -94,22 +94,6 @@ class Timeline:
             name = named(ntype, self.ids[ntype][int(counts.argmax())].as_py())
             return f"{name} has {share:.0%} of the new events, against at most {most:.0%} in usual periods"
         return None
-
-    def too_fast(self) -> str | None:
-        """Where binges are usual, a bot differs from them only in its pace."""
-        if self.seconds is None or not self._usual:
-            return None
-        users = self.numbers["user"]
-        minutes = ((self.seconds - self.seconds.min()) // 60).astype(np.int64).clip(max=2**32 - 1)
-        keys = users.astype(np.int64) << 32 | minutes
-        new, counts = np.unique(keys[self._new], return_counts=True)
-        if counts.max() < max(_FEWEST_EVENTS, _HARMLESS_SHARE * counts.sum()):
-            return None
-        most = np.unique(keys[: self.seen], return_counts=True)[1].max()
-        if counts.max() <= _OUTSIZED * most:
-            return None
-        name = named("user", self.ids["user"][int(new[counts.argmax()] >> 32)].as_py())
-        return f"{name} has {counts.max():,} new events within a minute, against at most {most:,} of any user before"
 
     def odd_volume(self) -> str | None:
         """It compares with the same hours of earlier days, and passes over those in which nothing happened."""

@@ -67,22 +67,6 @@ def test_each_kind_of_broken_day_fails_its_own_check(new, expected):
     assert failed(new) == expected
 
 
-def test_where_binges_are_usual_a_bot_is_told_by_its_pace():
-    def with_a_binge(number, seconds):
-        events = day(number)
-        events[0, :200] = number
-        events[2, :200] = number * DAY + np.arange(200) * seconds // 200
-        return events[:, events[2].argsort()]
-
-    def timeline(seconds):
-        users, items, times = np.hstack([*(with_a_binge(n, 6000) for n in range(20)), with_a_binge(20, seconds)])
-        return Timeline({"user": IDS, "item": IDS}, {"user": users, "item": items}, times * 1.0, 20 * 300)
-
-    assert timeline(3000).too_fast() is None
-    assert timeline(10).outsized("user") is None
-    assert timeline(10).too_fast().startswith("the user '20' has 200 new events within a minute")
-
-
 def test_a_window_may_leave_the_oldest_users_behind_but_a_cut_export_no_others():
     """Each of 100 users has one pair, and the first are the oldest."""
     served = Pairs(csr_array(np.eye(100, dtype=bool)), {AGES: np.linspace(0.99, 0, 100)})
