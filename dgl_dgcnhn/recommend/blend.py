@@ -169,7 +169,7 @@ class Blend:
             extend(row, *self.index.best(self, users[row : row + 1], items))
         if len(short := np.flatnonzero(lengths < k)):
             some = users if len(short) == len(users) else users[short]
-            for row, (best, values) in zip(short, self._without_index(some, k, items), strict=True):
+            for row, (best, values) in zip(short.tolist(), self._without_index(some, k, items), strict=True):
                 is_another = ~np.isin(best, lists[row, : lengths[row]])
                 extend(row, best[is_another], values[is_another])
         return Lists(tensor(lists, users.vectors), tensor(scores, users.vectors))
