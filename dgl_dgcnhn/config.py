@@ -89,7 +89,15 @@ class DataConfig(Section):
     item_column: str | None = None
     """likewise for the item"""
     time_column: str | None = None
-    """likewise for the time"""
+    """likewise for the time. As for the roles below, `none` reads no such column"""
+    step_column: str | None = None
+    """likewise for a number that puts [events of one time](data.md#equal-times) in order"""
+    history_column: str | None = None
+    """likewise for a list of the user's [earlier items](data.md#nested-and-listed-ids)"""
+    event_column: str | None = None
+    """likewise for the [event type](data.md#event-types-and-flags)"""
+    flag_columns: Annotated[tuple[str, ...], Listed] | None = None
+    """the [0/1 columns](data.md#event-types-and-flags) that say whether a row is a like; `[]` reads none"""
     rating_column: str | None = None
     """likewise for the rating"""
     quantity_column: str | None = None
@@ -97,10 +105,10 @@ class DataConfig(Section):
     basket_column: str | None = None
     """likewise for the order or invoice, which makes [baskets](shop.md#bought-together)"""
     weight_column: str | None = None
-    """a column of [strengths](signals.md#strength), such as play counts or quantities, or of event types"""
+    """a column of [strengths](signals.md#strength), such as play counts or quantities"""
     event_weights: Annotated[dict[str, SignedWeight], BeforeValidator(_as_mapping), Field(min_length=1)] | None = None
-    """the weight of each event type in that column, as in `view:1,cart:3,purchase:5`. One below 0 is a dislike,
-    and other types are dropped"""
+    """the weight of each event type, as in `view:1,cart:3,purchase:5`, which multiplies that strength. One below 0 is
+    a dislike, and other types are dropped"""
     item_features: TableName | None = None
     """a table of [the items' categories, tags, text and numbers](signals.md#item-features); or a DataFrame"""
     item_id_column: str | None = None
@@ -129,6 +137,8 @@ class DataConfig(Section):
     """a Python codec name"""
     time_format: str | None = None
     """as for `strptime`; recognized by default"""
+    ties: Literal["auto", "file", "reversed", "none"] = "auto"
+    """the order of a user's [events of one time](data.md#equal-times): `file`, `reversed` or `none`"""
     min_rating: float | None = None
     """a lower rating is a dislike; by default, one below the middle of its scale"""
     negative_feedback: bool = True
@@ -466,7 +476,8 @@ def current(settings: Settings) -> Settings:
 
 def as_stored(settings: Settings) -> Settings:
     """Returns a stored run's settings, with those off that its release didn't have and that are now on by default."""
-    return {"data.negative_feedback": False} | settings
+    off = {"data.negative_feedback": False, "data.ties": "file", "data.flag_columns": []}
+    return off | dict.fromkeys(("data.step_column", "data.history_column"), "none") | settings
 
 
 @cache

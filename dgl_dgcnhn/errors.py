@@ -12,12 +12,16 @@ class UserError(ValueError):
     is_located = False  # whether the message of a job's error already says which of its hosts had it
 
 
-class BadEvents(UserError):
-    """A log whose users and items were found, but whose rows can't be taken. No other layout would help."""
-
-
-class NoEvents(BadEvents):
+class NoEvents(UserError):
     """A log that is well-formed and empty."""
+
+
+class BadTimes(UserError):
+    """A log whose times can't be read without a correction or a setting."""
+
+
+class NoTimes(BadTimes):
+    """A log that has no times to be split by."""
 
 
 class LostRank(UserError, RuntimeError):

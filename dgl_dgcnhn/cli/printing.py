@@ -26,7 +26,7 @@ def _print_reading(reading: dict[str, Any]) -> None:
     }
     lines |= {"skipped files": a_few(reading["skipped"], 20)} if reading["files"] else {}
     lines |= {
-        f"{'event type' if role == 'kind' else role} column": quoted(names)
+        f"{'event type' if role == 'event' else role} column": quoted(names)
         for role, names in reading["columns"].items()
     }
     lines |= {"ignored columns": quoted(reading["ignored"])}
@@ -34,6 +34,13 @@ def _print_reading(reading: dict[str, Any]) -> None:
     for what in ("feature", "attribute"):
         if kinds := reading[f"{what}s"]:
             lines[f"{what} columns"] = a_few([f"{name!r} as {kind}" for name, kind in kinds.items()], 20)
+    types = sorted(reading["types"].items(), key=lambda entry: -entry[1]["rows"])
+    if types:
+        lines["event types"] = a_few([f"{name[:80]!r} {x['rows']:,} as {x['taken_for']}" for name, x in types], 30)
+    if ties := reading["ties"]:
+        lines["tied events"] = (
+            f"{ties['events']:,} share their user and time with another, and are taken {ties['taken']}"
+        )
     for name, text in lines.items():
         print(f"{name:<20}{text or 'none'}")
 
@@ -54,8 +61,9 @@ def print_summary(summary: dict[str, Any]) -> None:
         text = ", ".join(f"{key} {n:,}" for key, n in value.items()) if isinstance(value, dict) else f"{value:,}"
         print(f"{name.replace('_', ' '):<20}{text or 'none'}")
     if of_fit:
+        split = of_fit["split"]
         sizes = ", ".join(f"{name} {count:,}" for name, count in of_fit["splits"].items())
-        print(f"{'split of fit':<20}{of_fit['split']}: {sizes}. {of_fit['why']}")
+        print(f"{'split of fit':<20}{f'{split}: {sizes}. ' if split else ''}{of_fit['why']}")
 
 
 def print_parts(manifest: "Manifest") -> None:

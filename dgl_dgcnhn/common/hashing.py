@@ -25,6 +25,7 @@ class Stream(IntEnum):
     HELD_OUT_ITEMS = 9
     ENCODER = 10
     HELD_OUT_USERS = 11
+    TIES = 12
 
 
 def mix(state: Any, value: Any) -> Any:

@@ -18,11 +18,12 @@ import pyarrow.compute as pc
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import values
 from dgl_dgcnhn.data.cells import TEXT, Columns, gathered, unpacked
-from dgl_dgcnhn.data.files.columns import candidates, normalize
+from dgl_dgcnhn.data.files.columns import candidates
 from dgl_dgcnhn.data.files.reading import a_few
 from dgl_dgcnhn.data.ids import spread_sample
 from dgl_dgcnhn.data.item_table import Named, matches, read_item_table
 from dgl_dgcnhn.data.numbers import read_numbers
+from dgl_dgcnhn.data.values import normalize
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.store.features import Vocabulary
 

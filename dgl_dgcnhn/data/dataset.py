@@ -17,7 +17,8 @@ from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.baskets import BASKET, basket_matrix
 from dgl_dgcnhn.data.described import ONLY_IN_FEATURES, Described, described
 from dgl_dgcnhn.data.events import Events, dated, in_k_core, labelled, read_sorted, without_clock
-from dgl_dgcnhn.data.files.reading import Reading
+from dgl_dgcnhn.data.files.reading import Reading, a_few
+from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.store.dataset import SPLITS, SplitSizes, Summary
 from dgl_dgcnhn.store.features import Features
 from dgl_dgcnhn.store.pairs import AGES, COUNTS, SECONDS, SINCE, TIMES, WEIGHTS, Pairs
@@ -26,6 +27,7 @@ from dgl_dgcnhn.store.seen import end_and_strays
 log = logging.getLogger(__name__)
 
 MANY_REPEATS = 0.2  # of the events
+_FEW_USERS = 20  # which may all have one item by chance
 
 
 @dataclass(frozen=True)
@@ -226,6 +228,23 @@ def _with_features(dataset: Dataset, items: Described) -> Dataset:
     return replace(dataset, ids=ids, events=events, baskets=baskets, features=items.features, catalogue=items.counts)
 
 
+def _check_linked(events: Events, config: DataConfig, reading: Reading) -> None:
+    """Refuses a graph from which nothing can be learned. Tables of users or items give it other links."""
+    items_of_users = np.bincount(events.users[events.first])
+    if (
+        items_of_users.max() == 1
+        and items_of_users.sum() >= _FEW_USERS
+        and not (config.item_features or config.user_features)
+    ):
+        unread = (
+            f" Columns that are not read: {a_few(list(map(repr, reading.ignored)), 12)}." if reading.ignored else ""
+        )
+        raise UserError(
+            f"Each user has only one item, so no two items share a user and nothing can be learned.{unread} Name the "
+            "users' column with data.user_column, or one that lists earlier items with data.history_column."
+        )
+
+
 def read_dataset(
     data: Any,
     config: DataConfig,
@@ -243,6 +262,7 @@ def read_dataset(
         reading.announce()
         return dataset
     events, dislikes, ids = read_sorted(data, config, reading, with_clock=label is not None)
+    _check_linked(events, config, reading)
     given = {SPLITS[place] for place in np.flatnonzero(np.bincount(events.split))}
     dropped = reading.dropped
     counted = np.ones(len(events.users), bool) if config.repeats else events.first

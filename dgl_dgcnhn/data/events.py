@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.baskets import BASKET, basket_numbers
@@ -15,8 +14,8 @@ from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.ids import doubts, number, refuse_lists, spread_sample
 from dgl_dgcnhn.data.sources import no_events, read_events
 from dgl_dgcnhn.data.splits import hold_out
-from dgl_dgcnhn.data.times import in_order, in_seconds, read_times
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.data.ties import places_in_time
+from dgl_dgcnhn.errors import NoTimes, UserError
 from dgl_dgcnhn.store.dataset import SPLITS
 from dgl_dgcnhn.store.pairs import PLACE, SECONDS, TIMES, WEIGHTS, starts_of_pairs
 
@@ -41,14 +40,10 @@ class Events:
         return starts_of_pairs(self.users, self.items)
 
 
-def _time_marks(table: pa.Table, config: DataConfig, reading: Reading) -> dict[str, np.ndarray]:
-    known = pc.is_valid(table["time"]).to_numpy()
-    times = read_times(table["time"].drop_null(), config, reading)
-    marks = {TIMES: in_order(times), SECONDS: in_seconds(times)}
-    if not known.all():  # dislikes, which then hold from the start
-        for name, values in marks.items():
-            marks[name] = np.full(len(known), values.min())
-            marks[name][known] = values
+def _time_marks(table: pa.Table) -> dict[str, np.ndarray]:
+    marks = {TIMES: table["time"].to_numpy(), SECONDS: table[SECONDS].to_numpy()}
+    if (missing := np.isnan(marks[SECONDS])).any():  # of dislikes, which then hold from the start
+        marks = {name: np.where(missing, values[~missing].min(), values) for name, values in marks.items()}
     return marks
 
 
@@ -67,7 +62,7 @@ def read_sorted(
     users, user_ids = number(table["user"])
     items, item_ids = number(table["item"])
     ids = {"user": user_ids, "item": item_ids}
-    marks = _time_marks(table, config, reading) if "time" in table.column_names else {}
+    marks = _time_marks(table) if "time" in table.column_names else {}
     orders = table[BASKET] if BASKET in table.column_names else None
     seconds = marks.get(SECONDS) if config.repeats or with_clock else marks.pop(SECONDS, None)
     if not config.is_later and (baskets := basket_numbers(users, orders, seconds)) is not None:
@@ -80,20 +75,18 @@ def read_sorted(
             refuse_lists(known, ntype)
         reading.warnings += doubts(known, numbers, ntype)
         reading.examples[ntype] = spread_sample(known, 3).to_pylist()
+    if TIMES in marks or config.wants_order:
+        marks[PLACE] = places_in_time(table, users, items, item_ids, config, reading)
+    elif with_clock:
+        marks[PLACE] = np.arange(len(users), dtype=np.int32)
+    if config.split == "leave_last":
+        marks[TIMES] = marks[PLACE].astype(np.int64)
     del table
     pa.default_memory_pool().release_unused()
 
-    pairs = users.astype(np.int64) << 32 | items
-    if TIMES in marks or config.wants_order or with_clock:
-        order = np.lexsort((marks[TIMES], split) if TIMES in marks else (split,))  # equal times count in file order
-        marks[PLACE] = np.empty(len(order), np.int32)
-        marks[PLACE][order] = np.arange(len(order))
-        if config.split == "leave_last":
-            marks[TIMES] = marks[PLACE].astype(np.int64)
-        order = order[np.argsort(pairs[order], kind="stable")]
-    else:
-        order = np.argsort(pairs, kind="stable")
-    del pairs
+    order = np.empty(len(users), np.int32)
+    order[marks.get(PLACE, slice(None))] = np.arange(len(users), dtype=np.int32)
+    order = order[np.argsort((users.astype(np.int64) << 32 | items)[order], kind="stable")]
     events = Events(users, items, split, marks)
     dislikes = events[order[~liked[order]]]
     return events[order[liked[order]] if len(dislikes.users) else order], dislikes, ids
@@ -137,7 +130,7 @@ def _held_out(events: Events, given: set[str], config: DataConfig) -> np.ndarray
             held = hold_out(events.users[free], events.items[free], when, share, config, label)
             split[free] = np.where(held, np.int8(label), np.int8(_TRAIN))
             if share and config.split == "time" and not held.any():
-                raise UserError(
+                raise NoTimes(
                     "Too few distinct times are left to cut at. Check data.time_column, or use data.split=random"
                 )
     return _in_use(split, config)

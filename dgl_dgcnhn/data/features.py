@@ -19,6 +19,7 @@ from dgl_dgcnhn.common.garbage import release_free_pages
 from dgl_dgcnhn.common.progress import progress_bar
 from dgl_dgcnhn.data.catalogue import MOSTLY, Catalogue, named_like
 from dgl_dgcnhn.data.cells import TEXT
+from dgl_dgcnhn.data.dates import NO_DATE, day_starts, nanoseconds_into_the_day
 from dgl_dgcnhn.data.numbers import plain_numbers
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
@@ -37,6 +38,7 @@ _COMMAS = ",;\uff0c\uff1b\u3001"  # also as Chinese and Japanese write them
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # scripts in which about three signs are a word
 _WORDS_IN_A_TAG = 1.5  # at most, on average
 _SAMPLE = 2000
+_DATE = r"^.{0,30}(\d{4}|\d/\d\d?/\d\d|-\pL{3}-\d\d).{0,50}$"  # so that 10-12-14 stays a size
 
 
 def _pieces(text: pa.ChunkedArray) -> Iterator[pa.ChunkedArray]:
@@ -59,6 +61,15 @@ def _separators(text: pa.ChunkedArray) -> str:
     return "|" + _COMMAS if recur or _words_in_a_value(sample, "|" + _COMMAS) <= _WORDS_IN_A_TAG else "|"
 
 
+def _numbers(text: pa.Array, day_first: bool | None) -> pa.Array:
+    """Returns plain numbers, or else dates in that order as Unix times. Any other cell is missing."""
+    if day_first is None:
+        return plain_numbers(text)
+    is_date = pc.and_not(pc.match_substring_regex(text, _DATE), pc.match_substring_regex(text, f"{NO_DATE}|9999"))
+    text = pc.if_else(is_date, text, None)
+    return pa.array(day_starts(text, day_first) + nanoseconds_into_the_day(text) / 1e9, from_pandas=True)
+
+
 def _described(name: str, catalogue: Catalogue) -> FeatureColumn:
     """Returns what the column holds, without its tokens. A number's bins have as many values each."""
     text = catalogue.columns[name]
@@ -68,10 +79,16 @@ def _described(name: str, catalogue: Catalogue) -> FeatureColumn:
     flags = pa.array(_NO | _YES, text.type)
     if sum(pc.sum(pc.is_in(pc.utf8_lower(piece), flags)).as_py() for piece in _pieces(text)) == filled:
         return FeatureColumn(name, "flag", [], {})
-    numbers = np.concatenate([plain_numbers(piece).drop_null().to_numpy() for piece in _pieces(text)])
-    if len(numbers) >= MOSTLY * filled:
+    some = text[: 50 * _SAMPLE].drop_null()[:100].combine_chunks()
+    has_dates = any(2 * _numbers(some, first).null_count < len(some) for first in (False, True))
+    readings = {
+        first: np.concatenate([_numbers(piece.combine_chunks(), first).drop_null() for piece in _pieces(text)])
+        for first in ((None, False, True) if has_dates else (None,))
+    }
+    day_first = max(readings, key=lambda first: len(readings[first]))
+    if len(numbers := readings[day_first]) >= (0.5 if has_dates else MOSTLY) * filled:  # dates have more placeholders
         edges = np.quantile(np.nan_to_num(numbers), np.arange(1, _FINE_BINS) / _FINE_BINS, method="lower")
-        return FeatureColumn(name, "number", edges.tolist(), {})
+        return FeatureColumn(name, "number", edges.tolist(), {}, day_first=day_first)
     separators = catalogue.separators.get(name) or _separators(text)
     kind: Kind = "text" if _words_in_a_value(text, separators) > _WORDS_IN_A_TAG else "tags"
     return FeatureColumn(name, kind, [], {}, separators)
@@ -144,7 +161,7 @@ class _Items:
             if column.kind == "tags":
                 cells, rows = _split(cells, column.separators)
                 places = places[rows]
-            values = (plain_numbers(cells) if column.kind == "number" else cells).to_pylist()
+            values = (_numbers(cells, column.day_first) if column.kind == "number" else cells).to_pylist()
             for place, value in zip(places.tolist(), values, strict=True):
                 if value is not None:
                     documents[place].update(_tokens(column, value))

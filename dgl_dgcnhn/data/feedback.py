@@ -1,5 +1,6 @@
 """Tells a log's likes from its dislikes, and nets returns against their orders."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
 
@@ -10,9 +11,9 @@ import pyarrow.compute as pc
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.event_types import Kind
 from dgl_dgcnhn.data.files.reading import Reading, a_few
+from dgl_dgcnhn.data.flags import flagged
 from dgl_dgcnhn.data.ratings import Scale, usual_scale
-from dgl_dgcnhn.data.times import in_order, read_times
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.data.times import Times
 
 # The column that says how a row changes the number of its pair's events.
 CHANGE = "change"
@@ -21,12 +22,13 @@ RETURNED = 0  # the log has the order too, and nothing is left of it
 RETURNED_EARLIER = -1  # the order came before the log began
 DISLIKE = -128
 
-_SIGNS = ("rating", "quantity", "kind", "status")  # the columns that are read only for this
+_SIGNS = ("rating", "quantity", "amount", "kind", "status", "flag")  # the columns that may show a row to be no like
+_STEPS = {"VIEW", "CART", "SAVE", "CHECKOUT"}  # toward an order
 _NOTHING_LEFT = 1e-9  # of an order's amount
 _LARGEST_AMOUNT = 1e12  # so that no sum loses a small one
 
 
-def _column(table: pa.Table, name: str, missing: float | np.int8) -> np.ndarray:
+def _column(table: pa.Table, name: str, missing: float | np.generic) -> np.ndarray:
     if name not in table.column_names:
         return np.broadcast_to(missing, len(table))
     return table[name].fill_null(missing).to_numpy()
@@ -53,24 +55,32 @@ def _among(keys: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return pc.is_in(pa.array(keys), pa.array(keys[mask])).to_numpy(zero_copy_only=False)
 
 
-def _left_after_returns(groups: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-    """Returns what is left of each amount above 0, when each one below 0 takes from the latest before it."""
+def _shares_after_returns(groups: np.ndarray, sizes: np.ndarray, is_like: np.ndarray) -> np.ndarray:
+    """Returns the share that is left of each like, when each other row takes from the latest likes before it.
+
+    A like of no stated size is 1, and a return of none is as large as the like before it.
+    """
     import pandas as pd
 
+    sizes = np.where(np.isnan(sizes) & is_like, 1, sizes)
+    latest = pd.Series(sizes).where(is_like).groupby(groups).ffill().fillna(1).to_numpy()
+    amounts = np.where(is_like, sizes, -np.where(np.isnan(sizes), latest, sizes))
     running = pd.Series(amounts).groupby(groups).cumsum()
     lowest_since = running[::-1].groupby(groups[::-1]).cummin()[::-1]
-    return (lowest_since - running + amounts).to_numpy().clip(0, amounts.clip(min=0))
+    left = (lowest_since - running + amounts).to_numpy().clip(0, amounts.clip(min=0))
+    return np.divide(left, amounts, out=np.ones(len(left)), where=amounts > 0)
 
 
 class _Rows:
     """What each row says by itself."""
 
-    def __init__(self, table: pa.Table, config: DataConfig, reading: Reading) -> None:
+    def __init__(
+        self, table: pa.Table, times: Callable[[], Times] | None, config: DataConfig, reading: Reading
+    ) -> None:
         self._table = table
-        self._config = config
-        self._reading = reading
-        self.kind = _column(table, "kind", np.int8(Kind.OTHER))
-        self.void = _column(table, "status", np.int8(Kind.OTHER)) == Kind.RETURN  # an order that was called off
+        self._times = times
+        self.kind, self.void = flagged(table, _column(table, "kind", np.int8(Kind.OTHER)), config, reading)
+        self.void |= _column(table, "status", np.False_)  # an order that was called off
 
         ratings = _column(table, "rating", np.nan)
         scale = _scale(ratings, config, reading) if "rating" in table.column_names else None
@@ -78,11 +88,10 @@ class _Rows:
         self.rated_high = ratings >= scale.middle if scale else self.rated_low
         self.dislike = self.rated_low | (self.kind == Kind.DISLIKE)
 
-        self._weight = _column(table, "weight", 1.0) if config.event_weights is None else np.ones(len(table))
+        self._amount = _column(table, "amount", np.nan)
         self._quantity = _column(table, "quantity", np.nan)
-        self.negative_amount = (self._quantity < 0) | (self._weight < 0)
-        self.takes_back = np.isin(self.kind, (Kind.RETURN, Kind.UNCART, Kind.UNSAVE)) | self.negative_amount
-        self.takes_back &= ~self.dislike
+        is_negative = ((self._quantity < 0) | (self._amount < 0)) & (self.kind >= 0)
+        self.takes_back = (np.isin(self.kind, (Kind.RETURN, Kind.UNCART, Kind.UNSAVE)) | is_negative) & ~self.dislike
         self.like = ~(self.dislike | self.takes_back | self.void | (self.kind < 0))
 
     @cached_property
@@ -92,86 +101,86 @@ class _Rows:
 
     @cached_property
     def family(self) -> np.ndarray:
-        """The kind of event that a row is, or takes back."""
-        return np.where(self.kind == Kind.OTHER, np.int8(Kind.ORDER), np.abs(self.kind))
+        """The kind of event that a row is, or takes back. An unknown type is the order, unless its pair has one."""
+        is_order = (self.kind == Kind.OTHER) & (self.takes_back | ~_among(self.pair, self.kind == Kind.ORDER))
+        return np.where(is_order, np.int8(Kind.ORDER), np.abs(self.kind))
 
-    def amounts(self, rows: np.ndarray) -> np.ndarray:
-        amounts = np.abs(np.where(np.isnan(self._quantity[rows]), self._weight[rows], self._quantity[rows]))
-        amounts = amounts.clip(max=_LARGEST_AMOUNT)
-        return np.where(self.like[rows], amounts, -amounts)
-
-    @cached_property
-    def _moment(self) -> np.ndarray:
-        """In the order of time. Where that is unknown, likes count as first and all else as last."""
-        moments = np.where(self.like, -np.inf, np.inf)
-        if "time" in self._table.column_names:
-            known = pc.is_valid(self._table["time"])
-            try:
-                times = in_order(read_times(self._table["time"].filter(known), self._config, self._reading))
-                moments[known.to_numpy()] = np.unique(times, return_inverse=True)[1]
-            except UserError as error:
-                self._reading.warnings.append(f"dislikes and returns count as the last events of their pairs. {error}")
-        return moments
+    def sizes(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the quantities or amounts, without their signs."""
+        sizes = np.where(np.isnan(self._quantity[rows]), self._amount[rows], self._quantity[rows])
+        return np.abs(sizes).clip(max=_LARGEST_AMOUNT)
 
     def in_turn(self, mask: np.ndarray) -> np.ndarray:
-        """Returns those rows by pair and then from first to last, whatever their order in the file."""
+        """Returns those rows by pair and then from first to last, whatever their order in the file.
+
+        Where a time is unknown, likes count as first and all else as last.
+        """
         rows = np.flatnonzero(mask)
+        moments = np.where(self.like[rows], -np.inf, np.inf)
+        if self._times and len(rows):
+            order, seconds = (each[rows] for each in self._times())
+            moments = np.where(np.isnan(seconds), moments, np.unique(order, return_inverse=True)[1])
         split = self._table["split"].to_numpy()[rows]
-        return rows[np.lexsort((-self.amounts(rows), ~self.like[rows], self._moment[rows], split, self.pair[rows]))]
+        return rows[np.lexsort((-self.sizes(rows), ~self.like[rows], moments, split, self.pair[rows]))]
+
+    def standing(self, rejects: np.ndarray, like: np.ndarray) -> np.ndarray:
+        """Returns those of `rejects` after which the user neither rated the item well, nor ordered or saved it."""
+        approves = like & (self.rated_high | np.isin(self.kind, (Kind.ORDER, Kind.SAVE))) & _among(self.pair, rejects)
+        if not approves.any():
+            return rejects
+        turn = self.in_turn(_among(self.pair, approves) & (approves | rejects))
+        last = turn[np.append(np.diff(self.pair[turn]) != 0, True)]
+        changed_mind = np.zeros(len(approves), bool)
+        changed_mind[last] = approves[last]
+        return rejects & ~_among(self.pair, changed_mind)
+
+    def shares_left(self) -> np.ndarray:
+        """Returns the share of each like that was not taken back."""
+        shares = np.ones(len(self.like))
+        contested = self.like & _among(self.pair, self.takes_back)
+        if contested.any():
+            turn = self.in_turn(_among(self.pair, contested) & (self.like | self.takes_back))
+            groups = np.unique(self.pair[turn], return_inverse=True)[1] * len(Kind) + self.family[turn]
+            shares[turn] = _shares_after_returns(groups, self.sizes(turn), self.like[turn])
+        return shares
 
 
-def _standing_dislikes(rows: _Rows) -> np.ndarray:
-    """Returns a mask of the dislikes after which the user neither rated the item well, nor ordered or saved it."""
-    approves = rows.like & (rows.rated_high | np.isin(rows.kind, (Kind.ORDER, Kind.SAVE)))
-    approves &= _among(rows.pair, rows.dislike)
-    if not approves.any():
-        return rows.dislike
-    turn = rows.in_turn(_among(rows.pair, approves) & (approves | rows.dislike))
-    last = turn[np.append(np.diff(rows.pair[turn]) != 0, True)]
-    changed_mind = np.zeros(len(approves), bool)
-    changed_mind[last] = approves[last]
-    return rows.dislike & ~_among(rows.pair, changed_mind)
-
-
-def _shares_left(rows: _Rows) -> np.ndarray:
-    """Returns the share of each like that was not taken back."""
-    shares = np.ones(len(rows.like))
-    contested = rows.like & _among(rows.pair, rows.takes_back)
-    if contested.any():
-        turn = rows.in_turn(_among(rows.pair, contested) & (rows.like | rows.takes_back))
-        amounts = rows.amounts(turn)
-        groups = np.unique(rows.pair[turn], return_inverse=True)[1] * len(Kind) + rows.family[turn]
-        left = _left_after_returns(groups, amounts)
-        shares[turn] = np.divide(left, amounts, out=np.ones(len(turn)), where=amounts > 0)
-    return shares
-
-
-def judged(table: pa.Table, config: DataConfig, reading: Reading) -> pa.Table:
-    """Returns the likes that stand, and the rows that keep an item from its user, each with its CHANGE."""
-    plain = table.drop_columns([name for name in _SIGNS if name in table.column_names])
-    rows = _Rows(table, config, reading) if plain.num_columns < table.num_columns or config.has_weights else None
+def judged(
+    table: pa.Table, kept: pa.Table, times: Callable[[], Times] | None, config: DataConfig, reading: Reading
+) -> pa.Table:
+    """Returns of the `kept` columns the likes that stand and the rows that bar an item, each with its CHANGE."""
+    has_signs = config.negative_feedback and any(name.startswith(_SIGNS) for name in table.column_names)
+    rows = _Rows(table, times, config, reading) if has_signs else None
+    if rows and rows.kind.any():
+        reading.conventions["kinds"] = [Kind(kind).name for kind in pc.unique(rows.kind).sort().to_pylist() if kind]
     if rows is None or rows.like.all():
-        return plain.append_column(CHANGE, pa.repeat(pa.scalar(LIKE, pa.int8()), len(table)))
+        return kept.append_column(CHANGE, pa.repeat(pa.scalar(LIKE, pa.int8()), len(table)))
 
-    dislike = _standing_dislikes(rows)
+    dislike = rows.standing(rows.dislike, rows.like)
     disliked = rows.like & _among(rows.pair, dislike)
-    shares = _shares_left(rows)
-    taken_back = rows.like & ~disliked & (shares < _NOTHING_LEFT)
-    like = rows.like & ~disliked & ~taken_back
-    returned = (rows.void | (rows.takes_back & (rows.family == Kind.ORDER))) & ~_among(rows.pair, like)
-    had_order = rows.void | _among(rows.pair, rows.like)
+    shares = rows.shares_left()
+    like = rows.like & ~disliked & (shares >= _NOTHING_LEFT)
+    is_order = rows.family == Kind.ORDER
+    # A return that leaves no order also takes back the views and carts that led to it.
+    returned = rows.standing((rows.void | (rows.takes_back & is_order)) & ~_among(rows.pair, like & is_order), like)
+    like &= ~_among(rows.pair, returned)
+    had_order = rows.void | _among(rows.pair, rows.like & is_order)
+    # A run's history doesn't tell its orders from the steps before them, so a later return can't be netted against it.
+    bars = dislike | (returned & bool(_STEPS & set(config.conventions.get("kinds", ()))))
 
     under_the_setting = rows.rated_low & (config.min_rating is not None)
+    impression = (rows.kind == Kind.IMPRESSION) & ~rows.dislike
     for reason, mask in {
         "rating under data.min_rating": under_the_setting,
         "dislike": rows.dislike & ~under_the_setting,
-        "return, removal or skip": ~rows.like & ~rows.dislike,
+        "impression": impression,
+        "return, removal or skip": ~rows.like & ~rows.dislike & ~impression,
         "pair disliked": disliked,
-        "returned or removed": taken_back,
+        "returned or removed": rows.like & ~disliked & ~like,
     }.items():
         reading.dropped[reason] += int(mask.sum())
 
-    if "weight" in plain.column_names:
-        plain = plain.set_column(plain.column_names.index("weight"), "weight", pc.multiply(plain["weight"], shares))
-    change = np.select([like, dislike, had_order], [LIKE, DISLIKE, RETURNED], RETURNED_EARLIER).astype(np.int8)
-    return plain.append_column(CHANGE, pa.array(change)).filter(like | dislike | returned)
+    if "weight" in kept.column_names:
+        kept = kept.set_column(kept.column_names.index("weight"), "weight", pc.multiply(kept["weight"], shares))
+    change = np.select([like, bars, had_order], [LIKE, DISLIKE, RETURNED], RETURNED_EARLIER).astype(np.int8)
+    return kept.append_column(CHANGE, pa.array(change)).filter(like | dislike | returned)

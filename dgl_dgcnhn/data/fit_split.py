@@ -8,12 +8,13 @@ import numpy as np
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
 from dgl_dgcnhn.data.files.reading import Reading
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.errors import NoTimes
 from dgl_dgcnhn.store.pairs import TIMES
 
 # The latest events judge a model through the users that it has trained on, or else through as many new sessions.
 _RETURNING_USERS = 100
 _RETURNING_SHARE = 0.25  # of the validation pairs
+_FEW_WITHOUT_TIME = 0.05  # of the pairs: losing their rows costs less than losing all times
 
 _HELD_OUT = {
     "random": "a share of each user's items",
@@ -42,7 +43,7 @@ def _obstacle(dataset: Dataset) -> str | None:
         return "the given splits are not in the order of time"
     if dataset.repeats:  # of which it is the very point to know what comes next
         return None
-    if missing := dataset.dropped.get("missing time"):
+    if (missing := dataset.dropped.get("missing time", 0)) > max(1, _FEW_WITHOUT_TIME * dataset.train.nnz):
         return f"{missing:,} rows have no time, and data.split=time would drop them"
     users, share = _returning(dataset)
     if dataset.valid.nnz and (users < _RETURNING_USERS or share < _RETURNING_SHARE) and not is_of_sessions(dataset):
@@ -50,37 +51,44 @@ def _obstacle(dataset: Dataset) -> str | None:
     return None
 
 
-def _read(data: Any, config: DataConfig, split: str) -> tuple[Dataset, Reading]:
-    reading = Reading()
-    config = config.model_copy(update={"split": split})
-    dataset = read_dataset(data, config, reading)
-    return replace(dataset, order_counts=dataset.events["train"].order is not None), reading
-
-
 class FitData(NamedTuple):
     dataset: Dataset
     reading: Reading
     split: str  # its `data.split`
-    why: str  # in one line
+    reason: str
+
+    @property
+    def why(self) -> str:
+        return f"Holding out {_HELD_OUT[self.split]}, {self.reason}."
 
 
 def read_for_fit(data: Any, config: DataConfig, stated: bool) -> FitData:
     """Returns the data as `fit` splits it, which is by `config` if that is `stated`."""
 
-    def chosen(split: str, why: str, read: tuple[Dataset, Reading] | None = None) -> FitData:
-        dataset, reading = read or _read(data, config, split)
-        return FitData(dataset, reading, split, f"Holding out {_HELD_OUT[split]}, {why}.")
+    def read(split: str, reading: Reading) -> Dataset:
+        dataset = read_dataset(data, config.model_copy(update={"split": split}), reading)
+        return replace(dataset, order_counts=dataset.events["train"].order is not None)
 
+    reading = Reading()
     if stated:
-        return chosen(config.split, "as data.split says")
+        return FitData(read(config.split, reading), reading, config.split, "as data.split says")
     try:
-        by_time = _read(data, config, "time")
-    except UserError:  # the other reading repeats it, unless it is about the times
-        return chosen("random", "because the log has no usable times (data.split=time would say why)")
-    obstacle = _obstacle(by_time[0])
-    if not obstacle and is_of_sessions(by_time[0]):
-        return chosen("time", "and judging by the sessions that begin among them, because few users return", by_time)
+        dataset = read("time", reading)
+        obstacle = _obstacle(dataset)
+    except NoTimes as error:
+        obstacle = (
+            f"data.split=time can't be used: {str(error).partition('. ')[0]}"
+            if "time" in reading.names
+            else "the log has no times"
+        )
+    if not obstacle and is_of_sessions(dataset):
+        return FitData(
+            dataset, reading, "time", "and judging by the sessions that begin among them, because few users return"
+        )
     if not obstacle:
-        return chosen("time", "because the log has times" + " and returning users" * (not config.repeats), by_time)
-    del by_time
-    return chosen("random", f"because {obstacle}")
+        return FitData(
+            dataset, reading, "time", f"because the log has times{'' if config.repeats else ' and returning users'}"
+        )
+    dataset = None  # type: ignore[assignment]  # to free its memory
+    reading = Reading(ties=reading.ties)
+    return FitData(read("random", reading), reading, "random", f"because {obstacle}")

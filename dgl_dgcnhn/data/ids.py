@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.data.files.layout import DATE, UNIX_TIME
+from dgl_dgcnhn.data.numbers import matching
 from dgl_dgcnhn.data.values import canonical_ids, is_text
-from dgl_dgcnhn.errors import BadEvents
+from dgl_dgcnhn.errors import UserError
 
 MOST_STRING_BYTES = 2**31 - 1  # that Arrow's 32-bit offsets reach
 _SAMPLE = 10_000
@@ -48,10 +49,6 @@ def spread_sample(ids: pa.Array, most: int) -> pa.Array:
     return ids.take(np.linspace(0, len(ids) - 1, min(most, len(ids))).astype(int)).cast(pa.large_string())
 
 
-def _matching(text: pa.Array, pattern: str) -> pa.Array:
-    return text.filter(pc.match_substring_regex(text, pattern))
-
-
 def shape(text: str) -> str:
     """Returns the text with `a` for each run of letters and `9` for each of digits."""
     return re.sub(r"\d+", "9", re.sub(r"[^\W\d_]+", "a", text))
@@ -75,7 +72,7 @@ def _are_lists(ids: list[str], separator: str) -> bool:
 def refuse_lists(ids: pa.Array, ntype: str) -> None:
     """A cell that holds a list of ids would pass for one more id."""
     sample = spread_sample(ids, _SAMPLE // 10)
-    printed = _matching(sample, r"^\[.*\]$|^[({].*[,:].*[)}]$").to_pylist()
+    printed = matching(sample, r"^\[.*\]$|^[({].*[,:].*[)}]$").to_pylist()
     suspects = [
         one for one in printed if re.search(r"""^\W*(['"].*['"]|[-\d, .]*)\W*$""", one) and re.search("[, ]", one)
     ]
@@ -85,7 +82,7 @@ def refuse_lists(ids: pa.Array, ntype: str) -> None:
         if _are_lists(sample.to_pylist(), separator):
             suspects += [one for one in sample.to_pylist() if separator in one]
     if suspects:
-        raise BadEvents(
+        raise UserError(
             f"The {ntype} {suspects[0][:80]!r} looks like a list. Export a row for each {ntype}, "
             "or if that is one id, use --set data.literal_ids=true"
         )
@@ -95,7 +92,7 @@ def doubts(ids: pa.Array, numbers: np.ndarray, ntype: str) -> Iterator[str]:
     """Yields a warning for ids that look like a mistake. `numbers` has the id of each row."""
     sample = spread_sample(ids, _SAMPLE)
     for pattern, share in ((f"^({DATE})$", 0.1), (f"^({UNIX_TIME})$", 0.4)):
-        if len(times := _matching(sample, pattern)) > share * len(sample):
+        if len(times := matching(sample, pattern)) > share * len(sample):
             yield (
                 f"{ntype} ids such as {times[0].as_py()!r} look like times. If they are, name the right column with "
                 f"data.{ntype}_column, or for a file without a header with data.columns."

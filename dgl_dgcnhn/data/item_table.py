@@ -17,7 +17,7 @@ from dgl_dgcnhn.config import IN_MEMORY, DataConfig
 from dgl_dgcnhn.data import values
 from dgl_dgcnhn.data.files.folders import refuse_table_formats
 from dgl_dgcnhn.data.files.layout import TITLE_LINES, recognize
-from dgl_dgcnhn.data.files.records import read_json
+from dgl_dgcnhn.data.files.records import in_blocks, json_records
 from dgl_dgcnhn.data.files.text import read_text
 from dgl_dgcnhn.data.ids import shape
 from dgl_dgcnhn.data.sources import check_readable, explaining, is_parquet
@@ -121,7 +121,7 @@ def _of_file(
     if layout is None:
         return []
     if layout.kind == "jsonl":
-        tables = list(read_json(path, config, None, _printed))
+        tables = list(map(_of_records, in_blocks(json_records(path, config))))
         return _of_arrow(pa.concat_tables(tables, promote_options="default")) if tables else []
 
     def every(names: Sequence[str]) -> dict[str, int]:

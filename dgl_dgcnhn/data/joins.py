@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.errors import BadEvents
+from dgl_dgcnhn.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +47,13 @@ def check_join(join: Join, given: pa.Array, numbers: np.ndarray, known: pa.Array
         change = "leading zeros" if here.lstrip("0") == there.lstrip("0") else "case or punctuation"
         difference = f"{len(respelled):,} ids differ just in {change}, as {here!r} from {there!r}"
         if len(respelled) > max(1, min(len(missed) / 2, _RESPELLED_SHARE * min(found + len(missed), len(known)))):
-            raise BadEvents(
+            raise UserError(
                 f"{fault}, and {difference}. Export both alike, as text; if they do differ, {join.way_out}."
             )
         log.warning("Warning: between %s and %s, %s.", join.given, join.known, difference)
     is_little = len(missed) >= FEW_IDS and max(float(np.mean(numbers >= 0)), found / len(known)) < (join.least or 0)
     if join.least is not None and (is_little or not found):
-        raise BadEvents(
+        raise UserError(
             f"{fault}: the one has ids like {missed[0].as_py()[:80]!r}, and the other like "
             f"{known[int(is_met.argmin())].as_py()[:80]!r}. Check which ids it holds; if they are just new, "
             f"{join.way_out}."

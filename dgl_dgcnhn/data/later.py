@@ -1,49 +1,23 @@
-"""Reads a log that came after a run's own."""
+"""The settings for a log that came after a run's own."""
 
-import logging
-from collections.abc import Callable
-from itertools import combinations
-from typing import TypeVar
+from typing import Any
 
 from dgl_dgcnhn.config import TABLES, DataConfig, Settings, make_config
-from dgl_dgcnhn.errors import BadEvents, UserError
-from dgl_dgcnhn.store.published import FinishedRun
-
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
+from dgl_dgcnhn.data.times import UNIX_SECONDS
+from dgl_dgcnhn.store.dataset import Summary
 
 _WHOLE = {"data.split": "random", "data.validation": 0, "data.test": 0, "data.k_core": 0} | dict.fromkeys(TABLES)
-# Only these may give way. The settings of ratings and weights decide which rows count, and for how much.
-_FORM = ("format", "columns", "delimiter", "quoted", "escape", "encoding")
-_LAYOUT = (_FORM, ("user_column",), ("item_column",))
 
 
-def _attempts(own: Settings) -> list[Settings]:
-    """Returns the run's settings, and then those without ever more of its layout."""
-    left_out = [sum(groups, ()) for count in range(len(_LAYOUT) + 1) for groups in combinations(_LAYOUT, count)]
-    return [{key: value for key, value in own.items() if key.removeprefix("data.") not in names} for names in left_out]
+def conventions_of(summary: Summary) -> dict[str, Any]:
+    """Returns what a run's log showed of its forms. Its counter stays one, also where it reaches the day numbers."""
+    return summary.get("conventions", {}) | {"has_counter": summary.get("last_second", 1e99) < UNIX_SECONDS[0]}
 
 
-def read_like(run: FinishedRun, stated: Settings, read: Callable[[DataConfig], T]) -> T:
-    """Reads as the run's own data was read. The log may be laid out otherwise, but its rows always mean the same."""
-    own = {key: value for key, value in run.config.settings().items() if key.startswith("data.")}
-    configs: list[DataConfig] = []
-    errors: list[UserError] = []
-    for config in (make_config(settings | stated | _WHOLE).data for settings in _attempts(own)):
-        if config in configs:
-            continue
-        configs.append(config)
-        try:
-            result = read(
-                config.model_copy(update={"conventions": run.summary.get("conventions", {}), "is_later": True})
-            )
-        except BadEvents:
-            raise
-        except UserError as error:
-            errors.append(error)
-            continue
-        if errors:
-            log.warning("Warning: the log is laid out unlike the run's, so its own layout was recognized.")
-        return result
-    raise errors[0]
+def later_config(own: Settings, summary: Summary, stated: Settings) -> DataConfig:
+    """Returns a run's `own` settings for a log that may be laid out otherwise, but whose rows mean the same."""
+    own = {key: value for key, value in own.items() if key.startswith("data.")}
+    if own["data.format"] in ("parquet", "jsonl"):  # which each file shows by itself
+        del own["data.format"]
+    config = make_config(own | stated | _WHOLE).data
+    return config.model_copy(update={"conventions": conventions_of(summary), "is_later": True})

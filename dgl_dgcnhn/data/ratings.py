@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.data.numbers import read_numbers
-from dgl_dgcnhn.data.values import is_text
-from dgl_dgcnhn.errors import BadEvents
+from dgl_dgcnhn.data.values import as_numbers, is_text
+from dgl_dgcnhn.errors import UserError
 
 _TOPS = (1, 5, 7, 10, 20, 100)  # of the usual scales
 _NEAR_THE_TOP = 0.6  # of which the highest rating is more
@@ -27,8 +27,7 @@ _THUMBS = {
 def as_ratings(column: pa.ChunkedArray, source: str, is_certain: bool) -> pa.ChunkedArray:
     """Returns them as numbers. Unless it `is_certain` to hold ratings, a column of other text, such as PG, has none."""
     if not is_text(column.type):
-        is_number = not (pa.types.is_nested(column.type) or pa.types.is_temporal(column.type))
-        return column.cast(pa.float64(), safe=False) if is_number or is_certain else pa.nulls(len(column), pa.float64())
+        return as_numbers(column)
     spellings = column.unique()
     text = pc.replace_substring_regex(pc.utf8_lower(spellings), _WITH_ITS_SCALE, r"\1")
     for pattern, number in _THUMBS.items():
@@ -41,7 +40,7 @@ def as_ratings(column: pa.ChunkedArray, source: str, is_certain: bool) -> pa.Chu
         return ratings
     if not is_certain and len(unreadable) > len(ratings) - ratings.null_count:
         return pa.nulls(len(column), pa.float64())
-    raise BadEvents(
+    raise UserError(
         f"The rating {unreadable[0].as_py()[:80]!r} in {source} is no plain number. Correct it or data.rating_column."
     )
 

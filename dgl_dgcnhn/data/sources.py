@@ -1,8 +1,9 @@
 """Reads the files behind a DATA argument, or an in-memory table, into tables of events."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,23 @@ from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import feedback, values
 from dgl_dgcnhn.data.baskets import BASKET, as_codes
 from dgl_dgcnhn.data.demo import demo_events
-from dgl_dgcnhn.data.event_types import as_kinds
-from dgl_dgcnhn.data.files.columns import find_columns, normalize, roles_needed
+from dgl_dgcnhn.data.event_types import Kind, kind_of, read_types, type_names
+from dgl_dgcnhn.data.files.columns import FLAG, find_columns, roles_needed, roles_of
 from dgl_dgcnhn.data.files.folders import ALL, find_files, path_keys
 from dgl_dgcnhn.data.files.layout import COMPRESSED, UNREADABLE, FileLayout, plain_suffix, recognize
 from dgl_dgcnhn.data.files.reading import Reading
-from dgl_dgcnhn.data.files.records import Choose
+from dgl_dgcnhn.data.files.records import Choose, read_records
 from dgl_dgcnhn.data.files.text import read_text
+from dgl_dgcnhn.data.flags import as_flags
+from dgl_dgcnhn.data.histories import with_histories
 from dgl_dgcnhn.data.ids import is_forgotten
 from dgl_dgcnhn.data.ratings import as_ratings
 from dgl_dgcnhn.data.rivals import check_losses, settled
-from dgl_dgcnhn.errors import NoEvents, UserError, first_line
-from dgl_dgcnhn.store.dataset import SPLITS
+from dgl_dgcnhn.data.times import Times, read_times
+from dgl_dgcnhn.errors import NoEvents, NoTimes, UserError, first_line
+from dgl_dgcnhn.store.dataset import NODE_TYPES, SPLITS
 from dgl_dgcnhn.store.files import local_path
+from dgl_dgcnhn.store.pairs import SECONDS
 
 MAX_ROWS = 2**31 - 1
 
@@ -62,7 +67,7 @@ def check_readable(path: Path) -> None:
 
 
 def is_parquet(path: Path, config: DataConfig) -> bool:
-    if config.format != "auto":
+    if config.format != "auto" and not config.is_later:
         return config.format == "parquet"
     with open(path, "rb") as file:
         return plain_suffix(path) in (".parquet", ".pq") or file.read(5) == b"PAR1\x15"
@@ -74,10 +79,25 @@ def _stated_rows(path: Path, config: DataConfig) -> int:
         return pq.read_metadata(path).num_rows if is_parquet(path, config) else 0
 
 
-def _parquet(path: Path, choose: Choose) -> pa.Table:
-    file = pq.ParquetFile(path, page_checksum_verification=True)
-    names = {role: file.schema_arrow.names[at] for role, at in choose(file.schema_arrow.names).items()}
-    return file.read(list(set(names.values()))).select(list(names.values())).rename_columns(list(names))
+def _nested_names(field: pa.Field) -> list[str]:
+    """Returns its name, or those of the values in it, such as `properties.product_id`."""
+    kind = field.type.value_type if hasattr(field.type, "value_type") else field.type
+    if not pa.types.is_struct(kind):
+        return [field.name]
+    return [f"{field.name}.{name}" for inner in kind for name in _nested_names(inner)]
+
+
+def _of_arrow(schema: pa.Schema, read: Callable[[list[str]], pa.Table], choose: Choose) -> Iterator[pa.Table]:
+    """Yields the roles' columns. `read` returns the columns of those names."""
+    tops, names = zip(*((field.name, name) for field in schema for name in _nested_names(field)), strict=True)
+    found = choose(names)
+    table = read(list({tops[at] for at in found.values()}))
+    if all(names[at] == tops[at] for at in found.values()):
+        yield pa.table({role: table[names[at]] for role, at in found.items()})
+    else:
+        records = (record for batch in table.to_batches(10_000) for record in batch.to_pylist())
+        paths = {role: (tops[at], *names[at].removeprefix(tops[at]).split(".")[1:]) for role, at in found.items()}
+        yield from read_records(records, choose, paths)
 
 
 def _drop(table: pa.Table, mask: pa.ChunkedArray, reason: str, dropped: Counter[str]) -> pa.Table:
@@ -86,59 +106,65 @@ def _drop(table: pa.Table, mask: pa.ChunkedArray, reason: str, dropped: Counter[
     return table.filter(pc.invert(mask)) if count else table
 
 
-def _unquoted(table: pa.Table, config: DataConfig) -> pa.Table:
-    return (
-        table if config.literal_ids else pa.table([values.unquoted(values.plain(x)) for x in table], table.column_names)
-    )
-
-
 def _typed(table: pa.Table, config: DataConfig, source: str, reading: Reading) -> pa.Table:
-    """Returns each role's column as ids, numbers or kinds of events."""
+    """Returns one column for each role but the time, as ids, numbers or kinds of events.
+
+    A weight is the `amount` in `data.weight_column`, times that of the event's type.
+    """
+    for role in ("user", "item", "event"):
+        table = settled(table, role, config, reading, source)
+    if "weight" in table.column_names and reading.names["weight"] in reading.columns.get("event", ()):
+        table = table.drop_columns("weight")
+        reading.pass_over("weight")
+    decimal = config.decimal or (config.conventions | reading.conventions).get("decimal")
     columns = {}
     for role in table.column_names:
         column = values.plain(table[role])
-        is_id = role in ("user", "item")
-        columns[role] = values.as_ids(column, role, source) if is_id else values.without_placeholders(column)
-    if "rating" in columns:
-        is_certain = "rating" in roles_needed(config) or "rating_scale" in config.conventions
-        columns["rating"] = as_ratings(columns["rating"], source, is_certain)
-    decimal = config.decimal or (config.conventions | reading.conventions).get("decimal")
-    if "quantity" in columns:
-        columns["quantity"] = values.as_quantities(columns["quantity"], decimal)
-    if BASKET in columns:
-        columns[BASKET] = as_codes(columns[BASKET])
-    for role in {"kind", "status"} & set(columns):
-        columns[role] = as_kinds(columns[role])
-    if config.event_weights and config.negative_feedback:
-        columns["kind"] = as_kinds(columns["weight"], config.event_weights)
-    if config.event_weights:
-        columns["weight"] = values.weights_of_types(columns["weight"], config.event_weights)
-    elif "weight" in columns:
+        column = values.as_ids(column, role, source) if role in NODE_TYPES else values.without_placeholders(column)
+        if role == "rating":
+            column = as_ratings(column, source, role in roles_needed(config) or "rating_scale" in config.conventions)
+        elif role in ("quantity", "step"):
+            column = values.as_quantities(column, decimal)
+        elif role == BASKET:
+            column = as_codes(column)
+        elif role == "status":
+            names = type_names(column)
+            void = [name for name in names.unique().drop_null().to_pylist() if kind_of(name) == Kind.RETURN]
+            column = pc.is_in(names, pa.array(void, names.type))
+        elif role.startswith(FLAG):
+            column = as_flags(column)
+        columns[role] = column
+    if "weight" in columns:
         weights = values.as_weights(columns["weight"], decimal, source)
-        columns["weight"] = weights.values
+        columns["amount"] = columns["weight"] = weights.values
         reading.conventions |= {"decimal": weights.decimal} if weights.decimal else {}
+    if "event" in columns:
+        columns |= read_types(columns.pop("event"), config, reading)
+    if config.event_weights and "amount" in columns:
+        product = pc.multiply(columns["weight"], columns["amount"].fill_null(1))
+        columns["weight"] = pc.if_else(pc.less(columns["weight"], 0), columns["weight"], product)
     return pa.table(columns)
 
 
-def _clean(table: pa.Table, config: DataConfig, source: str, reading: Reading) -> pa.Table:
+def _clean(table: pa.Table, config: DataConfig, source: str, reading: Reading, unquote: bool = True) -> pa.Table:
     """Returns the rows that have the values which they need, typed."""
     dropped = reading.dropped
+    if unquote and not config.literal_ids:
+        table = pa.table([values.unquoted(values.plain(column)) for column in table], table.column_names)
     table = _typed(table, config, source, reading)
     no_ids = pc.and_(values.is_blank(table["user"]), values.is_blank(table["item"]))
     table = _drop(table, no_ids, "empty row", dropped)
-    for role in ("user", "item") if config.min_rating is None else ("user", "item", "rating"):
-        missing = values.is_blank(table[role])
-        if role == "rating" and "kind" in table.column_names:
-            missing = pc.and_(missing, pc.greater_equal(table["kind"], 0))  # a refund needs no rating to count
-        table = _drop(table, missing, f"missing {role}", dropped)
+    reasons = {"user": "missing user", "item": "missing item"}
+    reasons |= {} if config.min_rating is None else {"rating": "missing rating"}
     if config.has_weights:
-        unusable = pc.is_null(table["weight"])
-        if "kind" in table.column_names:
-            unusable = pc.and_(unusable, pc.greater_equal(table["kind"], 0))  # nor a weight
-        reason = "type not in data.event_weights" if config.event_weights else "missing weight"
-        table = _drop(table, unusable, reason, dropped)
-        if not config.negative_feedback:
-            table = _drop(table, pc.less(table["weight"], 0), "weight below 0", dropped)
+        reasons["weight"] = "type not in data.event_weights" if config.event_weights else "missing weight"
+    for role, reason in reasons.items():
+        missing = values.is_blank(table[role])
+        if role not in NODE_TYPES and "kind" in table.column_names:  # a refund needs no rating or weight to count
+            missing = pc.and_(missing, pc.greater_equal(table["kind"], 0))
+        table = _drop(table, missing, reason, dropped)
+    if config.has_weights and not config.negative_feedback:
+        table = _drop(table, pc.less(table["weight"], 0), "weight below 0", dropped)
     if config.min_rating is not None and not config.negative_feedback:
         table = _drop(table, pc.less(table["rating"], config.min_rating), "rating under data.min_rating", dropped)
     return table
@@ -186,7 +212,7 @@ class _Reader:
             self.reading.warnings.append(
                 f"a file has no header, and is read as {','.join(layout.names)}. If not, set data.columns."
             )
-        self.headers.setdefault(frozenset(map(normalize, layout.names)), path)
+        self.headers.setdefault(frozenset(map(values.normalize, layout.names)), path)
         if len(self.headers) > 1:
             first, second = self.headers.values()
             raise UserError(
@@ -198,32 +224,28 @@ class _Reader:
         check_readable(path)
         keys = path_keys(path)
         constants = {}
-        chosen = {}
 
         def choose(stored: Sequence[str]) -> dict[str, int]:
-            names = [*stored, *(key for key in keys if key not in stored)]
-            try:
-                found = find_columns(stored, self.config, str(path))
-            except UserError:
-                found = find_columns(names, self.config, str(path))
+            filled = roles_of(stored, self.config)
+            names = [*stored, *(key for key in keys if key not in stored and not roles_of([key], self.config) & filled)]
+            found = find_columns(names, self.config, str(path))
             self.reading.took(names, found)
-            chosen.update({role: names[at] for role, at in found.items()})
             constants.update({role: keys[names[at]] for role, at in found.items() if at >= len(stored)})
             return {role: at for role, at in found.items() if at < len(stored)}
 
         tables: Iterable[pa.Table] = ()
         if is_parquet(path, self.config):
-            tables = [_parquet(path, choose)]
+            file = pq.ParquetFile(path, page_checksum_verification=True)
+            tables = _of_arrow(file.schema_arrow, file.read, choose)
         elif layout := self._layout(path, split):
             tables = read_text(path, layout, self.config, choose, self.reading.dropped)
         for table in tables:
             self.rows += len(table)
             _check_size(self.rows, self.source)
-            table = table if keys else _unquoted(table, self.config)  # a partition may hold one id, as it is
             for role, value in constants.items():
                 table = table.append_column(role, pa.repeat(pa.scalar(value, pa.large_string()), len(table)))
-            table = settled(table, chosen, self.config, self.reading, str(path))
-            yield _clean(table, self.config, str(path), self.reading)
+            # A partition may hold one id, as it is.
+            yield _clean(table, self.config, str(path), self.reading, unquote=not keys)
 
     def read(self, files: list[Path], split: bool) -> pa.Table:
         tables: list[pa.Table] = []
@@ -254,47 +276,58 @@ def _from_matrix(matrix: Any, config: DataConfig, dropped: Counter[str]) -> pa.T
     return pa.table(columns).filter(kept)
 
 
-def _of_series(series: Any) -> pa.Array:
+def _of_series(series: Any, role: str) -> pa.Array:
     import pandas as pd
 
     if series.dtype == object:
         is_plain = not pd.api.types.infer_dtype(series).startswith(("mixed", "unknown"))
-        series = (series if is_plain else series.map(values.as_text, na_action="ignore")).astype("string")
+        series = series if is_plain else series.map(lambda cell: values.as_cell(cell, role), na_action="ignore")
+        series = series.astype("string")
     return pa.array(series, from_pandas=True)
 
 
+def _of_frame(frame: Any, choose: Choose) -> Iterator[pa.Table]:
+    if any(name not in (None, *frame.columns) for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    if any(isinstance(cell, dict) for row in frame[:10].to_numpy() for cell in row):
+        yield from read_records(frame.astype(object).where(frame.notna(), None).to_dict("records"), choose)
+    else:  # the other columns need not be convertible
+        found = choose(list(map(str, frame.columns)))
+        yield pa.table({role: _of_series(frame.iloc[:, at], role) for role, at in found.items()})
+
+
 def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
-    kind = "the matrix" if scipy.sparse.issparse(data) else "the table"
     if isinstance(data, Mapping):
         import pandas as pd
 
         data = pd.DataFrame({name: pd.Series(values.as_python(column)) for name, column in data.items()})
+    is_matrix = scipy.sparse.issparse(data)
     is_frame = hasattr(data, "iloc")
+    source = "the matrix" if is_matrix else "the DataFrame" if is_frame else "the table"
+
+    def choose(names: Sequence[str]) -> dict[str, int]:
+        _check_size(len(data), source.capitalize())
+        reading.took(names, found := find_columns(names, config, source))
+        return found
+
     try:
         if not is_frame:
-            data = _from_matrix(data.tocoo(), config, reading.dropped) if kind == "the matrix" else pa.table(data)
-        elif any(name not in (None, *data.columns) for name in data.index.names):
-            data = data.reset_index(allow_duplicates=True)
-        _check_size(len(data), kind.capitalize())
-        names = list(map(str, data.columns)) if is_frame else data.column_names
-        reading.took(names, found := find_columns(names, config, "the DataFrame" if is_frame else kind))
-        # The other columns need not be convertible.
-        table = pa.table({role: _of_series(data.iloc[:, at]) if is_frame else data[at] for role, at in found.items()})
-        return settled(_unquoted(table, config), {role: names[at] for role, at in found.items()}, config, reading, kind)
+            data = _from_matrix(data.tocoo(), config, reading.dropped) if is_matrix else pa.table(data)
+        tables = list(_of_frame(data, choose) if is_frame else _of_arrow(data.schema, data.select, choose))
     except UserError:
         raise
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, KeyError) as error:
         raise UserError(
             f"Can't read a {type(data).__name__} ({first_line(error)}). "
             "Pass a path, an Arrow table, a DataFrame or a SciPy sparse matrix."
         ) from None
+    return _concatenate(_clean(table, config, source, reading) for table in tables)
 
 
 def _read_splits(data: Any, config: DataConfig, reading: Reading) -> dict[str, pa.Table]:
     """Returns a table for "train", and for each other split that DATA fixes."""
     if not isinstance(data, str | Path) or data == "demo":
         table = _from_memory(demo_events() if isinstance(data, str) else data, config, reading)
-        table = _clean(table, config, "the table", reading)
         if not len(table):
             check_losses(0, config, reading, "the table")
             raise NoEvents(f"The table is empty: no row has a usable {' and '.join(roles_needed(config))}. Check it.")
@@ -306,26 +339,41 @@ def _read_splits(data: Any, config: DataConfig, reading: Reading) -> dict[str, p
 
 
 def read_events(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
-    """Returns the columns user, item, split and `feedback.CHANGE`, and time and weight if the settings use them.
+    """Returns the columns user, item, split and CHANGE, and time, SECONDS, step and weight if the settings use them.
 
-    A row's split is the place in SPLITS of its file's. Only a row that is no like may lack its time.
+    A row's split is the place in SPLITS of its file's. Only a row that is no like may lack its SECONDS.
     """
+    source = str(data) if isinstance(data, str | Path) else "the table"
     table = _concatenate(
         rows.append_column("split", pa.repeat(pa.scalar(SPLITS.index(name), pa.int8()), len(rows)))
         for name, rows in _read_splits(data, config, reading).items()
     )
     if config.forgotten:
         table = _drop(table, is_forgotten(table["user"], config.forgotten), "forgotten user", reading.dropped)
-    for role in ("rating", "quantity"):
+    for role in ("rating", "quantity", "step", "history"):
         if role in table.column_names and table[role].null_count == len(table):
             reading.pass_over(role)
             table = table.drop_columns(role)
-    table = feedback.judged(table, config, reading)
-    if "time" in table.column_names and config.uses_times:
-        timeless = pc.and_(pc.is_null(table["time"]), pc.equal(table[feedback.CHANGE], feedback.LIKE))
-        table = _drop(table, timeless, "missing time", reading.dropped)
-    elif "time" in table.column_names:
-        table = table.drop_columns("time")
-    likes = np.sum(table[feedback.CHANGE].to_numpy() == feedback.LIKE)  # the other rows count as dropped
-    check_losses(int(likes), config, reading, data if isinstance(data, str | Path) else "the table")
-    return table
+    if "history" in table.column_names:
+        table = with_histories(table, reading)
+
+    @cache
+    def times() -> Times:
+        return read_times(settled(table, "time", config, reading, source)["time"], config, reading)
+
+    has_times = "time" in table.column_names
+    is_timed = has_times and config.uses_times and not np.isnan(times().seconds).all()
+    if config.split != "random" and not is_timed:
+        raise NoTimes(f"No row of {source} has a time. Check data.time_column, or use data.split=random")
+    kept = table.select(
+        [name for name in ("user", "item", "split", "step", "weight", BASKET) if name in table.column_names]
+    )
+    if is_timed:
+        kept = kept.append_column("time", [times().order]).append_column(SECONDS, [times().seconds])
+    kept = feedback.judged(table, kept, times if has_times else None, config, reading)
+    is_like = pc.equal(kept[feedback.CHANGE], feedback.LIKE)
+    likes = pc.sum(is_like).as_py() or 0
+    if is_timed:
+        kept = _drop(kept, pc.and_(pc.is_nan(kept[SECONDS]), is_like), "missing time", reading.dropped)
+    check_losses(likes - reading.dropped["missing time"], config, reading, source)  # the other rows count as dropped
+    return kept

@@ -1,31 +1,18 @@
 """Turns raw columns into ids, quantities and weights."""
 
+import re
 import unicodedata
-from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.data.numbers import Numbers, read_numbers
-from dgl_dgcnhn.errors import BadEvents, UserError
+from dgl_dgcnhn.data.numbers import Numbers, matching, read_numbers
+from dgl_dgcnhn.errors import UserError
 
 # What databases and data frames write for a missing value, in any letter case.
-_PLACEHOLDERS = [
-    "",
-    "na",
-    "n/a",
-    "#n/a",
-    "<na>",
-    "null",
-    "none",
-    "nan",
-    "nat",
-    r"\n",
-    "-",
-    "0000-00-00",
-    "0000-00-00 00:00:00",
-]
+_PLACEHOLDERS = ["", "na", "n/a", "#n/a", "<na>", "null", "none", "nan", "nat", r"\n", "-"]
+_PLACEHOLDERS += ["0000-00-00", "0000-00-00 00:00:00"]
 # Those that are no id either. Case counts here, and NA is not among them, since names and codes are spelled so.
 _MISSING_IDS = [
     *("NULL", "null", "(NULL)", "(null)", r"\N", "None", "undefined", "(not set)"),
@@ -36,6 +23,12 @@ _ROUNDED_ID = r"^-?\d([.,]\d+)?[eE]\+\d\d$"
 # What a writer may put around every value: quote marks, a spreadsheet's ="007", and the ways that Python prints.
 _WRAPPED = r"""(?s)^(?:=?"(.*)"|b?'(.*)'|\x{201c}(.*)\x{201d}|(?:tensor|np\.\w+)\('?(.*?)'?\))$"""
 _HEAVIEST = 1e28  # so that the sum of a pair's weights stays within float32
+
+
+def normalize(name: str) -> str:
+    """`User ID`, `userId` and RecBole's `user_id:token` are one name."""
+    name = in_one_form(re.sub(r":(token|float)(_seq)?$", "", name.strip()))
+    return re.sub(r"[\W_]", "", name).casefold()
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -84,13 +77,20 @@ def as_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def as_cell(value: Any, role: str) -> str | None:
+    """Returns a cell of a log as text. Only an id can't be a list."""
+    if value is None or isinstance(value, str):
+        return value
+    return as_text(value) if role.startswith(("user", "item")) else str(as_python(value))
+
+
 def as_text(value: Any) -> str | None:
     """Returns one id or cell as text."""
     value = as_python(value)
     if isinstance(value, list) and len(value) == 1:  # a row of a matrix with one column
         return as_text(value[0])
     if isinstance(value, list | tuple | set | dict):
-        raise BadEvents(
+        raise UserError(
             f"An id is one plain value, and {str(value)[:60]} holds several. Give each by itself, or in a table "
             "a row for each, as pandas' explode makes."
         )
@@ -133,8 +133,8 @@ def canonical_ids(text: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _text_ids(text: pa.ChunkedArray, role: str, source: str) -> pa.ChunkedArray:
     text = canonical_ids(text)
-    if _any_holds(text, "+") and len(rounded := text.filter(pc.match_substring_regex(text, _ROUNDED_ID))):
-        raise BadEvents(
+    if _any_holds(text, "+") and len(rounded := matching(text, _ROUNDED_ID)):
+        raise UserError(
             f"In {source}, {role} ids such as {rounded[0].as_py()!r} were rounded by a spreadsheet, and may have "
             "merged. Export them again from their source, as text."
         )
@@ -163,37 +163,34 @@ def as_ids(column: pa.ChunkedArray, role: str, source: str) -> pa.ChunkedArray:
         ) from None
 
 
+def as_numbers(column: pa.ChunkedArray, decimal: str | None = None) -> pa.ChunkedArray:
+    """Returns float64, which is missing where a cell is no number."""
+    if is_text(column.type):
+        return read_numbers(column, decimal).values
+    if pa.types.is_nested(column.type) or pa.types.is_temporal(column.type):
+        return pa.chunked_array([pa.nulls(len(column), pa.float64())])
+    return column.cast(pa.float64(), safe=False)
+
+
 def as_quantities(column: pa.ChunkedArray, decimal: str | None) -> pa.ChunkedArray:
     """Returns them as numbers. A return of an unreadable size counts as 1."""
+    numbers = as_numbers(column, decimal)
     if not is_text(column.type):
-        is_number = not (pa.types.is_nested(column.type) or pa.types.is_temporal(column.type))
-        return column.cast(pa.float64(), safe=False) if is_number else pa.nulls(len(column), pa.float64())
-    is_return = pc.match_substring_regex(column, r"^[-\x{2212}(] ?\d|\d-$")
-    return pc.coalesce(read_numbers(column, decimal).values, pc.if_else(is_return, -1.0, None))
-
-
-def weights_of_types(column: pa.ChunkedArray, weights: Mapping[str, float]) -> pa.ChunkedArray:
-    """Returns each event type's weight, and a missing value for a type that has none."""
-    types, events = (
-        pc.utf8_lower(canonical_ids(x.cast(pa.large_string()))) for x in (pa.array(weights, pa.string()), column)
-    )
-    return pa.array(weights.values()).take(pc.index_in(events, types))
+        return numbers
+    return pc.coalesce(numbers, pc.if_else(pc.match_substring_regex(column, r"^[-\x{2212}(] ?\d|\d-$"), -1.0, None))
 
 
 def as_weights(column: pa.ChunkedArray, decimal: str | None, source: str) -> Numbers:
     """Only an empty cell gives a missing weight."""
-    if is_text(column.type):
-        weights = read_numbers(column, decimal)
-    else:
-        weights = Numbers(column.cast(pa.float64(), safe=False), None, None)
+    weights = read_numbers(column, decimal) if is_text(column.type) else Numbers(as_numbers(column), None, None)
     if weights.doubtful:
-        raise BadEvents(
+        raise UserError(
             f"The weight {weights.doubtful!r} in {source} has either decimals or thousands. "
             "Name the decimal mark with --set data.decimal=. or --set data.decimal=,"
         )
     unreadable = column.filter(pc.invert(pc.less(pc.abs(weights.values), _HEAVIEST).fill_null(False))).drop_null()
     if len(unreadable):
-        raise BadEvents(
+        raise UserError(
             f"The weight {str(unreadable[0].as_py())[:80]!r} in {source} is no number below {_HEAVIEST:g}. Correct it "
             "or data.weight_column; if the column holds types of events, set data.event_weights."
         )

@@ -9,11 +9,11 @@ import pyarrow as pa
 import torch
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.config import DataConfig, Settings, make_config
+from dgl_dgcnhn.config import Settings, make_config
 from dgl_dgcnhn.data.events import Events, read_sorted
 from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.joins import MOST, SOME, Join, check_join
-from dgl_dgcnhn.data.later import read_like
+from dgl_dgcnhn.data.later import later_config
 from dgl_dgcnhn.distributed.world import World
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.evaluation.holdout import Holdout
@@ -140,14 +140,10 @@ def read_later_log(data: Any, models: Sequence[Model], stated: Settings, next_ev
     repeats = any(model.run.config.blend.repeats for model in models)
     has_clock = any("last_second" in model.run.summary for model in models)
 
-    def read(config: DataConfig) -> tuple[Events, dict[str, pa.Array]]:
-        reading = Reading()
-        wanted = {"repeats": True, "wants_times": has_clock or next_event, "wants_order": next_event}
-        likes, _, ids = read_sorted(data, config.model_copy(update=wanted), reading)
-        reading.announce()
-        return likes, ids
-
-    events, ids = read_like(models[0].run, stated, read)
+    config = later_config(models[0].run.config.settings(), models[0].run.summary, stated)
+    wanted = {"repeats": True, "wants_times": has_clock or next_event, "wants_order": next_event}
+    events, _, ids = read_sorted(data, config.model_copy(update=wanted), reading := Reading())
+    reading.announce()
     for model in () if make_config(stated).data.allow_unknown else models:
         _check_joins(model, ids, events, next_event)
     masks, is_test_split = zip(*(seen_by(model, ids, events, repeats) for model in models), strict=True)

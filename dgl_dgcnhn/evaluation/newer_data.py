@@ -10,6 +10,7 @@ from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
 from dgl_dgcnhn.data.events import Events
 from dgl_dgcnhn.data.files.reading import Reading
+from dgl_dgcnhn.data.later import conventions_of
 from dgl_dgcnhn.evaluation.later_log import seen_by
 from dgl_dgcnhn.evaluation.soundness import Timeline, vanished
 from dgl_dgcnhn.recommend.model import Model
@@ -91,6 +92,7 @@ def read_newer(data: Any, served: Model, config: DataConfig, refused: int) -> Ne
         return (SPLITS.index("test") * latest).astype(np.int8)
 
     reading = Reading(conventions=dict(served.run.summary.get("conventions", {})))
-    dataset = read_dataset(data, config.model_copy(update={"conventions": dict(reading.conventions)}), reading, label)
+    config = config.model_copy(update={"conventions": conventions_of(served.run.summary)})
+    dataset = read_dataset(data, config, reading, label)
     reading.announce()
     return NewerData(dataset, *found[0])

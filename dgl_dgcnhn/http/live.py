@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +16,6 @@ import pyarrow as pa
 from dgl_dgcnhn.common.garbage import release_free_pages
 from dgl_dgcnhn.data.catalogue import named_like
 from dgl_dgcnhn.data.values import canonical_ids
-from dgl_dgcnhn.distributed.devices import choose_device
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.http.requests import LIGHT_HISTORY
 from dgl_dgcnhn.http.side_files import Beside, SideFile
@@ -27,7 +25,6 @@ from dgl_dgcnhn.store.runs import RunFolder
 
 log = logging.getLogger(__name__)
 
-_TIMED_LISTS = 15
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_BEFORE_A_RETRY = 3  # of what failed to load: the fault may have been the machine's
 _LEAST_KEPT = 0.5  # of a catalogue's items
@@ -46,17 +43,6 @@ _APPLY: dict[str, Callable[[Recommender, Path], Recommender]] = {
     _CATALOGUE: Recommender.with_catalogue,
     _FRESH: Recommender.with_fresh,
 }
-
-
-def _seconds_for_a_list(model: Recommender) -> float:
-    """Returns the median over users from all of the model's ids."""
-    seconds = []
-    for turn in range(_TIMED_LISTS):
-        user = model.users.slice(turn * len(model.users) // _TIMED_LISTS, 1)
-        start = time.perf_counter()
-        model.recommend(user)
-        seconds.append(time.perf_counter() - start)
-    return median(seconds)
 
 
 def _heavy_users(recommender: Recommender) -> frozenset[str]:
@@ -100,8 +86,7 @@ class Live:
         self.faults: dict[str, str] = {}  # by part: why a newer version is not served
         self.reloads = 0
         self.failed_reloads = 0
-        has_a_choice = device == "auto" and choose_device(device).type == "cuda"
-        self.model = self._load_on_the_quicker_device() if has_a_choice else self._load(device)
+        self.model = self._load()
         self._adopt(self._with_kept_files(self.model))
         for role, file in self._files.items():
             if not file.kept:
@@ -115,19 +100,8 @@ class Live:
     def _state(self, part: str) -> object:
         return published_state(self._run) if part == _MODEL else self._files[part].state()
 
-    def _load_on_the_quicker_device(self) -> Recommender:
-        """A GPU scans the items faster but adds copies and waits, so the catalogue decides. Later models stay there."""
-        models = {device: self._load(device) for device in ("cpu", "cuda")}
-        seconds = {device: _seconds_for_a_list(model) for device, model in models.items()}
-        self._device = min(seconds, key=seconds.__getitem__)
-        log.info(
-            f"A list takes {1e3 * seconds['cpu']:.3g} ms on the CPU and {1e3 * seconds['cuda']:.3g} ms on the GPU, "
-            f"so the device is {self._device}; --device changes it."
-        )
-        return models[self._device]
-
-    def _load(self, device: str) -> Recommender:
-        return Recommender(self._run.path, device, preload=True, shared=self._shared)
+    def _load(self) -> Recommender:
+        return Recommender(self._run.path, self._device, preload=True, shared=self._shared)
 
     def _adopt(self, model: Recommender) -> None:
         self.heavy_users = _heavy_users(model)
@@ -151,7 +125,7 @@ class Live:
 
     def _with_file(self, role: str, copy: Path) -> Recommender:
         if role == _NEW_ITEMS:  # those that a model has got can't be taken away again
-            plain = self._load(self._device) if self._files[role].kept else self.model
+            plain = self._load() if self._files[role].kept else self.model
             return self._with_kept_files(_APPLY[role](plain, copy), role)
         model = _APPLY[role](self.model, copy)
         if role == _CATALOGUE:
@@ -161,7 +135,7 @@ class Live:
     def _take_up(self, part: str) -> None:
         state = self._state(part)
         if part == _MODEL:
-            self._adopt(self._with_kept_files(self._load(self._device)))
+            self._adopt(self._with_kept_files(self._load()))
             self.reloads = self.reloads + 1
             log.info("Serving model %s.", self.model.version)
         else:

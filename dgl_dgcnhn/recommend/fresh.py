@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from dgl_dgcnhn.config import DataConfig, Settings
+from dgl_dgcnhn.config import Settings
 from dgl_dgcnhn.data.files.reading import Reading
-from dgl_dgcnhn.data.later import read_like
+from dgl_dgcnhn.data.ids import number
+from dgl_dgcnhn.data.later import later_config
 from dgl_dgcnhn.data.sources import read_events
-from dgl_dgcnhn.data.times import in_order, in_seconds, read_times
+from dgl_dgcnhn.data.ties import places_in_time
 from dgl_dgcnhn.errors import NoEvents, UserError
 from dgl_dgcnhn.recommend.lookup import as_text, listed
 from dgl_dgcnhn.recommend.model import Model
-from dgl_dgcnhn.store.pairs import SECONDS
 
 Columns = dict[str, Any]
 
@@ -26,29 +25,21 @@ _EVERY_ROW = {
     "data.negative_feedback": False,
 }
 _COLUMNS = {"item": "item", "type": "event_type", "time": "time"}  # by the keys of an event
-_ROLES = ("user", "item", "time", "rating", "quantity", "weight")
+_ROLES = ("user", "item", "time", "rating", "quantity", "weight", "event", "step", "history")
 
 
 def _read(data: Any, model: Model, stated: Settings, as_events: bool, with_seconds: bool = False) -> Columns:
-    def read(config: DataConfig) -> pa.Table:
-        reading = Reading()
-        in_turn = with_seconds or (as_events and model.config.data.wants_order)
-        table = read_events(data, config.model_copy(update={"wants_times": in_turn}), reading)
-        if "time" in table.column_names and table["time"].null_count < len(table):
-            times = read_times(table["time"].drop_null(), config, reading)
-            has_time = pc.is_valid(table["time"]).to_numpy()  # only a dislike may have none, and it has no turn
-            turns = np.zeros(len(table), np.int64)
-            turns[has_time] = in_order(times)
-            seconds = np.full(len(table), np.inf)
-            seconds[has_time] = in_seconds(times)
-            table = table.append_column(SECONDS, [seconds]).take(np.argsort(turns, kind="stable"))
-        reading.warn()
-        return table
-
+    config = later_config(model.run.config.settings(), model.run.summary, stated)
+    in_turn = with_seconds or (as_events and model.config.data.wants_order)
+    reading = Reading()
     try:
-        table = read_like(model.run, stated, read)
+        table = read_events(data, config.model_copy(update={"wants_times": in_turn}), reading)
     except NoEvents:
         return {"user": [], "item": []}
+    if in_turn and len(table):
+        places = places_in_time(table, number(table["user"])[0], *number(table["item"]), config, reading)
+        table = table.take(np.argsort(places))
+    reading.warn()
     return dict(zip(table.column_names, table.columns, strict=True))
 
 
@@ -68,6 +59,7 @@ def _described(users: list[Any], events: list[Any], model: Model, as_events: boo
     stated: Settings = {f"data.{role}_column": None for role in _ROLES} | {
         "data.min_rating": None,
         "data.forgotten": (),
+        "data.ties": "file",
     }
     if "type" not in keys:
         stated["data.event_weights"] = None

@@ -27,6 +27,7 @@ class FeatureColumn:
     separators: str = "|"  # each of which parts two values of a cell
     # Of vectors. A token's value is the product of its axis and the vector less the mean.
     axes: list[list[float]] = field(default_factory=list)
+    day_first: bool | None = None  # if its numbers are written as dates: whether 01/02/2024 is in February
 
 
 @dataclass(frozen=True)

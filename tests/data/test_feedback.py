@@ -12,7 +12,7 @@ from support import QUICK, assert_same_run, flags, listed_pairs, pairs_of
 import dgl_dgcnhn
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.data.event_types import Kind, _kind_of
+from dgl_dgcnhn.data.event_types import Kind, kind_of
 from dgl_dgcnhn.data.ratings import Scale, usual_scale
 
 WHOLE = {"data.test": 0, "data.validation": 0}
@@ -29,7 +29,7 @@ def disliked(data):
 
 def mine(tmp_path, columns, rows, settings=None):
     """The items that stay likes of the user `me`, and those that it must not be shown. Another user has them all."""
-    usual = {"rating": 5, "event_type": "view", "status": "paid"}
+    usual = {"rating": 5, "event_type": "view", "status": "paid", "is_hate": 0, "returned": 0, "is_return": 0}
     filling = ",".join(str(usual.get(name, 1)) for name in columns.split(","))
     lines = [f"user,item,{columns}", *(f"other,{item},{filling}" for item in "abcdef"), *(f"me,{x}" for x in rows)]
     (tmp_path / "log.csv").write_text("\n".join(lines))
@@ -69,12 +69,20 @@ def test_the_scale_of_ratings(ratings, scale):
         (Kind.UNSAVE, "unlike|unfavorited|remove_from_wishlist|unsubscribe"),
         (Kind.DISLIKE, "dislike|disliked|thumbs_down|not interested"),
         (Kind.ORDER, "purchase|order|transaction|Order"),
-        (Kind.CART, "addtocart|cart"),
-        (Kind.OTHER, "returning|play|product|blockbuster|"),
+        (Kind.ORDER, "Order Completed|Placed Order|checkout_completed|purchase-complete|commerce.purchases|orders"),
+        (Kind.CART, "addtocart|cart|Product Added|add|scAdd|product_added_to_cart|commerce.productListAdds|carts"),
+        (Kind.UNCART, "remove|scRemove|product_removed_from_cart|commerce.productListRemovals|basket_delete"),
+        (Kind.SAVE, "Product Added to Wishlist|add_to_playlist|library_add|pinned|starred|fav|add_to_list"),
+        (Kind.UNSAVE, "Product Removed from Wishlist|remove_from_playlist|library_remove|unpin|unstarred"),
+        (Kind.CHECKOUT, "begin_checkout|Checkout Started|InitiateCheckout|add_payment_info|cart_updated"),
+        (Kind.VIEW, "view_item|Product Clicked|select_item|list_click|pv|ViewContent|view_listing|detail-page-view"),
+        (Kind.IMPRESSION, "impression|view_item_list|shown|Product List Viewed|list_view|rec_served|item_exposure"),
+        (Kind.IMPRESSION, "view_cart|view_promotion|view_search_results|Recommendation Displayed|impressions"),
+        (Kind.OTHER, "returning|review|product|blockbuster|checkout|show|"),
     ],
 )
 def test_the_names_of_event_types(kind, names):
-    assert {name: _kind_of(name) for name in names.split("|")} == dict.fromkeys(names.split("|"), kind)
+    assert {name: kind_of(name) for name in names.split("|")} == dict.fromkeys(names.split("|"), kind)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +107,25 @@ def test_the_names_of_event_types(kind, names):
             {},
             ("b", "cd"),
         ),
+        ("event_type", "a,view a,add a,begin_checkout a,purchase a,refund b,view b,cancelled c,view", {}, ("c", "ab")),
+        ("event_type", "a,add a,view_cart a,remove b,pin b,unpin c,add d,impression e,show", {}, ("c", "")),
+        ("event_type", "a,view a,purchase a,purchase a,refund b,share b,purchase b,refund", {}, ("a", "b")),
+        ("event_type,time", "a,buy,1 a,refund,2 a,view,3 b,buy,1 b,refund,2 b,add_to_wishlist,3", {}, ("b", "a")),
+        ("event_type,quantity", "a,buy,3 a,refund, b,buy,3 b,refund,1 c,cart,2 c,remove,", {}, ("b", "a")),
+        ("event_type,status", "a,view, a,order,cancelled b,view, b,order,paid", {}, ("b", "a")),
+        ("event_type", "a,impression b,view", {"data.event_weights": "impression:1,view:2"}, ("ab", "")),
+        ("event_type", "a,impression", {"data.event_column": "none"}, ("a", "")),
+        ("label", "a,0 b,1 c,-1 d, e,0 e,1.0", {}, ("bde", "")),
+        ("label", "a,0 b,1", {"data.flag_columns": []}, ("ab", "")),
+        ("label", "a,0 b,Motown", {}, ("ab", "")),
+        ("is_click,is_like,is_hate", "a,0,0,0 b,1,0,0 c,0,1,0 d,1,0,1", {}, ("bc", "d")),
+        ("clicked,event_type", "a,true,impression b,false,impression c,false,purchase", {}, ("ac", "")),
+        ("is_reviewed,first_visit,reordered", "a,0,0,0 b,1,1,1", {}, ("ab", "")),
+        ("returned", "a,0 a,1 b,1 c,0", {}, ("ac", "b")),
+        ("is_return", "a,0 a,1 b,0", {}, ("b", "a")),
+        ("purchased", "a,0 b,1", {"data.flag_columns": "purchased"}, ("b", "")),
+        ("ok", "a,no b,yes", {"data.flag_columns": "ok"}, ("b", "")),
+        ("type", "a,movie b,show", {}, ("ab", "")),
         ("event_type,time", "a,dislike,1 a,purchase,2 b,dislike,1 b,view,2", {}, ("a", "b")),
         (
             "event_type",

@@ -3,15 +3,16 @@
 import numpy as np
 import pandas as pd
 import pytest
-from support import sequences
+from support import TESTS, pairs_of, sequences
 
+import dgl_dgcnhn
 from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.graph.partition import Partitioner, write_parts
 from dgl_dgcnhn.store.dataset import same_data
 from dgl_dgcnhn.store.parts import read_part
 
-WHOLE = {"blend.followers": 1, "data.validation": 0, "data.test": 0}
+WHOLE = {"blend.followers": 1, "data.validation": 0, "data.test": 0, "data.ties": "file"}
 LOG = pd.DataFrame({"user": list("abaabaa"), "item": list("zyxzxyw"), "time": [5, 9, 1, 5, 2, 5, 3]})
 
 
@@ -44,6 +45,7 @@ def test_the_splits_add_up_to_each_whole_history_and_training_holds_no_held_out_
     log = pd.DataFrame(
         {name: rng.integers(most, size=600) for name, most in (("user", 30), ("item", 40), ("time", 90))}
     )
+    log = log.sort_values("time", kind="stable")
     config = make_config({"blend.followers": 1, "data.split": split, "blend.repeats": repeats}).data
     dataset = read_dataset(log, config)
     whole = log.sort_values("time", kind="stable").groupby("user")["item"].agg(list).tolist()
@@ -64,3 +66,50 @@ def test_rows_in_another_order_are_other_data_only_where_the_order_counts():
     assert not same_data(read(LOG), read(swapped))
     unordered = {"blend.trend": 1, "data.validation": 0, "data.test": 0}
     assert same_data(read(LOG, unordered), read(swapped, unordered))
+
+
+def visits():
+    """Sixty visits of four clicks, in their true order. Each has one time."""
+    rng = np.random.default_rng(0)
+    items = np.concatenate([rng.choice(200, 4, replace=False) for _ in range(60)])
+    return pd.DataFrame({"user": np.arange(240) // 4 % 20, "item": items, "time": np.arange(240) // 4})
+
+
+def histories(log):
+    dataset = read(log, WHOLE | {"data.ties": "auto"})
+    return [dataset.ids["item"].take(items).to_pylist() for items in sequences(dataset.aged())]
+
+
+@pytest.mark.parametrize("by_user", [False, True])
+@pytest.mark.parametrize("step", [1, -1])
+def test_ties_follow_the_direction_of_the_file(by_user, step):
+    log = visits()
+    exported = log[::step].sort_values("user", kind="stable") if by_user else log[::step]
+    assert histories(exported) == log.groupby("user")["item"].agg(list).tolist()
+    ties = dgl_dgcnhn.inspect(exported)["reading"]["ties"]
+    assert ties["events"] == 240 and ("newest first" in ties["taken"]) == (step < 0)
+
+
+@pytest.mark.parametrize("columns", [["user", "item", "time"], ["user", "item"]])
+def test_ties_that_are_sorted_by_item_have_no_order(columns):
+    log = visits()[columns]
+    expected = histories(log.sort_values([*columns[2:], "item"]))
+    assert histories(log.sort_values([*columns[2:], "item"], ascending=False)) == expected
+    assert histories(log.sort_values("item", key=lambda items: items.astype(str))) == expected
+    assert 0.4 < np.mean(np.concatenate([np.diff(items) > 0 for items in expected])) < 0.6
+
+
+def test_the_last_item_of_a_sorted_basket_is_any_of_it(cli):
+    path = TESTS / "misread/ties-sorted-by-item/log.csv"
+    highest = pd.read_csv(path, dtype=str).groupby("customer_id")["article_id"].max()
+    held_out = pairs_of(read(path, {"data.split": "leave_last"}), "test")
+    assert len(held_out) == 200 and 8 < len(held_out & set(highest.items())) < 35  # one in ten
+    said = cli("inspect", path).out
+    assert "2,000 share their user and time" in said and "sorts them by item" in said
+
+
+def test_a_column_of_steps_orders_a_tie_unless_it_starts_again_within_one():
+    held_out = pairs_of(read(TESTS / "misread/day-and-offset/log.csv", {"data.split": "leave_last"}), "test")
+    assert len(held_out) == 30 and all(item.endswith("part4") for _, item in held_out)
+    log = visits()
+    assert histories(log.assign(step=np.arange(240) % 2)) == log.groupby("user")["item"].agg(list).tolist()

@@ -215,7 +215,7 @@ class TestSplits:
 
     def test_leave_last_takes_each_users_last_two(self):
         log = self.log(0)
-        dataset = read_dataset(log, DataConfig(split="leave_last"))
+        dataset = read_dataset(log, DataConfig(split="leave_last", ties="file"))
         ordered = log.sort_values("ts", kind="stable").drop_duplicates(["user", "item"]).groupby("user")
         for split, place in (("test", -1), ("valid", -2)):
             assert pairs_of(dataset, split) == set(

@@ -147,15 +147,11 @@ def test_a_top_k_kernel_that_is_wrong_ranks_nothing(monkeypatch):
     assert not topk._triton_ranks(pretend_cuda.GPU, 8, 5)
 
 
-def test_one_list_takes_the_quick_path_and_serve_the_quicker_device(events, tmp_path, monkeypatch):
+def test_one_list_takes_the_quick_path_and_serve_the_gpu(events, tmp_path, monkeypatch):
     expected = dgl_dgcnhn.train(events, tmp_path, settings=TINY | BLENDED | CPU).recommend("u1")
     monkeypatch.setattr(topk, "_empty_lists", None)
     assert dgl_dgcnhn.load(tmp_path, "cuda").recommend("u1")["item"] == expected["item"]
-    for seconds, quicker in (({"cpu": 1, "cuda": 2}, "cpu"), ({"cpu": 2, "cuda": 1}, "cuda")):
-        monkeypatch.setattr(live, "_seconds_for_a_list", lambda model, s=seconds: s[model._model.device.type])
-        served = live.Live(tmp_path, "auto", live.Beside(), tmp_path / "copies")
-        served._reload([None, None, None])
-        assert served.reloads == 1 and served.model._model.device.type == quicker
+    assert live.Live(tmp_path, "auto", live.Beside(), tmp_path / "copies").model._model.device.type == "cuda"
     assert live.Live(tmp_path, "cpu", live.Beside(), tmp_path / "copies").model._model.device.type == "cpu"
 
 

@@ -1,42 +1,59 @@
 """Which column plays which role, such as the user, the item or the time."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 
 from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.errors import BadEvents, UserError
+from dgl_dgcnhn.data.event_types import kind_of_flag
+from dgl_dgcnhn.data.files.reading import a_few
+from dgl_dgcnhn.data.values import normalize
+from dgl_dgcnhn.errors import BadTimes, NoTimes, UserError
+
+FLAG = "flag:"  # and its name, as the role of a 0/1 column
+NO_COLUMN = "none"  # as a role's setting
 
 _ID_STEMS = {
     "user": "user customer visitor member client account reviewer shopper buyer",
     "item": "item product movie article book song track business artist anime video content listing",
 }
-_EVENT_TYPES = "event eventtype eventname action actiontype behavior behaviortype behaviour interactiontype"
+# By role: its usual names, and rarer ones that count only where no usual one does.
 _NAMES = {
-    "user": "uid username",
-    "item": "iid sku asin parentasin isbn stockcode",
-    "time": "timestamp time ts datetime date eventtime eventtimestamp eventdate createdat timems unixreviewtime "
-    "invoicedate orderdate purchasedate tdat",
-    "rating": "rating stars overall bookrating score",
-    "quantity": "quantity qty",
-    "weight": _EVENT_TYPES,
-    "kind": _EVENT_TYPES,
-    "basket": "orderid ordernumber orderno invoiceno invoiceid invoicenumber basketid basket invoice "
-    "transactionid cartid receiptid",
-    "status": "orderstatus linestatus itemstatus financialstatus status",
+    "user": (
+        "uid username",
+        "custid personid profileid playerid listenerid subscriberid studentid distinctid userpseudoid sessionid",
+    ),
+    "item": (
+        "iid sku asin parentasin isbn stockcode",
+        "prodid skuid gameid appid recipeid newsid venueid poiid placeid locationid albumid courseid postid nextitem",
+    ),
+    "time": (
+        "timestamp time ts datetime date eventtime eventtimestamp eventdate createdat timems unixreviewtime "
+        "invoicedate orderdate purchasedate tdat",
+        "unixtime unixtimestamp timestampms epoch created createdon checkintime transactiondate reviewtime",
+    ),
+    "step": ("timeframe timeoffset step seq sequence sequencenumber eventindex hitnumber addtocartorder", ""),
+    "history": ("itemidlist history itemhistory clickhistory previtems previousitems histitemid itemsequence", ""),
+    "basket": (
+        "orderid ordernumber orderno invoiceno invoiceid invoicenumber basketid basket invoice transactionid cartid "
+        "receiptid",
+        "order transaction receipt cart visitid sessionid",
+    ),
+    "weight": ("", ""),
+    "rating": ("rating stars overall bookrating score", "starrating userrating reviewscore reviewrating liked thumbs"),
+    "quantity": (
+        "quantity qty",
+        "itemquantity lineitemquantity productquantity orderquantity quantityordered qtyordered units",
+    ),
+    "status": ("orderstatus linestatus itemstatus financialstatus status", ""),
+    "event": (
+        "event eventtype eventname action actiontype behavior behaviortype behaviour interactiontype transactiontype "
+        "ordertype activity activitytype feedback feedbacktype type interaction",
+        "",
+    ),
 }
-# These count only where no usual name does.
-_RARER = {
-    "user": "custid personid profileid playerid listenerid subscriberid studentid sessionid",
-    "item": "prodid skuid gameid appid recipeid newsid venueid poiid placeid locationid albumid courseid postid",
-    "time": "unixtime unixtimestamp timestampms epoch created createdon checkintime transactiondate reviewtime",
-    "rating": "starrating userrating reviewscore reviewrating liked thumbs",
-    "quantity": "itemquantity lineitemquantity productquantity orderquantity quantityordered qtyordered units",
-    "weight": "type interaction",
-    "kind": "transactiontype ordertype activity activitytype feedback feedbacktype type interaction",
-    "basket": "order transaction receipt cart visitid sessionid",
-    "status": "",
-}
+_SETTLED_BY_VALUES = ("user", "item", "time", "event")
+# The keys under which trackers nest an event's own fields. Others, such as `product.rating`, describe something else.
+_ENVELOPES = r"(?i)^((event_?)?(properties|params|data)|payload|attributes|ecommerce|(line_?)?items|products|events)\."
 # Of columns that are not taken by their name, but may be filled where the usual one is not.
 _STAND_INS = {
     "user": f"({_ID_STEMS['user'].replace(' ', '|')}|session|anon|device|cookie|distinct|guest).*id$|email$|username",
@@ -45,35 +62,53 @@ _STAND_INS = {
 }
 
 
-def normalize(name: str) -> str:
-    """`User ID`, `userId` and RecBole's `user_id:token` are one name."""
-    name = unicodedata.normalize("NFC", re.sub(r":(token|float)(_seq)?$", "", name.strip()))
-    return re.sub(r"[\W_]", "", name).casefold()
+def bare_name(name: str) -> str:
+    """Returns `productid` for `properties.product_id`."""
+    inner = re.sub(_ENVELOPES, "", name)
+    return normalize(name) if inner == name else bare_name(inner)
 
 
 def roles_needed(config: DataConfig) -> list[str]:
     """Returns the roles that a log must have a column for."""
     further = {
         "time": config.split != "random",
-        "rating": config.min_rating is not None or (config.negative_feedback and config.rating_column is not None),
-        "quantity": config.negative_feedback and config.quantity_column is not None,
-        "weight": config.has_weights,
+        "rating": config.min_rating is not None,
+        "event": config.event_weights is not None,
     }
-    return ["user", "item", *(role for role, needed in further.items() if needed)]
+    return [role for role in _roles_read(config) if further.get(role) or _is_stated(role, config) or role in _ID_STEMS]
+
+
+def _is_stated(role: str, config: DataConfig) -> bool:
+    return getattr(config, f"{role}_column", None) not in (None, NO_COLUMN)
+
+
+def _roles_read(config: DataConfig) -> list[str]:
+    is_read = dict.fromkeys(("rating", "quantity", "status", "event", "time"), config.negative_feedback)
+    is_read["rating"] |= config.min_rating is not None
+    is_read["event"] |= config.event_weights is not None
+    is_read["time"] |= config.uses_times
+    is_read |= {"step": config.uses_times, "basket": not config.is_later}
+    return [role for role in _NAMES if is_read.get(role, True)]
 
 
 def candidates(names: Sequence[str], role: str, config: DataConfig) -> list[int]:
-    """The positions of the columns that could play `role`."""
-    plain = [normalize(name) for name in names]
-    chosen = getattr(config, f"{role}_column", None)
-    if chosen is not None:
+    """Returns the positions of the columns that could play `role`, the likeliest first."""
+    plain = [bare_name(name) for name in names]
+    if (chosen := getattr(config, f"{role}_column", None)) is not None:
         exact = [at for at, name in enumerate(names) if name == chosen]
-        return exact or [at for at, name in enumerate(plain) if name == normalize(chosen)]
-    stems = _ID_STEMS.get(role, "").split()
-    known = {*_NAMES[role].split(), *stems, *(stem + "id" for stem in stems)}
+        alike = [at for at, name in enumerate(names) if normalize(chosen) in (normalize(name), plain[at])]
+        if exact or alike or not (config.is_later and role in _ID_STEMS):  # a later log may have the usual names
+            return exact or alike
+    usual, rarer = map(str.split, _NAMES[role])
+    usual += [stem + ending for stem in _ID_STEMS.get(role, "").split() for ending in ("", "id")]
     # Beside `product_id`, a column `product` or `product_name` is a label.
-    usual = [at for at, name in enumerate(plain) if name in known and name.removesuffix("name") + "id" not in plain]
-    return usual or [at for at, name in enumerate(plain) if name in _RARER[role].split()]
+    found = [at for at, name in enumerate(plain) if name in usual and name.removesuffix("name") + "id" not in plain]
+    found = found or [at for at, name in enumerate(plain) if name in rarer]
+    return sorted(found, key=lambda at: ([*usual, *rarer].index(plain[at]), names[at].count(".")))
+
+
+def roles_of(names: Sequence[str], config: DataConfig) -> set[str]:
+    return {role for role in _NAMES if candidates(names, role, config)}
 
 
 def stand_ins(names: Sequence[str], role: str) -> list[str]:
@@ -81,57 +116,51 @@ def stand_ins(names: Sequence[str], role: str) -> list[str]:
 
 
 def two_candidates(role: str, names: Sequence[str], source: str) -> UserError:
-    return (UserError if role in _ID_STEMS else BadEvents)(
+    return (BadTimes if role == "time" else UserError)(
         f"In {source}, {' and '.join(map(repr, names))} could each be the {role} column. "
         f"Choose with --set data.{role}_column=NAME."
     )
 
 
-def _feedback_columns(names: Sequence[str], config: DataConfig, found: dict[str, int]) -> dict[str, int]:
-    """Returns the further columns that may show a row to be no like, and the time that puts such rows in order."""
+def _missing(role: str, names: Sequence[str], config: DataConfig, source: str) -> UserError:
+    reasons = {"time": f"data.split={config.split}", "rating": "data.min_rating", "event": "data.event_weights"}
+    wanted = f"{role} column with a usual name" + (f" for {reasons[role]}" if role in reasons else "")
+    if is_stated := _is_stated(role, config):
+        wanted = f"column {getattr(config, f'{role}_column')!r}"
+    return (NoTimes if role == "time" and not is_stated else UserError)(
+        f"{source} has no {wanted}; its columns are {a_few(list(map(repr, names)), 12)}. "
+        f"Name one with --set data.{role}_column=NAME."
+    )
 
-    def likeliest(role: str) -> int | None:
-        usual = _NAMES[role].split()
-        free = [at for at in candidates(names, role, config) if at not in (found["user"], found["item"])]
-        return min(free, key=lambda at: [*usual, normalize(names[at])].index(normalize(names[at])), default=None)
 
-    roles = ("rating", "quantity", "status") if config.event_weights else ("rating", "quantity", "status", "kind")
-    more = {role: at for role in roles if role not in found and (at := likeliest(role)) is not None}
-    may_need_order = more or "rating" in found or "quantity" in found or "weight" in found
-    if may_need_order and "time" not in found and (at := likeliest("time")) is not None:
-        more["time"] = at
-    return more
+def _flags(names: Sequence[str], config: DataConfig, source: str) -> list[int]:
+    stated = config.flag_columns
+    if stated is None:
+        return [at for at, name in enumerate(names) if kind_of_flag(bare_name(name)) is not None]
+    if not config.is_later and (lacking := [name for name in stated if name not in names]):
+        raise UserError(f"{source} has no column {lacking[0]!r}. Correct data.flag_columns.")
+    return [names.index(name) for name in stated if name in names]
 
 
 def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[str, int]:
     """Returns each role's position. Further candidates, between which the values decide, are named like `user 2`."""
-    found = {}
-    roles = roles_needed(config)
-    if config.wants_times and "time" not in roles and (config.time_column or candidates(names, "time", config)):
-        roles.append("time")
-    for role in roles:
-        matches = candidates(names, role, config)
-        way_out = f"--set data.{role}_column=NAME"
-        error = UserError if role in _ID_STEMS else BadEvents
-        if len(matches) > 1 and role not in _STAND_INS:
+    found: dict[str, int] = {}
+    needed = roles_needed(config)
+    for role in _roles_read(config):
+        matches = [at for at in candidates(names, role, config) if role in needed or at not in found.values()]
+        if role == "event" and config.event_weights and "weight" in found and not _is_stated(role, config):
+            matches = list(dict.fromkeys([found["weight"], *matches]))  # it may hold the types
+        if role in needed and not matches:
+            raise _missing(role, names, config, source)
+        if role in needed and len(matches) > 1 and role not in _SETTLED_BY_VALUES:
             raise two_candidates(role, [names[at] for at in matches], source)
-        if not matches:
-            chosen = getattr(config, f"{role}_column")
-            wanted = f"column {chosen!r}" if chosen else f"{role} column with a usual name"
-            why = (
-                ""
-                if chosen
-                else {"time": f" for data.split={config.split}", "rating": " for data.min_rating"}.get(role, "")
-            )
-            shown = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
-            raise error(f"{source} has no {wanted}{why}; its columns are {shown}. Name one with {way_out}.")
-        found[role] = matches[0]
-        found |= {f"{role} {number}": at for number, at in enumerate(matches[1:], 2)}
+        for number, at in enumerate(matches if role in _SETTLED_BY_VALUES else matches[:1], 1):
+            found[role if number == 1 else f"{role} {number}"] = at
     if found["user"] == found["item"]:
         raise UserError(f"In {source}, one column is both user and item. Set data.user_column and data.item_column.")
-    baskets = [at for at in candidates(names, "basket", config) if at not in found.values()]
-    if baskets and not config.is_later:
-        found["basket"] = baskets[0]
-    elif config.basket_column and not config.is_later:
-        raise UserError(f"{source} has no column {config.basket_column!r} beside its ids. Correct data.basket_column.")
-    return found | _feedback_columns(names, config, found) if config.negative_feedback else found
+    if config.negative_feedback:
+        taken = [at for role, at in found.items() if role != "basket"]
+        found |= {FLAG + names[at]: at for at in _flags(names, config, source) if at not in taken}
+    # Only rows that may be no likes need their order, unless the model does.
+    has_feedback = any(role.startswith(("rating", "quantity", "status", "event", "weight", FLAG)) for role in found)
+    return {role: at for role, at in found.items() if config.uses_times or has_feedback or not role.startswith("time")}

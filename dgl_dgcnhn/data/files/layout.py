@@ -247,6 +247,16 @@ def _of_items(lines: list[str], skip: int) -> FileLayout:
     return layout if names == above or is_title else replace(layout, names=tuple(names), has_header=True)
 
 
+def _unlike_the_runs(lines: list[str], config: DataConfig) -> bool:
+    """Returns whether a later log can't have the delimiter, the columns or the format that its run states."""
+    stated = (_SPELLED.get(config.delimiter, config.delimiter),) if config.delimiter else ()
+    delimiter = _likeliest_delimiter(lines, (*stated, *_DELIMITERS))
+    first = _fields(lines[0], delimiter)
+    if all(candidates(first, role, DataConfig()) for role in ("user", "item")) and config.format == "adjacency":
+        return True
+    return delimiter not in (stated or _DELIMITERS) or len(first) != len(config.columns or first)
+
+
 def recognize(path: Path, config: DataConfig, split: bool = False, of_items: bool = False) -> FileLayout | None:
     """None for a file with nothing in it. `split` says that it is one of a benchmark's train, valid and test files."""
     with open_text(path, config) as text:
@@ -261,8 +271,10 @@ def recognize(path: Path, config: DataConfig, split: bool = False, of_items: boo
     looks_like_json = re.match(r'\s*(\[\s*\]\s*$|\[?\s*\{\s*"[^"]*"\s*:)', start) or re.match(
         r'\{\s*"[^"]*"\s*:', filled[-1]
     )
-    if config.format == "jsonl" or (config.format == "auto" and looks_like_json):
+    if config.format == "jsonl" or (looks_like_json and (config.format == "auto" or config.is_later)):
         return FileLayout("jsonl")
+    if config.is_later and not split and _unlike_the_runs(filled, config):
+        config = config.model_copy(update={"format": "auto", "delimiter": None, "columns": None})
     delimiters = (_SPELLED.get(config.delimiter, config.delimiter),) if config.delimiter else _DELIMITERS
     if of_items:
         return _of_items(lines, skip)

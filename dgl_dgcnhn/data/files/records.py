@@ -1,8 +1,8 @@
-"""Reads JSON: an object on each line, or a whole document of one of the shapes that pandas and web services write."""
+"""Reads nested records. JSON has one on each line, or is a document as pandas and web services write it."""
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,14 @@ import pyarrow as pa
 
 from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.files.layout import open_text
+from dgl_dgcnhn.data.values import as_cell
 from dgl_dgcnhn.errors import UserError
 
 Choose = Callable[[Sequence[str]], dict[str, int]]  # from a file's column names, the position of each role
+Paths = dict[str, tuple[str, ...]]  # by role: the keys on the way to its value
 
 _RECORDS_AT_A_TIME = 100_000
+_DEEPEST = 6
 # Arrow's JSON reader refuses a column of both numbers and strings, and rounds long numeric ids.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
@@ -70,7 +73,7 @@ def _as_object(line: str) -> Any:
         return None
 
 
-def _records(path: Path, config: DataConfig) -> Iterator[Any]:
+def json_records(path: Path, config: DataConfig) -> Iterator[Any]:
     with open_text(path, config) as text:
         first, *more = islice(filter(str.strip, text), 2)
     with open_text(path, config) as text:
@@ -85,16 +88,48 @@ def _records(path: Path, config: DataConfig) -> Iterator[Any]:
                 yield record
 
 
-def read_json(
-    path: Path, config: DataConfig, choose: Choose | None, as_text: Callable[[Any], str | None]
-) -> Iterator[pa.Table]:
-    """Without `choose`, each table has all the keys of its records."""
-    records = _records(path, config)
-    keys = None
-    while block := list(islice(records, _RECORDS_AT_A_TIME)):
-        if keys is None or choose is None:
-            names = list(dict.fromkeys(key for record in block for key in record))
-            keys = {role: names[at] for role, at in choose(names).items()} if choose else {x: x for x in names}
-        yield pa.table(
-            {role: pa.array([as_text(record.get(key)) for record in block], pa.string()) for role, key in keys.items()}
-        )
+def in_blocks(records: Iterable[Any]) -> Iterator[list[Any]]:
+    records = iter(records)
+    return iter(lambda: list(islice(records, _RECORDS_AT_A_TIME)), [])
+
+
+def _paths(values: list[Any], above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Yields the keys on the way to each plain value, through objects and lists of them."""
+    within = [each for value in values for each in (value if isinstance(value, list) else [value])]
+    objects = [each for each in within if isinstance(each, dict)]
+    if above and (not objects or any(isinstance(each, str | int) for each in within)):
+        yield above
+    for key in dict.fromkeys(key for each in objects for key in each) if len(above) < _DEEPEST else ():
+        yield from _paths([each[key] for each in objects if key in each], (*above, key))
+
+
+def _at(value: Any, path: tuple[str, ...]) -> Any:
+    """Returns the value at the end of the path, or a tuple of them if it leads through a list."""
+    for depth, key in enumerate(path):
+        if isinstance(value, list):
+            return tuple(_at(each, path[depth:]) for each in value)
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _rows(record: Any, paths: Paths) -> Iterable[tuple[Any, ...]]:
+    """Returns a record's row, or a row for each of its items if it lists them, as an order does."""
+    cells = {role: _at(record, path) for role, path in paths.items()}
+    item = next((cell for role, cell in cells.items() if role.startswith("item") and cell not in (None, ())), None)
+    count = len(item) if isinstance(item, tuple) else 1
+    listed = (cell if isinstance(cell, tuple) else (cell,) * count for cell in cells.values())
+    return zip(*(cell if len(cell) == count else (None,) * count for cell in listed), strict=True)
+
+
+def read_records(records: Iterable[Any], choose: Choose, paths: Paths | None = None) -> Iterator[pa.Table]:
+    """Yields tables with a text column for each role. A nested key is named like `properties.product_id`."""
+    for block in in_blocks(records):
+        if paths is None:
+            found = list(_paths(block))
+            paths = {role: found[at] for role, at in choose([".".join(map(str, path)) for path in found]).items()}
+        if max(map(len, paths.values())) == 1:
+            columns: Iterable[Any] = ([record.get(key) for record in block] for (key,) in paths.values())
+        else:
+            columns = zip(*(row for record in block for row in _rows(record, paths)), strict=True)
+        cells = ([as_cell(cell, role) for cell in column] for role, column in zip(paths, columns, strict=True))
+        yield pa.table([pa.array(column, pa.string()) for column in cells], list(paths))

@@ -16,19 +16,14 @@ from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.files.columns import roles_needed
 from dgl_dgcnhn.data.files.layout import BLOCK_BYTES, SPACES, FileLayout, open_text
 from dgl_dgcnhn.data.files.quoting import find_quoting
-from dgl_dgcnhn.data.files.records import Choose, read_json
-from dgl_dgcnhn.data.values import as_text
-from dgl_dgcnhn.errors import BadEvents, UserError
+from dgl_dgcnhn.data.files.records import Choose, json_records, read_records
+from dgl_dgcnhn.errors import NoTimes, UserError
 
 Columns = dict[str, int]  # by role
 
 # Past both of these, rows of another width are no accident.
 _RAGGED_SHARE = 0.2
 _FEW_ROWS = 10
-
-
-def _plain_text(value: Any) -> str | None:
-    return value if value is None or isinstance(value, str) else as_text(value)
 
 
 def _split_lines(path: Path, layout: FileLayout, config: DataConfig) -> Iterator[pa.ListArray]:
@@ -46,8 +41,8 @@ def _split_lines(path: Path, layout: FileLayout, config: DataConfig) -> Iterator
 
 
 def _adjacency(path: Path, layout: FileLayout, config: DataConfig, dropped: Counter[str]) -> Iterator[pa.Table]:
-    if len(roles_needed(config)) > 2:
-        raise UserError(
+    if len(needed := roles_needed(config)) > 2:
+        raise (NoTimes if needed[2:] == ["time"] else UserError)(
             f"{path} lists users and items, without times or ratings. "
             "Use data.split=random, and no setting of ratings, quantities or weights."
         )
@@ -100,7 +95,7 @@ def _csv(
         pyarrow.csv.ConvertOptions(include_columns=read, column_types=dict.fromkeys(read, pa.string())),
     )
     if too_long:  # as a weight of 1,201 without quotes makes it
-        raise BadEvents(
+        raise UserError(
             f"The row {too_long[0][:80]!r} of {path} has too many fields. Quote values that hold the delimiter."
         )
     dropped.update(reasons)
@@ -119,7 +114,7 @@ def read_text(
     path: Path, layout: FileLayout, config: DataConfig, choose: Choose, dropped: Counter[str]
 ) -> Iterator[pa.Table]:
     if layout.kind == "jsonl":
-        yield from read_json(path, config, choose, _plain_text)
+        yield from read_records(json_records(path, config), choose)
         return
     if layout.kind == "adjacency":
         yield from _adjacency(path, layout, config, dropped)
