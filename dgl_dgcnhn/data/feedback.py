@@ -51,8 +51,10 @@ def _scale(ratings: np.ndarray, config: DataConfig, reading: Reading) -> Scale |
 
 
 def _among(keys: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Returns whether each key is one of those that the mask picks."""
-    return pc.is_in(pa.array(keys), pa.array(keys[mask])).to_numpy(zero_copy_only=False)
+    """Returns whether each key is one of those that the mask picks. No key is as large as their number."""
+    is_picked = np.zeros(len(keys), bool)
+    is_picked[keys[mask]] = True
+    return is_picked[keys]
 
 
 def _shares_after_returns(groups: np.ndarray, sizes: np.ndarray, is_like: np.ndarray) -> np.ndarray:
@@ -97,7 +99,8 @@ class _Rows:
     @cached_property
     def pair(self) -> np.ndarray:
         users, items = (self._table[role].dictionary_encode().combine_chunks().indices for role in ("user", "item"))
-        return users.to_numpy().astype(np.int64) << 32 | items.to_numpy()
+        keys = pa.array(users.to_numpy().astype(np.int64) << 32 | items.to_numpy())
+        return pc.rank(keys, tiebreaker="dense").to_numpy().astype(np.int32) - 1
 
     @cached_property
     def family(self) -> np.ndarray:
@@ -140,7 +143,7 @@ class _Rows:
         contested = self.like & _among(self.pair, self.takes_back)
         if contested.any():
             turn = self.in_turn(_among(self.pair, contested) & (self.like | self.takes_back))
-            groups = np.unique(self.pair[turn], return_inverse=True)[1] * len(Kind) + self.family[turn]
+            groups = self.pair[turn].astype(np.int64) * len(Kind) + self.family[turn]
             shares[turn] = _shares_after_returns(groups, self.sizes(turn), self.like[turn])
         return shares
 
@@ -182,5 +185,7 @@ def judged(
 
     if "weight" in kept.column_names:
         kept = kept.set_column(kept.column_names.index("weight"), "weight", pc.multiply(kept["weight"], shares))
-    change = np.select([like, bars, had_order], [LIKE, DISLIKE, RETURNED], RETURNED_EARLIER).astype(np.int8)
+    change = np.select(
+        [like, bars, had_order], list(map(np.int8, (LIKE, DISLIKE, RETURNED))), np.int8(RETURNED_EARLIER)
+    )
     return kept.append_column(CHANGE, pa.array(change)).filter(like | dislike | returned)

@@ -27,7 +27,7 @@ _HEAVIEST = 1e28  # so that the sum of a pair's weights stays within float32
 
 def normalize(name: str) -> str:
     """`User ID`, `userId` and RecBole's `user_id:token` are one name."""
-    name = in_one_form(re.sub(r":(token|float)(_seq)?$", "", name.strip()))
+    name = unicodedata.normalize("NFKC", re.sub(r":(token|float)(_seq)?$", "", name.strip()))
     return re.sub(r"[\W_]", "", name).casefold()
 
 

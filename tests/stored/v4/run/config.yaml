@@ -7,6 +7,10 @@ data:
   user_column: null
   item_column: null
   time_column: null
+  step_column: null
+  history_column: null
+  event_column: null
+  flag_columns: null
   rating_column: null
   quantity_column: null
   basket_column: null
@@ -25,6 +29,7 @@ data:
   escape: auto
   encoding: utf-8
   time_format: null
+  ties: auto
   min_rating: null
   negative_feedback: true
   k_core: 0
