@@ -27,7 +27,7 @@ cluster-test: install
 
 crash-test: install
 	rm -rf build/crashes
-	OMP_NUM_THREADS=1 NUMBA_THREADING_LAYER=workqueue $(BIN)/python tests/store/crashes.py build/crashes
+	OMP_NUM_THREADS=1 NUMBA_THREADING_LAYER=workqueue $(BIN)/python tests/storage/crashes.py build/crashes
 
 lint: install
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ import dgl_dgcnhn
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, seconds, table
 from benchmarks.serving import CPU, milliseconds, service, trained
 from dgl_dgcnhn.data.demo import planted_pairs
-from dgl_dgcnhn.jobs.evaluate import DEFAULT_MINUTES
+from dgl_dgcnhn.recommender.jobs.evaluate import DEFAULT_MINUTES
 
 _AT_ONCE = 24
 _WORDS_OF_AN_ITEM = 150

@@ -16,8 +16,8 @@ import torch
 
 import dgl_dgcnhn
 from dgl_dgcnhn.common.garbage import release_free_pages
-from dgl_dgcnhn.config import Settings
-from dgl_dgcnhn.distributed.devices import usable_cores
+from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.trainer.distributed.devices import usable_cores
 
 MIB = 2**20
 

@@ -11,15 +11,15 @@ from scipy.sparse import csr_array
 
 import dgl_dgcnhn
 from benchmarks.measure import table
-from dgl_dgcnhn.config import DataConfig, Settings
+from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
-from dgl_dgcnhn.evaluation import metrics
-from dgl_dgcnhn.jobs.settings import parse_assignments
-from dgl_dgcnhn.recommend.topk import top_k
-from dgl_dgcnhn.store.pairs import Pairs
-from dgl_dgcnhn.store.published import FinishedRun
-from dgl_dgcnhn.terms.fold_in import FoldIn
-from dgl_dgcnhn.terms.scorers import DotProduct, Users
+from dgl_dgcnhn.data.pairs import Pairs
+from dgl_dgcnhn.data.settings import DataConfig
+from dgl_dgcnhn.recommender.jobs.settings import parse_assignments
+from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.trainer.validation import metrics
+from dgl_dgcnhn.trainer.validation.scorers import DotProduct, Users
+from dgl_dgcnhn.trainer.validation.topk import top_k
 
 
 def _train(data: Any, out: Path, settings: Settings, init_from: Path | None = None) -> FinishedRun:
@@ -31,10 +31,13 @@ def _train(data: Any, out: Path, settings: Settings, init_from: Path | None = No
 def _fold_in_table(run: FinishedRun, data: Dataset, new: np.ndarray) -> str:
     ids = pa.compute.index_in(run.ids("item"), data.ids["item"]).to_numpy()
     run_items, history = np.arange(len(ids)), data.train[new][:, ids]
-    stored = run.model.items
+    stored = run.model.embeddings.items
     vectors, degree = (torch.from_numpy(column.take(run_items)).float() for column in (stored.embedding, stored.degree))
     methods = {
-        "layers": (FoldIn.of(run.model).embed(torch.zeros(len(new), vectors.shape[1]), history), vectors),
+        "layers": (
+            torch.from_numpy(run.model.embeddings.fold_in.embed(np.zeros((len(new), vectors.shape[1]), "f"), history)),
+            vectors,
+        ),
         "mean of item vectors": (torch.from_numpy(history @ vectors.numpy()), vectors),
         "most popular": (torch.ones(len(new), 1), degree[:, None]),
     }

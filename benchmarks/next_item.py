@@ -16,9 +16,10 @@ from threadpoolctl import threadpool_limits
 
 import dgl_dgcnhn
 from benchmarks.measure import hardware, kept, seconds, table
-from dgl_dgcnhn.config import Settings, make_config
-from dgl_dgcnhn.evaluation.baselines import FOLLOWERS
-from dgl_dgcnhn.recommend.recommender import Recommender
+from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.recommender.lists.recommender import Recommender
+from dgl_dgcnhn.recommender.search.presets.baselines import FOLLOWERS
+from dgl_dgcnhn.recommender.settings import make_config
 
 _K = 10
 _TIMED_EVENTS = 50

@@ -20,21 +20,24 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks import signals
 from benchmarks.measure import MIB, Peak, figure, hardware, in_a_new_process, kept, seconds, table
-from dgl_dgcnhn.common.climbing import Ladder, Point, climb
-from dgl_dgcnhn.config import Settings, make_blend, make_config
+from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.demo import planted_pairs
-from dgl_dgcnhn.evaluation import baselines
-from dgl_dgcnhn.evaluation.holdout import Holdout, Outcome
-from dgl_dgcnhn.evaluation.validator import Validator
-from dgl_dgcnhn.recommend.blend import Blend
-from dgl_dgcnhn.store import files
-from dgl_dgcnhn.store.published import FinishedRun
-from dgl_dgcnhn.store.runs import Scores
-from dgl_dgcnhn.store.search import FitFolder
-from dgl_dgcnhn.terms.log import TrainingLog
-from dgl_dgcnhn.terms.neighbour_weights import Solver
-from dgl_dgcnhn.terms.scorers import DotProduct
+from dgl_dgcnhn.recommender.climbing import Ladder, Point, climb
+from dgl_dgcnhn.recommender.evaluation.validator import Validator
+from dgl_dgcnhn.recommender.model.model import Model
+from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.recommender.records.search import FitFolder
+from dgl_dgcnhn.recommender.search.presets import baselines
+from dgl_dgcnhn.recommender.settings import in_blend, make_config
+from dgl_dgcnhn.recommender.terms.log import TrainingLog
+from dgl_dgcnhn.recommender.terms.neighbour_weights import Solver
+from dgl_dgcnhn.recommender.terms.neighbours import NeighbourSettings
+from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.trainer.run_folder import Scores
+from dgl_dgcnhn.trainer.validation.holdout import Holdout, Outcome
+from dgl_dgcnhn.trainer.validation.scorers import DotProduct
+from dgl_dgcnhn.trainer.validation.topk import top_k_warm_and_cold
 
 # As is usual in comparisons, low ratings and returns are only dropped, and no list knows of them.
 _LIKES = {"data.min_rating": 4, "data.negative_feedback": False}
@@ -65,8 +68,11 @@ def _als(log: TrainingLog, point: Point, cold: Point, holdout: Holdout) -> Outco
     with threadpool_limits(1, "blas"):  # as implicit asks, since it has threads of its own
         model = AlternatingLeastSquares(**point, random_state=0)
         model.fit(csr_matrix(log.pairs.matrix, dtype=np.float32), show_progress=False)
-    blend = Blend.learn(log, make_blend(cold), embeddings=DotProduct.of(torch.from_numpy(model.item_factors)))
-    return holdout.rank(blend, torch.from_numpy(model.user_factors[holdout.ids]))
+    # Cold users get what they get from the other peers.
+    for_the_cold = Model.fit(log, None, make_config(in_blend(cold))).for_the_cold
+    warm = [(1.0, DotProduct.of(torch.from_numpy(model.item_factors)))]
+    users = holdout.users(vectors=torch.from_numpy(model.user_factors[holdout.ids]))
+    return holdout.outcome(top_k_warm_and_cold(warm, for_the_cold, users, holdout.ks[-1], None).items)
 
 
 def tuned_peers(path: Path, settings: Settings, trials: int) -> dict[str, Scores]:
@@ -128,7 +134,7 @@ def _neighbours_cost(users: int) -> tuple[int, float, int]:
         Solver(train, blend.method, blend.count, blend.ridge).toward(np.arange(train.shape[1]))
 
     train = matrix(users)
-    blend = make_blend({})
+    blend = NeighbourSettings()
     solve(matrix(100))  # compiles
     peak = Peak(CPU)
     return train.nnz, seconds(lambda: solve(train)), peak.bytes()

@@ -8,10 +8,10 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.nn.models import LightGCN
 from torch_geometric.utils import to_torch_csr_tensor
 
-from dgl_dgcnhn.config import Config
-from dgl_dgcnhn.distributed.world import World
-from dgl_dgcnhn.store.parts import Part
-from dgl_dgcnhn.training.sampler import Sampler
+from dgl_dgcnhn.recommender.settings import Config
+from dgl_dgcnhn.trainer.distributed.world import World
+from dgl_dgcnhn.trainer.parts import Part
+from dgl_dgcnhn.trainer.training.sampler import Sampler
 
 
 class Peer:

@@ -12,16 +12,18 @@ from pathlib import Path
 import torch
 
 from benchmarks.measure import MIB, hardware, in_turns, table
-from dgl_dgcnhn.config import Settings, make_config
-from dgl_dgcnhn.distributed.joining import joined
-from dgl_dgcnhn.distributed.world import World
-from dgl_dgcnhn.jobs.settings import parse_assignments
-from dgl_dgcnhn.parallel import all_layouts, traffic
-from dgl_dgcnhn.parallel.grid import ALONE, Layout
-from dgl_dgcnhn.training.layouts import step_seconds
-from dgl_dgcnhn.training.local_model import LocalModel
-from dgl_dgcnhn.training.source import Source, open_source
-from dgl_dgcnhn.training.trainer import Trainer
+from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.recommender.jobs.settings import parse_assignments
+from dgl_dgcnhn.recommender.settings import make_config
+from dgl_dgcnhn.trainer.distributed.joining import joined
+from dgl_dgcnhn.trainer.distributed.world import World
+from dgl_dgcnhn.trainer.layout import ALONE, Layout
+from dgl_dgcnhn.trainer.parallel import all_layouts, traffic
+from dgl_dgcnhn.trainer.training.layouts import step_seconds
+from dgl_dgcnhn.trainer.training.local_model import LocalModel
+from dgl_dgcnhn.trainer.training.memory import estimate
+from dgl_dgcnhn.trainer.training.source import Source, open_source
+from dgl_dgcnhn.trainer.training.trainer import Trainer
 
 _STEPS_IN_A_TURN = 5  # the first turn is not timed, and goes past the recording of a CUDA graph
 
@@ -32,7 +34,9 @@ def _sources(data: str, settings: Settings, world: World) -> dict[Layout, Source
         scratch = Path(world.gather(folder)[0]) / "parts"
         for layout in (ALONE, *all_layouts(world.size)):
             asked = {"runtime.column_ranks": layout.columns, "runtime.parallel": layout.mode or "auto"}
-            sources[layout] = open_source(data, make_config(settings | asked), _ranks_of(layout, world), scratch)
+            sources[layout] = open_source(
+                data, make_config(settings | asked), _ranks_of(layout, world), scratch, estimate
+            )
     return sources
 
 

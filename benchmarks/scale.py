@@ -17,12 +17,13 @@ import pyarrow.parquet as pq
 import torch
 
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, peak_of_a_training, table
-from dgl_dgcnhn.config import DataConfig, make_config, sealed
 from dgl_dgcnhn.data.demo import planted_pairs
-from dgl_dgcnhn.jobs.partition import partition
-from dgl_dgcnhn.jobs.settings import parse_assignments
-from dgl_dgcnhn.search.trees import Examples, as_text, learn_trees
-from dgl_dgcnhn.store.parts import Manifest, read_manifest
+from dgl_dgcnhn.data.settings import DataConfig
+from dgl_dgcnhn.recommender.jobs.settings import parse_assignments
+from dgl_dgcnhn.recommender.search.trees import Examples, as_text, learn_trees
+from dgl_dgcnhn.recommender.settings import make_config, sealed
+from dgl_dgcnhn.trainer.partition import partition
+from dgl_dgcnhn.trainer.parts import Manifest, read_manifest
 
 CPU = torch.device("cpu")
 # Both are ranked against all items, so a small share keeps evaluation short while it still runs every path.

@@ -1,29 +1,34 @@
 """One rank of the scale benchmark: a whole job of a few steps, from loading its part to storing the model."""
 
-import gc
 import json
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partialmethod
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import psutil
 
 from benchmarks.measure import Peak
-from dgl_dgcnhn.common.garbage import release_free_pages
-from dgl_dgcnhn.distributed.joining import joined
-from dgl_dgcnhn.jobs import train as job
-from dgl_dgcnhn.jobs.finish import finish
-from dgl_dgcnhn.jobs.indexing import add_index
-from dgl_dgcnhn.jobs.settings import parse_assignments, resolve_config
-from dgl_dgcnhn.parallel import traffic
-from dgl_dgcnhn.parallel.grid import Share
-from dgl_dgcnhn.store.runs import RunFolder
-from dgl_dgcnhn.training import memory
+from dgl_dgcnhn.recommender.indexing import add_index
+from dgl_dgcnhn.recommender.jobs import finish
+from dgl_dgcnhn.recommender.jobs import train as job
+from dgl_dgcnhn.recommender.jobs.settings import parse_assignments, resolve_config
+from dgl_dgcnhn.recommender.model.memory import estimate_with_model
+from dgl_dgcnhn.recommender.model.model import Model
+from dgl_dgcnhn.recommender.records.runs import RunFolder
+from dgl_dgcnhn.recommender.search.epochs import fit_with_terms
+from dgl_dgcnhn.recommender.terms.log import Context
+from dgl_dgcnhn.trainer.distributed.joining import joined
+from dgl_dgcnhn.trainer.job import FROM_SCRATCH, read_source, training_in
+from dgl_dgcnhn.trainer.parallel import traffic
+from dgl_dgcnhn.trainer.training.loop import Loop
+from dgl_dgcnhn.trainer.training.trainer import Trainer
 
 
 class Lap(NamedTuple):
@@ -50,31 +55,33 @@ def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
             world.gather(None)
 
         lap("start")
-        loop, stored = job.prepare(parts, run, config, world, resumed=False, start=job.Start())
-        model, progress = loop.model, loop.progress
+        source = read_source(parts, run, config, world, estimate_with_model)
+        share = source.share(config)
+        training = training_in(run, source, config, world, False, FROM_SCRATCH)
+        progress = training.progress
+        del source
         lap("loading and building")
 
-        def measured_step(number: int, step: Callable[[int], None] = loop.trainer.step) -> None:
-            step(number)
+        def measured_step(trainer: Trainer, number: int, step: Callable[[Trainer, int], None] = Trainer.step) -> None:
+            step(trainer, number)
             lap("steps")
 
-        loop.trainer.step = measured_step  # type: ignore[method-assign,assignment]
-        loop.fit(int(steps))
-        del loop, measured_step
-        gc.collect()  # the measuring step refers back to its trainer
-        release_free_pages()
+        def measured_index(*arguments: Any) -> None:
+            lap("test and storing")
+            add_index(*arguments)
+
+        with (
+            patch.object(Trainer, "step", measured_step),
+            patch.object(Loop, "fit", partialmethod(Loop.fit, int(steps))),
+        ):
+            embeddings, log = fit_with_terms(training, config, Context())
         lap("validation and checkpoint")
-        metrics, builder = finish(stored, progress, run)
-        lap("test and storing")
-        share = Share(config, model.part.sizes(), run.info().summary, model.layout, model.part.side_tables())
-        del stored, model
-        gc.collect()
-        release_free_pages()
-        lap("test and storing")
-        if builder:
-            add_index(builder, run.model_folder, metrics["model"])
-            lap("the index")
-        estimates, sent = zip(*world.gather((memory.estimate(share, world.device), traffic(share))), strict=True)
+        model = Model.fit(log, embeddings, config)
+        del training, embeddings
+        with patch.object(finish, "add_index", measured_index):
+            metrics = finish.finish(model, log, progress, run)
+        lap("the index" if laps[-1].stage == "test and storing" else "test and storing")
+        estimates, sent = zip(*world.gather((estimate_with_model(share, world.device), traffic(share))), strict=True)
     stages: dict[str, tuple[float, int]] = {}
     for before, now in pairwise(laps):
         seconds, most = stages.get(now.stage, (0, 0))

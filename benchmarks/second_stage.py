@@ -24,8 +24,8 @@ from benchmarks import shop
 from benchmarks.measure import figure, hardware, kept, table
 from benchmarks.next_item import TIMED_LISTS, waits, without_the_ranker
 from benchmarks.signals import LIGHTFM_AXES, LIGHTFM_START, HeldOutItems, recalls_of, with_catalogue
-from dgl_dgcnhn.common.climbing import Point, climb
-from dgl_dgcnhn.evaluation.compare import resampled_means
+from dgl_dgcnhn.recommender.climbing import Point, climb
+from dgl_dgcnhn.recommender.evaluation.compare import resampled_means
 
 Recalls = dict[str, list[float]]  # by method, of each user. The first is what the others are set against
 Fit = Callable[..., Any]

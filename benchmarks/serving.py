@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.request import urlopen
 
 import numpy as np
@@ -29,11 +29,12 @@ from threadpoolctl import threadpool_limits
 
 import dgl_dgcnhn
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, seconds, table
-from dgl_dgcnhn.config import Settings
+from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.demo import planted_pairs
-from dgl_dgcnhn.recommend.model import Model
-from dgl_dgcnhn.store import files
-from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.recommender.model.stored import StoredModel
+from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.trainer.embeddings import Embeddings
 
 CPU = torch.device("cpu")
 _BRIEF = {"train.epochs": 1, "data.validation": 0, "data.test": 0, "train.attention_gradient": False}
@@ -56,9 +57,12 @@ def milliseconds(waits: Any) -> str:
 
 def _of_implicit(run: Path) -> Callable[[int], object]:
     """With the same vectors and histories, but none of a blend's other terms."""
-    stored = Model(FinishedRun(run), CPU)
+    stored = StoredModel(FinishedRun(run), CPU)
     users, model = stored.users(np.arange(len(stored.ids["user"]))), AlternatingLeastSquares()
-    model.user_factors, model.item_factors = users.vectors.numpy(), stored.item_vectors.numpy()
+    model.user_factors, model.item_factors = (
+        users.vectors.numpy(),
+        cast(Embeddings, stored.items.embeddings).item_vectors.numpy(),
+    )
     liked = csr_matrix(users.hidden, dtype=np.float32)
     return lambda user: model.recommend(user, liked[user], N=_K)
 

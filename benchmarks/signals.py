@@ -14,12 +14,13 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 import dgl_dgcnhn
 from benchmarks.measure import figure, table
-from dgl_dgcnhn.common.climbing import Ladder, Point, climb
-from dgl_dgcnhn.config import DataConfig, Settings
+from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.evaluation.compare import resampled_means
-from dgl_dgcnhn.store import files
-from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.data.settings import DataConfig
+from dgl_dgcnhn.recommender.climbing import Ladder, Point, climb
+from dgl_dgcnhn.recommender.evaluation.compare import resampled_means
+from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.storage import files
 
 Fit = Callable[[Path, Settings, Path], object]  # of DATA, settings and RUN
 Results = dict[str, Any]
@@ -170,7 +171,7 @@ def strength(name: str, datasets: Path, out: Path, fit: Fit) -> Results:
     gains = [
         [x / off[_RECALL] for x in (row[_RECALL] - off[_RECALL], *row["gain_over_first"][_RECALL])] for row in others
     ]
-    return {"off": off[_RECALL], "gains": gains, "chosen": [config.train.strength, config.blend.strength]}
+    return {"off": off[_RECALL], "gains": gains, "chosen": [config.train.strength, config.blend.shared.strength]}
 
 
 def fresh_history(name: str, datasets: Path, out: Path, fit: Fit) -> Results:

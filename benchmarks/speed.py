@@ -12,19 +12,21 @@ import torch
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, in_turns, peak_of_a_training, seconds, table
 from benchmarks.peer import Peer
 from dgl_dgcnhn.common.buffers import Pool
-from dgl_dgcnhn.config import Config, Settings, make_blend, make_config
+from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.distributed.devices import choose_device
-from dgl_dgcnhn.distributed.joining import join
-from dgl_dgcnhn.evaluation.holdout import Holdout
-from dgl_dgcnhn.graph.partition import Partitioner
-from dgl_dgcnhn.jobs.settings import parse_assignments
-from dgl_dgcnhn.recommend import topk
-from dgl_dgcnhn.recommend.blend import Blend
-from dgl_dgcnhn.recommend.share import ModelShare
-from dgl_dgcnhn.store.parts import Part
-from dgl_dgcnhn.training.local_model import LocalModel
-from dgl_dgcnhn.training.trainer import Trainer
+from dgl_dgcnhn.recommender.jobs.settings import parse_assignments
+from dgl_dgcnhn.recommender.model.model import Model
+from dgl_dgcnhn.recommender.settings import Config, in_blend, make_config
+from dgl_dgcnhn.recommender.terms.log import Context, TrainingLog
+from dgl_dgcnhn.trainer.distributed.devices import choose_device
+from dgl_dgcnhn.trainer.distributed.joining import join
+from dgl_dgcnhn.trainer.graph.partition import Partitioner
+from dgl_dgcnhn.trainer.parts import Part
+from dgl_dgcnhn.trainer.training.local_model import LocalModel
+from dgl_dgcnhn.trainer.training.trained import TrainedEmbeddings
+from dgl_dgcnhn.trainer.training.trainer import Trainer
+from dgl_dgcnhn.trainer.validation import topk
+from dgl_dgcnhn.trainer.validation.holdout import Holdout
 
 HELD, NARROW, STOCK = (
     {"train.attention_gradient": False},
@@ -118,17 +120,18 @@ def ranking(part: Part, settings: Settings, steps: int) -> str:
     trainer = _contender("held, bfloat16", part, settings | {"train.damping": 0.9, "train.lr": 0.02})
     for step in range(steps):
         trainer.step(step)
-    share = ModelShare(trainer.model)
-    vectors = share.vectors()
-    test = Holdout.of_part(part, "test", [20], share.world, repeats=False)
+    local = trainer.model
+    embeddings = TrainedEmbeddings(local)
+    log = TrainingLog.of_part(part, local.world, Context())
+    test = Holdout.of_part(part, "test", [20], local.world, repeats=False)
     rows = []
     for name, weights in (("embeddings", {}), ("with neighbours", {"neighbours": 5})):
-        blend = Blend.learn(share.log(), make_blend(weights), **share.blend(vectors).given)
+        model = Model.fit(log, embeddings, make_config(in_blend(weights)))
         found: dict[int, Any] = {}
 
-        def rank(fewest: int, blend: Blend = blend, found: dict[int, Any] = found) -> None:
+        def rank(fewest: int, model: Model = model, found: dict[int, Any] = found) -> None:
             with patch.object(topk, "FEWEST_FUSED_USERS", fewest):
-                found[fewest] = test.rank(blend, vectors["user"][test.rows])
+                found[fewest] = test.rank(model)
 
         fused, matrix = in_turns({"fused": partial(rank, 0), "matrix": partial(rank, 2**31)}, 3).values()
         differing = int((found[0].lists != found[2**31].lists).any(1).sum())

@@ -1,16 +1,15 @@
 """DGCN-HN on DGL. The names here are the public API; the modules below it are not."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from dgl_dgcnhn.api import evaluate, fit, forget, inspect, load, publish, rollback, train, update
 from dgl_dgcnhn.errors import UserError
 
 if TYPE_CHECKING:
-    from dgl_dgcnhn.graph.dgl_import import dgl
-    from dgl_dgcnhn.network.layer import HybridConv
-    from dgl_dgcnhn.network.paper import hybrid_message, hybrid_reduce
-    from dgl_dgcnhn.recommend.recommender import Recommender
+    from dgl_dgcnhn.api import evaluate, fit, forget, inspect, load, publish, rollback, train, update
+    from dgl_dgcnhn.recommender.lists.recommender import Recommender
+    from dgl_dgcnhn.trainer.graph.dgl_import import dgl
+    from dgl_dgcnhn.trainer.network.layer import HybridConv
+    from dgl_dgcnhn.trainer.network.paper import hybrid_message, hybrid_reduce
 
 __all__ = [
     "HybridConv",
@@ -30,16 +29,27 @@ __all__ = [
     "update",
 ]
 
-_LOADED_ON_USE = {
-    "hybrid_message": "network.paper",
-    "hybrid_reduce": "network.paper",
-    "HybridConv": "network.layer",
-    "Recommender": "recommend.recommender",
-    "dgl": "graph.dgl_import",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _LOADED_ON_USE:
+    """Each name is loaded on first use, so that the trainer loads no recommender, and a service no DGL."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LOADED_ON_USE[name]}"), name)
+    if name == "dgl":
+        import dgl_dgcnhn.trainer.graph.dgl_import as dgl_import
+
+        return dgl_import.dgl
+    if name == "HybridConv":
+        from dgl_dgcnhn.trainer.network import layer
+
+        return layer.HybridConv
+    if name.startswith("hybrid_"):
+        from dgl_dgcnhn.trainer.network import paper
+
+        return getattr(paper, name)
+    if name == "Recommender":
+        from dgl_dgcnhn.recommender.lists import recommender
+
+        return recommender.Recommender
+    import dgl_dgcnhn.api as api
+
+    return getattr(api, name)

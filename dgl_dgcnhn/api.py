@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dgl_dgcnhn.common.progress import shown_in_a_notebook
-from dgl_dgcnhn.config import IN_MEMORY, TABLES, Settings
-from dgl_dgcnhn.jobs.settings import gather_settings, runtime_of
-from dgl_dgcnhn.store.files import local_path
-from dgl_dgcnhn.store.runs import RunFolder
+from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.data.settings import IN_MEMORY, TABLES
+from dgl_dgcnhn.recommender.jobs.settings import gather_settings, runtime_of
+from dgl_dgcnhn.recommender.records.runs import RunFolder
+from dgl_dgcnhn.storage.files import local_path
 
 if TYPE_CHECKING:
-    from dgl_dgcnhn.recommend.recommender import Recommender
+    from dgl_dgcnhn.recommender.lists.recommender import Recommender
 
 PathLike = str | Path
 
@@ -37,7 +38,7 @@ def _stated(config: PathLike | None, settings: Mapping[str, Any] | None) -> Iter
 def inspect(data: Any, *, config: PathLike | None = None, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Sizes, dropped rows by reason, degrees, and how raw data was read. The arguments are those of `train`."""
     with _stated(config, settings) as stated:
-        from dgl_dgcnhn.jobs import inspect as job
+        from dgl_dgcnhn.recommender.jobs import inspect as job
 
         return job.inspect(data, stated)
 
@@ -62,7 +63,7 @@ def train(
     YAML file or a ready config's name, and `settings` override it, as in `{"train.epochs": 50}`.
     """
     with _stated(config, settings) as stated:
-        from dgl_dgcnhn.jobs import train as job
+        from dgl_dgcnhn.recommender.jobs import train as job
 
         job.train(data, local_path(out), stated, resume, None if init_from is None else local_path(init_from))
     return _trained(out, stated)
@@ -85,7 +86,7 @@ def fit(
     """
     started = time.perf_counter()
     with _stated(config, settings) as stated:
-        from dgl_dgcnhn.jobs import fit as job
+        from dgl_dgcnhn.recommender.jobs import fit as job
 
         job.fit(data, local_path(out), stated, minutes, trials, resume, started)
     return _trained(out, stated)
@@ -106,7 +107,7 @@ def evaluate(
     told from those before it.
     """
     stated = gather_settings(config, settings)
-    from dgl_dgcnhn.jobs import evaluate as job
+    from dgl_dgcnhn.recommender.jobs import evaluate as job
 
     return job.evaluate(
         [local_path(runs)] if isinstance(runs, str | Path) else list(map(local_path, runs)),
@@ -119,7 +120,7 @@ def evaluate(
 
 def load(run: PathLike, device: str = "auto", *, preload: bool = False) -> "Recommender":
     """With `preload`, all of it is read and checked now, and not when a call first needs it."""
-    from dgl_dgcnhn.recommend.recommender import Recommender
+    from dgl_dgcnhn.recommender.lists.recommender import Recommender
 
     return Recommender(run, device, preload)
 
@@ -129,7 +130,7 @@ def publish(run: PathLike, to: PathLike, *, force: bool = False) -> str:
 
     One that lacks most of the served users or items needs `force`.
     """
-    from dgl_dgcnhn.jobs import publish as job
+    from dgl_dgcnhn.recommender.nightly import publish as job
 
     return job.publish(local_path(run), local_path(to), force)
 
@@ -148,7 +149,7 @@ def update(
     fail, and `force` lets all fail.
     """
     with _stated(None, settings) as stated:
-        from dgl_dgcnhn.jobs import update as job
+        from dgl_dgcnhn.recommender.nightly import update as job
 
         return asdict(
             job.update(local_path(live), data, stated, force, [skip] if isinstance(skip, str) else list(skip))
@@ -157,13 +158,13 @@ def update(
 
 def forget(run: PathLike, users: Any) -> str:
     """Removes those users from all that the folder holds, and keeps them out of its later models. Gives the version."""
-    from dgl_dgcnhn.jobs import forget as job
+    from dgl_dgcnhn.recommender.nightly import forget as job
 
     return job.forget(local_path(run), users)
 
 
 def rollback(run: PathLike) -> str:
     """Brings back the model that the folder had before. Gives its version."""
-    from dgl_dgcnhn.jobs import publish as job
+    from dgl_dgcnhn.recommender.nightly import publish as job
 
     return job.roll_back(local_path(run))

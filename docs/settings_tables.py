@@ -6,7 +6,8 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
-from dgl_dgcnhn import config
+from dgl_dgcnhn.recommender.settings import Config
+from dgl_dgcnhn.recommender.terms.blend import TERMS
 
 PAGE = Path(__file__).with_name("configuration.md")
 _HEAD = "| key | default | meaning |\n| --- | --- | --- |\n"
@@ -15,7 +16,7 @@ _HEAD = "| key | default | meaning |\n| --- | --- | --- |\n"
 def _descriptions(section: type) -> dict[str, str]:
     """Returns the text below each field of the class, and of its bases."""
     own = (base for base in section.__mro__ if base.__module__.startswith("dgl_dgcnhn"))
-    bodies = (ast.parse(inspect.getsource(base)).body[0] for base in own if base is not config.blend_of_all_terms())
+    bodies = (ast.parse(inspect.getsource(base)).body[0] for base in own)
     return {
         ast.unparse(field.target): " ".join(ast.literal_eval(text.value).split())
         for body in bodies
@@ -33,9 +34,11 @@ def _as_typed(value: object) -> str:
 
 def with_current_tables(page: str) -> str:
     """Fails for a setting without a description, and for a section without a table."""
-    for name, section in config.Config():
-        meaning = _descriptions(type(section))
-        defaults = section.model_dump().items()
+    config = Config()
+    for name, section in config:
+        classes = [term.Settings for term in TERMS] if name == "blend" else [type(section)]
+        meaning = {key: text for each in classes for key, text in _descriptions(each).items()}
+        defaults = config.model_dump()[name].items()
         rows = "".join(f"| `{name}.{key}` | {_as_typed(value)} | {meaning[key]} |\n" for key, value in defaults)
         (table,) = re.findall(rf"{re.escape(_HEAD)}(?:\| `{name}\..*\n)+", page)
         page = page.replace(table, _HEAD + rows)

@@ -16,7 +16,7 @@ set -euo pipefail
 if [[ $NODES == *:* ]]; then RESTARTS=${RESTARTS:-3}; fi
 # Not torchrun's own `gpu`, which ends in a traceback before a rank can say why the GPUs are unusable.
 ranks=${RANKS_PER_NODE:-$(python -W ignore -c 'import torch; print(torch.cuda.device_count() or 1)')}
-exec python -m dgl_dgcnhn.distributed.launcher --nnodes "$NODES" --nproc-per-node "$ranks" \
+exec python -m dgl_dgcnhn.trainer.distributed.launcher --nnodes "$NODES" --nproc-per-node "$ranks" \
     --rdzv-backend c10d --rdzv-endpoint "$RENDEZVOUS" \
     --rdzv-id "${JOB_ID:-dgcnhn}" --max-restarts "${RESTARTS:-0}" ${NODE_ADDRESS:+--local-addr "$NODE_ADDRESS"} \
     -m dgl_dgcnhn train "$@"

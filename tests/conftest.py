@@ -13,11 +13,11 @@ from support import COLOURS, LOOPBACK, ORDERED, QUICK, QUICK_FIT, TESTS, error_l
 
 import dgl_dgcnhn
 from dgl_dgcnhn.cli import main
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.demo import planted_pairs
-from dgl_dgcnhn.jobs import finish
-from dgl_dgcnhn.kernels import cpu
+from dgl_dgcnhn.data.settings import DataConfig
+from dgl_dgcnhn.recommender.jobs import finish
+from dgl_dgcnhn.trainer.kernels import cpu
 
 
 def pytest_configure(config):

@@ -12,7 +12,7 @@ MESSAGE = (
 
 
 def failing_step(numbers):
-    from dgl_dgcnhn.training.trainer import Trainer
+    from dgl_dgcnhn.trainer.training.trainer import Trainer
 
     step = Trainer.step
     trainings = count()
@@ -30,6 +30,6 @@ def failing_step(numbers):
 
 def install():
     if int(os.environ.get("RANK", -9)) + 1 == int(os.environ.get("WORLD_SIZE", 1)):
-        from dgl_dgcnhn.training.trainer import Trainer
+        from dgl_dgcnhn.trainer.training.trainer import Trainer
 
         Trainer.step = failing_step([int(number) for number in os.environ["FAILING"].split()])

@@ -5,10 +5,10 @@ import reference
 import torch
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.recommend import topk
-from dgl_dgcnhn.recommend.shaping import Shape
-from dgl_dgcnhn.store.pairs import Pairs
-from dgl_dgcnhn.terms.scorers import Bias, DotProduct, ItemItem, Users
+from dgl_dgcnhn.data.pairs import Pairs
+from dgl_dgcnhn.recommender.lists.shaping import Shape
+from dgl_dgcnhn.trainer.validation import topk
+from dgl_dgcnhn.trainer.validation.scorers import Bias, DotProduct, ItemItem, Users
 
 USERS, ITEMS = 53, 150
 

@@ -19,14 +19,14 @@ import torch
 from packaging.version import Version
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.data.dataset import Dataset
-from dgl_dgcnhn.distributed.world import World
-from dgl_dgcnhn.graph.partition import Partitioner
-from dgl_dgcnhn.store.pairs import Pairs
-from dgl_dgcnhn.store.published import FinishedRun
-from dgl_dgcnhn.training.local_model import LocalModel
-from dgl_dgcnhn.training.trainer import Trainer
+from dgl_dgcnhn.data.pairs import Pairs
+from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.recommender.settings import make_config
+from dgl_dgcnhn.trainer.distributed.world import World
+from dgl_dgcnhn.trainer.graph.partition import Partitioner
+from dgl_dgcnhn.trainer.training.local_model import LocalModel
+from dgl_dgcnhn.trainer.training.trainer import Trainer
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -137,7 +137,9 @@ def error_lines(stderr):
 
 def stored_rows(run, field="embedding"):
     run = FinishedRun(run)
-    return [getattr(run.model.nodes(t), field).take(np.arange(run.summary[f"{t}s"])) for t in ("user", "item")]
+    return [
+        getattr(run.model.embeddings.nodes(t), field).take(np.arange(run.summary[f"{t}s"])) for t in ("user", "item")
+    ]
 
 
 def assert_same_run(actual, expected, tolerance=1e-5):

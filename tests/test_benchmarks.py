@@ -14,9 +14,9 @@ from benchmarks.paper import validation
 from benchmarks.paper.__main__ import main
 from benchmarks.paper.experiments import experiments
 from benchmarks.paper.tables import embeddings_recall, gain_intervals
-from dgl_dgcnhn.config import make_config
-from dgl_dgcnhn.jobs.settings import gather_settings
-from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.recommender.jobs.settings import gather_settings
+from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.recommender.settings import make_config
 
 
 def test_experiments_share_a_folder_only_if_they_are_the_same_model():

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from dgl_dgcnhn.kernels import cpu
+from dgl_dgcnhn.trainer.kernels import cpu
 
 
 def _fail(*_):

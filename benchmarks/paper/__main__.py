@@ -10,8 +10,8 @@ import dgl_dgcnhn
 from benchmarks.paper import pictures, tables
 from benchmarks.paper.experiments import Experiment, experiments
 from dgl_dgcnhn.common.progress import log, logging_to_stderr
-from dgl_dgcnhn.config import Settings
-from dgl_dgcnhn.jobs.settings import parse_assignments
+from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.recommender.jobs.settings import parse_assignments
 
 
 def run(experiment: Experiment, seed: int, datasets: Path, out: Path, stated: Settings) -> None:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dgl_dgcnhn.config import Settings
-from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.recommender.records.published import FinishedRun
 
 METRICS = ("recall@20", "ndcg@20", "coverage@20")
 MAIN, NORMALIZATIONS, REMOVALS, DEPTH = SECTIONS = "Main table", "Normalizations", "Removals", "Depth"

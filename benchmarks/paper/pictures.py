@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from benchmarks.paper.experiments import BASELINES, RECORDS, Experiment, experiments, scores_of
-from dgl_dgcnhn.report.charts import COLOURS, GREY, STYLE
+from dgl_dgcnhn.recommender.report.charts import COLOURS, GREY, STYLE
 
 _PAPERS, _BEST, _VARIANT, _BASELINE = "the paper's model", "our best configs", "its variants", "baselines"
 _COLOUR = {_BEST: COLOURS[1], _PAPERS: COLOURS[0], _VARIANT: COLOURS[2], _BASELINE: GREY}

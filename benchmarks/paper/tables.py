@@ -1,6 +1,5 @@
 """Our figures beside the published ones, as Markdown."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +7,15 @@ import torch
 
 from benchmarks.measure import figure, table
 from benchmarks.paper.experiments import DEPTH, METRICS, SECTIONS, Experiment, experiments, scores_of
-from dgl_dgcnhn.config import make_blend
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.evaluation.compare import resampled_means
-from dgl_dgcnhn.evaluation.holdout import Holdout
-from dgl_dgcnhn.evaluation.metrics import in_groups
-from dgl_dgcnhn.recommend.model import Model
-from dgl_dgcnhn.store.published import FinishedRun
+from dgl_dgcnhn.recommender.evaluation.compare import resampled_means
+from dgl_dgcnhn.recommender.model.model import Model
+from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.recommender.settings import Config
+from dgl_dgcnhn.recommender.terms.blend import Blend
+from dgl_dgcnhn.recommender.terms.log import TrainingLog
+from dgl_dgcnhn.trainer.validation.holdout import Holdout
+from dgl_dgcnhn.trainer.validation.metrics import in_groups
 
 
 def embeddings_recall(data: Path, runs: list[FinishedRun]) -> float:
@@ -22,9 +23,9 @@ def embeddings_recall(data: Path, runs: list[FinishedRun]) -> float:
     dataset, cpu = read_dataset(data, runs[0].config.data), torch.device("cpu")
     test = Holdout.of_dataset(dataset, dataset.test, [20], cpu)
     recalls = []
-    for model in (Model(run, cpu) for run in runs):
-        blend = replace(model.blend, settings=make_blend({}))
-        recalls.append(test.score(test.rank(blend, model.user_vectors(test.ids)))[METRICS[0]])
+    log = TrainingLog.of(dataset, cpu)
+    for run in runs:
+        recalls.append(test.score(test.rank(Model.fit(log, run.model.embeddings, Config())))[METRICS[0]])
     return float(np.mean(recalls))
 
 
@@ -35,7 +36,7 @@ def _row(experiment: Experiment, data: Path, runs: list[FinishedRun]) -> dict[st
         "experiment": experiment.key,
         "ours: Recall / NDCG / Coverage@20": " / ".join(map(figure, scores.mean(0))),
         "recall's range": f"{figure(recalls.min())} to {figure(recalls.max())}" if len(runs) > 1 else "",
-        "the embeddings' own recall": "" if config.blend == make_blend({}) else figure(embeddings_recall(data, runs)),
+        "the embeddings' own recall": "" if config.blend == Blend.of({}) else figure(embeddings_recall(data, runs)),
         "published": " / ".join("-" if value is None else figure(value) for value in published),
         "recall against it": f"{recalls.mean() / published.recall - 1:+.1%}" if published.recall else "",
         "layers": str(config.model.layers) if experiment.section == DEPTH else "",
@@ -73,7 +74,7 @@ def _degree_groups(out: Path, key: str) -> str:
         return [f"{absolute:+.4f} [{low[0]:+.4f}, {high[0]:+.4f}]", f"{relative:+.1%} [{low[1]:+.1%}, {high[1]:+.1%}]"]
 
     gains = []
-    for group, mask in in_groups(models[0][0].model.users.degree.take(users)).items():
+    for group, mask in in_groups(models[0][0].model.embeddings.users.degree.take(users)).items():
         a, b = ours[mask & ~np.isnan(ours)], theirs[mask & ~np.isnan(ours)]
         if len(a):
             samples.append(gain_intervals(a, b))

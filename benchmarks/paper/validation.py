@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.jobs.split import split_tables
+from dgl_dgcnhn.data.settings import DataConfig
+from dgl_dgcnhn.recommender.jobs.split import split_tables
 
 SHARE = 0.2  # as in the test splits
 

@@ -19,7 +19,7 @@ from cyclopts import App, CycloptsError, Parameter
 from dgl_dgcnhn.cli import asking, commands
 from dgl_dgcnhn.common.progress import logging_to_stderr
 from dgl_dgcnhn.errors import LostRank, OutOfMemory, UserError, explaining_memory, first_line
-from dgl_dgcnhn.store import files
+from dgl_dgcnhn.storage import files
 
 _OF_SEVERAL_RANKS = ("train", "fit", "update")
 _COMMANDS: tuple[Callable[..., int | None], ...] = (
@@ -106,7 +106,7 @@ def _fail_on_input(error: UserError, arguments: Sequence[str]) -> int:
     if speaks_first:
         _fail(str(error), is_located=error.is_located)
     if "WORLD_SIZE" in os.environ and set(arguments[:1]) & set(_OF_SEVERAL_RANKS):
-        from dgl_dgcnhn.distributed.joining import excuse
+        from dgl_dgcnhn.trainer.distributed.joining import excuse
 
         excuse(error)
     if not speaks_first:

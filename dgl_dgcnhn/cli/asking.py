@@ -12,24 +12,24 @@ from dgl_dgcnhn import api
 from dgl_dgcnhn.cli.lists import read_id_list, write_lists
 from dgl_dgcnhn.cli.options import (
     AudienceOptions,
-    Count,
+    CountOption,
     Device,
     Force,
-    NewItems,
+    NewItemsOption,
     Output,
     Port,
     RequestOptions,
     RuleOptions,
-    Run,
+    RunArgument,
     Several,
     Switch,
 )
-from dgl_dgcnhn.config import RuntimeConfig
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommend.request import rules_among
+from dgl_dgcnhn.recommender.lists.request import rules_among
+from dgl_dgcnhn.trainer.settings import RuntimeConfig
 
 if TYPE_CHECKING:
-    from dgl_dgcnhn.recommend.recommender import Recommender
+    from dgl_dgcnhn.recommender.lists.recommender import Recommender
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def _check_who(user: list[str] | None, others: int, history: list[str] | None, r
 
 
 def recommend(
-    run: Run,
+    run: RunArgument,
     /,
     *,
     user: Several | None = None,
@@ -61,7 +61,7 @@ def recommend(
     history: Several | None = None,
     request: RequestOptions = RequestOptions(),
     source: Switch = True,
-    new_items: NewItems = None,
+    new_items: NewItemsOption = None,
     device: Device = "auto",
     output: Output = Output(),
 ) -> None:
@@ -97,7 +97,7 @@ def recommend(
     if all_users and (int(os.environ.get("WORLD_SIZE", 1)) > 1 or (out and not out.suffix)):
         if out is None or out.suffix.lower() == ".csv":
             raise UserError("Each rank writes a Parquet file. Name their folder, as in --out lists")
-        from dgl_dgcnhn.jobs.all_users import list_in_parts
+        from dgl_dgcnhn.recommender.jobs.all_users import list_in_parts
 
         list_in_parts(load, write, out, RuntimeConfig(device=device), output.force)
     else:
@@ -107,12 +107,12 @@ def recommend(
 
 
 def similar(
-    run: Run,
+    run: RunArgument,
     /,
     *,
     item: Several,
     rules: RuleOptions = RuleOptions(),
-    new_items: NewItems = None,
+    new_items: NewItemsOption = None,
     device: Device = "auto",
     output: Output = Output(),
 ) -> None:
@@ -122,12 +122,12 @@ def similar(
 
 
 def together(
-    run: Run,
+    run: RunArgument,
     /,
     *,
     item: Several,
     rules: RuleOptions = RuleOptions(),
-    new_items: NewItems = None,
+    new_items: NewItemsOption = None,
     device: Device = "auto",
     output: Output = Output(),
 ) -> None:
@@ -137,12 +137,12 @@ def together(
 
 
 def audience(
-    run: Run,
+    run: RunArgument,
     /,
     *,
     item: Several,
     options: AudienceOptions = AudienceOptions(),
-    new_items: NewItems = None,
+    new_items: NewItemsOption = None,
     device: Device = "auto",
     output: Output = Output(),
 ) -> None:
@@ -152,7 +152,7 @@ def audience(
 
 
 def score(
-    run: Run,
+    run: RunArgument,
     /,
     *,
     pairs: str,
@@ -160,7 +160,7 @@ def score(
     attributes: Path | None = None,
     explain: bool = False,
     allow_unknown: bool = False,
-    new_items: NewItems = None,
+    new_items: NewItemsOption = None,
     device: Device = "auto",
     output: Output = Output(),
 ) -> None:
@@ -181,15 +181,15 @@ def score(
 
 
 def serve(
-    run: Run,
+    run: RunArgument,
     /,
     *,
     port: Port = 8000,
     host: str = "127.0.0.1",
     no_auth: bool = False,
-    threads: Count = 1,
-    workers: Count = 1,
-    new_items: NewItems = None,
+    threads: CountOption = 1,
+    workers: CountOption = 1,
+    new_items: NewItemsOption = None,
     catalogue: Path | None = None,
     fresh: Path | None = None,
     device: Device = "auto",
@@ -205,12 +205,12 @@ def serve(
         catalogue: today's table of the items on offer, which is taken up when it changes
         fresh: a growing log of events, likewise
     """
-    from dgl_dgcnhn.http.server import serve
-    from dgl_dgcnhn.http.side_files import Beside
+    from dgl_dgcnhn.recommender.http.server import serve
+    from dgl_dgcnhn.recommender.http.side_files import Beside
 
     serve(run, host, port, no_auth, device, threads, workers, Beside(new_items, catalogue, fresh))
 
 
-def export(run: Run, /, *, out: Path, new_items: NewItems = None, force: Force = False) -> None:
+def export(run: RunArgument, /, *, out: Path, new_items: NewItemsOption = None, force: Force = False) -> None:
     """Write a folder of Parquet files: the vectors, and all else that repeats the ranking."""
     _load(run, "cpu", new_items).export(out, force=force)

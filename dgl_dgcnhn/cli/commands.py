@@ -13,11 +13,12 @@ from cyclopts import Parameter
 from dgl_dgcnhn import api
 from dgl_dgcnhn.cli import printing
 from dgl_dgcnhn.cli.lists import write_lists
-from dgl_dgcnhn.cli.options import Count, Data, Force, Json, Run, Several, Spreadsheet, Stated
-from dgl_dgcnhn.config import Settings, make_config
+from dgl_dgcnhn.cli.options import CountOption, Data, Force, Json, RunArgument, Several, Spreadsheet, Stated
+from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.jobs.settings import parse_assignments
-from dgl_dgcnhn.store.runs import RunFolder
+from dgl_dgcnhn.recommender.jobs.settings import parse_assignments
+from dgl_dgcnhn.recommender.records.runs import RunFolder
+from dgl_dgcnhn.recommender.settings import make_config
 
 
 def leads() -> bool:
@@ -36,7 +37,7 @@ def fit(
     *,
     out: Path,
     minutes: float | None = None,
-    trials: Count | None = None,
+    trials: CountOption | None = None,
     resume: bool = False,
     stated: Stated = Stated(),
 ) -> None:
@@ -50,7 +51,7 @@ def fit(
     """
     started = time.perf_counter()
     settings = stated.settings()
-    from dgl_dgcnhn.jobs import fit as job
+    from dgl_dgcnhn.recommender.jobs import fit as job
 
     metrics = job.fit(data, out, settings, minutes, trials, resume, started)
     if leads():
@@ -65,7 +66,7 @@ def train(
     init_from: Path | None = None,
     resume: bool = False,
     debug: bool = False,
-    steps: Count | None = None,
+    steps: CountOption | None = None,
     trace: Path | None = None,
     stated: Stated = Stated(),
 ) -> None:
@@ -84,8 +85,8 @@ def train(
         raise UserError("--steps and --trace belong to --debug. Add it, or set train.epochs.")
     if resume and debug:
         raise UserError("--debug starts a run of its own, so it can't --resume one. Choose another --out.")
-    from dgl_dgcnhn.jobs import train as job
-    from dgl_dgcnhn.training.debug import Debug
+    from dgl_dgcnhn.recommender.jobs import train as job
+    from dgl_dgcnhn.trainer.training.debug import Debug
 
     metrics = job.train(data, out, settings, resume, init_from, Debug(steps or 5, trace) if debug else None)
     if leads():
@@ -93,7 +94,7 @@ def train(
         printing.print_share_trained(RunFolder(out).info().summary)
 
 
-def partition(data: Data, /, *, parts: Count, out: Path, method: str = "auto", stated: Stated = Stated()) -> None:
+def partition(data: Data, /, *, parts: CountOption, out: Path, method: str = "auto", stated: Stated = Stated()) -> None:
     """Split the data, and cut its graph into parts for the ranks.
 
     Args:
@@ -102,7 +103,7 @@ def partition(data: Data, /, *, parts: Count, out: Path, method: str = "auto", s
         method: metis, balanced (quick), or auto, which goes by the size
     """
     config = make_config(stated.settings())
-    from dgl_dgcnhn.jobs import partition as job
+    from dgl_dgcnhn.trainer import partition as job
 
     printing.print_parts(job.partition(data, parts, out, config.data, method))
 
@@ -111,10 +112,10 @@ def plan(
     data: Data | None = None,
     /,
     *,
-    ranks: Count,
-    users: Count | None = None,
-    items: Count | None = None,
-    interactions: Count | None = None,
+    ranks: CountOption,
+    users: CountOption | None = None,
+    items: CountOption | None = None,
+    interactions: CountOption | None = None,
     rates: Path | None = None,
     as_json: Json = False,
     stated: Stated = Stated(),
@@ -129,7 +130,7 @@ def plan(
     sizes = [size for size in (users, items, interactions) if size]
     if len(sizes) != (0 if data else 3):
         raise UserError("`plan` needs either DATA, or all of --users, --items and --interactions. Give one of the two.")
-    from dgl_dgcnhn.jobs import plan as job
+    from dgl_dgcnhn.recommender.jobs import plan as job
 
     forecast = job.plan(data or job.Counts(*sizes), ranks, settings, rates)
     print(json.dumps(asdict(forecast))) if as_json else printing.print_plan(forecast)
@@ -166,7 +167,7 @@ def split(
     stated: Stated = Stated(),
 ) -> None:
     """Write the train, validation and test pairs into a folder, for other tools."""
-    from dgl_dgcnhn.jobs import split as job
+    from dgl_dgcnhn.recommender.jobs import split as job
 
     config = make_config(stated.settings())
     job.split(
@@ -179,7 +180,7 @@ def tune(
     /,
     *,
     out: Path,
-    trials: Count = 20,
+    trials: CountOption = 20,
     search: Annotated[list[str] | None, Parameter(metavar="KEY=RANGE")] = None,
     stated: Stated = Stated(),
 ) -> None:
@@ -191,12 +192,12 @@ def tune(
         search: LOW:HIGH, LOW:HIGH:log or A,B,C; may be repeated. By default, train.l2 and train.lr are searched
     """
     settings = stated.settings()
-    from dgl_dgcnhn.jobs import tune as job
+    from dgl_dgcnhn.recommender.jobs import tune as job
 
     printing.print_training(job.tune(data, out, settings, parse_assignments(search or ()), trials))
 
 
-def publish(run: Run, /, *, to: Path, force: bool = False) -> None:
+def publish(run: RunArgument, /, *, to: Path, force: bool = False) -> None:
     """Copy a finished run's model into a served folder, in one step, and print its version.
 
     Args:
@@ -207,7 +208,7 @@ def publish(run: Run, /, *, to: Path, force: bool = False) -> None:
 
 
 def update(
-    live: Run,
+    live: RunArgument,
     data: Data,
     /,
     *,
@@ -230,12 +231,12 @@ def update(
     return 0 if done["published"] else 3
 
 
-def forget(run: Run, /, *, user: Several) -> None:
+def forget(run: RunArgument, /, *, user: Several) -> None:
     """Remove users from all that a folder holds, keep them out of its later models, and print its new version."""
     print(api.forget(run, user))
 
 
-def rollback(run: Run, /) -> None:
+def rollback(run: RunArgument, /) -> None:
     """Bring back the model that a folder had before, and print its version."""
     print(api.rollback(run))
 
@@ -255,7 +256,7 @@ def report(
         titles: a table of the items' ids and titles, by default the run's catalogue
         title_column: if it has no usual name, such as title
     """
-    from dgl_dgcnhn.report.page import write_report
+    from dgl_dgcnhn.recommender.report.page import write_report
 
     write_report(runs, out, force, titles, title_column)
     print(out)
@@ -275,10 +276,12 @@ def download(name: str, /, *, out: Path | None = None, mirror: str | None = None
 
 
 def _doctor_in_full(settings: Settings, out: Path | None, force: bool, timeout: int) -> None:
-    from dgl_dgcnhn.jobs.doctor.full import prove, versions
+    from dgl_dgcnhn.trainer.doctor.full import prove, versions
 
     printing.print_findings(versions().items())
-    found, file = prove(settings, out, force, timeout, printing.print_check)
+    found, file = prove(
+        "dgl_dgcnhn.recommender.jobs.doctor_worker", settings, out, force, timeout, printing.print_check
+    )
     counts = Counter(check.status for check in found.checks)
     print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['not run']} not run. The report is {file}")
     if failed := [check for check in found.checks if check.status == "failed"]:
@@ -292,7 +295,7 @@ def doctor(
     *,
     full: bool = False,
     out: Path | None = None,
-    timeout: Count | None = None,
+    timeout: CountOption | None = None,
     force: Force = False,
     stated: Stated = Stated(),
 ) -> None:
@@ -310,6 +313,6 @@ def doctor(
     elif out or timeout or force:
         raise UserError("--out, --timeout and --force belong to --full. Add it.")
     else:
-        from dgl_dgcnhn.jobs.doctor.overview import examine
+        from dgl_dgcnhn.trainer.doctor.overview import examine
 
         printing.print_findings(examine(config))

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dgl_dgcnhn.errors import UserError, first_line
-from dgl_dgcnhn.store import files
-from dgl_dgcnhn.store.locks import locked_name
+from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.locks import locked_name
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,13 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter, Token
 
 from dgl_dgcnhn.cli.lists import read_id_list
-from dgl_dgcnhn.config import Settings
+from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.jobs.settings import gather_settings, parse_assignments
-from dgl_dgcnhn.recommend.request import (
+from dgl_dgcnhn.recommender.jobs.settings import gather_settings, parse_assignments
+from dgl_dgcnhn.recommender.lists.request import (
     Amounts,
     ByUser,
     ForUsers,
-    Ids,
     ItemTable,
     Paging,
     Request,
@@ -24,7 +23,8 @@ from dgl_dgcnhn.recommend.request import (
     Where,
     options_of,
 )
-from dgl_dgcnhn.store.files import refuse_to_overwrite
+from dgl_dgcnhn.recommender.model.lookup import Ids
+from dgl_dgcnhn.storage.files import refuse_to_overwrite
 
 
 def _whole_number(lowest: int, highest: float = float("inf")) -> Parameter:
@@ -38,16 +38,16 @@ def _whole_number(lowest: int, highest: float = float("inf")) -> Parameter:
     return Parameter(converter=convert, metavar="N")
 
 
-Count = Annotated[int, _whole_number(1)]
+CountOption = Annotated[int, _whole_number(1)]
 Port = Annotated[int, _whole_number(0, 65535)]
 Several = Annotated[list[str], Parameter(consume_multiple=1, metavar="ID")]
 Switch = Annotated[bool | None, Parameter(negative_bool="no-")]
 Data = Annotated[str, Parameter(help="`demo`, a file, a folder of part files, or a folder of train and test files")]
-Run = Annotated[Path, Parameter(help="the --out folder of `fit` or `train`")]
+RunArgument = Annotated[Path, Parameter(help="the --out folder of `fit` or `train`")]
 Json = Annotated[bool, Parameter(name="--json", help="print JSON")]
 Force = Annotated[bool, Parameter(help="replace existing output files")]
 Spreadsheet = Annotated[Switch, Parameter(help="whether a CSV puts ' before ids that would read as formulas; it does")]
-NewItems = Annotated[Path | None, Parameter(help="the features of items added since training")]
+NewItemsOption = Annotated[Path | None, Parameter(help="the features of items added since training")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Parameter(help="where to score")]
 flat = Parameter(name="*")  # each field of a dataclass is an option of its own
 
@@ -95,7 +95,7 @@ def _command_line_form(request: type[Paging]) -> Any:
     fields = []
     readers = {}
     for option in options_of(request):
-        kind = Count if option.kind is int and option.default else option.kind
+        kind = CountOption if option.kind is int and option.default else option.kind
         parameter = Parameter(name="-k" if option.name == "k" else None, help=option.description)
         if option.kind in _FORMS:
             typed, looks, readers[option.name] = _FORMS[option.kind]

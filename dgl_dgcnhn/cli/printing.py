@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from dgl_dgcnhn.data.files.reading import a_few
+from dgl_dgcnhn.data.reading import a_few
 
 if TYPE_CHECKING:
-    from dgl_dgcnhn.jobs.plan import Forecast
-    from dgl_dgcnhn.store.dataset import Summary
-    from dgl_dgcnhn.store.doctor import CheckResult
-    from dgl_dgcnhn.store.parts import Manifest
-    from dgl_dgcnhn.store.runs import Metrics
+    from dgl_dgcnhn.data.summary import Summary
+    from dgl_dgcnhn.recommender.jobs.plan import Forecast
+    from dgl_dgcnhn.recommender.records.runs import Metrics
+    from dgl_dgcnhn.trainer.doctor_report import CheckResult
+    from dgl_dgcnhn.trainer.parts import Manifest
 
 
 _KINDS = {"new": "New to the user", "repeated": "Repeated"}

@@ -15,17 +15,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import values
-from dgl_dgcnhn.data.cells import TEXT, Columns, gathered, unpacked
+from dgl_dgcnhn.data.cells import TEXT, NamedColumns, gathered, unpacked
 from dgl_dgcnhn.data.files.columns import candidates
-from dgl_dgcnhn.data.files.reading import a_few
 from dgl_dgcnhn.data.ids import spread_sample
 from dgl_dgcnhn.data.item_table import Named, matches, read_item_table
 from dgl_dgcnhn.data.numbers import read_numbers
+from dgl_dgcnhn.data.reading import a_few
+from dgl_dgcnhn.data.settings import DataConfig
+from dgl_dgcnhn.data.stored_features import Vocabulary
 from dgl_dgcnhn.data.values import normalize
 from dgl_dgcnhn.errors import UserError, first_line
-from dgl_dgcnhn.store.features import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Catalogue:
     ntype: str  # what its rows describe
     ids: pa.ChunkedArray  # as text
     id_column: str  # empty for an index without a name
-    columns: Columns  # of text, or of vectors
+    columns: NamedColumns  # of text, or of vectors
     separators: dict[str, str]  # the characters between a cell's values, for the columns where the file tells them
     dropped: Counter[str]
 
@@ -114,7 +114,7 @@ def _stated_column(named: Named, stated: str, ntype: str, what: str) -> int:
     return names.index(name)
 
 
-def _no_items(ids: pa.ChunkedArray, id_column: str, columns: Columns, known: pa.Array, ntype: str) -> np.ndarray:
+def _no_items(ids: pa.ChunkedArray, id_column: str, columns: NamedColumns, known: pa.Array, ntype: str) -> np.ndarray:
     """Returns a mask of the rows that the log lacks, and that are headers or show two signs of being a total."""
 
     def fit(text: pa.ChunkedArray, pattern: str) -> np.ndarray:
@@ -131,12 +131,12 @@ def _no_items(ids: pa.ChunkedArray, id_column: str, columns: Columns, known: pa.
     return (is_header | (signs >= 2)) & ~pc.is_in(ids, known).to_numpy()
 
 
-def _merged(columns: Iterable[tuple[str, pa.ChunkedArray]]) -> Columns:
+def _merged(columns: Iterable[tuple[str, pa.ChunkedArray]]) -> NamedColumns:
     """Returns one column for each name, in whatever letter case."""
     by_name = defaultdict(list)
     for name, column in columns:
         by_name[name.casefold()].append((name, column))
-    merged: Columns = {}
+    merged: NamedColumns = {}
     for (name, first), *others in by_name.values():
         cells = [chunk for _, column in ((name, first), *others) for chunk in column.chunks]
         rows = np.tile(np.arange(len(first)), 1 + len(others))
@@ -146,7 +146,7 @@ def _merged(columns: Iterable[tuple[str, pa.ChunkedArray]]) -> Columns:
     return merged
 
 
-def _widened(ids: pa.ChunkedArray, columns: Columns) -> tuple[pa.ChunkedArray, Columns]:
+def _widened(ids: pa.ChunkedArray, columns: NamedColumns) -> tuple[pa.ChunkedArray, NamedColumns]:
     """Returns a long table of id, feature and value with a column for each feature, and any other as it is."""
     distinct = ids.unique()
     patterns = _VALUE, f"{_KEY}|{_OTHER_KEY}" if len(distinct) < len(ids) else _KEY

@@ -16,7 +16,7 @@ from dgl_dgcnhn.data import values
 from dgl_dgcnhn.errors import UserError
 
 TEXT = pa.large_string()
-Columns = dict[str, pa.ChunkedArray]
+NamedColumns = dict[str, pa.ChunkedArray]
 
 _BRACKETED = r"(?s)^(\[.*\]|\{.*\}|\(.*\))$"
 _MOST_KEYS = 100  # that become columns
@@ -25,7 +25,7 @@ _DEEPEST = 8
 _SHORTEST_VECTOR = 2
 
 
-def gathered(rows: Any, keys: Any, cells: Any, count: int, rest: str) -> Columns:
+def gathered(rows: Any, keys: Any, cells: Any, count: int, rest: str) -> NamedColumns:
     """Returns a column of `count` rows for each key, with | between the cells of one row.
 
     Keys in any letter case are one. The rarest of too many share the column `rest`, as key=value.
@@ -119,7 +119,7 @@ def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return values.unquoted(pa.chunked_array([values.canonical_ids(chunk.cast(TEXT)) for chunk in column.chunks], TEXT))
 
 
-def unpacked(name: str, column: pa.ChunkedArray) -> tuple[Columns, bool]:
+def unpacked(name: str, column: pa.ChunkedArray) -> tuple[NamedColumns, bool]:
     """Returns columns of text or of vectors, and whether the cells were lists, whose values now have | between them."""
     column = values.plain(column)
     is_text = not pa.types.is_nested(column.type)

@@ -13,16 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.baskets import BASKET, basket_matrix
 from dgl_dgcnhn.data.described import ONLY_IN_FEATURES, Described, described
 from dgl_dgcnhn.data.events import Events, dated, in_k_core, labelled, read_sorted, without_clock
-from dgl_dgcnhn.data.files.reading import Reading, a_few
+from dgl_dgcnhn.data.pairs import AGES, COUNTS, SECONDS, SINCE, TIMES, WEIGHTS, Pairs
+from dgl_dgcnhn.data.reading import Reading, a_few
+from dgl_dgcnhn.data.seen import end_and_strays
+from dgl_dgcnhn.data.settings import DataConfig
+from dgl_dgcnhn.data.stored_features import Features
+from dgl_dgcnhn.data.summary import SPLITS, SplitSizes, Summary
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.store.dataset import SPLITS, SplitSizes, Summary
-from dgl_dgcnhn.store.features import Features
-from dgl_dgcnhn.store.pairs import AGES, COUNTS, SECONDS, SINCE, TIMES, WEIGHTS, Pairs
-from dgl_dgcnhn.store.seen import end_and_strays
 
 log = logging.getLogger(__name__)
 

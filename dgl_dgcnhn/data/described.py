@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.catalogue import read_catalogue
 from dgl_dgcnhn.data.features import learn_features
-from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.ids import is_forgotten, joined, number
 from dgl_dgcnhn.data.item_table import table_of
 from dgl_dgcnhn.data.joins import MOST, Join, check_join
-from dgl_dgcnhn.store.features import Features
+from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.settings import DataConfig
+from dgl_dgcnhn.data.stored_features import Features
 
 ONLY_IN_FEATURES = "only in the features"
 

@@ -7,8 +7,8 @@ from enum import IntEnum
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.data.files.reading import Reading
+from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.values import canonical_ids, normalize
 
 

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.baskets import BASKET, basket_numbers
 from dgl_dgcnhn.data.feedback import CHANGE, LIKE
-from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.ids import doubts, number, refuse_lists, spread_sample
+from dgl_dgcnhn.data.pairs import PLACE, SECONDS, TIMES, WEIGHTS, starts_of_pairs
+from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.sources import no_events, read_events
 from dgl_dgcnhn.data.splits import hold_out
+from dgl_dgcnhn.data.summary import SPLITS
 from dgl_dgcnhn.data.ties import places_in_time
 from dgl_dgcnhn.errors import NoTimes, UserError
-from dgl_dgcnhn.store.dataset import SPLITS
-from dgl_dgcnhn.store.pairs import PLACE, SECONDS, TIMES, WEIGHTS, starts_of_pairs
 
 _TRAIN, _VALID, _TEST = range(3)
 

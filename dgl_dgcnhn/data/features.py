@@ -12,7 +12,6 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from icu4py.breakers import WordBreaker
 from scipy.sparse import csr_array, hstack, vstack
 
 from dgl_dgcnhn.common.garbage import release_free_pages
@@ -21,9 +20,9 @@ from dgl_dgcnhn.data.catalogue import MOSTLY, Catalogue, named_like
 from dgl_dgcnhn.data.cells import TEXT
 from dgl_dgcnhn.data.dates import NO_DATE, day_starts, nanoseconds_into_the_day
 from dgl_dgcnhn.data.numbers import plain_numbers
+from dgl_dgcnhn.data.stored_features import ColumnKind, FeatureColumn, Features, Vocabulary
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.store.features import FeatureColumn, Features, Kind, Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +89,7 @@ def _described(name: str, catalogue: Catalogue) -> FeatureColumn:
         edges = np.quantile(np.nan_to_num(numbers), np.arange(1, _FINE_BINS) / _FINE_BINS, method="lower")
         return FeatureColumn(name, "number", edges.tolist(), {}, day_first=day_first)
     separators = catalogue.separators.get(name) or _separators(text)
-    kind: Kind = "text" if _words_in_a_value(text, separators) > _WORDS_IN_A_TAG else "tags"
+    kind: ColumnKind = "text" if _words_in_a_value(text, separators) > _WORDS_IN_A_TAG else "tags"
     return FeatureColumn(name, kind, [], {}, separators)
 
 
@@ -114,6 +113,8 @@ def _unit_vectors(column: pa.ChunkedArray) -> np.ndarray:
 def _words(text: str) -> Iterable[str]:
     if text.isascii():
         return re.findall(r"\w+", text)
+    from icu4py.breakers import WordBreaker
+
     # Only ICU knows vowel signs and unspaced scripts. Punctuation parts words here as it does above.
     segments = WordBreaker(re.sub(r"[^\w\u0300-\u1fff\u3099\u309a]", " ", text), "")
     return (segment for segment in segments if re.search(r"\w", segment))

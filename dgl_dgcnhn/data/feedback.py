@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.event_types import Kind
-from dgl_dgcnhn.data.files.reading import Reading, a_few
 from dgl_dgcnhn.data.flags import flagged
 from dgl_dgcnhn.data.ratings import Scale, usual_scale
+from dgl_dgcnhn.data.reading import Reading, a_few
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.times import Times
 
 # The column that says how a row changes the number of its pair's events.

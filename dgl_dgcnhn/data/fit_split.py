@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
-from dgl_dgcnhn.data.files.reading import Reading
+from dgl_dgcnhn.data.pairs import TIMES
+from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.errors import NoTimes
-from dgl_dgcnhn.store.pairs import TIMES
 
 # The latest events judge a model through the users that it has trained on, or else through as many new sessions.
 _RETURNING_USERS = 100

@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.event_types import Kind, kind_of_flag, type_names
 from dgl_dgcnhn.data.files.columns import FLAG, bare_name
-from dgl_dgcnhn.data.files.reading import Reading
+from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.errors import UserError
 
 _NO_FLAG = 2

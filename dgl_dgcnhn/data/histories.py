@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.data import values
-from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.ids import as_integers
 from dgl_dgcnhn.data.numbers import matching
+from dgl_dgcnhn.data.reading import Reading
 
 _TEXT = pa.large_string()
 

@@ -13,16 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dgl_dgcnhn.config import IN_MEMORY, DataConfig
 from dgl_dgcnhn.data import values
 from dgl_dgcnhn.data.files.folders import refuse_table_formats
 from dgl_dgcnhn.data.files.layout import TITLE_LINES, recognize
 from dgl_dgcnhn.data.files.records import in_blocks, json_records
 from dgl_dgcnhn.data.files.text import read_text
 from dgl_dgcnhn.data.ids import shape
+from dgl_dgcnhn.data.settings import IN_MEMORY, DataConfig
 from dgl_dgcnhn.data.sources import check_readable, explaining, is_parquet
 from dgl_dgcnhn.errors import UserError, first_line
-from dgl_dgcnhn.store.files import local_path
+from dgl_dgcnhn.storage.files import local_path
 
 Named = list[tuple[str, pa.ChunkedArray]]  # an index has the empty name, and names may recur
 

@@ -2,11 +2,16 @@
 
 from typing import Any
 
-from dgl_dgcnhn.config import TABLES, DataConfig, Settings, make_config
+from dgl_dgcnhn.common.settings import Configuration, Settings
+from dgl_dgcnhn.data.settings import TABLES, DataConfig
+from dgl_dgcnhn.data.summary import Summary
 from dgl_dgcnhn.data.times import UNIX_SECONDS
-from dgl_dgcnhn.store.dataset import Summary
 
 _WHOLE = {"data.split": "random", "data.validation": 0, "data.test": 0, "data.k_core": 0} | dict.fromkeys(TABLES)
+
+
+class _OfData(Configuration):
+    data: DataConfig = DataConfig()
 
 
 def conventions_of(summary: Summary) -> dict[str, Any]:
@@ -16,8 +21,7 @@ def conventions_of(summary: Summary) -> dict[str, Any]:
 
 def later_config(own: Settings, summary: Summary, stated: Settings) -> DataConfig:
     """Returns a run's `own` settings for a log that may be laid out otherwise, but whose rows mean the same."""
-    own = {key: value for key, value in own.items() if key.startswith("data.")}
     if own["data.format"] in ("parquet", "jsonl"):  # which each file shows by itself
-        del own["data.format"]
-    config = make_config(own | stated | _WHOLE).data
+        own = own | {"data.format": "auto"}
+    config = _OfData.of({key: value for key, value in (own | stated | _WHOLE).items() if key.startswith("data.")}).data
     return config.model_copy(update={"conventions": conventions_of(summary), "is_later": True})

@@ -1,6 +1,5 @@
 """Reads numbers as people and spreadsheets write them."""
 
-from functools import cache
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -14,7 +13,19 @@ _WRITTEN = {
     ",": r"^[+-]?(([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d+)?|,\d+)$",
 }
 _OTHER_MARK = {".": ",", ",": "."}
-_CURRENCY_SIGNS = r"[A-Z]{0,3}\p{Sc}|(?:kr|Rs|Fr|\x{440}\x{443}\x{431})\.?|zł|Kč|Ft|lei|円|元|원"
+_CURRENCY = (
+    r"[A-Z]{0,3}\p{Sc}|(?:kr|Rs|Fr|\x{440}\x{443}\x{431})\.?|zł|Kč|Ft|lei|円|元|원|"
+    "AED|ARS|AUD|BDT|BGN|BRL|CAD|CHF|CLP|CNY|COP|CZK|DKK|EGP|EUR|GBP|HKD|HUF|IDR|ILS|INR|ISK|JPY|KES|KRW|KWD|KZT|MAD|"
+    "MXN|MYR|NGN|NOK|NZD|PEN|PHP|PKR|PLN|QAR|RMB|RON|RSD|RUB|SAR|SEK|SGD|THB|TRY|TWD|UAH|USD|VND|ZAR"
+)
+# What takes currencies, spaces between digits and accountants' signs out of a number.
+_RESPELLINGS = {
+    r"\x{2212}": "-",
+    rf"^([-+(]?)\pZ*(?:{_CURRENCY})\pZ*": r"\1",
+    rf"\pZ*(?:{_CURRENCY})(\)?)$": r"\1",
+    r"[\pZ'\x{2019}](\d{3})": r"\1",
+    r"^\((.*)\)$|^(.*\d)-$": r"-\1\2",
+}
 # If this many numbers all have three digits after their mark, and whole ones end in the hundreds, it groups them.
 _ENOUGH_GROUPED = 3
 
@@ -27,21 +38,6 @@ class Numbers(NamedTuple):
 
 def matching(text: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
     return text.filter(pc.match_substring_regex(text, pattern))
-
-
-@cache
-def _respellings() -> dict[str, str]:
-    """Returns what takes currencies, spaces between digits and accountants' signs out of a number."""
-    from babel.numbers import list_currencies
-
-    currency = "|".join([_CURRENCY_SIGNS, *sorted(list_currencies())])
-    return {
-        r"\x{2212}": "-",
-        rf"^([-+(]?)\pZ*(?:{currency})\pZ*": r"\1",
-        rf"\pZ*(?:{currency})(\)?)$": r"\1",
-        r"[\pZ'\x{2019}](\d{3})": r"\1",
-        r"^\((.*)\)$|^(.*\d)-$": r"-\1\2",
-    }
 
 
 def _shown_mark(readings: dict[str, pa.ChunkedArray], text: pa.ChunkedArray, ambiguous: pa.ChunkedArray) -> str | None:
@@ -61,7 +57,7 @@ def _shown_mark(readings: dict[str, pa.ChunkedArray], text: pa.ChunkedArray, amb
 def read_numbers(text: pa.ChunkedArray, decimal: str | None = None) -> Numbers:
     """A number such as 1,201 is read by the mark that the others show, or else by `decimal`, or else as in English."""
     if len(matching(text, r"[^\d.,eE+-]|-$")):
-        for pattern, replacement in _respellings().items():
+        for pattern, replacement in _RESPELLINGS.items():
             text = pc.replace_substring_regex(text, pattern, replacement)
     readings = {}
     for mark, pattern in _WRITTEN.items():

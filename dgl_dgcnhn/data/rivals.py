@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import values
 from dgl_dgcnhn.data.event_types import kind_of, type_names, weight_of
 from dgl_dgcnhn.data.files.columns import bare_name, stand_ins, two_candidates
-from dgl_dgcnhn.data.files.reading import Reading, a_few
+from dgl_dgcnhn.data.reading import Reading, a_few
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.times import read_times
 from dgl_dgcnhn.errors import NoTimes, UserError
 

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import scipy.sparse
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import feedback, values
 from dgl_dgcnhn.data.baskets import BASKET, as_codes
 from dgl_dgcnhn.data.demo import demo_events
@@ -21,19 +20,20 @@ from dgl_dgcnhn.data.event_types import Kind, kind_of, read_types, type_names
 from dgl_dgcnhn.data.files.columns import FLAG, find_columns, roles_needed, roles_of
 from dgl_dgcnhn.data.files.folders import ALL, find_files, path_keys
 from dgl_dgcnhn.data.files.layout import COMPRESSED, UNREADABLE, FileLayout, plain_suffix, recognize
-from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.files.records import Choose, read_records
 from dgl_dgcnhn.data.files.text import read_text
 from dgl_dgcnhn.data.flags import as_flags
 from dgl_dgcnhn.data.histories import with_histories
 from dgl_dgcnhn.data.ids import is_forgotten
+from dgl_dgcnhn.data.pairs import SECONDS
 from dgl_dgcnhn.data.ratings import as_ratings
+from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.rivals import check_losses, settled
+from dgl_dgcnhn.data.settings import DataConfig
+from dgl_dgcnhn.data.summary import NODE_TYPES, SPLITS
 from dgl_dgcnhn.data.times import Times, read_times
 from dgl_dgcnhn.errors import NoEvents, NoTimes, UserError, first_line
-from dgl_dgcnhn.store.dataset import NODE_TYPES, SPLITS
-from dgl_dgcnhn.store.files import local_path
-from dgl_dgcnhn.store.pairs import SECONDS
+from dgl_dgcnhn.storage.files import local_path
 
 MAX_ROWS = 2**31 - 1
 

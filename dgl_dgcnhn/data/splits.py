@@ -3,8 +3,8 @@
 import numpy as np
 
 from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
-from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.store.pairs import starts_of_pairs
+from dgl_dgcnhn.data.pairs import starts_of_pairs
+from dgl_dgcnhn.data.settings import DataConfig
 
 
 def _random(users: np.ndarray, items: np.ndarray, share: float, key: int) -> np.ndarray:

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
-from dgl_dgcnhn.config import DataConfig
-from dgl_dgcnhn.data.files.reading import Reading
+from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.settings import DataConfig
 
 _MOSTLY = 0.8  # of the steps from one row to the next, for rows to be sorted
 _REPEATED_STEPS = 0.01  # past this share, a column doesn't number the events of a tie

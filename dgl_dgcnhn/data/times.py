@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dates import NO_DATE, day_starts, nanoseconds_into_the_day
-from dgl_dgcnhn.data.files.reading import Reading
 from dgl_dgcnhn.data.numbers import matching, read_numbers
+from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.values import is_text
 from dgl_dgcnhn.errors import BadTimes
 

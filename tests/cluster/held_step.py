@@ -11,7 +11,7 @@ def install():
     hold = Path(os.environ["HOLD"])
     if "RANK" not in os.environ or not hold.exists():
         return
-    from dgl_dgcnhn.training.trainer import Trainer
+    from dgl_dgcnhn.trainer.training.trainer import Trainer
 
     step = Trainer.step
 

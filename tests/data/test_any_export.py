@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 from support import pairs_of
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.data.settings import DataConfig
 
 TAGS = ["com\u00e9die", "drama", "noir", "\u0932\u093e\u0932"]
 SETTINGS = {"split": "time", "weight_column": "plays"}

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 from support import flags
 
-from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.recommender.settings import make_config
 
 # In the order of time, from 0. The first events of the pairs are at 0, 1, 3, 6 and 8.
 LOG = ["ax", "by", "ax", "ay", "ax", "by", "bx", "ax", "az", "by"]

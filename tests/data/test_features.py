@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import dgl_dgcnhn
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.data.settings import DataConfig
 
 LOG = pa.table({"user": [1, 1, 2], "item": [7, 8, 30]})
 TAGS = {7: ["red", "wool"], 8: ["red", "silk"], 9: ["wool", "red", "rare"], 10: ["silk"]}

@@ -16,9 +16,9 @@ from support import QUICK, TESTS, execute, flags, pairs_of
 
 import dgl_dgcnhn
 from dgl_dgcnhn import UserError
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import ids, sources, values
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.data.settings import DataConfig
 
 MISREAD = TESTS / "misread"
 BY_TIME = {"split": "time", "validation": 0}

@@ -6,11 +6,11 @@ import pytest
 from support import TESTS, pairs_of, sequences
 
 import dgl_dgcnhn
-from dgl_dgcnhn.config import make_config
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.graph.partition import Partitioner, write_parts
-from dgl_dgcnhn.store.dataset import same_data
-from dgl_dgcnhn.store.parts import read_part
+from dgl_dgcnhn.data.summary import same_data
+from dgl_dgcnhn.recommender.settings import make_config
+from dgl_dgcnhn.trainer.graph.partition import Partitioner, write_parts
+from dgl_dgcnhn.trainer.parts import read_part
 
 WHOLE = {"blend.followers": 1, "data.validation": 0, "data.test": 0, "data.ties": "file"}
 LOG = pd.DataFrame({"user": list("abaabaa"), "item": list("zyxzxyw"), "time": [5, 9, 1, 5, 2, 5, 3]})

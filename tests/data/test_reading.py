@@ -14,9 +14,9 @@ import scipy.sparse
 from support import INPUTS, pairs_of
 
 from dgl_dgcnhn import UserError
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data import sources
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.data.settings import DataConfig
 
 LIKES = {"007": "a1 b2 c3", "7": "a1 c3", "NA": "b2 d4 e5", "zoë": "a1 d4", "9007199254740993": "e5 c3"}
 PAIRS = [(user, item) for user, items in LIKES.items() for item in items.split()]

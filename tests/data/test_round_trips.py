@@ -17,8 +17,8 @@ from support import pairs_of
 
 from dgl_dgcnhn import UserError
 from dgl_dgcnhn.cli.lists import write_lists
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.data.settings import DataConfig
 
 PIECES = [
     "a",

@@ -10,10 +10,11 @@ import pytest
 from support import QUICK, TESTS, listed_pairs, pairs_of, sequences
 
 import dgl_dgcnhn
-from dgl_dgcnhn.config import DataConfig, make_config
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.data.files.reading import Reading
+from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.times import read_times
+from dgl_dgcnhn.recommender.settings import make_config
 
 MISREAD = TESTS / "misread"
 WHOLE = {"data.test": 0, "data.validation": 0}

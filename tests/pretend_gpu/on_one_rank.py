@@ -6,20 +6,21 @@ import shutil
 import pretend_cuda
 import pytest
 import torch
+from dgl_dgcnhn.recommender.search.convex import likeliest_weights
 from scorer_checks import blend, check_lists
 from support import BLENDED, HELD, ORDERED, TESTS, assert_same_run, flags
 from tiny import CPU, GPU, TINY, write_events
 
 import dgl_dgcnhn
-from dgl_dgcnhn.distributed.world import World
-from dgl_dgcnhn.http import live
-from dgl_dgcnhn.jobs.doctor import kernel_checks, worker
-from dgl_dgcnhn.jobs.doctor.check import Bench
-from dgl_dgcnhn.kernels import choice, cuda
-from dgl_dgcnhn.recommend import topk
-from dgl_dgcnhn.search import fit_search
-from dgl_dgcnhn.search.convex import likeliest_weights
-from dgl_dgcnhn.training import replay, sampler, trainer
+from dgl_dgcnhn.recommender.http import live
+from dgl_dgcnhn.recommender.jobs import doctor_worker as worker
+from dgl_dgcnhn.recommender.search import fit_search
+from dgl_dgcnhn.trainer.distributed.world import World
+from dgl_dgcnhn.trainer.doctor import kernel_checks
+from dgl_dgcnhn.trainer.doctor.check import Bench
+from dgl_dgcnhn.trainer.kernels import choice, cuda
+from dgl_dgcnhn.trainer.training import replay, sampler, trainer
+from dgl_dgcnhn.trainer.validation import topk
 
 SMALLEST = TINY | GPU | {"model.layers": 0}
 

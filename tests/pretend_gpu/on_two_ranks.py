@@ -6,5 +6,5 @@ import pretend_cuda
 from support import TESTS
 
 pretend_cuda.install()
-runpy.run_path(str(TESTS / "parallel/many_runs.py"))
+runpy.run_path(str(TESTS / "trainer/parallel/many_runs.py"))
 assert {"_draw_items", "_forward", "_collect", "_gradients"} <= pretend_cuda.device.kernels

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.event_types import kind_of_flag
-from dgl_dgcnhn.data.files.reading import a_few
+from dgl_dgcnhn.data.reading import a_few
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.values import normalize
 from dgl_dgcnhn.errors import BadTimes, NoTimes, UserError
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from dgl_dgcnhn.data.files.layout import UNREADABLE, plain_suffix
-from dgl_dgcnhn.data.files.reading import Reading, a_few
+from dgl_dgcnhn.data.reading import Reading, a_few
 from dgl_dgcnhn.errors import UserError
 
 ALL = "all"  # in place of a split, for files that are still to be split

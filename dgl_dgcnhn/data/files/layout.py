@@ -12,8 +12,8 @@ from typing import Literal
 
 import pyarrow as pa
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.files.columns import candidates
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.errors import UserError
 
 COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")

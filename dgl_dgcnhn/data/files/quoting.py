@@ -10,8 +10,8 @@ from typing import Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.files.layout import BLOCK_BYTES, FileLayout, open_text
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.errors import UserError
 
 Quoting = Literal["double", "backslash", "plain"]  # the first two say how a quote mark stands inside a quoted value

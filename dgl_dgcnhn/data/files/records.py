@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.files.layout import open_text
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.values import as_cell
 from dgl_dgcnhn.errors import UserError
 

@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dgl_dgcnhn.config import DataConfig
 from dgl_dgcnhn.data.files.columns import roles_needed
 from dgl_dgcnhn.data.files.layout import BLOCK_BYTES, SPACES, FileLayout, open_text
 from dgl_dgcnhn.data.files.quoting import find_quoting
 from dgl_dgcnhn.data.files.records import Choose, json_records, read_records
+from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.errors import NoTimes, UserError
 
-Columns = dict[str, int]  # by role
+RolePlaces = dict[str, int]  # by role
 
 # Past both of these, rows of another width are no accident.
 _RAGGED_SHARE = 0.2
@@ -54,7 +54,7 @@ def _adjacency(path: Path, layout: FileLayout, config: DataConfig, dropped: Coun
 
 
 def _split_table(
-    path: Path, layout: FileLayout, columns: Columns, config: DataConfig, dropped: Counter[str]
+    path: Path, layout: FileLayout, columns: RolePlaces, config: DataConfig, dropped: Counter[str]
 ) -> Iterator[pa.Table]:
     for lines in _split_lines(path, layout, config):
         whole = lines.filter(pc.equal(pc.list_value_length(lines), len(layout.names)))
@@ -63,7 +63,7 @@ def _split_table(
 
 
 def _csv(
-    path: Path, layout: FileLayout, columns: Columns, config: DataConfig, dropped: Counter[str]
+    path: Path, layout: FileLayout, columns: RolePlaces, config: DataConfig, dropped: Counter[str]
 ) -> Iterator[pa.Table]:
     quoting = find_quoting(path, layout, config, columns.values())
     reasons = []

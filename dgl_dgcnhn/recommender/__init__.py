@@ -1,0 +1,1 @@
+"""A log and `Embeddings` in, lists out."""

@@ -1,0 +1,41 @@
+"""Every user's list, as a folder in which each rank writes the Parquet file of its own users."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.recommender.lists.recommender import Recommender
+from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.locks import locked_name
+from dgl_dgcnhn.trainer.distributed.folder import shared_folder
+from dgl_dgcnhn.trainer.distributed.joining import joined
+from dgl_dgcnhn.trainer.settings import RuntimeConfig
+
+_MINUTES_TO_WAIT = 24 * 60  # a rank that is done waits for the slowest; torchrun ends all if one fails
+
+
+def _check_replaceable(out: Path, force: bool) -> None:
+    if out.is_dir() and not all(file.match("part-*.parquet") for file in out.iterdir()):
+        raise UserError(f"{out} holds other files than lists. Choose another --out.")
+    if not force and (out.is_file() or (out.exists() and any(out.iterdir()))):
+        raise UserError(f"{out} already exists. Choose another --out, or pass --force to replace it.")
+
+
+def list_in_parts(
+    load: Callable[[], Recommender], write: Callable[[Recommender, Iterable[object], Path], None], out: Path,
+    runtime: RuntimeConfig, force: bool,
+) -> None:  # fmt: skip
+    """Every rank calls it. `write` puts the lists of some users into a file."""
+    with joined(runtime.model_copy(update={"timeout_minutes": _MINUTES_TO_WAIT})) as world, ExitStack() as held:
+        world.from_leader(lambda: held.enter_context(locked_name(out)))
+        world.from_leader(lambda: _check_replaceable(out, force))
+        with world.together():
+            recommender = load()
+        world.agree({"the model": recommender.version}, "If one was just published, run the command again")
+        first, last = (len(recommender.users) * rank // world.size for rank in (world.rank, world.rank + 1))
+        with (
+            shared_folder(out, world, lambda: files.publish(files.staging_path(out), out, replacing=True)),
+            world.together(),
+        ):
+            write(recommender, recommender.users[first:last], files.staging_path(out) / f"part-{world.rank:05}.parquet")

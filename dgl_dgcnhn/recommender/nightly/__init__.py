@@ -1,0 +1,1 @@
+"""Updating, publishing and amending a served model."""

@@ -1,0 +1,1 @@
+"""The files of models, searches, updates and exports."""

@@ -1,0 +1,152 @@
+"""Item neighbours: the sum, over a user's items, of their sparse weights toward the scored item."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.common.settings import Count, Penalty, Power, Weight
+from dgl_dgcnhn.recommender.climbing import Ladder
+from dgl_dgcnhn.recommender.limits import WEIGHTS_AT_A_TIME
+from dgl_dgcnhn.recommender.terms.history import by_age_and_strength
+from dgl_dgcnhn.recommender.terms.term import Items, SharedSettings, Tables, Term, TermMemory, Tuning, sizes
+from dgl_dgcnhn.trainer.embeddings import Embeddings
+from dgl_dgcnhn.trainer.layout import Workload
+from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Scorer
+
+if TYPE_CHECKING:
+    from dgl_dgcnhn.recommender.terms.log import TrainingLog
+
+POWERS = Ladder([-0.75, -0.5, -0.375, -0.25, -0.125, 0.0, 0.125, 0.25, 0.5])
+
+
+class NeighbourSettings(SharedSettings):
+    neighbours: Weight = 0.0
+    """the weight of the item-neighbour score: the sum, over the user's items, of their weights toward the item"""
+    method: Literal["regression", "cosine", "ease"] = "regression"
+    """how the neighbours' weights are found: see [the blend](fit.md#the-settings)"""
+    count: Count = 200
+    """the most neighbours that an item has"""
+    ridge: Penalty = 16.0
+    """the L2 penalty of `regression` and `ease`, and the shrinkage of `cosine`"""
+    source_power: Power = 0.0
+    """scales a neighbour's weight by this power of the degree of the item that the user has"""
+    target_power: Power = 0.0
+    """likewise, of the item that is scored"""
+
+
+def scaled_by_degrees(weights: csr_array, degree: np.ndarray, source_power: float, target_power: float) -> csr_array:
+    """Returns the source x target weights, scaled in place by degrees relative to a typical interaction's."""
+    logs = np.log(np.maximum(degree, 1))
+    logs -= logs @ degree / degree.sum()
+    if source_power:
+        weights.data *= np.repeat(np.exp(source_power * logs), np.diff(weights.indptr))
+    if target_power:
+        weights.data *= np.exp(target_power * logs).astype(np.float32)[weights.indices]
+    return weights
+
+
+class _ByBlock(ItemItem):
+    """Finds the weights toward a block of items when that is ranked, and keeps none. It serves `top_k` only."""
+
+    def __init__(self, log: "TrainingLog", settings: NeighbourSettings) -> None:
+        from dgl_dgcnhn.recommender.terms.neighbour_weights import Solver
+
+        super().__init__(csr_array((len(log.degree), len(log.degree)), dtype=np.float32))
+        self._solver = Solver(log.pairs.matrix, settings.method, settings.count, settings.ridge)
+        self._degree = log.degree
+        self._powers = settings.source_power, settings.target_power
+
+    @property
+    def scores_whole_rows(self) -> bool:
+        return False
+
+    def toward(self, items: np.ndarray) -> csr_array:
+        found = self._solver.toward(items).T.tocsr()
+        weights = csr_array((found.data, items.astype(np.int32)[found.indices], found.indptr), self.weights.shape)
+        return scaled_by_degrees(weights, self._degree, *self._powers)
+
+    def largest_block(self) -> int:
+        return max(1, WEIGHTS_AT_A_TIME // self._solver.count)
+
+
+def learned_weights(
+    log: "TrainingLog",
+    name: str,
+    rows: csr_array,
+    options: tuple[str, int, float],
+    powers: tuple[float, float] = (0, 0),
+) -> csr_array:
+    """Returns source x target weights from those rows of items. An earlier table's stay where they are not stale."""
+    from dgl_dgcnhn.recommender.terms.neighbour_weights import Solver
+
+    earlier: Any = log.context.learned.get(name)
+    stale = log.context.stale
+    if earlier is None or stale is None:
+        stale = np.ones(len(log.degree), bool)
+    if not stale.any():
+        return earlier
+
+    def solve(matrix: csr_array, targets: np.ndarray) -> csr_array:
+        solved = Solver(matrix, *options).toward(targets[stale[targets]])
+        indptr = solved.indptr[np.concatenate([[0], np.cumsum(stale[targets])])]
+        return csr_array((solved.data, solved.indices, indptr), (len(targets), len(stale)))
+
+    weights = scaled_by_degrees(log.solved(rows, solve, (name, options)).T.tocsr(), log.degree, *powers)
+    return weights if stale.all() else weights + csr_array(earlier.multiply(~stale))
+
+
+class Neighbours(Term[NeighbourSettings]):
+    Settings = NeighbourSettings
+    weights = ("neighbours",)
+    stores = ("neighbours",)
+    spreads = sizes(-6, 10)
+    warm_starts = True
+    weight_in_similar = 0.5
+    tuning = Tuning(
+        {"source_power": -0.25, "target_power": -0.125, "ridge": 16.0, "count": 200},
+        {
+            "source_power": POWERS,
+            "target_power": POWERS,
+            "ridge": Ladder([2.0**n for n in range(9)]),
+            "count": Ladder([50, 100, 200, 400]),
+        },
+    )
+
+    def check(self, shape: tuple[int, int]) -> None:
+        if self.settings.method == "ease":
+            from dgl_dgcnhn.recommender.terms.ease import check_ease
+
+            check_ease(shape)
+
+    def memory(self, share: Workload, on_cpu: bool) -> TermMemory:
+        """The weights exist twice while they are transposed, beside all the pairs by user and by item."""
+        links = min(self.settings.count, share.summary["items"]) if self.is_on else 0
+        weights = 8 * share.summary["items"] * links
+        fitting = weights + 16 * share.training_pairs + 4 * share.width * share.owned
+        return TermMemory(weights, fitting, links=links) if links and on_cpu else TermMemory(links=links)
+
+    def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
+        if not self.settings.neighbours:
+            return {}
+        if log.purpose == "rival" and self.settings.method == "ease":  # of which a stored model keeps the largest
+            from dgl_dgcnhn.recommender.terms.ease import Ease
+
+            return {"neighbours": Ease(log.pairs.matrix, self.settings.ridge)}
+        if log.purpose == "rival" and log.solutions is None:
+            return {"neighbours": _ByBlock(log, self.settings)}
+        options = self.settings.method, self.settings.count, self.settings.ridge
+        powers = self.settings.source_power, self.settings.target_power
+        return {"neighbours": learned_weights(log, "neighbours", log.pairs.matrix, options, powers)}
+
+    def scorers(self, items: Items) -> dict[str, Scorer]:
+        if "neighbours" not in items.learned:
+            return {}
+        weights = items.learned["neighbours"]
+        weigh = partial(by_age_and_strength, self.settings)
+        return {"neighbours": weights if isinstance(weights, Scorer) else ItemItem(weights, weigh)}
+
+    def export_links(self, items: Items) -> dict[str, csr_array]:
+        none = csr_array((len(items.degree), len(items.degree)), dtype=np.float32)
+        return {"neighbours": self.settings.neighbours * items.learned.get("neighbours", none)}

@@ -1,0 +1,116 @@
+"""A user's own items, by how often and how lately it had them, and for the ranker by whether they are due."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.sparse import csr_array, identity
+
+from dgl_dgcnhn.common.settings import HalfLife, Weight
+from dgl_dgcnhn.data.order import in_turn
+from dgl_dgcnhn.data.pairs import COUNTS, Pairs
+from dgl_dgcnhn.recommender.terms.history import fading
+from dgl_dgcnhn.recommender.terms.term import ExportColumns, Items, SharedSettings, Tables, Term, sizes
+from dgl_dgcnhn.trainer.embeddings import Embeddings
+from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Scorer, Users
+
+if TYPE_CHECKING:
+    from dgl_dgcnhn.recommender.terms.log import TrainingLog
+
+_REPEAT_RATES = "repeat_rates"  # the share of an item's users that had it again
+_EVENTS = "log_events"  # up to the last one in training. An event's age is the share of them that came later
+_PAUSE = 5e-4  # of the log: a user's events that are closer than this are one visit
+_HALF_LIVES = (0.03, 0.12, 0.5)
+_PRIOR = 3  # users who did not have it again, whom each item's rate is given
+
+
+class OwnSettings(SharedSettings):
+    own: Weight = 6.0
+    """with repeats, the weight of log(1 + the user's events with the item, faded since the last one)"""
+    own_half_life: HalfLife = 0.5
+    """of that fading, if the log has times"""
+
+
+def _by_habit(settings: OwnSettings, history: Pairs) -> csr_array:
+    return history.valued(np.log1p(history.mark(COUNTS) * fading(history, settings.own_half_life)).astype(np.float32))
+
+
+def _habits(order: csr_array, events: int, candidates: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns how each user has had each of its candidates over its visits. What it never had has no gap or age."""
+    users, items, _ = in_turn(order)
+    ages = (1 - order.indices / events).clip(min=0)
+    begins = (np.diff(users, prepend=-1) > 0) | (np.diff(ages, prepend=0) < -_PAUSE)
+    visit = begins.cumsum()
+    last_visit = np.append(0, visit)[order.indptr[1:], None]
+    visits = np.bincount(users[begins], minlength=len(candidates))[:, None]
+
+    keys = (np.arange(len(candidates))[:, None] << 32 | candidates).ravel()
+    by_key = np.argsort(keys, kind="stable")
+    wanted = users.astype(np.int64) << 32 | items
+    slots = by_key.take(np.searchsorted(keys, wanted, sorter=by_key), mode="clip")
+    of_candidates = np.flatnonzero(keys[slots] == wanted)
+    _, once_a_visit = np.unique(slots[of_candidates] << 32 | visit[of_candidates], return_index=True)
+    kept = of_candidates[once_a_visit]  # by slot, and then in turn
+    slots = slots[kept]
+    ages = ages[kept]
+    visit = visit[kept]
+
+    def total(values: np.ndarray | None) -> np.ndarray:
+        return np.bincount(slots, values, candidates.size).reshape(candidates.shape)
+
+    is_first = np.diff(slots, prepend=-1) > 0
+    is_last = np.diff(slots, append=candidates.size) > 0
+    times = total(None)
+    had = np.where(times > 0, 1, np.nan)
+    age = total(ages * is_last) * had
+    first_age = total(ages * is_first) * had
+    gap = (first_age - age) / np.where(times > 1, times - 1, np.nan)
+    return {
+        "visits": visits,
+        "own_visits": times,
+        "own_share": times / visits.clip(min=1),
+        "own_share_since_first": times / (last_visit - total(visit * is_first) + 1) * had,
+        "visits_since": (last_visit - total(visit * is_last)) * had,
+        "own_age": age,
+        "own_first_age": first_age,
+        "gap": gap,
+        "overdue": age / (gap + _PAUSE),
+        **{f"own_{at}": total(0.5 ** (ages / half_life)) for at, half_life in enumerate(_HALF_LIVES)},
+    }
+
+
+class Own(Term[OwnSettings]):
+    Settings = OwnSettings
+    weights = ("own",)
+    needs = "repeats"
+    stores = (_REPEAT_RATES,)
+    stores_whole = (_EVENTS,)
+    spreads = sizes(-6, 10)
+
+    @property
+    def is_on(self) -> bool:
+        return self.settings.repeats and self.settings.own > 0
+
+    def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
+        if not self.settings.repeats or log.pairs.order is None:
+            return {}
+        again = log.pairs.matrix.indices[log.pairs.mark(COUNTS) > 1]
+        rates = log.total(np.bincount(again, minlength=len(log.degree))) / (log.degree + _PRIOR)
+        last = max(log.world.gather(int(log.pairs.order.indices.max(initial=0))))
+        return {_REPEAT_RATES: rates.astype(np.float32), _EVENTS: np.array([last + 1])}
+
+    def scorers(self, items: Items) -> dict[str, Scorer]:
+        if not self.settings.repeats:
+            return {}
+        to_itself = csr_array(identity(len(items.degree), np.float32))
+        return {"own": ItemItem(to_itself, partial(_by_habit, self.settings))}
+
+    def ranker_inputs(self, items: Items, users: Users, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        if _EVENTS not in items.learned:
+            return {}
+        habits = _habits(users.history.in_order, int(items.learned[_EVENTS][0]), candidates)
+        return habits | {"repeat_rate": items.learned[_REPEAT_RATES][candidates]}
+
+    def export_users(self, users: Users, items: Items) -> ExportColumns:
+        habits = _by_habit(self.settings, users.history).data
+        return {"seen_score": users.history.valued(habits * np.float32(self.settings.own * self.settings.repeats))}

@@ -1,0 +1,1 @@
+"""Files and folders: records, arrays, locks, and replacing in one step."""

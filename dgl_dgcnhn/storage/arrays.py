@@ -1,0 +1,60 @@
+"""Named arrays in one checksummed, memory-mapped file."""
+
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from dgl_dgcnhn.storage.files import VERSION_TAG, check_version, reading, sync
+
+
+def checksum(arrays: Iterable[np.ndarray]) -> int:
+    crc = 0
+    for array in arrays:
+        crc = zlib.crc32(np.ascontiguousarray(array).reshape(-1).data, crc)
+    return crc
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """An Arrow IPC file of one row, with a list column for each array."""
+    flat = {name: np.ascontiguousarray(array).reshape(-1) for name, array in arrays.items()}
+    columns = {name: pa.LargeListArray.from_arrays([0, len(values)], values) for name, values in flat.items()}
+    layout = {name: {"shape": arrays[name].shape, "crc32": checksum([values])} for name, values in flat.items()}
+    batch = pa.record_batch(columns, metadata={**VERSION_TAG, "arrays": json.dumps(layout)})
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    sync(path)  # or a rank's file might still sit in another machine's cache when rank 0 publishes the folder
+
+
+class ArrayFile:
+    """Read-only arrays, each checked against its checksum when it is first used."""
+
+    def __init__(self, path: Path, mapped_above: int = 0) -> None:
+        """A file of at most that many bytes is copied to memory, where nothing that happens to the file reaches it."""
+        self.path = path
+        self._checked: dict[str, np.ndarray] = {}
+        with reading(path):
+            source = pa.memory_map(str(path)) if path.stat().st_size > mapped_above else pa.py_buffer(path.read_bytes())
+            self._batch = pa.ipc.open_file(source).get_batch(0)
+            self._batch.validate()
+            check_version(path, self._batch.schema.metadata[b"format_version"])
+            self.layout = json.loads(self._batch.schema.metadata[b"arrays"])
+
+    def verify(self) -> None:
+        for name in self.layout:
+            self[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.layout
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._checked:
+            with reading(self.path):
+                values = self._batch[name].values.to_numpy()
+                if checksum([values]) != self.layout[name]["crc32"]:
+                    raise ValueError(f"the checksum of {name} is wrong")
+                self._checked[name] = values.reshape(self.layout[name]["shape"])
+        return self._checked[name]

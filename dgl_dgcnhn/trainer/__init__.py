@@ -1,0 +1,1 @@
+"""A graph in, `Embeddings` out, on any number of ranks. It knows nothing of the recommender."""

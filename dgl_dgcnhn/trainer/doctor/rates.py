@@ -1,0 +1,104 @@
+"""How fast a step and the link between ranks are. A time never fails a check, but wrong numbers do."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from statistics import median
+
+import pyarrow as pa
+import torch
+import torch.distributed as dist
+
+from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.data.demo import planted_pairs
+from dgl_dgcnhn.trainer.doctor.check import Bench, Finding, Mismatch, relative_error, within
+from dgl_dgcnhn.trainer.graph.partition import Partitioner
+from dgl_dgcnhn.trainer.layout import ALONE, Workload
+from dgl_dgcnhn.trainer.training.layouts import step_columns
+from dgl_dgcnhn.trainer.training.local_model import LocalModel
+from dgl_dgcnhn.trainer.training.trainer import Trainer
+
+# Gowalla's users and items, and enough draws for its 810,000 training pairs.
+GRAPH = {"users": 29_858, "items": 40_981, "draws": 850_000, "tastes": 35}
+SETTINGS = {"data.validation": 0, "data.test": 0}
+
+_STEPS_IN_A_TURN = {"cpu": 1, "cuda": 10}
+_TURNS = 3
+_TOLERANCE = 1e-2  # over tens of Adam's steps, which magnify rounding
+_VALUES_SENT = 2**23
+_SMALL_COLLECTIVES = 50
+
+
+def _seconds(work: Callable[[], object], times: int, device: torch.device) -> float:
+    """Returns the mean over that many calls."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(times):
+        work()
+    wait()
+    return (time.perf_counter() - start) / times
+
+
+def _weights(model: LocalModel) -> torch.Tensor:
+    return torch.cat(list(model.layer_zero().values()))
+
+
+def step_against_stock(bench: Bench) -> Finding:
+    bench.require_fused_kernels()
+    users, items = planted_pairs(**GRAPH)
+    config = bench.config(SETTINGS)
+    dataset = read_dataset(pa.table({"user": users, "item": items}), config.data)
+    part = Partitioner(dataset, 1).part(0)
+    trainers = {}
+    turn = {}
+    for kernel in ("fused", "stock"):
+        model = LocalModel(part, bench.config(SETTINGS | {"runtime.kernel": kernel}), bench.world)
+        start = _weights(model)  # the same for both
+        trainers[kernel] = Trainer(model, dataset.train.nnz)
+        step = partial(lambda trainer, numbers: trainer.step(next(numbers)), trainers[kernel], count())
+        turn[kernel] = partial(_seconds, step, _STEPS_IN_A_TURN[bench.device.type], bench.device)
+        turn[kernel]()  # compiles the kernels, and on a GPU captures the step
+    turns = [(turn["fused"](), turn["stock"]()) for _ in range(_TURNS)]
+    fused, stock = map(median, zip(*turns, strict=True))
+
+    ours, theirs = (_weights(trainer.model) - start for trainer in trainers.values())
+    agreement = within(_TOLERANCE, {"the weights' change": relative_error(ours, theirs)}, "stock")
+
+    of_a_rank = fused
+    if bench.device.type == "cpu":  # where a plan counts a core for each rank
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        of_a_rank = median(turn["fused"]() for _ in range(_TURNS))
+        torch.set_num_threads(threads)
+    columns = step_columns(Workload(config, part.sizes(), dataset.summary(), ALONE), bench.device)
+    return Finding(
+        f"{1e3 * fused:,.1f} ms, {stock / fused:.1f} times as fast, on {dataset.train.nnz:,} pairs; {agreement.text}",
+        {"fused_seconds": fused, "stock_seconds": stock, "rates": {"columns_per_second": columns / of_a_rank}},
+    )
+
+
+def link(bench: Bench) -> Finding:
+    """A collective: times a large exchange, as of halo rows, and the smallest all-reduce."""
+    world = bench.world
+    device = bench.device
+    counts = [_VALUES_SENT // world.size] * world.size
+    sent = torch.full((sum(counts),), float(world.rank), device=device)
+    received = torch.empty_like(sent)
+    exchange = partial(world.all_to_all, received, sent, counts, counts)
+    exchange()
+    senders = torch.arange(world.size, device=device)[:, None]
+    intact = bool((received.view(world.size, -1) == senders).all())
+    adds_up = world.sum(torch.ones(1, device=device)).item() == world.size
+    if not all(world.gather(intact and adds_up)):
+        raise Mismatch("the ranks received other values than were sent")
+
+    bandwidth = 4 * sum(counts[1:]) / median(_seconds(exchange, 2, device) for _ in range(_TURNS))
+    all_reduce = partial(world.sum, torch.zeros(1, device=device))
+    delay = median(_seconds(all_reduce, _SMALL_COLLECTIVES, device) for _ in range(_TURNS))
+    backend = "NCCL" if dist.Backend.NCCL in world.backends else "Gloo"
+    text = f"a rank sends {bandwidth / 1e9:.3g} GB/s over {backend}, with a delay of {1e6 * delay:,.0f} microseconds"
+    if device.type == "cuda" and world.size > torch.cuda.device_count():
+        return Finding(f"{text}; the ranks share a GPU, so `plan` doesn't take that")
+    return Finding(text, {"rates": {"bytes_per_second": bandwidth, "delay_seconds": delay}})

@@ -1,0 +1,25 @@
+"""The Triton kernels. `interface.Kernels` says what each does. With TRITON_INTERPRET=1 they take CPU tensors."""
+
+from dgl_dgcnhn.trainer.kernels.cuda.best import merge_best
+from dgl_dgcnhn.trainer.kernels.cuda.draws import draw_from, draw_items
+from dgl_dgcnhn.trainer.kernels.cuda.pairs import pair_gradients, pair_scores
+from dgl_dgcnhn.trainer.kernels.cuda.spmm import collect, emit, held_backward, hybrid_forward, weighted_sum
+
+
+def padded_width(width: int) -> int:
+    return width  # these kernels mask their last columns
+
+
+__all__ = [
+    "collect",
+    "draw_from",
+    "draw_items",
+    "emit",
+    "held_backward",
+    "hybrid_forward",
+    "merge_best",
+    "padded_width",
+    "pair_gradients",
+    "pair_scores",
+    "weighted_sum",
+]

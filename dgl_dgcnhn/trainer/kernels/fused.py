@@ -1,0 +1,163 @@
+"""The fused operators with their hand-written backward passes, over the kernels of a tensor's device."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
+
+from dgl_dgcnhn.common import buffers
+from dgl_dgcnhn.trainer.graph.relation import Relation
+from dgl_dgcnhn.trainer.kernels.choice import batch_kernels, kernels_for
+from dgl_dgcnhn.trainer.kernels.interface import BatchKernels, Halfway, LayerOutputs, Pass, Shares
+from dgl_dgcnhn.trainer.kernels.norms import POWERS
+from dgl_dgcnhn.trainer.settings import Kernel, Norm
+
+
+def padded(x: torch.Tensor, kernels: BatchKernels | None = None) -> torch.Tensor:
+    """Zero columns change no sum, and let the kernels work in whole vectors."""
+    if x.dtype != torch.float32:
+        raise TypeError(f"The fused kernels take float32, not {x.dtype}. Convert it, or use kernel='stock'.")
+    missing = (kernels or kernels_for(x.device)).padded_width(x.shape[1]) - x.shape[1]
+    return (F.pad(x, (0, missing)) if missing else x).contiguous()
+
+
+def trimmed(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x if x.shape[1] == dim else x[:, :dim].contiguous()
+
+
+def hybrid_into(
+    relation: Relation, x: torch.Tensor, h: torch.Tensor, to: LayerOutputs, shares: Shares, residual: bool, bias: float,
+    dim: int,
+) -> torch.Tensor:  # fmt: skip
+    """The paper's layer, without autograd: both normalizations from one read of each neighbour, mixed by attention."""
+    forward = partial(kernels_for(x.device).hybrid_forward, relation, x, h)
+    columns = relation.columns
+    if columns is None:
+        forward(to, shares, residual, bias, dim, Pass.WHOLE, Halfway())
+        return to.rows
+    # The second half reads `h` only for the mean, so otherwise the first may overwrite it.
+    base = buffers.empty(h) if to.total is not None and to.rows.data_ptr() == h.data_ptr() else to.rows
+    if to.diff is not None and to.diff.dtype == h.dtype:
+        halfway = Halfway(base, to.diff)
+        to = replace(to, diff=None)
+    else:
+        halfway = Halfway(base, buffers.empty(h))
+    forward(to, shares, residual, bias, columns.dim, Pass.TO_SUMS, halfway)
+    columns.world.sum(to.alpha)
+    forward(to, shares, residual, bias, columns.dim, Pass.FROM_SUMS, halfway)
+    return to.rows
+
+
+def emit(
+    relation: Relation, grad: torch.Tensor, h: torch.Tensor, diff: torch.Tensor, alpha: torch.Tensor,
+    of_mean: torch.Tensor | None, residual: bool, dim: int, own: torch.Tensor,
+) -> torch.Tensor:  # fmt: skip
+    """`Kernels.emit`, over all ranks' columns."""
+    run = partial(kernels_for(grad.device).emit, relation, grad, h, diff, alpha, of_mean, residual)
+    if (columns := relation.columns) is None:
+        return run(dim, own, Pass.WHOLE, None)
+    run(columns.dim, own, Pass.TO_SUMS, sums := buffers.empty(alpha))
+    return run(columns.dim, own, Pass.FROM_SUMS, columns.world.sum(sums))
+
+
+class _Hybrid(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, h_src: torch.Tensor, h: torch.Tensor, relation: Relation, residual: bool, bias: float,
+        wire: torch.dtype, exact: bool, dim: int,
+    ) -> torch.Tensor:  # fmt: skip
+        to = LayerOutputs(buffers.empty(h), buffers.empty(h, len(h)), buffers.empty(h, dtype=wire) if exact else None)
+        ctx.save_for_backward(h if exact else None, to.diff, to.alpha)
+        ctx.state = relation, residual, wire, dim
+        return hybrid_into(relation, buffers.cast(h_src, wire), h, to, (0, 0, 0), residual, bias, dim)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (relation, residual, wire, dim) = ctx.state
+        (h, diff, alpha) = ctx.saved_tensors
+        kernels = kernels_for(grad.device)
+        grad = grad.contiguous()
+        grad_src = buffers.empty(grad, len(relation.outgoing), grad.shape[1])
+        if diff is None:
+            grad_dst = grad if residual else None
+            kernels.held_backward(relation, alpha, buffers.cast(grad, wire), None, None, 1, grad_src, None)
+        else:
+            messages = emit(relation, grad, h, diff, alpha, None, residual, dim, grad_dst := buffers.empty(h))
+            kernels.collect(relation, messages, 1, grad_src, 0)
+        return grad_src, grad_dst, None, None, None, None, None, None
+
+
+def hybrid_attention(
+    relation: Relation, h_src: torch.Tensor, h_dst: torch.Tensor, residual: bool, bias: float, wire: torch.dtype,
+    exact: bool,
+) -> torch.Tensor:  # fmt: skip
+    """`hybrid_into` as one differentiable operator. Unless it is `exact`, backward holds the attention constant."""
+    dim = h_dst.shape[1]
+    return trimmed(_Hybrid.apply(padded(h_src), padded(h_dst), relation, residual, bias, wire, exact, dim), dim)
+
+
+def _edge_weights(relation: Relation, norms: tuple[Norm, ...], backward: bool) -> torch.Tensor:
+    rows = relation.outgoing if backward else relation.incoming
+
+    def build() -> torch.Tensor:
+        ends = (rows.row_of_each_edge(), rows.indices)
+        src, dst = ends if backward else ends[::-1]
+        src = relation.src_rsqrt[src]
+        dst = relation.dst_rsqrt[dst]
+        return torch.stack([src ** POWERS[norm][0] * dst ** POWERS[norm][1] for norm in norms]).mean(0)
+
+    return rows.derived(("weights", norms, backward), build)
+
+
+class _Average(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, h_src: torch.Tensor, h_dst: torch.Tensor | None, relation: Relation, norms: tuple[Norm, ...],
+        wire: torch.dtype,
+    ) -> torch.Tensor:  # fmt: skip
+        ctx.state = relation, norms, wire, h_dst is not None
+        weights = _edge_weights(relation, norms, backward=False)
+        return kernels_for(h_src.device).weighted_sum(relation.incoming, weights, buffers.cast(h_src, wire), h_dst)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        relation, norms, wire, residual = ctx.state
+        weights = _edge_weights(relation, norms, backward=True)
+        messages = buffers.cast(grad.contiguous(), wire)
+        grad_src = kernels_for(grad.device).weighted_sum(relation.outgoing, weights, messages, None)
+        return grad_src, grad if residual else None, None, None, None
+
+
+def average(
+    relation: Relation, h_src: torch.Tensor, h_dst: torch.Tensor, norms: tuple[Norm, ...], residual: bool,
+    wire: torch.dtype,
+) -> torch.Tensor:  # fmt: skip
+    """The mean of the normalizations' aggregates, as one weighted SpMM."""
+    out = _Average.apply(padded(h_src), padded(h_dst) if residual else None, relation, norms, wire)
+    return trimmed(out, h_src.shape[1])
+
+
+class _PairScores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: BatchKernels, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(*tensors)
+        return kernels.pair_scores(*tensors)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *ctx.kernels.pair_gradients(*ctx.saved_tensors, grad.contiguous()), None, None
+
+
+def pair_scores(
+    user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor, kernel: Kernel = "auto"
+) -> torch.Tensor:
+    """`out[b, n] = user_rows[users[b]] . item_rows[items[b, n]]`, for int32 indices."""
+    kernels = batch_kernels(user_rows.device, kernel)
+    return _PairScores.apply(kernels, padded(user_rows, kernels), padded(item_rows, kernels), users, items.contiguous())

@@ -1,0 +1,43 @@
+"""`ddp`: every rank holds every row, and DistributedDataParallel all-reduces their gradient."""
+
+import numpy as np
+import torch
+
+from dgl_dgcnhn.trainer.graph.shard import ByNodeType
+from dgl_dgcnhn.trainer.layout import Workload
+from dgl_dgcnhn.trainer.parallel.grid import Grid
+from dgl_dgcnhn.trainer.parallel.mode import Mode
+from dgl_dgcnhn.trainer.parts import Nodes, Part
+from dgl_dgcnhn.trainer.settings import TrainerConfig
+
+
+class Replicated(Mode):
+    def __init__(self, part: Part, config: TrainerConfig, grid: Grid) -> None:
+        super().__init__(part, config, grid)
+        device = self.world.device
+        self._owned = {t: torch.from_numpy(nodes.owned_ids).long().to(device) for t, nodes in part.nodes.items()}
+        self._tables = self.synchronized(self.tables)
+
+    def _held(self, nodes: Nodes) -> np.ndarray:
+        return np.arange(nodes.total)
+
+    def owned_rows(self, ntype: str, table: torch.Tensor) -> torch.Tensor:
+        return table.index_select(0, self._owned[ntype])
+
+    def held_rows(self, ntype: str, owned: torch.Tensor) -> torch.Tensor:
+        return self.world.sum(torch.zeros_like(self.tables.weight[ntype]).index_copy_(0, self._owned[ntype], owned))
+
+    def layer_zero(self) -> ByNodeType:
+        return {ntype: self.owned_rows(ntype, table) for ntype, table in self._tables().items()}
+
+    @classmethod
+    def state_rows(cls, share: Workload) -> int:
+        # DDP adds its bucket, a dense gradient and the owned rows' copy. Damping's two tables are whole ones, too
+        # large to reuse a step's memory.
+        return (7 if share.config.train.damping else 5) * share.nodes + share.owned
+
+    @classmethod
+    def traffic(cls, share: Workload) -> float:
+        all_reduces = 3 if share.config.train.damping else 1
+        table = 4 * share.width * share.nodes
+        return super().traffic(share) + all_reduces * 2 * table * (1 - 1 / share.layout.parts)

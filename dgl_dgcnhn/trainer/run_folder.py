@@ -1,0 +1,102 @@
+"""The files of a training's folder."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.data.summary import Summary, read_ids
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.arrays import ArrayFile, write_arrays
+from dgl_dgcnhn.storage.contents import digest_of
+from dgl_dgcnhn.storage.locks import Job
+from dgl_dgcnhn.storage.settings_files import store_texts, with_texts, write_config
+from dgl_dgcnhn.trainer.checkpoint_files import Epoch
+from dgl_dgcnhn.trainer.parts import MANIFEST_FILE
+
+Scores = dict[str, float]  # by metric, such as recall@20
+Attention = dict[str, dict[str, list[dict[str, float]]]]  # by node type, degree group, layer and normalization
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The run that `--init-from` named."""
+
+    path: str
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    fingerprint: str
+    summary: Summary
+    settings: Settings
+    init_from: Origin | None = None
+    job: Job | None = None  # that last wrote it
+    event_digest: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)  # of the packages that last trained it
+
+    def data_digest(self) -> str:
+        return digest_of([self.fingerprint, self.event_digest, self.summary])
+
+
+class TrainingFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.info_file = self.path / "run.json"
+        self.config_file = self.path / "config.yaml"
+        self.history_file = self.path / "history.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.model_folder = self.path / "model"
+        self.inherited_file = self.path / "inherited.arrow"
+        self.tensorboard = self.path / "tensorboard"
+        self.scratch_parts = self.path / ".parts"
+
+    def exists(self) -> bool:
+        return self.info_file.exists()
+
+    def check_unused(self, *others: Path) -> None:
+        if self.exists():
+            raise UserError(f"{self.path} already holds a run. Choose another --out, or continue it with --resume.")
+        ours = self.config_file, self.history_file, self.checkpoints, self.model_folder, self.path / MANIFEST_FILE
+        if taken := [path.name for path in (*ours, *others) if path.exists()]:
+            raise UserError(f"{self.path} already holds {taken[0]}, which a run can't share. Choose another --out.")
+
+    def info(self) -> RunInfo:
+        info = files.read_record(self.info_file, RunInfo)
+        return replace(info, settings=with_texts(info.settings, self.path))
+
+    def write_info(self, info: RunInfo) -> None:
+        files.write_record(self.info_file, replace(info, settings=store_texts(info.settings, self.path)))
+
+    def describe(self, info: RunInfo) -> None:
+        self.write_info(info)
+        write_config(self.config_file, info.settings)
+
+    def ids(self, ntype: str) -> pa.Array:
+        return read_ids(self.path, ntype)
+
+    def write_inherited(self, pairs: np.ndarray) -> None:
+        """[pairs, 2] global ids of user and item: the held-out pairs that the `init_from` run had learned."""
+        with files.staged(self.inherited_file) as staging:
+            write_arrays(staging, {"pairs": pairs})
+
+    def inherited(self) -> np.ndarray | None:
+        return ArrayFile(self.inherited_file)["pairs"] if self.inherited_file.exists() else None
+
+    def write_history(self, records: Iterable[Epoch], mode: str = "w") -> None:
+        lines = "".join(json.dumps(record) + "\n" for record in records)
+        if mode == "w":
+            files.write_text(self.history_file, lines)
+            return
+        with files.writing(self.history_file), open(self.history_file, mode) as file:
+            file.write(lines)
+
+    def history(self) -> list[Epoch]:
+        with files.reading(self.history_file):
+            return [json.loads(line) for line in self.history_file.read_text().splitlines()]

@@ -1,0 +1,152 @@
+"""What each layout would cost, which one to take, and a refusal if it doesn't fit."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+
+from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.data.summary import Summary
+from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.trainer.distributed.world import World
+from dgl_dgcnhn.trainer.doctor_report import Rates
+from dgl_dgcnhn.trainer.graph.assignment import MAX_PARTS
+from dgl_dgcnhn.trainer.kernels.choice import batch_kernels
+from dgl_dgcnhn.trainer.layout import Layout, Workload
+from dgl_dgcnhn.trainer.parallel import MODES, all_layouts, traffic
+from dgl_dgcnhn.trainer.parallel.grid import Grid
+from dgl_dgcnhn.trainer.parts import SideTables, Sizes
+from dgl_dgcnhn.trainer.settings import TrainerConfig
+from dgl_dgcnhn.trainer.training.memory import GIB, Estimate, available, computed_width
+from dgl_dgcnhn.trainer.training.work import ROW_OVERHEAD, step_work
+
+log = logging.getLogger(__name__)
+
+MIB = 2**20
+# In the order of `Rates`. They only put layouts in order: docs/scaling.md says where they come from.
+_ASSUMED_RATES = {"cpu": (11e9, 5e8, 1e-3), "cuda": (2e12, 25e9, 3e-5)}
+NOTHING_MEASURED = Rates()
+
+
+@dataclass(frozen=True)
+class Option:
+    """A layout, with the costs of its busiest rank."""
+
+    layout: Layout
+    memory: int
+    traffic: float  # bytes in a step
+    seconds: float  # of a step
+    fits: bool
+
+
+def step_columns(share: Workload, device: torch.device) -> float:
+    """Returns the columns that a rank works through in a step."""
+    rows = step_work(share.config, share.owned + share.halo // 4, share.sizes["edges"] // 2, share.of_users)
+    return rows * (computed_width(share, device) + ROW_OVERHEAD)
+
+
+def step_seconds(share: Workload, device: torch.device, measured: Rates = NOTHING_MEASURED) -> float:
+    """Returns a step's time, by the measured rates where there are any."""
+    columns, link, delay = _ASSUMED_RATES[device.type]
+    computing = step_columns(share, device) / (measured.columns_per_second or columns)
+    sending = traffic(share) / (measured.bytes_per_second or link)
+    return computing + sending + Grid.collectives(share) * (measured.delay_seconds or delay)
+
+
+def projected_sizes(summary: Summary, parts: int) -> Sizes:
+    """Without the graph. The halo is a guess: the owned rows again for each doubling of the parts."""
+    users = math.ceil(summary["users"] / parts)
+    items = math.ceil(summary["items"] / parts)
+    edges = 2 * summary["splits"]["train"] // parts
+    growth = math.log2(parts)
+    return Sizes(
+        users=users,
+        items=items,
+        edges=edges,
+        halo_users=int(min(summary["users"] - users, users * growth)),
+        halo_items=int(min(summary["items"] - items, items * growth)),
+        cut=edges // 2 * (parts - 1) // parts,
+    )
+
+
+def options(
+    config: TrainerConfig, summary: Summary, layouts: Iterable[Layout], sizes_of: Callable[[int], list[Sizes]],
+    device: torch.device, limit: int, side_tables: SideTables, estimate: Estimate, measured: Rates = NOTHING_MEASURED,
+) -> list[Option]:  # fmt: skip
+    """The best first: those that fit by their speed, then the others by their memory."""
+    found = []
+    sizes_of = cache(sizes_of)
+    for layout in layouts:
+        shares = [Workload(config, sizes, summary, layout, side_tables) for sizes in sizes_of(layout.parts)]
+        memory = max(estimate(share, device) for share in shares)
+        seconds = max(step_seconds(share, device, measured) for share in shares)
+        found.append(Option(layout, int(memory), max(map(traffic, shares)), seconds, memory <= limit))
+    return sorted(found, key=lambda option: (not option.fits, option.seconds if option.fits else option.memory))
+
+
+def reason(ranked: list[Option]) -> str:
+    """For taking the first, of two or more."""
+    best = ranked[0]
+    rival = next((x for x in ranked if x.layout.parts != ranked[0].layout.parts), ranked[-1])
+    if not best.fits:
+        return "no layout fits, and this one needs the least memory"
+    if not rival.fits:
+        return f"{rival.layout} would need {rival.memory / GIB:.3g} GiB a rank, which is too much"
+    return (
+        f"a step should take {rival.seconds / best.seconds:.2f} times as long with {rival.layout}, where a rank sends "
+        f"{rival.traffic / MIB:,.2f} MiB against {best.traffic / MIB:,.2f}"
+    )
+
+
+def _way_out(share: Workload, device: torch.device, limit: int, estimate: Estimate) -> str:
+    def fits(change: Settings) -> bool:
+        config = share.config.changed(change)
+        layout = replace(share.layout, mode=share.layout.mode and change.get("runtime.parallel", share.layout.mode))
+        return estimate(replace(share, config=config, layout=layout), device) <= limit
+
+    def guessed_sizes(parts: int) -> list[Sizes]:
+        return [projected_sizes(share.summary, parts)]
+
+    modes: list[Settings] = [{"runtime.parallel": name} for name in MODES]
+    recompute: Settings = {"runtime.recompute": "true"}
+    changes = [*modes, recompute, *(mode | recompute for mode in modes)]
+    if share.config.model.mixing == "attention":
+        changes += [other | {"train.attention_gradient": "false"} for other in ({}, *modes)]
+    changes += [{"train.batch_size": 65_536}, {"train.negatives": 1}]
+    changes += [{"model.dim": dim} for dim in (256, 128, 64, 32) if dim < share.config.model.dim]
+    ways = [" ".join(f"--set {key}={value}" for key, value in change.items()) for change in changes if fits(change)][:1]
+    for ranks in (2**n for n in range(MAX_PARTS.bit_length()) if 2**n > share.layout.ranks):
+        layouts = [layout for layout in all_layouts(ranks) if not layout.obstacle(share.config)]
+        best = options(share.config, share.summary, layouts, guessed_sizes, device, limit, share.side_tables, estimate)[
+            0
+        ]
+        if best.fits:
+            ways.append(f"about {ranks} ranks of this much memory each, as {best.layout}")
+            break
+    return f"It would fit with {', or with '.join(ways)}" if ways else "Lower model.dim and train.batch_size"
+
+
+def check(share: Workload, world: World, estimate: Estimate) -> int:
+    """A collective: this rank's estimate, unless any rank's is refused."""
+    with world.together():
+        # Refuses a GPU without Triton's compiler before anything is written.
+        batch_kernels(world.device, share.config.runtime.kernel)
+        share.layout.check(share.config)
+        needed = estimate(share, world.device)
+        limit = available(share.config, world)
+        if needed > limit:
+            raise UserError(
+                f"This job needs about {needed / GIB:.3g} GiB of memory on rank {world.rank}, and "
+                f"{limit / GIB:.3g} GiB is available. {_way_out(share, world.device, limit, estimate)}."
+            )
+    return needed
+
+
+def announce(share: Workload, world: World, estimate: Estimate) -> None:
+    """`check`, and a line about the estimates."""
+    needed, sent = map(max, zip(*world.gather((check(share, world, estimate), traffic(share))), strict=True))
+    sends = f" Each sends about {sent / MIB:,.1f} MiB a step." if world.size > 1 else ""
+    log.info("Estimated peak memory: %.2f GiB a rank, beside the libraries.%s", needed / GIB, sends)

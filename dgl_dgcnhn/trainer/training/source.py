@@ -1,0 +1,130 @@
+"""Gets each rank its part, from a parts folder or from raw data."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.data.summary import NODE_TYPES, Summary, read_ids
+from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.contents import check_contents
+from dgl_dgcnhn.trainer.distributed.folder import seen_by_all
+from dgl_dgcnhn.trainer.distributed.leader import Leader
+from dgl_dgcnhn.trainer.distributed.world import World
+from dgl_dgcnhn.trainer.graph.partition import Partitioner, write_parts
+from dgl_dgcnhn.trainer.layout import ALONE, Layout, Workload
+from dgl_dgcnhn.trainer.parallel import layout_on, layouts_for
+from dgl_dgcnhn.trainer.parallel.grid import Grid
+from dgl_dgcnhn.trainer.parts import (
+    Part,
+    contents_read_for,
+    holds_parts,
+    read_manifest,
+    read_part,
+    read_side_tables,
+    side_tables_of,
+)
+from dgl_dgcnhn.trainer.settings import TrainerConfig
+from dgl_dgcnhn.trainer.training import layouts, memory
+from dgl_dgcnhn.trainer.training.memory import Estimate
+
+log = logging.getLogger(__name__)
+
+Admit = Callable[[Workload, World, Estimate], object]  # may refuse a job by its sizes, before its part is loaded
+
+
+@dataclass(frozen=True)
+class Source:
+    part: Part
+    fingerprint: str
+    event_digest: str | None
+    summary: Summary
+    ids: dict[str, pa.Array]  # on rank 0 only
+    layout: Layout
+
+    def share(self, config: TrainerConfig) -> Workload:
+        return Workload(config, self.part.sizes(), self.summary, self.layout, self.part.side_tables())
+
+
+def _from_parts(
+    folder: Path, config: TrainerConfig, world: World, admit: Callable[[Workload], object], layout: Layout | None = None
+) -> Source:
+    world.doing = "loading the parts"
+    with world.together():
+        manifest = read_manifest(folder)
+        layout = layout or layout_on(folder, len(manifest.parts), config.runtime, world.size)
+        index = layout.part_of(world.rank)
+        side_tables = read_side_tables(folder, manifest)
+    Grid(world, layout, config.model.dim).warm_up()  # before the free memory is measured
+    admit(Workload(config, manifest.parts[index], manifest.summary, layout, side_tables))
+    with world.together():
+        ids = {t: read_ids(folder, t) for t in NODE_TYPES} if world.leads else {}
+        part = read_part(folder, index, manifest, side_tables)
+        check_contents(folder, contents_read_for(index, manifest, with_ids=world.leads))
+    return Source(part, manifest.fingerprint, manifest.event_digest, manifest.summary, ids, layout)
+
+
+def open_layouts(config: TrainerConfig, ranks: int) -> list[Layout]:
+    """Those between which a job on raw data chooses."""
+    stated = layouts_for(config.runtime, ranks)
+    if not (possible := [layout for layout in stated if not layout.obstacle(config)]):
+        stated[0].check(config)
+    return possible
+
+
+def open_source(
+    data: Any, config: TrainerConfig, world: World, scratch: Path, estimate: Estimate, check: Admit = lambda *_: None
+) -> Source:
+    """Raw data for several ranks is partitioned by rank 0 into `scratch`, which all ranks must see."""
+
+    def admit(share: Workload) -> None:
+        check(share, world, estimate)
+
+    if holds_parts(data):
+        return _from_parts(Path(data), config, world, admit)
+    with world.together():
+        possible = open_layouts(config, world.size)
+    if world.size == 1:
+        dataset = read_dataset(data, config.data)
+        summary = dataset.summary()
+        side_tables = side_tables_of(dataset)
+        admit(Workload(config, layouts.projected_sizes(summary, 1), summary, ALONE, side_tables))
+        return Source(
+            Partitioner(dataset, 1).part(0),
+            dataset.fingerprint,
+            dataset.event_digest,
+            summary,
+            dict(dataset.ids),
+            ALONE,
+        )
+    limit = min(world.gather(memory.available(config, world)))
+
+    def partition() -> Layout:
+        log.info("Preparing the data for %d ranks.", world.size)
+        layout = possible[0]
+        partitioner = Partitioner(dataset := read_dataset(data, config.data), 1)
+        if len(possible) > 1:
+            summary = dataset.summary()
+            side_tables = side_tables_of(dataset)
+            ranked = layouts.options(
+                config, summary, possible, partitioner.try_out, world.device, limit, side_tables, estimate
+            )
+            log.info(f"Layout: {(layout := ranked[0].layout)}, because {layouts.reason(ranked)}.")
+        partitioner.assign(layout.parts)
+        with files.staged(scratch) as staging:
+            files.remove(scratch)  # a killed job's
+            write_parts(partitioner, config.data, staging)
+        return layout
+
+    try:
+        world.doing = "rank 0's partitioning"
+        layout = Leader(world).lead(partition)
+        seen_by_all(scratch, world)
+        return _from_parts(scratch, config, world, admit, layout)
+    finally:
+        if world.leads:
+            files.remove(scratch)

@@ -1,0 +1,1 @@
+"""Exact top-k ranking of all items, and the metrics of held-out pairs."""
