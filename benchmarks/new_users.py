@@ -15,7 +15,7 @@ from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.dataset import Dataset, read_dataset
 from dgl_dgcnhn.data.pairs import Pairs
 from dgl_dgcnhn.data.settings import DataConfig
-from dgl_dgcnhn.recommender.jobs.settings import parse_assignments
+from dgl_dgcnhn.recommender.jobs.stated import parse_assignments
 from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.trainer.validation import metrics
 from dgl_dgcnhn.trainer.validation.scorers import DotProduct, Users

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.measure import MIB, hardware, in_turns, table
 from dgl_dgcnhn.common.settings import Settings
-from dgl_dgcnhn.recommender.jobs.settings import parse_assignments
+from dgl_dgcnhn.recommender.jobs.stated import parse_assignments
 from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.trainer.distributed.joining import joined
 from dgl_dgcnhn.trainer.distributed.world import World

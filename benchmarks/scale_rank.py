@@ -18,7 +18,8 @@ from benchmarks.measure import Peak
 from dgl_dgcnhn.recommender.indexing import add_index
 from dgl_dgcnhn.recommender.jobs import finish
 from dgl_dgcnhn.recommender.jobs import train as job
-from dgl_dgcnhn.recommender.jobs.settings import parse_assignments, resolve_config
+from dgl_dgcnhn.recommender.jobs.settings import resolve_config
+from dgl_dgcnhn.recommender.jobs.stated import parse_assignments
 from dgl_dgcnhn.recommender.model.memory import estimate_with_model
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.records.runs import RunFolder

@@ -14,7 +14,7 @@ from benchmarks.peer import Peer
 from dgl_dgcnhn.common.buffers import Pool
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.recommender.jobs.settings import parse_assignments
+from dgl_dgcnhn.recommender.jobs.stated import parse_assignments
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.settings import Config, in_blend, make_config
 from dgl_dgcnhn.recommender.terms.log import Context, TrainingLog

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dgl_dgcnhn.common.progress import shown_in_a_notebook
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.settings import IN_MEMORY, TABLES
-from dgl_dgcnhn.recommender.jobs.settings import gather_settings, runtime_of
-from dgl_dgcnhn.recommender.records.runs import RunFolder
+from dgl_dgcnhn.recommender.jobs.stated import gather_settings
 from dgl_dgcnhn.storage.files import local_path
 
 if TYPE_CHECKING:
@@ -45,6 +44,9 @@ def inspect(data: Any, *, config: PathLike | None = None, settings: Mapping[str,
 
 def _trained(out: PathLike, stated: Settings) -> "Recommender":
     """Returns the run on the device that the job took, which a resumed one has from its stored settings."""
+    from dgl_dgcnhn.recommender.jobs.settings import runtime_of
+    from dgl_dgcnhn.recommender.records.runs import RunFolder
+
     return load(out, runtime_of(stated, RunFolder(local_path(out)).info().settings).device)
 
 

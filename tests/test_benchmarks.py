@@ -14,7 +14,7 @@ from benchmarks.paper import validation
 from benchmarks.paper.__main__ import main
 from benchmarks.paper.experiments import experiments
 from benchmarks.paper.tables import embeddings_recall, gain_intervals
-from dgl_dgcnhn.recommender.jobs.settings import gather_settings
+from dgl_dgcnhn.recommender.jobs.stated import gather_settings
 from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.recommender.settings import make_config
 

@@ -11,7 +11,7 @@ from benchmarks.paper import pictures, tables
 from benchmarks.paper.experiments import Experiment, experiments
 from dgl_dgcnhn.common.progress import log, logging_to_stderr
 from dgl_dgcnhn.common.settings import Settings
-from dgl_dgcnhn.recommender.jobs.settings import parse_assignments
+from dgl_dgcnhn.recommender.jobs.stated import parse_assignments
 
 
 def run(experiment: Experiment, seed: int, datasets: Path, out: Path, stated: Settings) -> None:

@@ -16,7 +16,7 @@ from dgl_dgcnhn.cli.lists import write_lists
 from dgl_dgcnhn.cli.options import CountOption, Data, Force, Json, RunArgument, Several, Spreadsheet, Stated
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommender.jobs.settings import parse_assignments
+from dgl_dgcnhn.recommender.jobs.stated import parse_assignments
 from dgl_dgcnhn.recommender.records.runs import RunFolder
 from dgl_dgcnhn.recommender.settings import make_config
 

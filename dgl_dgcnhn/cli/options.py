@@ -10,7 +10,7 @@ from cyclopts import Parameter, Token
 from dgl_dgcnhn.cli.lists import read_id_list
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommender.jobs.settings import gather_settings, parse_assignments
+from dgl_dgcnhn.recommender.jobs.stated import gather_settings, parse_assignments
 from dgl_dgcnhn.recommender.lists.request import (
     Amounts,
     ByUser,

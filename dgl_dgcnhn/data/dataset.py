@@ -124,9 +124,11 @@ class Dataset:
             times = np.concatenate([pairs.marks[TIMES] for pairs in self.events.values()])
             digest.update(np.unique(times, return_inverse=True)[1].astype("<i8").data)
         found = digest.hexdigest()[:16]
-        for pairs in self.events.values() if self.order_counts else ():
+        if not self.order_counts:
+            return found
+        for pairs in self.events.values():
             digest.update(np.ascontiguousarray(pairs.in_order.data, "<i4").data)
-        return found + digest.hexdigest()[:16] * self.order_counts
+        return found + digest.hexdigest()[:16]
 
     @cached_property
     def fingerprint(self) -> str:

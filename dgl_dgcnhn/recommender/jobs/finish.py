@@ -1,6 +1,5 @@
 """Scores the kept model once, and stores what `recommend`, `export` and `report` need."""
 
-import gc
 from datetime import UTC, datetime
 from functools import partial
 from typing import cast
@@ -112,7 +111,5 @@ def finish(
         }
     embeddings.release_the_network()
     if builder:
-        gc.collect()
-        release_free_pages()
         add_index(builder, run.model_folder, metrics["model"])
     return metrics

@@ -51,10 +51,10 @@ class TuneFolder:
         self._trials_file = path / "trials.json"
 
     def identity(self) -> Identity | None:
+        upgrade.refuse_a_journal(self.path)
         return files.read_record(self.identity_file, Identity) if self.identity_file.exists() else None
 
     def trials(self) -> list[Trial]:
-        upgrade.refuse_a_journal(self.path)
         return files.read_record(self._trials_file, Trials).trials if self._trials_file.exists() else []
 
     def write_trials(self, trials: list[Trial]) -> None:

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType
-from dgl_dgcnhn.trainer.settings import TrainerConfig
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.loop import Loop
 
@@ -32,7 +31,7 @@ def _cross_check(model: LocalModel) -> None:
     upstream = [torch.randn(rows.shape, generator=generator).to(rows.device) for rows in base.values()]
 
     def output_and_gradient(settings: dict[str, str]) -> tuple[torch.Tensor, torch.Tensor]:
-        network = type(model.network)(TrainerConfig.of(model.config.settings() | settings)).to(model.world.device)
+        network = type(model.network)(model.config.changed(settings)).to(model.world.device)
         network.load_state_dict(model.network.state_dict())
         final = network(model.shard, base)
         outputs = [final[ntype] for ntype in base]

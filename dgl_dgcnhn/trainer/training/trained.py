@@ -1,5 +1,6 @@
 """The embeddings while the ranks still hold them in shares."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -10,6 +11,7 @@ from typing import Self
 import numpy as np
 import torch
 
+from dgl_dgcnhn.common.garbage import collect_if_alive, release_free_pages
 from dgl_dgcnhn.data.summary import NODE_TYPES
 from dgl_dgcnhn.trainer.distributed.folder import SharedFolder
 from dgl_dgcnhn.trainer.distributed.rows import all_values, fetching_rows, rows_from_owners
@@ -85,8 +87,11 @@ class TrainedEmbeddings(Embeddings):
 
     def release_the_network(self) -> None:
         """Leaves only the items' vectors."""
+        dropped = weakref.ref(self._local)
         for name in ("_local", "_users", "fold_in"):
             vars(self).pop(name, None)
+        collect_if_alive(dropped)
+        release_free_pages()
 
     @cached_property
     def fold_in(self) -> FoldIn:

@@ -28,7 +28,7 @@ def note_a_wasteful_batch(config: TrainerConfig, nodes: int, pairs: int) -> None
     work = step_work(config, nodes, pairs)
     if steps >= _MANY_STEPS and (share := _whole_graph(config, nodes, pairs) / work) >= _WASTED:
         batch = min(2 ** round(math.log2(pairs / _FEW_STEPS)), 2**30)
-        larger = step_work(TrainerConfig.of(config.settings() | {"train.batch_size": batch}), nodes, pairs)
+        larger = step_work(config.changed({"train.batch_size": batch}), nodes, pairs)
         log.warning(
             f"Warning: about {min(share, 0.99):.0%} of a step passes over the whole graph whatever its batch, and an "
             f"epoch has {steps:,} steps. With --set train.batch_size={batch}, an epoch would be about "

@@ -11,7 +11,7 @@ from support import QUICK, listed_pairs, pairs_of
 import dgl_dgcnhn
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.settings import DataConfig
-from dgl_dgcnhn.recommender.jobs import evaluate
+from dgl_dgcnhn.recommender.search.presets import baselines
 
 
 def test_recall_is_the_share_of_each_users_items_that_recommend_lists(cli, run, fitted, data, timed_events, tmp_path):
@@ -140,7 +140,7 @@ def test_the_recent_baseline_has_its_tuned_half_life(timed_events, fitted, tmp_p
 def test_the_baselines_keep_to_their_time_and_say_what_they_do(cli, run, tmp_path, monkeypatch):
     (tmp_path / "log.csv").write_text("user,item\nu1,new\nu1,i7\n")
     assert "Tuning EASE for up to 20 s" in cli("evaluate", run, "--on", tmp_path / "log.csv").err
-    monkeypatch.setattr(evaluate, "solving_seconds", lambda _: 11)
+    monkeypatch.setattr(baselines, "solving_seconds", lambda _: 11)
     result = cli("evaluate", run, "--on", tmp_path / "log.csv")
     assert "EASE is left out" in result.err and "EASE" not in result.out
     assert "EASE" in cli("evaluate", run, "--on", tmp_path / "log.csv", "--minutes", 1).out

@@ -66,6 +66,7 @@ def test_refits_that_go_on_never_saw_the_test_data(timed_events, tmp_path, monke
     data = read_dataset(timed_events, DataConfig(split="time"))
     test = data.events["test"]
     other = Pairs.of_events(test.users, (test.matrix.indices + 1) % 200, test.marks, test.matrix.shape)
+    other = replace(other, order=test.order)
     for name, held_out in (("same", test), ("other", other)):
         dgl_dgcnhn.fit(
             replace(data, events=data.events | {"test": held_out}), tmp_path / name, trials=1, settings=QUICK_FIT
@@ -208,7 +209,7 @@ def test_two_ranks_choose_and_store_the_same_model(timed_events, fitted, tmp_pat
         torchrun(2, "-m", "dgl_dgcnhn", "fit", timed_events, "--out", tmp_path, "--trials", 3, *flags(QUICK_FIT))
     )
     assert result.stdout.count("Verdict") == 1 and FinishedRun(tmp_path).model.ranks == 2
-    assert plan_of(tmp_path).results["chosen"] == pytest.approx(plan_of(fitted).results["chosen"])
+    assert plan_of(tmp_path).results["chosen"] == plan_of(fitted).results["chosen"]
     assert_same_run(tmp_path, fitted, 1e-4)
 
 

@@ -6,7 +6,7 @@ import pytest
 from support import QUICK, TESTS, flags
 
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommender.jobs.settings import gather_settings
+from dgl_dgcnhn.recommender.jobs.stated import gather_settings
 from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.trainer.doctor_report import DoctorReport, Rates

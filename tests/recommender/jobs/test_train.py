@@ -202,14 +202,14 @@ def test_the_tables_are_free_when_train_ends_without_the_garbage_collector(event
         gc.enable()
 
 
-def test_finishing_propagates_once(events, tmp_path, monkeypatch):
+def test_finishing_propagates_once_to_rank_and_once_to_store_the_layers(events, tmp_path, monkeypatch):
     calls, forward = [], cpu.hybrid_forward
     monkeypatch.setattr(cpu, "hybrid_forward", lambda *arguments: calls.append(1) or forward(*arguments))
     monkeypatch.setattr(cpu, "weighted_sum", None)
     dgl_dgcnhn.train(
         events, tmp_path, settings=QUICK | {"train.epochs": 1, "train.batch_size": 9999, "data.validation": 0}
     )
-    assert len(calls) == 2 * 2 * 2  # one step and the finish, of two layers and two relations
+    assert len(calls) == 3 * 2 * 2  # one step and the finish, of two layers and two relations
 
 
 def test_tensorboard_holds_the_history(events, tmp_path):

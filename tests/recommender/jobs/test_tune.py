@@ -7,6 +7,7 @@ from support import QUICK, assert_same_run, flags
 
 import dgl_dgcnhn
 from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.recommender.records.search import TuneFolder
 
 
 def test_tune_resumes_picks_on_validation_and_refits(cli, events, run, tmp_path):
@@ -23,9 +24,9 @@ def test_tune_resumes_picks_on_validation_and_refits(cli, events, run, tmp_path)
     )
     first, second = cli(*tune, "--trials", 2).err, cli(*tune, "--trials", 4).err
     assert "Trial 2 of" not in second
-    found = re.findall(
-        r"Trial \d of \d: ([\d.]+) .*train.l2=([\d.e-]+), model.layers=(\d), train.epochs=(\d)", first + second
-    )
+    trials = TuneFolder(tmp_path).trials()
+    found = [(x.score, *(x.settings[key] for key in ("train.l2", "model.layers", "train.epochs"))) for x in trials]
+    assert all(f"Trial {n} of" in first + second for n in (1, 2, 3, 4)) and f"train.l2={found[1][1]:.4g}" in first
     assert len({trial[1:3] for trial in found}) == 4
     given = FinishedRun(run)
     assert list(map(float, found[0][:3])) == pytest.approx(

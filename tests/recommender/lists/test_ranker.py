@@ -15,7 +15,7 @@ from support import QUICK_FIT, execute, flags, torchrun
 import dgl_dgcnhn
 from dgl_dgcnhn.data.order import order_of
 from dgl_dgcnhn.data.pairs import picked
-from dgl_dgcnhn.recommender.jobs.settings import gather_settings
+from dgl_dgcnhn.recommender.jobs.stated import gather_settings
 from dgl_dgcnhn.recommender.model.index import Index
 from dgl_dgcnhn.recommender.model.ranker_inputs import RankerInputs, as_table
 from dgl_dgcnhn.recommender.model.stored import StoredModel

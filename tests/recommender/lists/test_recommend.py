@@ -13,6 +13,7 @@ import dgl_dgcnhn
 from dgl_dgcnhn.cli.lists import write_lists
 from dgl_dgcnhn.recommender.lists import recommender as recommender_module
 from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.trainer.rows import dense_name
 
 
 def parse(text):
@@ -173,7 +174,7 @@ def test_similar_items_are_the_nearest_by_cosine(cli, run, data):
 def test_fold_in_runs_the_layers_against_the_stored_items(events, data, tmp_path, mixing):
     recommender = dgl_dgcnhn.train(events, tmp_path, settings=QUICK | {"model.mixing": mixing, "model.layers": 3})
     stored, history = FinishedRun(tmp_path).model, [4, 9, 30]
-    dense = [torch.tensor(stored.dense_weight(n)).double() for n in range(6 * (mixing == "learned"))]
+    dense = [torch.tensor(stored.embeddings.whole(dense_name(n))).double() for n in range(6 * (mixing == "learned"))]
     # One more node, which hears its items while they don't hear it.
     links = torch.nn.functional.pad(reference.square(data.train), (0, 1, 0, 1))
     links[-1, [100 + item for item in history]] = 1

@@ -16,6 +16,7 @@ import dgl_dgcnhn
 from dgl_dgcnhn.recommender.lists import explanations
 from dgl_dgcnhn.recommender.model.lookup import IdIndex
 from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.trainer.rows import dense_name
 
 VARIANTS = {
     "blended": BLENDED | {"model.layers": 3},
@@ -51,7 +52,7 @@ def test_fresh_items_enter_the_layers_and_the_neighbour_score_and_leave_the_list
     )
     links[-1, 100 + np.r_[train[[7]].indices, fresh]] = 1
     model = {k[6:]: (v,) if k == "model.norms" else v for k, v in VARIANTS[name].items() if k.startswith("model.")}
-    dense = [torch.tensor(run.model.dense_weight(n)).double() for n in range(4 * (name == "learned"))]
+    dense = [torch.tensor(run.model.embeddings.whole(dense_name(n))).double() for n in range(4 * (name == "learned"))]
     final = reference.network(
         links, torch.tensor(np.r_[users, items, users[[7]]]).double(), **{"layers": 2} | model, weights=dense
     )

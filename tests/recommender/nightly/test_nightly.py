@@ -149,7 +149,7 @@ def test_without_returning_users_a_bad_candidate_is_still_found_out(tmp_path, se
 
 
 def test_models_that_cannot_be_compared_are_no_pass(tmp_path):
-    log = pd.DataFrame({"user": range(60), "item": np.arange(60) % 7})
+    log = pd.DataFrame({"user": [0, *range(59)], "item": np.arange(60) % 7})
     dgl_dgcnhn.train(log[:50], tmp_path, settings=QUICK | {"data.test": 0, "data.validation": 0})
     record = dgl_dgcnhn.update(tmp_path, log)
     assert not record["published"] and "check model: the models can't be compared" in record["why"]

@@ -11,6 +11,7 @@ from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.data.pairs import Pairs
 from dgl_dgcnhn.recommender.search.presets import baselines
 from dgl_dgcnhn.recommender.terms import ease, neighbour_weights, neighbours, trend
+from dgl_dgcnhn.recommender.terms.blend import Blend
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.validation import topk
@@ -24,11 +25,8 @@ ALONE = World(torch.device("cpu"))
 def weights_of(train, **settings):
     """source x target"""
     log = TrainingLog(Pairs(csr_array(train)), ALONE)
-    return (
-        neighbours.Neighbours(neighbours.Neighbours.Settings(**settings | {"neighbours": 1}))
-        .fit(log, None)["neighbours"]
-        .toarray()
-    )
+    (term,) = (term for term in Blend.of(settings | {"neighbours": 1}).terms if type(term) is neighbours.Neighbours)
+    return term.fit(log, None)["neighbours"].toarray()
 
 
 def nearest(similarity, target, count):
