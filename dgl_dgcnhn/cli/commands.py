@@ -16,9 +16,8 @@ from dgl_dgcnhn.cli.lists import write_lists
 from dgl_dgcnhn.cli.options import CountOption, Data, Force, Json, RunArgument, Several, Spreadsheet, Stated
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommender.jobs.stated import parse_assignments
+from dgl_dgcnhn.recommender.jobs.stated import config_of, parse_assignments
 from dgl_dgcnhn.recommender.records.runs import RunFolder
-from dgl_dgcnhn.recommender.settings import make_config
 
 
 def leads() -> bool:
@@ -102,7 +101,7 @@ def partition(data: Data, /, *, parts: CountOption, out: Path, method: str = "au
         out: the parts' folder
         method: metis, balanced (quick), or auto, which goes by the size
     """
-    config = make_config(stated.settings())
+    config = config_of(stated.settings())
     from dgl_dgcnhn.trainer import partition as job
 
     printing.print_parts(job.partition(data, parts, out, config.data, method))
@@ -169,7 +168,7 @@ def split(
     """Write the train, validation and test pairs into a folder, for other tools."""
     from dgl_dgcnhn.recommender.jobs import split as job
 
-    config = make_config(stated.settings())
+    config = config_of(stated.settings())
     job.split(
         data, out, config.data, lambda tables, stem: write_lists(tables, stem.with_suffix(f".{format}"), spreadsheet)
     )
@@ -307,7 +306,7 @@ def doctor(
         timeout: with --full: the seconds for each check, by default 90
     """
     settings = stated.settings()
-    config = make_config(settings)
+    config = config_of(settings)
     if full:
         _doctor_in_full(settings, out, force, timeout or 90)
     elif out or timeout or force:

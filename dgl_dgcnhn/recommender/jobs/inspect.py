@@ -9,13 +9,13 @@ from dgl_dgcnhn.data.fit_split import read_for_fit
 from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.summary import Summary
 from dgl_dgcnhn.errors import BadTimes
-from dgl_dgcnhn.recommender.jobs.stated import config_class
+from dgl_dgcnhn.recommender.jobs.stated import config_of
 from dgl_dgcnhn.trainer.parts import holds_parts, read_manifest
 
 
 def inspect(data: Any, stated: Settings) -> dict[str, Any]:
     """Returns the summary that `train` would print, how the data was read, and under "fit" the split of `fit`."""
-    config = config_class(stated).of(stated).data
+    config = config_of(stated).data
     if holds_parts(data):
         return dict(read_manifest(Path(data)).summary)
     summary: Summary | None

@@ -57,13 +57,17 @@ def _with_trees(settings: Settings, folder: Path) -> Settings:
         ) from None
 
 
-def config_class(settings: Settings) -> type[TrainerConfig]:
+def _config_class(settings: Settings) -> type[TrainerConfig]:
     """Returns the least that knows those settings. The blend's are defined by its terms, which load torch."""
     if settings.keys() <= set(TrainerConfig.known_keys()):
         return TrainerConfig
     from dgl_dgcnhn.recommender.settings import Config
 
     return Config
+
+
+def config_of(settings: Settings) -> TrainerConfig:
+    return _config_class(settings).of(settings)
 
 
 def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None = None) -> Settings:
@@ -81,7 +85,7 @@ def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None
     settings = _with_trees(flatten(tree), _config_file(file).parent) if file is not None else {}
     settings = upgrade.without_retired(settings | _with_trees(flatten(overrides or {}), Path()))
     for key in settings:
-        config_class(settings).check_key(key)
+        _config_class(settings).check_key(key)
         if key in TABLES and isinstance(settings[key], str | Path) and settings[key] != IN_MEMORY:
             settings[key] = str(local_path(settings[key]).absolute())  # so the stored settings work from any folder
     return settings

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import reference
-import torch
 from support import INPUTS, QUICK_FIT, assert_same_run, execute, flags, listed_pairs, pairs_of, stored_rows, torchrun
 
 import dgl_dgcnhn
@@ -58,11 +57,12 @@ def test_refits_that_go_on_never_saw_the_test_data(timed_events, tmp_path, monke
     monkeypatch.setattr(FitSearch, "affordable", lambda _, point, warm, steps=1: steps == 1)  # as if time were short
     # With other items in the test period, the model that is tested must give the very same lists.
     lists = []
-    monkeypatch.setattr(
-        preset,
-        "tested",
-        lambda holdout, outcome, *x, tested=preset.tested: lists.append(outcome.lists) or tested(holdout, outcome, *x),
-    )
+
+    def noting(holdout, outcome, degree, tested=preset.tested):
+        lists.append(dict(zip(holdout.ids.tolist(), outcome.lists.tolist(), strict=True)))
+        return tested(holdout, outcome, degree)
+
+    monkeypatch.setattr(preset, "tested", noting)
     data = read_dataset(timed_events, DataConfig(split="time"))
     test = data.events["test"]
     other = Pairs.of_events(test.users, (test.matrix.indices + 1) % 200, test.marks, test.matrix.shape)
@@ -71,10 +71,9 @@ def test_refits_that_go_on_never_saw_the_test_data(timed_events, tmp_path, monke
         dgl_dgcnhn.fit(
             replace(data, events=data.events | {"test": held_out}), tmp_path / name, trials=1, settings=QUICK_FIT
         )
-    assert (
-        torch.equal(*lists)
-        and plan_of(tmp_path / "same").results["tested"] != plan_of(tmp_path / "other").results["tested"]
-    )
+    both = lists[0].keys() & lists[1].keys()
+    assert len(both) > 200 and all(lists[0][user] == lists[1][user] for user in both)
+    assert plan_of(tmp_path / "same").results["tested"] != plan_of(tmp_path / "other").results["tested"]
     assert plan_of(tmp_path / "same").results["warm_refits"] and len(FinishedRun(tmp_path / "same").history()) == 1
 
 

@@ -109,7 +109,7 @@ def test_item_knn_as_a_baseline_gives_its_whole_weights_lists_block_by_block(mon
     users = Users.of(torch.empty(80, 0), seen)
     settings = baselines.BASELINES[baselines.KNN].start | {"count": 12, "target_power": 0.25}
     scores = seen.matrix.toarray() @ weights_of(seen.matrix, **settings).astype(float)
-    monkeypatch.setattr(baselines, "WEIGHTS_AT_A_TIME", 12 * 25)
+    monkeypatch.setattr(neighbours, "WEIGHTS_AT_A_TIME", 12 * 25)
     monkeypatch.setitem(topk.SCORES_AT_A_TIME, "cpu", 50 if fused else 10**6)
     solved, toward = [], neighbour_weights.Solver.toward
     monkeypatch.setattr(
