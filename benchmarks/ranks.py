@@ -65,7 +65,7 @@ def compare(sources: dict[Layout, Source], settings: Settings, world: World, rou
     took, notes = in_turns(work, rounds), {}
     alone = step_seconds(sources[ALONE].share(config), world.device)
     for layout, source in sources.items():
-        share = source.share(config)
+        share = source.workload(config)
         expected, sent = map(max, zip(*world.gather((step_seconds(share, world.device), traffic(share))), strict=True))
         notes[str(layout)] = f"{alone / expected:.2f}", f"{sent / MIB:.1f}"
     rows = [

@@ -75,8 +75,8 @@ def _generate(folder: Path, nodes: int) -> None:
     pq.write_table(events, folder / "events.parquet")
     pyarrow.csv.write_csv(events, folder / "events.csv")
     rng = np.random.default_rng(0)
-    marks = {"time": rng.permutation(len(users)), "amount": rng.integers(1, 9, len(users))}
-    pq.write_table(pa.table({"user_id": users, "item_id": items, **marks}), folder / "signals.parquet")
+    edge_data = {"time": rng.permutation(len(users)), "amount": rng.integers(1, 9, len(users))}
+    pq.write_table(pa.table({"user_id": users, "item_id": items, **edge_data}), folder / "signals.parquet")
     words = (20_000 * rng.random((nodes * 3 // 10, 20)) ** 3).astype(int)
     catalogue = {"item": np.arange(len(words)), "title": [" ".join(f"w{word}" for word in title) for title in words]}
     catalogue |= {"category": [f"c{n}" for n in rng.integers(200, size=len(words))]}

@@ -57,7 +57,7 @@ def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
 
         lap("start")
         source = read_source(parts, run, config, world, estimate_with_model)
-        share = source.share(config)
+        share = source.workload(config)
         training = training_in(run, source, config, world, False, FROM_SCRATCH)
         progress = training.progress
         del source

@@ -86,7 +86,7 @@ def recommend(
         else:
             tables = recommender.recommend_batches(recommender.users if ids is None and all_users else ids, **options)
             if not request.attributes and (cold := recommender.cold_users(ids).to_pylist()):
-                unless = " unless they have fresh events" * ("fresh" in options)
+                unless = " unless they have fresh events" if "fresh" in options else ""
                 log.warning(f"Users unknown to training get popular items{unless}: {len(cold)}, such as {cold[0]!r}.")
         write_lists(
             tables if source else map(partial(pa.Table.drop_columns, columns="source"), tables), out, output.spreadsheet

@@ -285,7 +285,7 @@ def _doctor_in_full(settings: Settings, out: Path | None, force: bool, timeout: 
     print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['not run']} not run. The report is {file}")
     if failed := [check for check in found.checks if check.status == "failed"]:
         first = failed[0]
-        others = f" So did {len(failed) - 1} more." * (len(failed) > 1)
+        others = f" So did {len(failed) - 1} more." if len(failed) > 1 else ""
         cause = f"The check {first.name!r} failed on {first.on}: {first.finding.rstrip('.')}."
         raise UserError(f"{cause}{others} The logs are in {file.parent}")
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-BASKET = "basket"  # the column, and the mark of an event: its basket's number, or -1
+BASKET = "basket"  # the column, and the attribute of an event: its basket's number, or -1
 MOST_LINES = 2**22  # the latest of a longer log are kept
 _PAUSE_SECONDS = 30 * 60
 _LONGEST_VISIT = 50  # events, after which another basket begins

@@ -240,7 +240,7 @@ def read_catalogue(
         examples = a_few([repr(one[:40]) for one in ids.filter(no_items).unique().to_pylist()])
         log.warning("Warning: in %s, these look like totals or notes, and are no %ss: %s.", what, ntype, examples)
     if not (kept := ~nameless & ~no_items).any():
-        raise UserError(f"No row of {what} has the id of a{'n' * (ntype == 'item')} {ntype}. Give each row one.")
+        raise UserError(f"No row of {what} has the id of any {ntype}. Give each row one.")
     if not kept.all():
         ids = ids.filter(kept)
         columns = {name: column.filter(kept) for name, column in columns.items()}

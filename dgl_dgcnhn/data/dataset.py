@@ -52,7 +52,9 @@ class Dataset:
     def pairs(self) -> dict[str, Pairs]:
         """By split: those that it trains on, or is scored on."""
         pairs = dict(self.events)
-        for later, earlier in ((1, 0), (2, 0), (2, 1)) if COUNTS in pairs["train"].marks and not self.repeats else ():
+        for later, earlier in (
+            ((1, 0), (2, 0), (2, 1)) if COUNTS in pairs["train"].edge_data and not self.repeats else ()
+        ):
             some = pairs[SPLITS[later]]
             pairs[SPLITS[later]] = some.where(~some.among(self.events[SPLITS[earlier]].matrix))
         return pairs
@@ -71,33 +73,33 @@ class Dataset:
 
     @property
     def has_times(self) -> bool:
-        return TIMES in self.events["train"].marks
+        return TIMES in self.events["train"].edge_data
 
     def aged(self, split: str = "train") -> Pairs:
         """With ages in place of times: the share of the training pairs that were last seen later.
 
         That needs no unit, no outlier can skew it, and "now" is the end of the training data.
         """
-        marks = {
+        edge_data = {
             name: values.astype(np.float32)
-            for name, values in self.pairs[split].marks.items()
+            for name, values in self.pairs[split].edge_data.items()
             if name not in (TIMES, SECONDS)
         }
         if self.has_times:
-            times = self.pairs[split].marks[TIMES]
-            trained = np.sort(self.events["train"].marks[TIMES])
-            marks[AGES] = (1 - np.searchsorted(trained, times, "right") / len(trained)).astype(np.float32)
-        return replace(self.pairs[split], marks=marks)
+            times = self.pairs[split].edge_data[TIMES]
+            trained = np.sort(self.events["train"].edge_data[TIMES])
+            edge_data[AGES] = (1 - np.searchsorted(trained, times, "right") / len(trained)).astype(np.float32)
+        return replace(self.pairs[split], edge_data=edge_data)
 
     def training_on(self, first: str, *more: str) -> "Dataset":
         """With those splits as its training data, and nothing held out."""
         train = sum((self.events[split] for split in more), self.events[first])
         nothing = Pairs.none(self.train.shape)
-        marks = {name: values[:0].copy() for name, values in train.marks.items()}
-        nothing = Pairs(nothing.matrix, marks, None if train.order is None else nothing.in_order)
+        edge_data = {name: values[:0].copy() for name, values in train.edge_data.items()}
+        nothing = Pairs(nothing.matrix, edge_data, None if train.order is None else nothing.in_order)
         dislikes = self.dislikes
         if dislikes:
-            known = np.isin(dislikes.marks[SINCE], [SPLITS.index(split) for split in (first, *more)])
+            known = np.isin(dislikes.edge_data[SINCE], [SPLITS.index(split) for split in (first, *more)])
             dislikes = Pairs(dislikes.where(known).matrix, {SINCE: np.zeros(known.sum(), np.int8)})
         events = {"train": train, "valid": nothing, "test": nothing}
         baskets = [self.baskets[split] for split in (first, *more) if split in self.baskets]
@@ -118,10 +120,10 @@ class Dataset:
         for pairs in (*self.events.values(), *([self.dislikes] if self.dislikes else [])):
             digest.update(pairs.matrix.indptr.astype("<i8").data)
             digest.update(np.ascontiguousarray(pairs.matrix.indices, "<i4").data)
-            for name in (name for name in (COUNTS, WEIGHTS, SINCE) if name in pairs.marks):
-                digest.update(pairs.marks[name].astype("<f4").data)
+            for name in (name for name in (COUNTS, WEIGHTS, SINCE) if name in pairs.edge_data):
+                digest.update(pairs.edge_data[name].astype("<f4").data)
         if self.has_times:  # by their order alone, which is all that a model takes from them
-            times = np.concatenate([pairs.marks[TIMES] for pairs in self.events.values()])
+            times = np.concatenate([pairs.edge_data[TIMES] for pairs in self.events.values()])
             digest.update(np.unique(times, return_inverse=True)[1].astype("<i8").data)
         found = digest.hexdigest()[:16]
         if not self.order_counts:
@@ -145,14 +147,14 @@ class Dataset:
         if self.attributes:
             digest.update(self.attributes.rows.indptr.astype("<i8").data)
             digest.update(self.attributes.rows.indices.astype("<i4").data)
-        if self.repeats or WEIGHTS in self.events["train"].marks:
-            digest.update(self.events["train"].mark(WEIGHTS).astype("<f4").data)
+        if self.repeats or WEIGHTS in self.events["train"].edge_data:
+            digest.update(self.events["train"].edge_values(WEIGHTS).astype("<f4").data)
         return digest.hexdigest()
 
     def summary(self) -> Summary:
         sizes = SplitSizes(train=int(self.train.nnz), valid=int(self.valid.nnz), test=int(self.test.nnz))
         events = {
-            split: int(x.marks[COUNTS].sum()) if COUNTS in x.marks else int(x.matrix.nnz)
+            split: int(x.edge_data[COUNTS].sum()) if COUNTS in x.edge_data else int(x.matrix.nnz)
             for split, x in self.events.items()
         }
         pairs = int(
@@ -176,8 +178,8 @@ class Dataset:
         }
         if self.repeats:
             summary["events"] = events
-        if SECONDS in self.events["train"].marks:
-            known = np.concatenate([self.events[split].marks[SECONDS] for split in ("train", "valid")])
+        if SECONDS in self.events["train"].edge_data:
+            known = np.concatenate([self.events[split].edge_data[SECONDS] for split in ("train", "valid")])
             summary["last_second"], strays = end_and_strays(known)
             if strays:
                 summary["stray_seconds"] = strays
@@ -218,8 +220,8 @@ def _with_dislikes(dataset: Dataset, dislikes: Events, item_ids: pa.Array) -> Da
     kept = items >= 0
     if not kept.any():
         return dataset
-    marks = {SINCE: dislikes.split[kept]}
-    return replace(dataset, dislikes=Pairs.of_events(dislikes.users[kept], items[kept], marks, dataset.train.shape))
+    edge_data = {SINCE: dislikes.split[kept]}
+    return replace(dataset, dislikes=Pairs.of_events(dislikes.users[kept], items[kept], edge_data, dataset.train.shape))
 
 
 def _with_features(dataset: Dataset, items: Described) -> Dataset:
@@ -293,11 +295,11 @@ def read_dataset(
     baskets = {}
     for place, split in enumerate(SPLITS):
         some = events[events.split == place]
-        if BASKET in some.marks:
-            shape = events.marks[BASKET].max() + 1, len(ids["item"])
-            baskets[split] = basket_matrix(some.marks.pop(BASKET), some.items, shape)
-        marks = some.marks | ({COUNTS: np.ones(len(some.users), np.int32)} if repeated else {})
-        by_split[split] = Pairs.of_sorted(some.users, some.items, marks, (len(ids["user"]), len(ids["item"])))
+        if BASKET in some.edge_data:
+            shape = events.edge_data[BASKET].max() + 1, len(ids["item"])
+            baskets[split] = basket_matrix(some.edge_data.pop(BASKET), some.items, shape)
+        edge_data = some.edge_data | ({COUNTS: np.ones(len(some.users), np.int32)} if repeated else {})
+        by_split[split] = Pairs.of_sorted(some.users, some.items, edge_data, (len(ids["user"]), len(ids["item"])))
     given_splits = tuple(split for split in SPLITS[1:] if split in given)
     dataset = Dataset(
         ids,

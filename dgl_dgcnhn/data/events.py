@@ -29,22 +29,22 @@ class Events:
     users: np.ndarray
     items: np.ndarray
     split: np.ndarray  # its place in SPLITS
-    marks: dict[str, np.ndarray]
+    edge_data: dict[str, np.ndarray]
 
     def __getitem__(self, rows: np.ndarray) -> "Events":
-        marks = {name: values[rows] for name, values in self.marks.items()}
-        return Events(self.users[rows], self.items[rows], self.split[rows], marks)
+        edge_data = {name: values[rows] for name, values in self.edge_data.items()}
+        return Events(self.users[rows], self.items[rows], self.split[rows], edge_data)
 
     @property
     def first(self) -> np.ndarray:
         return starts_of_pairs(self.users, self.items)
 
 
-def _time_marks(table: pa.Table) -> dict[str, np.ndarray]:
-    marks = {TIMES: table["time"].to_numpy(), SECONDS: table[SECONDS].to_numpy()}
-    if (missing := np.isnan(marks[SECONDS])).any():  # of dislikes, which then hold from the start
-        marks = {name: np.where(missing, values[~missing].min(), values) for name, values in marks.items()}
-    return marks
+def _time_data(table: pa.Table) -> dict[str, np.ndarray]:
+    edge_data = {TIMES: table["time"].to_numpy(), SECONDS: table[SECONDS].to_numpy()}
+    if (missing := np.isnan(edge_data[SECONDS])).any():  # of dislikes, which then hold from the start
+        edge_data = {name: np.where(missing, values[~missing].min(), values) for name, values in edge_data.items()}
+    return edge_data
 
 
 def read_sorted(
@@ -62,40 +62,42 @@ def read_sorted(
     users, user_ids = number(table["user"])
     items, item_ids = number(table["item"])
     ids = {"user": user_ids, "item": item_ids}
-    marks = _time_marks(table) if "time" in table.column_names else {}
+    edge_data = _time_data(table) if "time" in table.column_names else {}
     orders = table[BASKET] if BASKET in table.column_names else None
-    seconds = marks.get(SECONDS) if config.repeats or with_clock else marks.pop(SECONDS, None)
+    seconds = edge_data.get(SECONDS) if config.repeats or with_clock else edge_data.pop(SECONDS, None)
     if not config.is_later and (baskets := basket_numbers(users, orders, seconds)) is not None:
-        marks[BASKET] = baskets
+        edge_data[BASKET] = baskets
     del orders, seconds
     if "weight" in table.column_names:
-        marks[WEIGHTS] = table["weight"].to_numpy()
+        edge_data[WEIGHTS] = table["weight"].to_numpy()
     for (ntype, known), numbers in zip(ids.items(), (users, items), strict=True):
         if not (config.literal_ids or config.is_later):
             refuse_lists(known, ntype)
         reading.warnings += doubts(known, numbers, ntype)
         reading.examples[ntype] = spread_sample(known, 3).to_pylist()
-    if TIMES in marks or config.wants_order:
-        marks[PLACE] = places_in_time(table, users, items, item_ids, config, reading)
+    if TIMES in edge_data or config.wants_order:
+        edge_data[PLACE] = places_in_time(table, users, items, item_ids, config, reading)
     elif with_clock:
-        marks[PLACE] = np.arange(len(users), dtype=np.int32)
+        edge_data[PLACE] = np.arange(len(users), dtype=np.int32)
     if config.split == "leave_last":
-        marks[TIMES] = marks[PLACE].astype(np.int64)
+        edge_data[TIMES] = edge_data[PLACE].astype(np.int64)
     del table
     pa.default_memory_pool().release_unused()
 
     order = np.empty(len(users), np.int32)
-    order[marks.get(PLACE, slice(None))] = np.arange(len(users), dtype=np.int32)
+    order[edge_data.get(PLACE, slice(None))] = np.arange(len(users), dtype=np.int32)
     order = order[np.argsort((users.astype(np.int64) << 32 | items)[order], kind="stable")]
-    events = Events(users, items, split, marks)
+    events = Events(users, items, split, edge_data)
     dislikes = events[order[~liked[order]]]
     return events[order[liked[order]] if len(dislikes.users) else order], dislikes, ids
 
 
 def without_clock(events: Events, config: DataConfig) -> Events:
-    """Returns the events with only the marks that the settings need."""
-    needed = {SECONDS: config.repeats, PLACE: TIMES in events.marks or config.wants_order}
-    return replace(events, marks={name: values for name, values in events.marks.items() if needed.get(name, True)})
+    """Returns the events with only the attributes that the settings need."""
+    needed = {SECONDS: config.repeats, PLACE: TIMES in events.edge_data or config.wants_order}
+    return replace(
+        events, edge_data={name: values for name, values in events.edge_data.items() if needed.get(name, True)}
+    )
 
 
 def in_k_core(events: Events, k: int) -> np.ndarray:
@@ -122,7 +124,7 @@ def _in_use(split: np.ndarray, config: DataConfig) -> np.ndarray:
 
 def _held_out(events: Events, given: set[str], config: DataConfig) -> np.ndarray:
     split = events.split.copy()
-    times = events.marks.get(TIMES)
+    times = events.edge_data.get(TIMES)
     for label, share in ((_TEST, config.test), (_VALID, config.validation)):
         if SPLITS[label] not in given:
             free = split == _TRAIN
@@ -139,8 +141,8 @@ def _held_out(events: Events, given: set[str], config: DataConfig) -> np.ndarray
 def _after_the_cut(events: Events, held_out: Events, config: DataConfig) -> np.ndarray:
     """Returns whether each event is as late as the first that is held out: of all, or for leave_last of its user."""
     cuts = np.full(max(each.users.max(initial=0) for each in (events, held_out)) + 1, np.iinfo(np.int64).max)
-    np.minimum.at(cuts, held_out.users, held_out.marks[TIMES])
-    return events.marks[TIMES] >= (cuts.min() if config.split == "time" else cuts[events.users])
+    np.minimum.at(cuts, held_out.users, held_out.edge_data[TIMES])
+    return events.edge_data[TIMES] >= (cuts.min() if config.split == "time" else cuts[events.users])
 
 
 def _after_their_pairs(events: Events, given: set[str], config: DataConfig) -> np.ndarray:

@@ -131,7 +131,7 @@ def _tokens(column: FeatureColumn, value: str | float) -> Iterable[str]:
         fine = bisect_left(column.edges, value)
         return f"={value!r}", f"fine bin {fine}", f"coarse bin {fine // _FINE_IN_A_COARSE}"
     if column.kind == "flag":
-        return ["yes"] * (value.lower() in _YES)
+        return ["yes"] if value.lower() in _YES else []
     value = unicodedata.normalize("NFKC", value).casefold()  # which also joins full-width letters with the usual ones
     return _words(value) if column.kind == "text" else filter(None, [value])
 

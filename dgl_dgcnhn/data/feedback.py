@@ -113,7 +113,7 @@ class _Rows:
         sizes = np.where(np.isnan(self._quantity[rows]), self._amount[rows], self._quantity[rows])
         return np.abs(sizes).clip(max=_LARGEST_AMOUNT)
 
-    def in_turn(self, mask: np.ndarray) -> np.ndarray:
+    def in_time_order(self, mask: np.ndarray) -> np.ndarray:
         """Returns those rows by pair and then from first to last, whatever their order in the file.
 
         Where a time is unknown, likes count as first and all else as last.
@@ -131,7 +131,7 @@ class _Rows:
         approves = like & (self.rated_high | np.isin(self.kind, (Kind.ORDER, Kind.SAVE))) & _among(self.pair, rejects)
         if not approves.any():
             return rejects
-        turn = self.in_turn(_among(self.pair, approves) & (approves | rejects))
+        turn = self.in_time_order(_among(self.pair, approves) & (approves | rejects))
         last = turn[np.append(np.diff(self.pair[turn]) != 0, True)]
         changed_mind = np.zeros(len(approves), bool)
         changed_mind[last] = approves[last]
@@ -142,7 +142,7 @@ class _Rows:
         shares = np.ones(len(self.like))
         contested = self.like & _among(self.pair, self.takes_back)
         if contested.any():
-            turn = self.in_turn(_among(self.pair, contested) & (self.like | self.takes_back))
+            turn = self.in_time_order(_among(self.pair, contested) & (self.like | self.takes_back))
             groups = self.pair[turn].astype(np.int64) * len(Kind) + self.family[turn]
             shares[turn] = _shares_after_returns(groups, self.sizes(turn), self.like[turn])
         return shares

@@ -38,7 +38,7 @@ def is_of_sessions(dataset: Dataset) -> bool:
 
 def _obstacle(dataset: Dataset) -> str | None:
     """Why a split by time won't do."""
-    times = {split: pairs.marks[TIMES] for split, pairs in dataset.events.items()}
+    times = {split: pairs.edge_data[TIMES] for split, pairs in dataset.events.items()}
     if any(np.any(times[split] < times["train"].max()) for split in ("valid", "test")):
         return "the given splits are not in the order of time"
     if dataset.repeats:  # of which it is the very point to know what comes next

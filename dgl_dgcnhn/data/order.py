@@ -30,7 +30,7 @@ def last_places(count: int) -> np.ndarray:
     return np.arange(PLACES - count, PLACES)
 
 
-class InTurn(NamedTuple):
+class OrderedEvents(NamedTuple):
     """Some events, by user and then from first to last."""
 
     users: np.ndarray
@@ -38,10 +38,10 @@ class InTurn(NamedTuple):
     back: np.ndarray  # how many of its user's events came after it
 
 
-def in_turn(order: csr_array) -> InTurn:
+def in_time_order(order: csr_array) -> OrderedEvents:
     sizes = np.diff(order.indptr)
     users = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-    return InTurn(users, order.data - 1, order.indptr[1:][users] - 1 - np.arange(len(users), dtype=np.int32))
+    return OrderedEvents(users, order.data - 1, order.indptr[1:][users] - 1 - np.arange(len(users), dtype=np.int32))
 
 
 def latest(order: csr_array, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -58,7 +58,7 @@ def only(order: csr_array, kept: np.ndarray) -> csr_array:
 
 def first_times(order: csr_array) -> np.ndarray:
     """Returns whether each event is its user's first with that item."""
-    users, items, _ = in_turn(order)
+    users, items, _ = in_time_order(order)
     first = np.zeros(len(users), bool)
     first[np.unique(users.astype(np.int64) << 32 | items, return_index=True)[1]] = True
     return first

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.data.order import PLACES, in_turn, only, order_of, order_of_rows
+from dgl_dgcnhn.data.order import PLACES, in_time_order, only, order_of, order_of_rows
 
-# The marks that a pair can have. Of its latest event: the time, and the share of the training pairs that are newer.
+# The edge attributes. Of a pair's latest event: the time, and the share of the training pairs that are newer.
 TIMES = "times"
 AGES = "ages"
 COUNTS = "counts"  # the number of its events
@@ -17,11 +17,11 @@ SECONDS = "seconds"  # its time on a clock that other logs share
 SINCE = "since"  # of a dislike: the place among the splits of the first that knows of it
 PLACE = "place"  # of an event only: its turn in the log. From those, its pairs get their order
 SAME_INSTANT = 1e-5  # seconds, by which the forms of one time may differ as floats
-STORED_MARKS = (AGES, COUNTS, WEIGHTS, SINCE)
+STORED_EDGE_DATA = (AGES, COUNTS, WEIGHTS, SINCE)
 
 _JOINED = {TIMES: np.maximum, SECONDS: np.maximum, AGES: np.minimum, SINCE: np.minimum, COUNTS: np.add, WEIGHTS: np.add}
 
-Marks = Mapping[str, np.ndarray]
+EdgeData = Mapping[str, np.ndarray]
 
 
 def starts_of_pairs(users: np.ndarray, items: np.ndarray) -> np.ndarray:
@@ -65,33 +65,37 @@ def entries_of(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True)
 class Pairs:
     matrix: csr_array  # of booleans, users x items, with sorted rows
-    marks: Marks = field(default_factory=dict)  # each with a value for each entry
+    edge_data: EdgeData = field(default_factory=dict)  # each with a value for each entry
     order: csr_array | None = None  # of their events, if that is kept: see order.py
 
     @staticmethod
     def of_rows(
-        indptr: np.ndarray, items: np.ndarray, width: int, marks: Marks | None = None, order: csr_array | None = None
+        indptr: np.ndarray,
+        items: np.ndarray,
+        width: int,
+        edge_data: EdgeData | None = None,
+        order: csr_array | None = None,
     ) -> "Pairs":
         matrix = csr_array((np.ones(len(items), bool), items, indptr.astype(np.int32)), shape=(len(indptr) - 1, width))
-        return Pairs(matrix, marks or {}, order)
+        return Pairs(matrix, edge_data or {}, order)
 
     @staticmethod
-    def of_sorted(users: np.ndarray, items: np.ndarray, marks: Marks, shape: tuple[int, int]) -> "Pairs":
+    def of_sorted(users: np.ndarray, items: np.ndarray, edge_data: EdgeData, shape: tuple[int, int]) -> "Pairs":
         """From events in the order of user and item."""
-        order = order_of(users, items, marks[PLACE], shape[0]) if PLACE in marks else None
-        marks = {name: values for name, values in marks.items() if name != PLACE}
+        order = order_of(users, items, edge_data[PLACE], shape[0]) if PLACE in edge_data else None
+        edge_data = {name: values for name, values in edge_data.items() if name != PLACE}
         if not (first := starts_of_pairs(users, items)).all():
             starts = np.flatnonzero(first)
-            marks = {name: _JOINED[name].reduceat(values, starts) for name, values in marks.items()}
+            edge_data = {name: _JOINED[name].reduceat(values, starts) for name, values in edge_data.items()}
             users = users[starts]
             items = items[starts]
         indptr = np.concatenate([[0], np.cumsum(np.bincount(users, minlength=shape[0]))])
-        return Pairs.of_rows(indptr, items, shape[1], marks, order)
+        return Pairs.of_rows(indptr, items, shape[1], edge_data, order)
 
     @staticmethod
-    def of_events(users: np.ndarray, items: np.ndarray, marks: Marks, shape: tuple[int, int]) -> "Pairs":
+    def of_events(users: np.ndarray, items: np.ndarray, edge_data: EdgeData, shape: tuple[int, int]) -> "Pairs":
         order = np.argsort(users.astype(np.int64) << 32 | items, kind="stable")
-        return Pairs.of_sorted(users[order], items[order], {name: x[order] for name, x in marks.items()}, shape)
+        return Pairs.of_sorted(users[order], items[order], {name: x[order] for name, x in edge_data.items()}, shape)
 
     @staticmethod
     def none(shape: tuple[int, int]) -> "Pairs":
@@ -126,20 +130,20 @@ class Pairs:
         order = self.order
         if order is not None:
             order = order_of_rows(order.indptr, order.indices, numbers[order.data - 1] + 1)
-        return Pairs.of_rows(self.matrix.indptr, numbers[self.matrix.indices], width, self.marks, order)
+        return Pairs.of_rows(self.matrix.indptr, numbers[self.matrix.indices], width, self.edge_data, order)
 
-    def mark(self, name: str) -> np.ndarray:
+    def edge_values(self, name: str) -> np.ndarray:
         """Where the log doesn't say, a pair is one event that has just happened, and weighs as much as its events."""
-        if name in self.marks:
-            return self.marks[name]
-        return self.mark(COUNTS) if name == WEIGHTS else np.full(self.matrix.nnz, name == COUNTS, np.float32)
+        if name in self.edge_data:
+            return self.edge_data[name]
+        return self.edge_values(COUNTS) if name == WEIGHTS else np.full(self.matrix.nnz, name == COUNTS, np.float32)
 
     def items_of(self, row: int) -> np.ndarray:
         return self.matrix.indices[self.matrix.indptr[row] : self.matrix.indptr[row + 1]]
 
     def strengths(self) -> np.ndarray:
         """Returns each pair's weight over the mean of its user's, so that neither the unit nor its habits matter."""
-        weights = self.mark(WEIGHTS)
+        weights = self.edge_values(WEIGHTS)
         users = self.users
         means = np.bincount(users, weights)[users] / self.sizes[users]
         return np.divide(weights, means, out=np.ones(len(weights)), where=means > 0)
@@ -151,27 +155,27 @@ class Pairs:
         if self.matrix.shape[0] == 1 == len(np.arange(1)[rows]):  # spares a single user's list the copies
             return self
         order = None if self.order is None else self.order[rows]
-        if not self.marks:
+        if not self.edge_data:
             return Pairs(self.matrix[rows], {}, order)
         starts = self.matrix.indptr[:-1][rows]
         matrix = self.matrix[rows]
         entries = entries_of(starts, np.diff(matrix.indptr))
-        return Pairs(matrix, {name: values[entries] for name, values in self.marks.items()}, order)
+        return Pairs(matrix, {name: values[entries] for name, values in self.edge_data.items()}, order)
 
     def where(self, kept: np.ndarray) -> "Pairs":
         """Only the entries that the mask picks."""
         if kept.all():
             return self
-        marks = {name: values[kept] for name, values in self.marks.items()}
-        pairs = Pairs.of_sorted(self.users[kept], self.matrix.indices[kept], marks, self.matrix.shape)
+        edge_data = {name: values[kept] for name, values in self.edge_data.items()}
+        pairs = Pairs.of_sorted(self.users[kept], self.matrix.indices[kept], edge_data, self.matrix.shape)
         if self.order is None:
             return pairs
-        users, items, _ = in_turn(self.order)
+        users, items, _ = in_time_order(self.order)
         return replace(pairs, order=only(self.order, kept[self.entries(users, items)]))
 
     def known_before(self, split: int) -> csr_array:
         """Returns those of the dislikes that came before the split of that place."""
-        return self.where(self.marks[SINCE] < split).matrix
+        return self.where(self.edge_data[SINCE] < split).matrix
 
     def among(self, others: csr_array) -> np.ndarray:
         """Whether each entry is also in that matrix of booleans."""
@@ -180,14 +184,17 @@ class Pairs:
         return others[self.users, self.matrix.indices]
 
     def __add__(self, other: "Pairs") -> "Pairs":
-        if not (self.matrix.nnz or self.marks) and self.order is None:
+        if not (self.matrix.nnz or self.edge_data) and self.order is None:
             return other
         unordered = [each for each in (self, other) if each.order is None]
         is_lost = len(unordered) == 2 or any(each.matrix.nnz for each in unordered)
         order = None if is_lost else self.in_order + other.in_order
-        if not (self.marks or other.marks):
+        if not (self.edge_data or other.edge_data):
             return Pairs(self.matrix + other.matrix, {}, order)
         users = np.concatenate([self.users, other.users])
         items = np.concatenate([self.matrix.indices, other.matrix.indices])
-        marks = {name: np.concatenate([self.mark(name), other.mark(name)]) for name in {**self.marks, **other.marks}}
-        return replace(Pairs.of_events(users, items, marks, self.matrix.shape), order=order)
+        edge_data = {
+            name: np.concatenate([self.edge_values(name), other.edge_values(name)])
+            for name in {**self.edge_data, **other.edge_data}
+        }
+        return replace(Pairs.of_events(users, items, edge_data, self.matrix.shape), order=order)

@@ -97,8 +97,8 @@ def sessions_like(history: Pairs, degree: np.ndarray) -> Pairs:
     for kind, clicks in enumerate(_CLICKS, 1):
         rows.append(kind * count + history.users[place < clicks])
         items.append(shuffled[place < clicks])
-    marks = {PLACE: last_places(sum(map(len, rows)))}
-    return Pairs.of_events(np.concatenate(rows), np.concatenate(items), marks, (count * len(rows), len(degree)))
+    edge_data = {PLACE: last_places(sum(map(len, rows)))}
+    return Pairs.of_events(np.concatenate(rows), np.concatenate(items), edge_data, (count * len(rows), len(degree)))
 
 
 class _Reach(NamedTuple):

@@ -23,7 +23,7 @@ class Epoch(TypedDict):
 
 @dataclass
 class Progress:
-    """All that a run needs to go on, beside its weights and Adam's moments. Draws are a function of `step`."""
+    """All that a run needs to resume, beside its weights and Adam's moments. Draws are a function of `step`."""
 
     step: int = 0
     epoch_loss: float = 0.0  # summed over the steps of the unfinished epoch

@@ -93,7 +93,7 @@ class Training:
             self.validation = self.validation.sampled(most)
 
     def restore(self, run: TrainingFolder) -> bool:
-        """Returns whether there was a checkpoint to go on from."""
+        """Returns whether there was a checkpoint to resume from."""
         loop = self.loop
         if not (restored := checkpoints.restore(run.checkpoints, loop.trainer)):
             return False

@@ -36,9 +36,8 @@ class Layout:
             raise UserError(f"{obstacle}. Use as many parts as ranks, with runtime.column_ranks=1.")
 
     def __str__(self) -> str:
-        rows = f"{self.parts} parts ({self.mode})"
-        columns = f"{self.columns} column ranks"
-        return " x ".join([rows] * (self.parts > 1) + [columns] * (self.columns > 1)) or "one rank"
+        sides = {f"{self.parts} parts ({self.mode})": self.parts, f"{self.columns} column ranks": self.columns}
+        return " x ".join(side for side, ranks in sides.items() if ranks > 1) or "one rank"
 
 
 ALONE = Layout()

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.data.order import as_arrays, order_of_rows
-from dgl_dgcnhn.data.pairs import STORED_MARKS, Marks, Pairs
+from dgl_dgcnhn.data.pairs import STORED_EDGE_DATA, EdgeData, Pairs
 from dgl_dgcnhn.data.stored_features import OF_USERS, Features, read_features
 from dgl_dgcnhn.data.summary import NODE_TYPES, SPLITS, Summary, ids_file
 from dgl_dgcnhn.errors import UserError
@@ -102,7 +102,7 @@ class Part:
     nodes: dict[str, Nodes]
     held_out: dict[str, Pairs]  # owned users x all items
     lookup: Positions
-    marks: Marks = field(default_factory=dict)  # of the users' in-edges
+    edge_data: EdgeData = field(default_factory=dict)  # of the users' in-edges
     features: Features | None = None  # of all items
     test_is_given: bool = False  # as a file, whose items then stay eligible in lists
     order: csr_array | None = None  # of the owned users' training events
@@ -121,7 +121,7 @@ class Part:
         """Owned users x all items."""
         users = self.nodes["user"]
         items = self.nodes["item"]
-        return Pairs.of_rows(users.indptr, items.ids[users.indices], items.total, self.marks, self.order)
+        return Pairs.of_rows(users.indptr, items.ids[users.indices], items.total, self.edge_data, self.order)
 
     def own_attributes(self) -> csr_array | None:
         """Returns owned users x tokens."""
@@ -155,9 +155,9 @@ class Part:
             degree = np.roll(nodes.degree, -first)
             pieces[ntype] = replace(nodes, ids=ids, degree=degree, indptr=indptr, indices=indices)
         held_out = {split: pairs[rows["user"]] for split, pairs in self.held_out.items()}
-        marks = {name: cut(self.nodes["user"].indptr, values, "user")[1] for name, values in self.marks.items()}
+        edge_data = {name: cut(self.nodes["user"].indptr, values, "user")[1] for name, values in self.edge_data.items()}
         order = None if self.order is None else self.order[rows["user"]]
-        return replace(self, nodes=pieces, held_out=held_out, marks=marks, order=order)
+        return replace(self, nodes=pieces, held_out=held_out, edge_data=edge_data, order=order)
 
     def sizes(self) -> Sizes:
         user = self.nodes["user"]
@@ -238,13 +238,13 @@ def contents_read_for(index: int, manifest: Manifest, with_ids: bool) -> Content
 
 
 def write_part(folder: Path, index: int, part: Part) -> None:
-    groups: dict[str, Marks] = {ntype: vars(nodes) for ntype, nodes in part.nodes.items()}
-    groups["train"] = {**part.marks, **as_arrays(part.order)}
+    groups: dict[str, EdgeData] = {ntype: vars(nodes) for ntype, nodes in part.nodes.items()}
+    groups["train"] = {**part.edge_data, **as_arrays(part.order)}
     for split, pairs in part.held_out.items():
         groups[split] = {
             "indptr": pairs.matrix.indptr,
             "indices": pairs.matrix.indices,
-            **pairs.marks,
+            **pairs.edge_data,
             **as_arrays(pairs.order),
         }
     arrays = {f"{group}.{name}": array for group, named in groups.items() for name, array in named.items()}
@@ -258,8 +258,8 @@ def read_part(folder: Path, index: int, manifest: Manifest, side: SideTables | N
     def load(kind: Any, file: ArrayFile, prefix: str) -> Any:
         return kind(*(file[prefix + each.name].copy() for each in fields(kind)))
 
-    def marks(split: str) -> Marks:
-        return {name: file[f"{split}.{name}"].copy() for name in STORED_MARKS if f"{split}.{name}" in file}
+    def edge_data(split: str) -> EdgeData:
+        return {name: file[f"{split}.{name}"].copy() for name in STORED_EDGE_DATA if f"{split}.{name}" in file}
 
     def order(split: str) -> csr_array | None:
         names = [f"{split}.order_{name}" for name in ("indptr", "items", "values")]
@@ -267,14 +267,14 @@ def read_part(folder: Path, index: int, manifest: Manifest, side: SideTables | N
 
     def held_out(split: str) -> Pairs:
         indptr, indices = (file[f"{split}.{name}"].copy() for name in ("indptr", "indices"))
-        return Pairs.of_rows(indptr, indices, manifest.summary["items"], marks(split), order(split))
+        return Pairs.of_rows(indptr, indices, manifest.summary["items"], edge_data(split), order(split))
 
     file = ArrayFile(_part_file(folder, index))
     part = Part(
         {ntype: load(Nodes, file, f"{ntype}.") for ntype in NODE_TYPES},
         {split: held_out(split) for split in ("valid", "test", DISLIKES) if f"{split}.indptr" in file},
         load(Positions, ArrayFile(folder / _LOOKUP_FILE), ""),
-        marks("train"),
+        edge_data("train"),
         side.features,
         "test" in manifest.summary.get("given_splits", ()),
         order("train"),

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.data import order
-from dgl_dgcnhn.data.pairs import STORED_MARKS, Pairs, entries_of
+from dgl_dgcnhn.data.pairs import STORED_EDGE_DATA, Pairs, entries_of
 from dgl_dgcnhn.storage.arrays import ArrayFile
 from dgl_dgcnhn.storage.files import DamagedFile, Record
 
@@ -39,7 +39,7 @@ def as_arrays(group: str, record: Any, ids: np.ndarray | None = None) -> Arrays:
     for field, value in (record if isinstance(record, dict) else vars(record)).items():
         name = f"{group}.{field}"
         if isinstance(value, Pairs):
-            arrays |= {f"{name}_{mark}": values for mark, values in value.marks.items()}
+            arrays |= {f"{name}_{mark}": values for mark, values in value.edge_data.items()}
             arrays |= {f"{name}_{key}": values for key, values in order.as_arrays(value.order).items()}
             value = value.matrix
         if isinstance(value, csr_array):
@@ -158,5 +158,5 @@ class Column:
         if with_order and (column := Column(self.source, self.group, f"{self.field}_order")).exists():
             indptr, arrays = column._compressed(ids, ["values"])
             of_events = order.order_of_rows(indptr, arrays["items"], arrays["values"])
-        indptr, arrays = self._compressed(ids, STORED_MARKS)
+        indptr, arrays = self._compressed(ids, STORED_EDGE_DATA)
         return Pairs.of_rows(indptr, arrays.pop("items"), items, arrays, of_events)

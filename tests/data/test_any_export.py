@@ -95,7 +95,7 @@ def content(log, items):
     ids = [str(one) for one in dataset.ids["item"].to_pylist()]
     return (
         [{tuple(map(str, pair)) for pair in pairs_of(dataset, split)} for split in ("train", "valid", "test")],
-        dataset.events["train"].marks["weights"].tolist(),
+        dataset.events["train"].edge_data["weights"].tolist(),
         {(ids[item], tokens[token]) for item, token in zip(*features.rows.nonzero(), strict=True)},
     )
 

@@ -22,7 +22,9 @@ def marked(dataset, pairs, name):
     users, items = (
         dataset.ids[t].take(x).to_pylist() for t, x in zip(("user", "item"), pairs.matrix.nonzero(), strict=True)
     )
-    return {user + item: value for user, item, value in zip(users, items, pairs.mark(name).tolist(), strict=True)}
+    return {
+        user + item: value for user, item, value in zip(users, items, pairs.edge_values(name).tolist(), strict=True)
+    }
 
 
 def test_a_pair_is_split_by_its_first_event_and_knows_nothing_of_those_after_the_cut():

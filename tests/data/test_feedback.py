@@ -150,8 +150,10 @@ def test_returns_take_from_the_latest_orders_as_a_stack_would():
         units[:] = units + [time] * quantity if quantity > 0 else units[:quantity]
     expected = {pair: (len(units), len(set(units)), max(units)) for pair, units in stacks.items() if units}
     pairs = read(log, {"data.weight_column": "quantity", "blend.repeats": True}).events["train"]
-    marks = zip(pairs.marks["weights"].round(6), pairs.marks["counts"], pairs.marks["times"], strict=True)
-    assert dict(zip(zip(*pairs.matrix.nonzero(), strict=True), marks, strict=True)) == expected
+    edge_data = zip(
+        pairs.edge_data["weights"].round(6), pairs.edge_data["counts"], pairs.edge_data["times"], strict=True
+    )
+    assert dict(zip(zip(*pairs.matrix.nonzero(), strict=True), edge_data, strict=True)) == expected
     assert disliked(read(log)) == set(stacks) - set(expected) != set()
 
 

@@ -75,7 +75,7 @@ def test_the_weights_of_types_and_amounts_multiply(types):
     weights = dict(zip((types[0], types[1], types[3]), (1, 5, -1), strict=True))
     for column, expected in (("n", [11, 15]), ("action", [6, 5])):
         dataset = read(log, {"data.event_weights": weights, "data.weight_column": column})
-        assert dataset.events["train"].marks["weights"].tolist() == expected
+        assert dataset.events["train"].edge_data["weights"].tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_nested_ids_and_orders_that_list_their_items(form, tmp_path):
     named = read(
         data, {"data.item_column": "properties.products.product_id", "data.weight_column": "properties.products.n"}
     )
-    assert named.events["train"].marks["weights"].tolist() == [2, 3]
+    assert named.events["train"].edge_data["weights"].tolist() == [2, 3]
 
 
 def test_nested_ids_by_their_names():

@@ -76,7 +76,7 @@ def in_words(ours: Scores, theirs: Scores, gain: Intervals, rival: str) -> str:
         difference = ours[name] - base
         size, *ends = (f"{x / base:+.1%}" if base else f"{x:+.4f}" for x in (abs(difference), low, high))
         change = f"{size[1:]} {'better' if difference > 0 else 'worse'} than" if difference else "the same as"
-        doubt = ", so it may be a tie" * (low <= 0 <= high and low < high)
+        doubt = ", so it may be a tie" if low <= 0 <= high and low < high else ""
         label = name.capitalize().replace("Ndcg", "NDCG")
         sentences.append(f"{label} is {change} {rival} (95% interval {ends[0]} to {ends[1]}{doubt}).")
         rival = "it"
@@ -88,7 +88,7 @@ def what_is_judged(holdout: Holdout) -> str:
     what = "each user's next item" if holdout.is_next_event else "a user's held-out items"
     if holdout.repeats:
         return f"This is for finding {what}, whether new to the user or repeated."
-    events = holdout.history.mark(COUNTS).sum(dtype=np.float64)
+    events = holdout.history.edge_values(COUNTS).sum(dtype=np.float64)
     repeated = 1 - holdout.history.matrix.nnz / events if events else 0
     left_out = f" Repeats, {repeated:.0%} of these users' events, are not judged: blend.repeats=true lists them too."
     return f"This is for finding {what}, among those new to the user.{left_out if repeated >= _SOME_REPEATS else ''}"

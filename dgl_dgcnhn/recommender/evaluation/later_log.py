@@ -101,13 +101,13 @@ def _check_joins(model: StoredModel, ids: dict[str, pa.Array], events: Events, n
 
 def _earlier_events(counts: np.ndarray, model: StoredModel, events: Events) -> np.ndarray:
     """Returns a mask of the events that a run was built on. `counts` has the run's own count of each one's pair."""
-    if SECONDS in events.marks and "last_second" in model.run.summary:
-        return (counts > 0) & is_covered(events.marks[SECONDS], model.run.summary)
+    if SECONDS in events.edge_data and "last_second" in model.run.summary:
+        return (counts > 0) & is_covered(events.edge_data[SECONDS], model.run.summary)
     # Without a clock, a repeat shows itself as old only in a log that holds nothing new, or all of the run's.
     first = events.first
     place_in_pair = np.arange(len(first)) - np.flatnonzero(first)[np.cumsum(first) - 1]
     may_be_old = place_in_pair < counts
-    stored = model.history(np.arange(len(model.ids["user"]))).mark(COUNTS).sum(dtype=np.float64)
+    stored = model.history(np.arange(len(model.ids["user"]))).edge_values(COUNTS).sum(dtype=np.float64)
     return may_be_old if may_be_old.all() or may_be_old.sum() >= _MOST * stored else np.zeros(len(first), bool)
 
 
@@ -117,7 +117,7 @@ def seen_by(model: StoredModel, ids: dict[str, pa.Array], events: Events, repeat
     items = model.lookup["item"].numbers(ids["item"])[events.items]
 
     def values_in(pairs: Pairs) -> np.ndarray:
-        return pairs.valued(pairs.mark(COUNTS))[events.users, items.clip(min=0)] * (items >= 0)
+        return pairs.valued(pairs.edge_values(COUNTS))[events.users, items.clip(min=0)] * (items >= 0)
 
     counts = values_in(model.history(users))
     held_out = values_in(model.held_out(users)) > 0
@@ -131,8 +131,8 @@ def seen_by(model: StoredModel, ids: dict[str, pa.Array], events: Events, repeat
 
 def last_of_each_user(events: Events, is_known: np.ndarray, repeats: bool) -> tuple[Events, Events]:
     """Returns the last event of each user that is known or has earlier ones, and those earlier ones in turn."""
-    events = events[np.lexsort((events.marks[PLACE], events.users))]
-    last, before = last_apart(order_of(events.users, events.items, events.marks[PLACE], len(is_known)), repeats)
+    events = events[np.lexsort((events.edge_data[PLACE], events.users))]
+    last, before = last_apart(order_of(events.users, events.items, events.edge_data[PLACE], len(is_known)), repeats)
     last &= (is_known | (np.bincount(events.users[before], minlength=len(is_known)) > 0))[events.users]
     return events[last], events[before]
 

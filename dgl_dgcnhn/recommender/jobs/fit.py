@@ -31,7 +31,7 @@ from dgl_dgcnhn.trainer.job import Start, check_tensorboard
 from dgl_dgcnhn.trainer.parts import holds_parts
 from dgl_dgcnhn.trainer.settings import deciding
 from dgl_dgcnhn.trainer.training.agreement import agree_on_settings
-from dgl_dgcnhn.trainer.training.trainer import FULL, going_on
+from dgl_dgcnhn.trainer.training.trainer import FULL, fine_tuning
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ _FEWEST_STORED_EPOCHS = 12  # so that a hurried fit doesn't hand its haste on to
 
 
 def _continued(run: RunFolder, resume: bool, stated: Settings, world: World) -> Plan | None:
-    """Returns the stored plan, if it is to go on."""
+    """Returns the stored plan, if it is to be resumed."""
     plan = FitFolder(run).plan()
     if plan is None and run.exists():
         raise UserError(f"{run.path} already holds a run that `train` began. Choose another --out.")
@@ -88,10 +88,10 @@ def _refit(dataset: Dataset | None, plan: Plan, run: RunFolder, world: World) ->
     if earlier:
         # The stored settings have as many epochs as the weights will have had, so that they give as good a model anew.
         epochs = config.train.epochs
-        had = ((winner and winner.epochs) or epochs) + 2 * REFIT_SHARE * epochs
-        stored = plan.stated.get("train.epochs", max(round(had), _FEWEST_STORED_EPOCHS))
+        trained = ((winner and winner.epochs) or epochs) + 2 * REFIT_SHARE * epochs
+        stored = plan.stated.get("train.epochs", max(round(trained), _FEWEST_STORED_EPOCHS))
         config = config.changed({"train.epochs": stored})
-        length = going_on(REFIT_SHARE * epochs / stored)
+        length = fine_tuning(REFIT_SHARE * epochs / stored)
     validation = None if winner is None or results.get("served_baseline") else winner.validation
     resumed = world.from_leader(run.exists)
     learned = world.from_leader(lambda: folder.tables("known") or folder.tables("train"))

@@ -22,7 +22,7 @@ def split_tables(dataset: Dataset, split: str) -> Iterator[pa.Table]:
     Under blend.repeats a pair has a row for each of its events, which share its latest time and its weight.
     """
     pairs = dataset.pairs[split]
-    rows = pairs.mark(COUNTS).astype(np.int32) if dataset.repeats else np.ones(pairs.matrix.nnz, np.int32)
+    rows = pairs.edge_values(COUNTS).astype(np.int32) if dataset.repeats else np.ones(pairs.matrix.nnz, np.int32)
     users = pairs.users
     entries = np.repeat(np.arange(len(rows), dtype=np.int32), rows)
     for at in np.split(entries, range(_ROWS_AT_A_TIME, len(entries), _ROWS_AT_A_TIME)):
@@ -30,8 +30,10 @@ def split_tables(dataset: Dataset, split: str) -> Iterator[pa.Table]:
             "user": dataset.ids["user"].take(users[at]),
             "item": dataset.ids["item"].take(pairs.matrix.indices[at]),
         }
-        columns |= {"time": pairs.marks[TIMES][at]} if TIMES in pairs.marks else {}
-        yield pa.table(columns | ({"weight": pairs.marks[WEIGHTS][at] / rows[at]} if WEIGHTS in pairs.marks else {}))
+        columns |= {"time": pairs.edge_data[TIMES][at]} if TIMES in pairs.edge_data else {}
+        yield pa.table(
+            columns | ({"weight": pairs.edge_data[WEIGHTS][at] / rows[at]} if WEIGHTS in pairs.edge_data else {})
+        )
 
 
 def _dislikes_table(dataset: Dataset) -> pa.Table:

@@ -51,7 +51,7 @@ def train_and_store(
 ) -> Metrics:
     """`context` has what the terms start from. A refit on everything is given the results of a model of less data."""
     source = read_source(data, run, config, world, estimate_with_model)
-    check_blend(config, source.part.shape, AGES in source.part.marks, source.part.order is not None)
+    check_blend(config, source.part.shape, AGES in source.part.edge_data, source.part.order is not None)
     training = training_in(run, source, config, world, resumed, start)
     progress = training.progress
     minutes = config.train.checkpoint_minutes
@@ -70,7 +70,7 @@ def restarted(job: Job | None, stored: Callable[[], Job | None]) -> bool:
 
 
 def _continued(run: RunFolder, resume: bool, job: Job | None) -> RunInfo | None:
-    """On rank 0: the stored run, if it is to go on."""
+    """On rank 0: the stored run, if it is to be resumed."""
     if run.exists() and (resume or restarted(job, lambda: run.info().job)):
         settle(run)
         if newest_first(run.checkpoints):
@@ -88,7 +88,7 @@ def _already_done(data: Any, run: RunFolder, config: Config) -> Metrics:
     given: OfData = read_manifest(Path(data)) if holds_parts(data) else read_dataset(data, config.data)
     if not same_data(given, done.info()) or deciding(config.settings()) != deciding(done.config.settings()):
         raise UserError(
-            f"The run in {run.path} has finished with other data or settings, and has no checkpoint to go on from. "
+            f"The run in {run.path} has finished with other data or settings, and has no checkpoint to resume from. "
             f"Use --init-from {run.path} with a new --out."
         )
     log.warning("The run in %s has finished, and has no checkpoint. It stays as it is.", run.path)

@@ -40,7 +40,9 @@ class Audiences:
         blocks = []
         for users, scores in self._blocks(usual):
             history = users.history
-            activity = history.valued(fading(history, _ACTIVITY_HALF_LIFE) * np.sqrt(history.mark(COUNTS))).sum(1)
+            activity = history.valued(fading(history, _ACTIVITY_HALF_LIFE) * np.sqrt(history.edge_values(COUNTS))).sum(
+                1
+            )
             blocks.append([scores.mean(1), scores.std(1), activity])
         return np.concatenate(blocks, 1, dtype=np.float32)
 

@@ -30,13 +30,13 @@ _ROLES = ("user", "item", "time", "rating", "quantity", "weight", "event", "step
 
 def _read(data: Any, model: StoredModel, stated: Settings, as_events: bool, with_seconds: bool = False) -> EventColumns:
     config = later_config(model.run.config.settings(), model.run.summary, stated)
-    in_turn = with_seconds or (as_events and model.config.data.wants_order)
+    in_time_order = with_seconds or (as_events and model.config.data.wants_order)
     reading = Reading()
     try:
-        table = read_events(data, config.model_copy(update={"wants_times": in_turn}), reading)
+        table = read_events(data, config.model_copy(update={"wants_times": in_time_order}), reading)
     except NoEvents:
         return {"user": [], "item": []}
-    if in_turn and len(table):
+    if in_time_order and len(table):
         places = places_in_time(table, number(table["user"])[0], *number(table["item"]), config, reading)
         table = table.take(np.argsort(places))
     reading.warn()

@@ -37,12 +37,12 @@ def _as_pairs(
     """
     kept = (rows >= 0) & (items >= 0)
     change = np.asarray(read[CHANGE], np.float32) if CHANGE in read else np.full(len(kept), LIKE, np.float32)
-    marks = {COUNTS: np.where(change == DISLIKE, -np.inf, change)[kept]}
+    edge_data = {COUNTS: np.where(change == DISLIKE, -np.inf, change)[kept]}
     if "weight" in read:
-        marks[WEIGHTS] = np.asarray(read["weight"], np.float32)[kept]
+        edge_data[WEIGHTS] = np.asarray(read["weight"], np.float32)[kept]
     if end:
-        marks[PLACE] = np.arange(end - kept.sum(), end)
-    return Pairs.of_events(rows[kept], items[kept].astype(np.int32), marks, shape)
+        edge_data[PLACE] = np.arange(end - kept.sum(), end)
+    return Pairs.of_events(rows[kept], items[kept].astype(np.int32), edge_data, shape)
 
 
 def _by_user(model: StoredModel, users: pa.Array, data: Any, as_events: bool, allow_unknown: bool) -> Pairs:
@@ -97,21 +97,21 @@ class FreshLog:
 
 def _weighed_as_usual(fresh: Pairs, history: Pairs) -> Pairs:
     """Returns the events, of which one without a weight gets the mean of its user's earlier ones."""
-    if WEIGHTS in fresh.marks or WEIGHTS not in history.marks:
+    if WEIGHTS in fresh.edge_data or WEIGHTS not in history.edge_data:
         return fresh
-    weights = history.valued(history.mark(WEIGHTS)).sum(1)
-    events = history.valued(history.mark(COUNTS)).sum(1)
+    weights = history.valued(history.edge_values(WEIGHTS)).sum(1)
+    events = history.valued(history.edge_values(COUNTS)).sum(1)
     usual = np.divide(weights, events, out=np.ones_like(weights), where=events > 0)
-    return replace(fresh, marks={**fresh.marks, WEIGHTS: fresh.mark(COUNTS) * usual[fresh.users]})
+    return replace(fresh, edge_data={**fresh.edge_data, WEIGHTS: fresh.edge_values(COUNTS) * usual[fresh.users]})
 
 
 def _taken_away(fresh: Pairs, history: Pairs) -> csr_array | None:
     """Returns the disliked or returned pairs of which the history then has no event left."""
-    if (fresh.mark(COUNTS) > 0).all():
+    if (fresh.edge_values(COUNTS) > 0).all():
         return None
-    changes = fresh.where(fresh.mark(COUNTS) <= 0)
-    had = history.valued(history.mark(COUNTS))[changes.users, changes.matrix.indices]
-    return changes.where(had + changes.mark(COUNTS) <= 0).matrix
+    changes = fresh.where(fresh.edge_values(COUNTS) <= 0)
+    counts_before = history.valued(history.edge_values(COUNTS))[changes.users, changes.matrix.indices]
+    return changes.where(counts_before + changes.edge_values(COUNTS) <= 0).matrix
 
 
 def with_fresh_events(
@@ -122,7 +122,7 @@ def with_fresh_events(
     hidden = users.hidden
     gone = _taken_away(fresh, history)
     if gone is not None:
-        fresh = fresh.where(fresh.mark(COUNTS) > 0)
+        fresh = fresh.where(fresh.edge_values(COUNTS) > 0)
         history = history.where(~history.among(gone))
         hidden = hidden + gone
     vectors = FreshVectors(model.items, numbers, model.degree(numbers), fresh, gone)

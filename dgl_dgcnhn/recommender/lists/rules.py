@@ -72,7 +72,7 @@ def _amounts(given: Any, mark: str, example: str) -> Iterator[tuple[str, float]]
             if not (name and abs(float(amount)) <= _LARGEST_BOOST):
                 raise ValueError
         except (TypeError, ValueError):
-            written = f"{name}{mark * bool(name)}{amount}"[:80]
+            written = f"{name}{mark if name else ''}{amount}"[:80]
             raise UserError(f"Can't read the rule {written!r}. End it in a number, as in {example}") from None
         yield str(name), float(amount)
 

@@ -21,79 +21,77 @@ _CANDIDATE = 30  # bytes, with those of merging the ranker's order into a list
 _COLUMN_OF_A_USER = 22  # bytes, while a term makes its query
 
 
-def _ranking(share: Workload, device: torch.device, terms: TermMemory, users: float, k: int) -> float:
+def _ranking(load: Workload, device: torch.device, terms: TermMemory, users: float, k: int) -> float:
     per_score = 8.0
-    if share.config.data.item_features:  # then all terms go through a matrix, and links as sparse entries first
-        mean_degree = share.training_pairs / share.summary["users"]
-        per_score += 8 + 20 * min(1, mean_degree * terms.links / share.summary["items"])
-    return ranking(share, device, users, k, per_score) + share.ranked(users) * _COLUMN_OF_A_USER * terms.columns
+    if load.config.data.item_features:  # then all terms go through a matrix, and links as sparse entries first
+        mean_degree = load.training_pairs / load.summary["users"]
+        per_score += 8 + 20 * min(1, mean_degree * terms.links / load.summary["items"])
+    return ranking(load, device, users, k, per_score) + load.ranked(users) * _COLUMN_OF_A_USER * terms.columns
 
 
-def _index(share: Workload, config: Config, terms: TermMemory) -> tuple[float, float]:
+def _index(load: Workload, config: Config, terms: TermMemory) -> tuple[float, float]:
     """Returns the bytes of building this rank's piece of the index, and of ranking through all of it."""
-    items = share.summary["items"]
+    items = load.summary["items"]
     if not 0 < config.eval.index_items <= items:
         return 0, 0
     width = config.model.dim + terms.columns + 8
     codes = 2 * items * (width + 8)  # a byte for each number and an id, in lists that grow by doubling
     sample = 8 * width * items * ITEMS_TO_PLACE_A_CLUSTER / ITEMS_OF_A_CLUSTER
-    building = max(sample, 2 * codes) / share.layout.ranks + 16 * width * items / ITEMS_OF_A_CLUSTER
+    building = max(sample, 2 * codes) / load.layout.ranks + 16 * width * items / ITEMS_OF_A_CLUSTER
     return building, (2 * codes + 4 * config.model.dim * items if config.eval.by_index else 0)
 
 
-def _reranking(share: Workload, config: Config, users: float) -> float:
+def _reranking(load: Workload, config: Config, users: float) -> float:
     """Returns the bytes that the ranker adds to ranking that many of all users."""
     ranker = config.ranker
     of_a_candidate = 16 * config.model.dim + 24 * len(ranker.inputs)
-    block = min(share.ranked(users), RERANKED_AT_A_TIME) * of_a_candidate
-    return ranker.candidates * (_CANDIDATE * share.ranked(users) + block) if ranker.inputs else 0
+    block = min(load.ranked(users), RERANKED_AT_A_TIME) * of_a_candidate
+    return ranker.candidates * (_CANDIDATE * load.ranked(users) + block) if ranker.inputs else 0
 
 
-def _baselines(share: Workload, config: Config) -> float:
+def _baselines(load: Workload, config: Config) -> float:
     """Returns the bytes on rank 0, which gathers all pairs, and ranks all users by item kNN a block at a time."""
-    summary = share.summary
+    summary = load.summary
     splits = summary["splits"]
     if not splits["test"] or splits["train"] > MAX_PAIRS_FOR_BASELINES:
         return 0
-    pairs = (25 + 38 * values_of_a_pair(share)) * (splits["train"] + splits["valid"])
+    pairs = (25 + 38 * values_of_a_pair(load)) * (splits["train"] + splits["valid"])
     listed = min(summary["users"], splits["test"]) * min(max(config.eval.all_k), summary["items"])
     of_order = [term.turned_on() for term in config.blend.terms if term.needs == "order" and not term.trains]
-    counting = sum(term.memory(share, True).fitting for term in of_order if config.data.uses_times)
+    counting = sum(term.memory(load, True).fitting for term in of_order if config.data.uses_times)
     return pairs + LISTED_ITEM * listed + max(32 * min(WEIGHTS_AT_A_TIME, summary["items"] ** 2), counting)
 
 
-def stages(share: Workload, device: torch.device) -> dict[str, float]:
+def stages(load: Workload, device: torch.device) -> dict[str, float]:
     """Returns the bytes at the peak of each stage of a job."""
-    config = cast(Config, share.config)
-    splits = share.summary["splits"]
+    config = cast(Config, load.config)
+    splits = load.summary["splits"]
     on_cpu = device.type == "cpu"
-    row = 4 * share.width
-    held = resident(share, device)
-    of_terms = [term.memory(share, on_cpu) for term in config.blend.widest().terms]
+    row = 4 * load.width
+    held = resident(load, device)
+    of_terms = [term.memory(load, on_cpu) for term in config.blend.widest().terms]
     terms = TermMemory(*map(sum, zip(*of_terms, strict=True)))
-    fitting = max(row * share.owned, terms.kept + max(each.fitting for each in of_terms))
-    indexing, whole_index = _index(share, config, terms) if on_cpu else (0, 0)
-    ranked_pairs = share.ranked(splits["train"])
+    fitting = max(row * load.owned, terms.kept + max(each.fitting for each in of_terms))
+    indexing, whole_index = _index(load, config, terms) if on_cpu else (0, 0)
+    ranked_pairs = load.ranked(splits["train"])
     trains = any(term.trains and term.is_on for term in config.blend.widest().terms)
     found = {"steps": held.training + held.step + terms.kept * (splits["valid"] > 0 or trains)}
     if trains:
         found["the encoder"] = held.training + fitting
     if splits["valid"]:
-        lists = _ranking(share, device, terms, share.validation_users, config.eval.monitor_k) + whole_index
+        lists = _ranking(load, device, terms, load.validation_users, config.eval.monitor_k) + whole_index
         found["validation"] = held.validation + max(fitting, terms.kept + 16 * ranked_pairs + lists)
-    tested = min(share.summary["users"], splits["test"])
-    histories = (
-        16 + 12 * values_of_a_pair(share) * on_cpu
-    ) * ranked_pairs  # at the peak of adding the validation pairs
-    test = _ranking(share, device, terms, tested, max(config.eval.all_k)) + _reranking(share, config, tested)
+    tested = min(load.summary["users"], splits["test"])
+    histories = (16 + 12 * values_of_a_pair(load) * on_cpu) * ranked_pairs  # at the peak of adding the validation pairs
+    test = _ranking(load, device, terms, tested, max(config.eval.all_k)) + _reranking(load, config, tested)
     found["test and storing"] = held.finishing + max(fitting, terms.kept + histories + test + whole_index)
     if on_cpu:
-        found["baselines"] = held.finishing + terms.kept + 2 * row * share.owned + _baselines(share, config)
+        found["baselines"] = held.finishing + terms.kept + 2 * row * load.owned + _baselines(load, config)
     if indexing:  # by then, the network is gone
         scores = 8 * SCORES_AT_A_TIME["cpu"]
-        found["the index"] = held.always + terms.kept + row * share.sizes["items"] + indexing + scores
+        found["the index"] = held.always + terms.kept + row * load.sizes["items"] + indexing + scores
     return found
 
 
-def estimate_with_model(share: Workload, device: torch.device) -> int:
-    return int(max(stages(share, device).values()))
+def estimate_with_model(load: Workload, device: torch.device) -> int:
+    return int(max(stages(load, device).values()))

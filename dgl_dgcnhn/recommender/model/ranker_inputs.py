@@ -35,7 +35,7 @@ def _of_history(history: Pairs, popularity: np.ndarray, of_candidates: np.ndarra
 
 
 def _of_ages(history: Pairs) -> Inputs:
-    ages = np.append(history.mark(AGES), 0)
+    ages = np.append(history.edge_values(AGES), 0)
     starts = history.matrix.indptr
     has_some = history.sizes > 0
     # With the last start, the last user's run ends before the entry that was appended.

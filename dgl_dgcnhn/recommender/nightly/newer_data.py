@@ -33,11 +33,11 @@ class NewerData:
 
 def _timeline(events: Events, ids: dict[str, pa.Array], seen: np.ndarray, repeats: bool) -> Timeline:
     """Without `repeats`, a repeat is nothing new to the model, but a late one still belongs to the new period."""
-    places = events.marks[PLACE]
+    places = events.edge_data[PLACE]
     if not repeats and not seen.all():
         seen = seen & (places <= places[seen & events.first].max(initial=-1))
     rows = np.lexsort((places, ~seen))
-    seconds = events.marks[SECONDS][rows] if SECONDS in events.marks else None
+    seconds = events.edge_data[SECONDS][rows] if SECONDS in events.edge_data else None
     return Timeline(ids, {"user": events.users[rows], "item": events.items[rows]}, seconds, int(seen.sum()))
 
 
@@ -65,7 +65,7 @@ def _faults_of_old_events(served: StoredModel, events: Events, ids: dict[str, pa
     found = {}
     if fault := vanished(history, are_in(history.keys, np.sort(users.astype(np.int64) << 32 | items))):
         found["vanished"] = fault
-    growth = seen.sum() / (history.mark(COUNTS).sum(dtype=np.float64) + served.run.summary["splits"]["test"])
+    growth = seen.sum() / (history.edge_values(COUNTS).sum(dtype=np.float64) + served.run.summary["splits"]["test"])
     if served.config.blend.repeats and growth > _MOST_GROWTH:
         found["duplicates"] = f"the period of the served model has {growth:.1f} times as many events as it had"
     return found
@@ -73,7 +73,7 @@ def _faults_of_old_events(served: StoredModel, events: Events, ids: dict[str, pa
 
 def _later_half(events: Events, new: np.ndarray, repeats: bool) -> np.ndarray:
     """Returns a mask. Without repeats, a pair goes whole with its first event."""
-    when = events.marks.get(TIMES, events.marks[PLACE])
+    when = events.edge_data.get(TIMES, events.edge_data[PLACE])
     when = when if repeats else when[events.first][np.cumsum(events.first) - 1]
     return new & (when >= np.quantile(when[new], 0.5, method="lower")) if new.any() else new
 

@@ -123,7 +123,7 @@ def vanished(served: Pairs, is_kept: np.ndarray) -> str | None:
     if is_kept.mean() < _LEAST_KEPT:
         return f"the log has only {is_kept.mean():.0%} of the pairs that the served model knows"
     # A window that moves leaves the oldest pairs behind.
-    is_due = served.mark(AGES) <= served.mark(AGES)[is_kept].max()
+    is_due = served.edge_values(AGES) <= served.edge_values(AGES)[is_kept].max()
     users = served.users
     has_left = np.bincount(users[is_kept], minlength=len(served.sizes)) == 0
     gone = np.unique(users[is_due & has_left[users]])

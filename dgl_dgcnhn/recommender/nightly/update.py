@@ -1,4 +1,4 @@
-"""One `update` command: go on from the served model, compare the two on events that neither has seen, and publish."""
+"""One `update` command: fine-tune the served model, compare the two on events that neither has seen, and publish."""
 
 import logging
 import time
@@ -37,7 +37,7 @@ from dgl_dgcnhn.trainer.job import Start
 from dgl_dgcnhn.trainer.settings import RuntimeConfig
 from dgl_dgcnhn.trainer.training.agreement import agree_on_settings
 from dgl_dgcnhn.trainer.training.local_model import Diverged
-from dgl_dgcnhn.trainer.training.trainer import going_on
+from dgl_dgcnhn.trainer.training.trainer import fine_tuning
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def _renumbered(table: Table, old: np.ndarray) -> Table:
 
 
 def _carried(served: StoredModel, dataset: Dataset, config: Config) -> Context:
-    """Returns what the terms go on from. One whose settings have changed starts anew."""
+    """Returns the terms' warm start. One whose settings have changed starts anew."""
     old = served.lookup["item"].numbers(dataset.ids["item"])
     learned = {}
     for term, as_served in zip(config.blend.terms, served.config.blend.terms, strict=True):
@@ -102,7 +102,7 @@ def _carried(served: StoredModel, dataset: Dataset, config: Config) -> Context:
     after = dataset.training_on(*SPLITS).degrees("train")["item"]
     stale = (before == 0) | (np.abs(after - before) > np.maximum(_CHANGED * before, 1))
     stale |= np.random.default_rng(after.sum()).random(len(old)) < _OTHERS
-    return Context(learned=learned, further=_SECOND_SHARE, stale=stale, unlearned=before < _LEARNED_LITTLE * after)
+    return Context(learned=learned, fine_tuning=_SECOND_SHARE, stale=stale, unlearned=before < _LEARNED_LITTLE * after)
 
 
 def _train_twice(data: Any, live: RunFolder, config: Config, world: World, skipped: set[str], force: bool) -> _Decision:
@@ -135,14 +135,14 @@ def _train_twice(data: Any, live: RunFolder, config: Config, world: World, skipp
     if early := Leader(world).lead(read):
         return early
     terms = Leader(world).lead(lambda: _carried(served, newer.dataset, config))  # type: ignore[union-attr]
-    as_they_are = replace(terms, further=_FIRST_SHARE, stale=np.zeros_like(terms.stale, bool), unlearned=None)
+    as_they_are = replace(terms, fine_tuning=_FIRST_SHARE, stale=np.zeros_like(terms.stale, bool), unlearned=None)
     candidate = train(
-        "candidate", ("train",), Start(going_on(_FIRST_SHARE), served.run.as_a_start()), as_they_are, untested()
+        "candidate", ("train",), Start(fine_tuning(_FIRST_SHARE), served.run.as_a_start()), as_they_are, untested()
     )
     decision = Leader(world).lead(decide)
     if decision.publish:
         found = decision.judgement and decision.judgement.tested
-        train("final", SPLITS, Start(going_on(_SECOND_SHARE), candidate.as_a_start()), terms, found or untested())
+        train("final", SPLITS, Start(fine_tuning(_SECOND_SHARE), candidate.as_a_start()), terms, found or untested())
     return decision
 
 

@@ -76,7 +76,7 @@ class RunFolder(TrainingFolder):
         self.updates_file = self.path / "updates.jsonl"
 
     def of_training(self) -> list[Path]:
-        """Returns what only a job that goes on would read, and has rows or results of users."""
+        """Returns what only a resumed job would read, and has rows or results of users."""
         of_the_search = [path for path in self.search.glob("*") if path != self.plan_file]
         return [self.checkpoints, self.inherited_file, self.scratch_parts, self.scratch_update, *of_the_search]
 

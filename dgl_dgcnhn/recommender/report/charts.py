@@ -84,7 +84,10 @@ def loss_curves(runs: Sequence[Run]) -> str:
         for run in runs:
             points = [(record["epoch"], record["loss"]) for record in run.history]
             axes.plot(
-                *zip(*points, strict=True), "." * (len(points) < 20) + "-", color=run.colour, label=f"run {run.number}"
+                *zip(*points, strict=True),
+                ".-" if len(points) < 20 else "-",
+                color=run.colour,
+                label=f"run {run.number}",
             )
         axes.set_ylim(bottom=0)
 

@@ -28,8 +28,8 @@ def _notes(run: FinishedRun, plan: Plan | None) -> list[str]:
     if plan:
         return plan.notes
     compared = run.metrics()["comparison"]["baselines"] if "comparison" in run.metrics() else {}
-    is_of_train = POPULAR in compared and EASE not in compared
-    return ["EASE is left out, and the other baselines are tuned only briefly. `fit` tunes them in full."] * is_of_train
+    note = "EASE is left out, and the other baselines are tuned only briefly. `fit` tunes them in full."
+    return [note] if POPULAR in compared and EASE not in compared else []
 
 
 def _read(number: int, path: Path) -> charts.Run:

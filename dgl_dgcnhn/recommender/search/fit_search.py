@@ -37,7 +37,7 @@ _MOST_VALIDATION_USERS = 8192
 _SCORES_IN_A_TEST = 2**31  # users x items
 _SCORES_IN_A_VALIDATION = 2**28
 _USERS_FOR_SETTINGS = 2048  # of the baselines and the terms
-REFIT_SHARE = 0.2  # of a training's steps, for a refit that goes on from the model of less data
+REFIT_SHARE = 0.2  # of a training's steps, for a refit that fine-tunes the model of less data
 
 WEIGHT_NAMES = {name for term in TERMS for name in term.weights}
 
@@ -61,7 +61,7 @@ class FitSearch(Search):
         }  # without the prefix
 
         users, items = dataset.train.shape
-        has_strengths = np.ptp(dataset.events["train"].mark(WEIGHTS)) > 0
+        has_strengths = np.ptp(dataset.events["train"].edge_values(WEIGHTS)) > 0
         self.space = Space(users, items, dataset.train.nnz, plan.stated, has_strengths)
 
         self.log = TrainingLog.of(dataset, self.device)

@@ -41,12 +41,9 @@ class Space:
 
     @property
     def axes(self) -> dict[str, Axis]:
-        fixed = {
-            *self.stated,
-            *["train.attention_gradient"] * (self.stated.get("model.mixing", "attention") != "attention"),
-            *["train.strength"] * (not self.has_strengths),
-        }
-        return {key: axis for key, axis in _AXES.items() if key not in fixed}
+        has_attention = self.stated.get("model.mixing", "attention") == "attention"
+        matters = {"train.attention_gradient": has_attention, "train.strength": self.has_strengths}
+        return {key: axis for key, axis in _AXES.items() if key not in self.stated and matters.get(key, True)}
 
     def guesses(self) -> Iterator[Point]:
         """The first guess, and then ever cheaper ones.

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _FOLDS = 4
 _CLEAR = 2  # standard errors
-_BEYOND_DOUBT = 3  # after which the other folds are spared
+_DECISIVE = 3  # after which the other folds are spared
 _MOST_USERS = 2**15  # that are ranked at one cut
 _MOST_CANDIDATES = 1_200_000  # that are held at one cut
 _SECONDS_FOR_A_CANDIDATE = 1.5e-5  # of all the learning that follows, on one thread
@@ -94,7 +94,7 @@ def _cross_validated(
             theirs = np.vstack([theirs, _per_user(block, np.sort(order, 1), k)])
         new = ours.T[deciding]
         old = theirs.T[deciding]
-        if _wins(new, old, _BEYOND_DOUBT) or clearly_better(old.mean(0), new.mean(0)):
+        if _wins(new, old, _DECISIVE) or clearly_better(old.mean(0), new.mean(0)):
             break
     results = (Result(dict(zip(compared_metrics(k), x.mean(0).tolist(), strict=True)), x) for x in (ours, theirs))
     comparison = against(next(results), next(results), "the sum of the terms", k)

@@ -90,7 +90,7 @@ class TrialRunner:
         return StoredEmbeddings.load(out).on(self.world.device)
 
     def train_terms(self, config: Config, learned: Tables) -> Tables:
-        """Returns the tables of the terms that train, which go on from those that they have `learned`."""
+        """Returns the tables of the terms that train, warm-started from those that they have `learned`."""
         return self._on_all_ranks(TrialRunner._train_terms, config, learned)
 
     def term_epoch_seconds(self, config: Config) -> float:
@@ -105,7 +105,7 @@ class TrialRunner:
     def _check_memory(self, config: Config) -> Source:
         assert self._source is not None
         collect_if_alive(self._last_model)
-        layouts.check(self._source.share(config), self.world, estimate_with_model)
+        layouts.check(self._source.workload(config), self.world, estimate_with_model)
         return self._source
 
     def _training(self, config: Config, start: Start = FROM_SCRATCH) -> Training:
@@ -126,7 +126,7 @@ class TrialRunner:
     def _progress(self, config: Config) -> Progress:
         assert self._source is not None
         part = self._source.part
-        check_blend(config, part.shape, AGES in part.marks, part.order is not None)
+        check_blend(config, part.shape, AGES in part.edge_data, part.order is not None)
         check_drawable(part)
         training = self._training(config)
         fit_with_terms(training, config, Context())

@@ -77,28 +77,28 @@ class Attributes(Term[AttributeSettings]):
     stores = (LIFTS,)
     stores_whole = (TOKENS, MEANS)
 
-    def memory(self, share: Workload, on_cpu: bool) -> TermMemory:
+    def memory(self, load: Workload, on_cpu: bool) -> TermMemory:
         """It keeps the items' lifts for warm and for cold users, and its regression reads all users' pairs."""
-        if not share.config.data.user_features:
+        if not load.config.data.user_features:
             return TermMemory()
-        attributes = share.side_tables.attributes
+        attributes = load.side_tables.attributes
         tokens = min(self.settings.attribute_tokens, attributes.vocabulary.size if attributes else math.inf)
-        tables = 8 * share.summary["items"] * tokens
-        return TermMemory(tables, tables + 30 * share.training_pairs if on_cpu else 0, tokens)
+        tables = 8 * load.summary["items"] * tokens
+        return TermMemory(tables, tables + 30 * load.training_pairs if on_cpu else 0, tokens)
 
     def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
         if log.attributes is None:
             return {}
-        had = log.whole(log.pairs.matrix)
+        liked = log.whole(log.pairs.matrix)
         rows = log.whole(log.attributes)
-        fitted = np.flatnonzero((np.diff(had.indptr) > 0) & (np.diff(rows.indptr) > 0))
+        fitted = np.flatnonzero((np.diff(liked.indptr) > 0) & (np.diff(rows.indptr) > 0))
         count = max(len(fitted), 1)
         rows = rows[fitted].astype(np.float64)
         frequency = np.bincount(rows.indices, minlength=rows.shape[1])
         tokens = np.sort(np.argsort(-frequency, kind="stable")[: self.settings.attribute_tokens])
         rows = rows[:, tokens]
         means = rows.sum(0) / count
-        shares = had[fitted].astype(np.float64)
+        shares = liked[fitted].astype(np.float64)
         shares.data /= np.repeat(np.diff(shares.indptr), np.diff(shares.indptr))
         totals = shares.sum(0)
 

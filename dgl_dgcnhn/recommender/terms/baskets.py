@@ -74,11 +74,11 @@ class Baskets(Term[BasketSettings]):
     weight_in_together = 1.0
     weight_in_similar = 0.5
 
-    def memory(self, share: Workload, on_cpu: bool) -> TermMemory:
-        side = share.side_tables
+    def memory(self, load: Workload, on_cpu: bool) -> TermMemory:
+        side = load.side_tables
         if side.baskets is None or not self.settings.basket_count or not on_cpu:
             return TermMemory()
-        table = 8 * float(side.companions.clip(max=min(self.settings.basket_count, share.summary["items"])).sum())
+        table = 8 * float(side.companions.clip(max=min(self.settings.basket_count, load.summary["items"])).sum())
         return TermMemory(3 * table, table + 30 * side.baskets.nnz)  # the third table is the sum of the two
 
     def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:

@@ -29,7 +29,7 @@ def _burst_sizes(users: np.ndarray, newer: np.ndarray) -> tuple[np.ndarray, np.n
 def bounded(pairs: Pairs, world: World) -> tuple[np.ndarray, np.ndarray]:
     """A collective: returns the weight of each of this rank's pairs, and its age as a share of all pairs' weight."""
     total = sum(world.gather(pairs.matrix.nnz))
-    ages = pairs.mark(AGES).astype(np.float64)
+    ages = pairs.edge_values(AGES).astype(np.float64)
     newer = np.rint(ages * total).astype(np.int64)
     bursts, sizes = _burst_sizes(pairs.users, newer)
     at_most = np.sum(

@@ -71,8 +71,8 @@ class Ease(Scorer):
                 scores = torch.from_numpy(seen @ columns)
             else:
                 scores = torch.from_numpy((seen @ self._basis).toarray()) @ torch.from_numpy(columns)
-            had = seen[:, items].tocoo()
-            scores.numpy()[had.row, had.col] -= self._to_itself[items[had.col]]
+            liked = seen[:, items].tocoo()
+            scores.numpy()[liked.row, liked.col] -= self._to_itself[items[liked.col]]
             out.add_(scores.to(out.device), alpha=weight)
 
         columns = np.ascontiguousarray(self._keys[items].T)

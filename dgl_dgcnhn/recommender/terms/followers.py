@@ -9,7 +9,7 @@ from pydantic import Field
 from scipy.sparse import csr_array, identity, vstack
 
 from dgl_dgcnhn.common.settings import Count, Fraction, Power, Weight
-from dgl_dgcnhn.data.order import first_times, in_turn, latest
+from dgl_dgcnhn.data.order import first_times, in_time_order, latest
 from dgl_dgcnhn.data.pairs import Pairs, picked
 from dgl_dgcnhn.recommender.climbing import Ladder
 from dgl_dgcnhn.recommender.terms.history import from_the_end
@@ -77,7 +77,7 @@ def largest_of_rows(counts: csr_array, most: int) -> csr_array:
 
 def count_followers(settings: FollowerSettings, items: int, order: csr_array, sources: np.ndarray) -> csr_array:
     """Returns sources x all items. No bit of a row depends on which other sources are asked for."""
-    users, item, _ = in_turn(order)
+    users, item, _ = in_time_order(order)
     wanted = np.ones(len(item), bool) if settings.repeats else first_times(order)
     row_of = np.full(items, -1, np.int32)
     row_of[sources] = np.arange(len(sources))
@@ -124,10 +124,10 @@ class Followers(Term[FollowerSettings]):
     weight_in_similar = 0.25
     tuning = TUNING
 
-    def memory(self, share: Workload, on_cpu: bool) -> TermMemory:
+    def memory(self, load: Workload, on_cpu: bool) -> TermMemory:
         """Each rank holds all events while it counts."""
-        events = share.training_pairs / (1 - share.summary.get("repeat_share", 0))
-        weights = 8 * min(share.summary["items"] * self.settings.follower_count, 20 * events)
+        events = load.training_pairs / (1 - load.summary.get("repeat_share", 0))
+        weights = 8 * min(load.summary["items"] * self.settings.follower_count, 20 * events)
         return TermMemory(weights, 3 * weights + 45 * events + 2**26) if self.is_on and on_cpu else TermMemory()
 
     def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.data.order import in_turn
+from dgl_dgcnhn.data.order import in_time_order
 from dgl_dgcnhn.data.pairs import AGES, Pairs
 from dgl_dgcnhn.recommender.terms.term import SharedSettings
 
@@ -12,12 +12,12 @@ _NEGLIGIBLE = 1e-3  # of the latest event: one that counts less is left out
 
 def fading(history: Pairs, half_life: float) -> np.ndarray:
     """Returns for each pair a half to the power of its age in half-lives."""
-    return 0.5 ** (history.mark(AGES).astype(np.float64) / half_life)
+    return 0.5 ** (history.edge_values(AGES).astype(np.float64) / half_life)
 
 
 def from_the_end(history: Pairs, recency: float, join: np.ufunc) -> np.ndarray:
     """Returns for each pair its events' `recency` to the power of the number of events after them, joined."""
-    users, items, back = in_turn(history.in_order)
+    users, items, back = in_time_order(history.in_order)
     near = np.flatnonzero(back <= np.log(_NEGLIGIBLE) / np.log(np.clip(recency, 1e-9, 1 - 1e-9)))
     values = np.zeros(history.matrix.nnz, np.float32)
     join.at(values, history.entries(users[near], items[near]), (recency ** back[near]).astype(np.float32))

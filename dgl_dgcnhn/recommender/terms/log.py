@@ -27,8 +27,8 @@ class Context:
     seed: int = 0
     checkpoints: Path | None = None
     checkpoint_minutes: float = 10.0
-    learned: Mapping[str, Any] = field(default_factory=dict)  # tables from most of these events, to go on from
-    further: float = 0.2  # the share of its epochs for which a term that trains then goes on
+    learned: Mapping[str, Any] = field(default_factory=dict)  # tables from most of these events, for a warm start
+    fine_tuning: float = 0.2  # the share of its epochs for which a term that trains is then fine-tuned
     stale: np.ndarray | None = None  # a mask of the items whose weights are then solved for again, by default all
     unlearned: np.ndarray | None = None  # a mask of the items of which those tables know little or nothing
 
@@ -68,7 +68,7 @@ class TrainingLog:
 
     @property
     def has_times(self) -> bool:
-        return AGES in self.pairs.marks
+        return AGES in self.pairs.edge_data
 
     @cached_property
     def degree(self) -> np.ndarray:

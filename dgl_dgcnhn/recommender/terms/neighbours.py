@@ -120,11 +120,11 @@ class Neighbours(Term[NeighbourSettings]):
 
             check_ease(shape)
 
-    def memory(self, share: Workload, on_cpu: bool) -> TermMemory:
+    def memory(self, load: Workload, on_cpu: bool) -> TermMemory:
         """The weights exist twice while they are transposed, beside all the pairs by user and by item."""
-        links = min(self.settings.count, share.summary["items"]) if self.is_on else 0
-        weights = 8 * share.summary["items"] * links
-        fitting = weights + 16 * share.training_pairs + 4 * share.width * share.owned
+        links = min(self.settings.count, load.summary["items"]) if self.is_on else 0
+        weights = 8 * load.summary["items"] * links
+        fitting = weights + 16 * load.training_pairs + 4 * load.width * load.owned
         return TermMemory(weights, fitting, links=links) if links and on_cpu else TermMemory(links=links)
 
     def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:

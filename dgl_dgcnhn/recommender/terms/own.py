@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array, identity
 
 from dgl_dgcnhn.common.settings import HalfLife, Weight
-from dgl_dgcnhn.data.order import in_turn
+from dgl_dgcnhn.data.order import in_time_order
 from dgl_dgcnhn.data.pairs import COUNTS, Pairs
 from dgl_dgcnhn.recommender.terms.history import fading
 from dgl_dgcnhn.recommender.terms.term import ExportColumns, Items, SharedSettings, Tables, Term, sizes
@@ -32,12 +32,14 @@ class OwnSettings(SharedSettings):
 
 
 def _by_habit(settings: OwnSettings, history: Pairs) -> csr_array:
-    return history.valued(np.log1p(history.mark(COUNTS) * fading(history, settings.own_half_life)).astype(np.float32))
+    return history.valued(
+        np.log1p(history.edge_values(COUNTS) * fading(history, settings.own_half_life)).astype(np.float32)
+    )
 
 
 def _habits(order: csr_array, events: int, candidates: np.ndarray) -> dict[str, np.ndarray]:
     """Returns how each user has had each of its candidates over its visits. What it never had has no gap or age."""
-    users, items, _ = in_turn(order)
+    users, items, _ = in_time_order(order)
     ages = (1 - order.indices / events).clip(min=0)
     begins = (np.diff(users, prepend=-1) > 0) | (np.diff(ages, prepend=0) < -_PAUSE)
     visit = begins.cumsum()
@@ -61,16 +63,16 @@ def _habits(order: csr_array, events: int, candidates: np.ndarray) -> dict[str, 
     is_first = np.diff(slots, prepend=-1) > 0
     is_last = np.diff(slots, append=candidates.size) > 0
     times = total(None)
-    had = np.where(times > 0, 1, np.nan)
-    age = total(ages * is_last) * had
-    first_age = total(ages * is_first) * had
+    if_seen = np.where(times > 0, 1, np.nan)
+    age = total(ages * is_last) * if_seen
+    first_age = total(ages * is_first) * if_seen
     gap = (first_age - age) / np.where(times > 1, times - 1, np.nan)
     return {
         "visits": visits,
         "own_visits": times,
         "own_share": times / visits.clip(min=1),
-        "own_share_since_first": times / (last_visit - total(visit * is_first) + 1) * had,
-        "visits_since": (last_visit - total(visit * is_last)) * had,
+        "own_share_since_first": times / (last_visit - total(visit * is_first) + 1) * if_seen,
+        "visits_since": (last_visit - total(visit * is_last)) * if_seen,
         "own_age": age,
         "own_first_age": first_age,
         "gap": gap,
@@ -94,7 +96,7 @@ class Own(Term[OwnSettings]):
     def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
         if not self.settings.repeats or log.pairs.order is None:
             return {}
-        again = log.pairs.matrix.indices[log.pairs.mark(COUNTS) > 1]
+        again = log.pairs.matrix.indices[log.pairs.edge_values(COUNTS) > 1]
         rates = log.total(np.bincount(again, minlength=len(log.degree))) / (log.degree + _PRIOR)
         last = max(log.world.gather(int(log.pairs.order.indices.max(initial=0))))
         return {_REPEAT_RATES: rates.astype(np.float32), _EVENTS: np.array([last + 1])}

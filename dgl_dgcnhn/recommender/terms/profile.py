@@ -102,10 +102,10 @@ class Cosine(Scorer):
 
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
         history = users.history[row : row + 1]
-        had = self.weigh(history)
+        weighted = self.weigh(history)
         _, lengths = self._sums(history)
-        overlaps = (self.features[had.indices] @ self.features[items].T).toarray()
-        return had.data[:, None] / lengths * overlaps * self.factors[items]
+        overlaps = (self.features[weighted.indices] @ self.features[items].T).toarray()
+        return weighted.data[:, None] / lengths * overlaps * self.factors[items]
 
 
 class Profile(Term[ProfileSettings]):

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 VECTORS = "sequence_vectors"
 ENCODER = "sequence_encoder"
-_FURTHER_RATE = 0.5  # an encoder that has learned most of the log goes on at this share of its rate
-_CATCHING_UP = 2  # times the steps of going on, at most, for the items that it has not learned
+_FINE_TUNING_RATE = 0.5  # an encoder that has learned most of the log is fine-tuned at this share of its rate
+_CATCHING_UP = 2  # times the steps of fine-tuning, at most, for the items that it has not learned
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +57,10 @@ class NextItemEncoder(Term[SequenceSettings]):
     trains = True
     warm_starts = True
 
-    def memory(self, share: Workload, on_cpu: bool) -> TermMemory:
+    def memory(self, load: Workload, on_cpu: bool) -> TermMemory:
         """Its training holds Adam's state, the gradient and a batch."""
         settings = self.settings
-        items = share.summary["items"]
+        items = load.summary["items"]
         row = 4 * settings.sequence_dim
         in_layers = settings.sequence_layers * (30 * row + 32 * settings.sequence_length)
         batch = max(2048, items // 4) * (12 * (settings.sequence_negatives or 1024) + in_layers)
@@ -89,9 +89,10 @@ class NextItemEncoder(Term[SequenceSettings]):
                 model.vectors.data.copy_(torch.where(earlier.any(1, keepdim=True), earlier, model.vectors.data))
                 model.encoder.adopt(start[ENCODER])
                 if log.context.unlearned is not None:
-                    training.catch_up(log.context.unlearned, _CATCHING_UP * log.context.further)
+                    training.catch_up(log.context.unlearned, _CATCHING_UP * log.context.fine_tuning)
                 training.fit(
-                    log.context.further * self.settings.sequence_epochs, _FURTHER_RATE * self.settings.sequence_lr
+                    log.context.fine_tuning * self.settings.sequence_epochs,
+                    _FINE_TUNING_RATE * self.settings.sequence_lr,
                 )
             else:
                 training.fit(self.settings.sequence_epochs, self.settings.sequence_lr)

@@ -143,7 +143,7 @@ class Term(ABC, Generic[S]):
         """Refuses a log of that many users and items, if it can't be fitted to one."""
         return None
 
-    def memory(self, share: Workload, on_cpu: bool) -> TermMemory:
+    def memory(self, load: Workload, on_cpu: bool) -> TermMemory:
         """Main memory counts only where it is the device's."""
         return TermMemory()
 

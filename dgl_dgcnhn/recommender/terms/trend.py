@@ -43,9 +43,9 @@ class Trend(Term[TrendSettings]):
     spreads = sizes(-8, 4)
     weight_in_together = 1e-4  # it fills a short list
 
-    def memory(self, share: Workload, on_cpu: bool) -> TermMemory:
-        pairs = share.ranked(share.training_pairs)
-        return TermMemory(fitting=_BYTES_OF_A_PAIR * pairs if share.config.data.uses_times and on_cpu else 0)
+    def memory(self, load: Workload, on_cpu: bool) -> TermMemory:
+        pairs = load.ranked(load.training_pairs)
+        return TermMemory(fitting=_BYTES_OF_A_PAIR * pairs if load.config.data.uses_times and on_cpu else 0)
 
     def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
         if not log.has_times:

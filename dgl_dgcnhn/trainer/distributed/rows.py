@@ -29,10 +29,12 @@ def all_rows(owned_ids: np.ndarray, owned: csr_array, world: World) -> csr_array
 
 
 def all_pairs(owned_ids: np.ndarray, owned: Pairs, world: World) -> Pairs:
-    """Returns all ranks' users' pairs with their marks, in the order of the users' ids."""
-    marks = {name: all_rows(owned_ids, owned.valued(owned.marks[name]), world).data for name in sorted(owned.marks)}
+    """Returns all ranks' users' pairs with their edge attributes, in the order of the users' ids."""
+    edge_data = {
+        name: all_rows(owned_ids, owned.valued(owned.edge_data[name]), world).data for name in sorted(owned.edge_data)
+    }
     order = None if owned.order is None else all_rows(owned_ids, owned.order, world)
-    return Pairs(all_rows(owned_ids, owned.matrix, world), marks, order)
+    return Pairs(all_rows(owned_ids, owned.matrix, world), edge_data, order)
 
 
 def rows_from_owners(nodes: Nodes, owned: torch.Tensor, world: World, ids: np.ndarray) -> torch.Tensor:

@@ -31,7 +31,7 @@ def _network() -> str:
     }
     listed = ", ".join(f"{name} ({address})" for name, address in found.items())
     if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
-        unknown = ", which this machine lacks" * any(name not in psutil.net_if_addrs() for name in chosen.split(","))
+        unknown = "" if set(chosen.split(",")) <= psutil.net_if_addrs().keys() else ", which this machine lacks"
         return f"GLOO_SOCKET_IFNAME names {chosen}{unknown}. The interfaces are {listed}"
     return f"a rank takes the interface that leads to rank 0, unless GLOO_SOCKET_IFNAME names one of {listed}"
 
@@ -95,7 +95,9 @@ def examine(config: TrainerConfig) -> Iterator[tuple[str, str]]:
     yield "backend", "{} under torchrun, because {}".format(*choose_backend(runtime.backend, device, local_ranks))
     yield "network", _network()
 
-    way_out = "Reinstall in a fresh environment" + ", or use runtime.kernel=stock" * (runtime.kernel != "stock")
+    way_out = "Reinstall in a fresh environment" + (
+        "" if runtime.kernel == "stock" else ", or use runtime.kernel=stock"
+    )
     try:
         _check_storing()
         error = _self_check(config, device)

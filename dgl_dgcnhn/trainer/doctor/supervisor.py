@@ -34,7 +34,8 @@ class Launch:
 
     def command(self, worker: str) -> list[str]:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        return [sys.executable, *[*torchrun, "--nproc-per-node", str(self.ranks)] * (self.ranks > 1), "-m", worker]
+        launcher = [*torchrun, "--nproc-per-node", str(self.ranks)] if self.ranks > 1 else []
+        return [sys.executable, *launcher, "-m", worker]
 
     def not_run(self, why: str) -> list[CheckResult]:
         return [CheckResult(name, self.on, "not run", why) for name in self.checks]

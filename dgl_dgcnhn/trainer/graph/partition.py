@@ -93,14 +93,22 @@ class Partitioner:
         }
         held_out = {split: self.pairs[split][owned["user"]] for split in ("valid", "test")}
         train = self.pairs["train"]
-        marks = train.marks and replace(train, order=None)[owned["user"]].marks
+        edge_data = train.edge_data and replace(train, order=None)[owned["user"]].edge_data
         order = None if train.order is None else train.order[owned["user"]]
         if self.dataset.dislikes:
             held_out[DISLIKES] = self.dataset.dislikes[owned["user"]]
         test_is_given = "test" in self.dataset.given_splits
         features = self.dataset.features
         return Part(
-            nodes, held_out, self.lookup, marks, features, test_is_given, order, self.baskets, self.dataset.attributes
+            nodes,
+            held_out,
+            self.lookup,
+            edge_data,
+            features,
+            test_is_given,
+            order,
+            self.baskets,
+            self.dataset.attributes,
         )
 
 

@@ -44,7 +44,7 @@ class _Pass:
         self.kept = list[dict[str, _Kept]]()
         self.narrow = self.wire != torch.float32
 
-    def _in_turn(self, end: int) -> list[tuple[EdgeType, bool]]:
+    def _relations(self, end: int) -> list[tuple[EdgeType, bool]]:
         """The relations, and whether each is the last. That one may overwrite the table at its `end`, so it is the
         larger table."""
         etypes = sorted(self.shard.relations, key=lambda etype: self.shard.num_dst_nodes(etype[end]))
@@ -83,7 +83,7 @@ class _Pass:
             next_h = dict(h)
             next_x = {}
             reduce = reduce_into(shares or (0, 0, 0), model.residual, model.left_bias, model.dim)
-            for etype, last in self._in_turn(2):
+            for etype, last in self._relations(2):
                 ntype = etype[2]
                 rows = h[etype[2]]
                 # The copy serves backward in half the memory, unless it would keep its halo alive.
@@ -149,7 +149,7 @@ class _Pass:
             x = x or {ntype: buffers.cast(rows, self.wire) for ntype, rows in grad.items()}
             kept = self.kept.pop()
             next_x = {}
-            for (src, name, dst), last in self._in_turn(0):
+            for (src, name, dst), last in self._relations(0):
                 if src not in out or not (self.narrow or last):
                     out[src] = self._room_for_gradient(src, grad[src])
                 if self.narrow and self.kept and not shard.halos:

@@ -17,9 +17,9 @@ def mode_for(layout: Layout) -> type[Mode]:
     return MODES[layout.mode] if layout.mode else Sharded
 
 
-def traffic(share: Workload) -> float:
+def traffic(load: Workload) -> float:
     """Bytes that a rank sends in a step."""
-    return mode_for(share.layout).traffic(share) + Grid.traffic(share)
+    return mode_for(load.layout).traffic(load) + Grid.traffic(load)
 
 
 def all_layouts(ranks: int) -> list[Layout]:
@@ -39,7 +39,7 @@ def layouts_for(runtime: RuntimeConfig, ranks: int) -> list[Layout]:
     ]
     if not found:
         raise UserError(
-            f"runtime.column_ranks={columns} doesn't fit {ranks} rank{'s' * (ranks > 1)}. "
+            f"runtime.column_ranks={columns} doesn't fit {ranks} rank{'s' if ranks > 1 else ''}. "
             f"Start a multiple of {columns} with torchrun, or use runtime.column_ranks=auto."
         )
     return found
@@ -53,7 +53,7 @@ def layout_on(folder: object, parts: int, runtime: RuntimeConfig, ranks: int) ->
         running = "1 rank is" if ranks == 1 else f"{ranks} ranks are"
         other = "drop that setting" if ranks % parts == 0 else f"partition again with --parts {ranks}"
         raise UserError(
-            f"{folder} holds {parts} part{'s' * (parts > 1)}{stated}, but {running} running. "
+            f"{folder} holds {parts} part{'s' if parts > 1 else ''}{stated}, but {running} running. "
             f"Use torchrun --nproc-per-node {parts * columns}, or {other}."
         )
     mode = "ddp" if runtime.parallel == "auto" else runtime.parallel

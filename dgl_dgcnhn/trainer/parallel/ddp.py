@@ -31,13 +31,13 @@ class Replicated(Mode):
         return {ntype: self.owned_rows(ntype, table) for ntype, table in self._tables().items()}
 
     @classmethod
-    def state_rows(cls, share: Workload) -> int:
+    def state_rows(cls, load: Workload) -> int:
         # DDP adds its bucket, a dense gradient and the owned rows' copy. Damping's two tables are whole ones, too
         # large to reuse a step's memory.
-        return (7 if share.config.train.damping else 5) * share.nodes + share.owned
+        return (7 if load.config.train.damping else 5) * load.nodes + load.owned
 
     @classmethod
-    def traffic(cls, share: Workload) -> float:
-        all_reduces = 3 if share.config.train.damping else 1
-        table = 4 * share.width * share.nodes
-        return super().traffic(share) + all_reduces * 2 * table * (1 - 1 / share.layout.parts)
+    def traffic(cls, load: Workload) -> float:
+        all_reduces = 3 if load.config.train.damping else 1
+        table = 4 * load.width * load.nodes
+        return super().traffic(load) + all_reduces * 2 * table * (1 - 1 / load.layout.parts)

@@ -36,19 +36,19 @@ class Grid:
         return scores * (1 + exact + (exact and config.runtime.recompute))
 
     @classmethod
-    def traffic(cls, share: Workload) -> float:
+    def traffic(cls, load: Workload) -> float:
         """Bytes that a rank sends in a step to the other ranks of its part, by ring all-reduces."""
-        config = share.config
-        ranks = share.layout.columns
+        config = load.config
+        ranks = load.layout.columns
         pairs = 1 + config.negatives + (config.train.loss == "bpr" and config.negatives > 1)
-        numbers = config.model.layers * cls._sums_in_a_layer(config) * share.owned + pairs * share.slots
+        numbers = config.model.layers * cls._sums_in_a_layer(config) * load.owned + pairs * load.slots
         return 4 * numbers * 2 * (ranks - 1) / ranks
 
     @classmethod
-    def collectives(cls, share: Workload) -> int:
+    def collectives(cls, load: Workload) -> int:
         """In a step, within the part and across the parts."""
-        layers = share.config.model.layers
-        layout = share.layout
-        within = 2 * layers * cls._sums_in_a_layer(share.config) + 2
+        layers = load.config.model.layers
+        layout = load.layout
+        within = 2 * layers * cls._sums_in_a_layer(load.config) + 2
         across = 4 * layers + 7
         return within * (layout.columns > 1) + across * (layout.parts > 1)

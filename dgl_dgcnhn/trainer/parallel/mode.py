@@ -52,7 +52,7 @@ class Mode(ABC):
 
     @classmethod
     @abstractmethod
-    def state_rows(cls, share: Workload) -> int:
+    def state_rows(cls, load: Workload) -> int:
         """Rows held from step to step: weights, Adam's moments, and what synchronizing them needs."""
 
     def synchronized(self, module: nn.Module) -> nn.Module:
@@ -80,14 +80,14 @@ class Mode(ABC):
         (loss * self.world.size).backward()
 
     @classmethod
-    def exchange_rows(cls, share: Workload) -> float:
+    def exchange_rows(cls, load: Workload) -> float:
         """Rows in the buffers of a step's exchanges."""
-        return share.owned + 2 * share.halo + 3 * share.fetched if share.layout.parts > 1 else 0
+        return load.owned + 2 * load.halo + 3 * load.fetched if load.layout.parts > 1 else 0
 
     @classmethod
-    def traffic(cls, share: Workload) -> float:
+    def traffic(cls, load: Workload) -> float:
         """Bytes that a rank sends to other parts in a step: halo rows, the batch's items, and their gradients."""
-        config = share.config
-        halos = 2 * (config.model.layers + bool(config.train.damping)) * share.halo
-        items = 2 * share.fetched * (1 - 1 / share.layout.parts)
-        return share.width * (WIRE[config.runtime.precision].itemsize * halos + 4 * items)
+        config = load.config
+        halos = 2 * (config.model.layers + bool(config.train.damping)) * load.halo
+        items = 2 * load.fetched * (1 - 1 / load.layout.parts)
+        return load.width * (WIRE[config.runtime.precision].itemsize * halos + 4 * items)

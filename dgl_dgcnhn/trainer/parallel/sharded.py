@@ -29,5 +29,5 @@ class Sharded(Mode):
                 table.grad.div_(self.world.size)
 
     @classmethod
-    def state_rows(cls, share: Workload) -> int:
-        return 3 * share.owned
+    def state_rows(cls, load: Workload) -> int:
+        return 3 * load.owned

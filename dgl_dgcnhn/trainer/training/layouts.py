@@ -42,18 +42,18 @@ class Option:
     fits: bool
 
 
-def step_columns(share: Workload, device: torch.device) -> float:
+def step_columns(load: Workload, device: torch.device) -> float:
     """Returns the columns that a rank works through in a step."""
-    rows = step_work(share.config, share.owned + share.halo // 4, share.sizes["edges"] // 2, share.of_users)
-    return rows * (computed_width(share, device) + ROW_OVERHEAD)
+    rows = step_work(load.config, load.owned + load.halo // 4, load.sizes["edges"] // 2, load.of_users)
+    return rows * (computed_width(load, device) + ROW_OVERHEAD)
 
 
-def step_seconds(share: Workload, device: torch.device, measured: Rates = NOTHING_MEASURED) -> float:
+def step_seconds(load: Workload, device: torch.device, measured: Rates = NOTHING_MEASURED) -> float:
     """Returns a step's time, by the measured rates where there are any."""
     columns, link, delay = _ASSUMED_RATES[device.type]
-    computing = step_columns(share, device) / (measured.columns_per_second or columns)
-    sending = traffic(share) / (measured.bytes_per_second or link)
-    return computing + sending + Grid.collectives(share) * (measured.delay_seconds or delay)
+    computing = step_columns(load, device) / (measured.columns_per_second or columns)
+    sending = traffic(load) / (measured.bytes_per_second or link)
+    return computing + sending + Grid.collectives(load) * (measured.delay_seconds or delay)
 
 
 def projected_sizes(summary: Summary, parts: int) -> Sizes:
@@ -101,52 +101,50 @@ def reason(ranked: list[Option]) -> str:
     )
 
 
-def _way_out(share: Workload, device: torch.device, limit: int, estimate: Estimate) -> str:
+def _way_out(load: Workload, device: torch.device, limit: int, estimate: Estimate) -> str:
     def fits(change: Settings) -> bool:
-        config = share.config.changed(change)
-        layout = replace(share.layout, mode=share.layout.mode and change.get("runtime.parallel", share.layout.mode))
-        return estimate(replace(share, config=config, layout=layout), device) <= limit
+        config = load.config.changed(change)
+        layout = replace(load.layout, mode=load.layout.mode and change.get("runtime.parallel", load.layout.mode))
+        return estimate(replace(load, config=config, layout=layout), device) <= limit
 
     def guessed_sizes(parts: int) -> list[Sizes]:
-        return [projected_sizes(share.summary, parts)]
+        return [projected_sizes(load.summary, parts)]
 
     modes: list[Settings] = [{"runtime.parallel": name} for name in MODES]
     recompute: Settings = {"runtime.recompute": "true"}
     changes = [*modes, recompute, *(mode | recompute for mode in modes)]
-    if share.config.model.mixing == "attention":
+    if load.config.model.mixing == "attention":
         changes += [other | {"train.attention_gradient": "false"} for other in ({}, *modes)]
     changes += [{"train.batch_size": 65_536}, {"train.negatives": 1}]
-    changes += [{"model.dim": dim} for dim in (256, 128, 64, 32) if dim < share.config.model.dim]
+    changes += [{"model.dim": dim} for dim in (256, 128, 64, 32) if dim < load.config.model.dim]
     ways = [" ".join(f"--set {key}={value}" for key, value in change.items()) for change in changes if fits(change)][:1]
-    for ranks in (2**n for n in range(MAX_PARTS.bit_length()) if 2**n > share.layout.ranks):
-        layouts = [layout for layout in all_layouts(ranks) if not layout.obstacle(share.config)]
-        best = options(share.config, share.summary, layouts, guessed_sizes, device, limit, share.side_tables, estimate)[
-            0
-        ]
+    for ranks in (2**n for n in range(MAX_PARTS.bit_length()) if 2**n > load.layout.ranks):
+        layouts = [layout for layout in all_layouts(ranks) if not layout.obstacle(load.config)]
+        best = options(load.config, load.summary, layouts, guessed_sizes, device, limit, load.side_tables, estimate)[0]
         if best.fits:
             ways.append(f"about {ranks} ranks of this much memory each, as {best.layout}")
             break
     return f"It would fit with {', or with '.join(ways)}" if ways else "Lower model.dim and train.batch_size"
 
 
-def check(share: Workload, world: World, estimate: Estimate) -> int:
+def check(load: Workload, world: World, estimate: Estimate) -> int:
     """A collective: this rank's estimate, unless any rank's is refused."""
     with world.together():
         # Refuses a GPU without Triton's compiler before anything is written.
-        batch_kernels(world.device, share.config.runtime.kernel)
-        share.layout.check(share.config)
-        needed = estimate(share, world.device)
-        limit = available(share.config, world)
+        batch_kernels(world.device, load.config.runtime.kernel)
+        load.layout.check(load.config)
+        needed = estimate(load, world.device)
+        limit = available(load.config, world)
         if needed > limit:
             raise UserError(
                 f"This job needs about {needed / GIB:.3g} GiB of memory on rank {world.rank}, and "
-                f"{limit / GIB:.3g} GiB is available. {_way_out(share, world.device, limit, estimate)}."
+                f"{limit / GIB:.3g} GiB is available. {_way_out(load, world.device, limit, estimate)}."
             )
     return needed
 
 
-def announce(share: Workload, world: World, estimate: Estimate) -> None:
+def announce(load: Workload, world: World, estimate: Estimate) -> None:
     """`check`, and a line about the estimates."""
-    needed, sent = map(max, zip(*world.gather((check(share, world, estimate), traffic(share))), strict=True))
+    needed, sent = map(max, zip(*world.gather((check(load, world, estimate), traffic(load))), strict=True))
     sends = f" Each sends about {sent / MIB:,.1f} MiB a step." if world.size > 1 else ""
     log.info("Estimated peak memory: %.2f GiB a rank, beside the libraries.%s", needed / GIB, sends)

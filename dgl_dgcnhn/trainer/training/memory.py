@@ -29,16 +29,16 @@ _ATTRIBUTES_OF_A_USER = 40
 _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
 
 
-def _tables_in_a_step(share: Workload, on_heap: bool) -> float:
+def _tables_in_a_step(load: Workload, on_heap: bool) -> float:
     """Activations and their gradients at their peak, counted in tables of the owned nodes."""
-    config = share.config
-    model = share.config.model
-    runtime = share.config.runtime
+    config = load.config
+    model = load.config.model
+    runtime = load.config.runtime
     wire = 0.5 if runtime.precision == "bfloat16" else 1.0
     if is_stacked(config):
         if config.train.attention_gradient:  # the input and the difference; then two gradients and two messages
-            return model.layers * (wire + (wire if share.layout.parts == 1 else 1)) + 3 + 2 * wire
-        return 3 + (wire < 1) + (share.layout.columns > 1) + model.layers / share.width
+            return model.layers * (wire + (wire if load.layout.parts == 1 else 1)) + 3 + 2 * wire
+        return 3 + (wire < 1) + (load.layout.columns > 1) + model.layers / load.width
     norms = len(model.norms)
     stock = runtime.kernel == "stock"
     if norms == 1 or model.mixing == "average":
@@ -76,60 +76,60 @@ def _bytes_per_edge(config: TrainerConfig, layout: Layout) -> float:
     )
 
 
-def computed_width(share: Workload, device: torch.device) -> int:
-    return padded_width(share.width) if device.type == "cpu" else share.width
+def computed_width(load: Workload, device: torch.device) -> int:
+    return padded_width(load.width) if device.type == "cpu" else load.width
 
 
-def values_of_a_pair(share: Workload) -> int:
+def values_of_a_pair(load: Workload) -> int:
     """Returns how many numbers each pair has: an age, a count, a weight, and two for its place in the order."""
-    data = share.config.data
+    data = load.config.data
     has_times = data.uses_times
-    return 3 * has_times + (share.summary.get("repeat_share", 0) > 0) + data.has_weights
+    return 3 * has_times + (load.summary.get("repeat_share", 0) > 0) + data.has_weights
 
 
-def _graph(share: Workload) -> float:
+def _graph(load: Workload) -> float:
     """Returns the bytes of the indices, the lookups and the held-out pairs."""
-    splits = share.summary["splits"]
-    edges = _bytes_per_edge(share.config, share.layout) * share.sizes["edges"]
-    held_out = 8 * share.of_users * (splits["valid"] + splits["test"])
-    return edges + 40 * (share.owned + share.halo) + 4 * share.nodes + held_out
+    splits = load.summary["splits"]
+    edges = _bytes_per_edge(load.config, load.layout) * load.sizes["edges"]
+    held_out = 8 * load.of_users * (splits["valid"] + splits["test"])
+    return edges + 40 * (load.owned + load.halo) + 4 * load.nodes + held_out
 
 
-def _sampler(share: Workload) -> float:
+def _sampler(load: Workload) -> float:
     """Returns the bytes of the lists in which a user or an item stands several times."""
-    train = share.config.train
-    users = share.summary["users"]
-    pairs = share.summary["splits"]["train"]
+    train = load.config.train
+    users = load.summary["users"]
+    pairs = load.summary["splits"]["train"]
     by_degree = 4 * users * (pairs / users) ** train.user_power if train.user_power else 0
-    return by_degree + (4 * COPIES * share.of_users * pairs if train.strength else 0)
+    return by_degree + (4 * COPIES * load.of_users * pairs if train.strength else 0)
 
 
-def _step(share: Workload, device: torch.device) -> float:
-    config = share.config
-    sizes = share.sizes
+def _step(load: Workload, device: torch.device) -> float:
+    config = load.config
+    sizes = load.sizes
     per_negative = 20 if config.train.loss == "bpr" else 40  # softmax has a gradient for each
-    batch = 12 * config.train.batch_size + share.slots * (56 + per_negative * config.negatives)
-    on_heap = device.type == "cpu" and 4 * share.width * max(sizes["users"], sizes["items"]) < _LARGEST_HEAP_BLOCK
-    rows = share.owned * _tables_in_a_step(share, on_heap) + mode_for(share.layout).exchange_rows(share)
-    return 4 * computed_width(share, device) * rows + batch
+    batch = 12 * config.train.batch_size + load.slots * (56 + per_negative * config.negatives)
+    on_heap = device.type == "cpu" and 4 * load.width * max(sizes["users"], sizes["items"]) < _LARGEST_HEAP_BLOCK
+    rows = load.owned * _tables_in_a_step(load, on_heap) + mode_for(load.layout).exchange_rows(load)
+    return 4 * computed_width(load, device) * rows + batch
 
 
-def _side_tables(share: Workload) -> float:
+def _side_tables(load: Workload) -> float:
     """Returns the bytes of the features, the attributes and the baskets, which each rank holds whole."""
-    data = share.config.data
-    side = share.side_tables
-    features = feature_bytes(side.features) or _FEATURES_OF_AN_ITEM * share.summary["items"]
-    attributes = feature_bytes(side.attributes) or _ATTRIBUTES_OF_A_USER * share.summary["users"]
+    data = load.config.data
+    side = load.side_tables
+    features = feature_bytes(side.features) or _FEATURES_OF_AN_ITEM * load.summary["items"]
+    attributes = feature_bytes(side.attributes) or _ATTRIBUTES_OF_A_USER * load.summary["users"]
     baskets = 0 if side.baskets is None else 5 * side.baskets.nnz + 4 * side.baskets.shape[0]
     return (features if data.item_features else 0) + (attributes if data.user_features else 0) + baskets
 
 
-def ranking(share: Workload, device: torch.device, users: float, k: int, per_score: float = 8) -> float:
+def ranking(load: Workload, device: torch.device, users: float, k: int, per_score: float = 8) -> float:
     """Returns the bytes for ranking that many of all users: two tables, the lists, and some users' scores."""
-    items = share.summary["items"]
-    ranked = share.ranked(users)
+    items = load.summary["items"]
+    ranked = load.ranked(users)
     scores = per_score * min(SCORES_AT_A_TIME[device.type], ranked * items)
-    return 8 * share.width * share.owned + ranked * LISTED_ITEM * min(k, items) + scores
+    return 8 * load.width * load.owned + ranked * LISTED_ITEM * min(k, items) + scores
 
 
 class Resident(NamedTuple):
@@ -142,25 +142,25 @@ class Resident(NamedTuple):
     finishing: float
 
 
-def resident(share: Workload, device: torch.device) -> Resident:
-    splits = share.summary["splits"]
-    row = 4 * share.width
-    pairs = 4 * values_of_a_pair(share) * share.of_users * (splits["train"] + splits["valid"] + splits["test"])
-    always = _graph(share) + (device.type == "cpu") * (pairs + _side_tables(share))
-    state = row * mode_for(share.layout).state_rows(share)
-    best_weights = row * share.owned * (splits["valid"] > 0)
-    training = always + _sampler(share) + state + best_weights
-    step = _step(share, device)
+def resident(load: Workload, device: torch.device) -> Resident:
+    splits = load.summary["splits"]
+    row = 4 * load.width
+    pairs = 4 * values_of_a_pair(load) * load.of_users * (splits["train"] + splits["valid"] + splits["test"])
+    always = _graph(load) + (device.type == "cpu") * (pairs + _side_tables(load))
+    state = row * mode_for(load.layout).state_rows(load)
+    best_weights = row * load.owned * (splits["valid"] > 0)
+    training = always + _sampler(load) + state + best_weights
+    step = _step(load, device)
     # A CUDA graph keeps the step's memory to itself.
-    validation = training + step * replays_steps(share.config, share.layout.ranks, device)
+    validation = training + step * replays_steps(load.config, load.layout.ranks, device)
     return Resident(always, training, step, validation, always + state / 3)  # by then without Adam's two moments
 
 
-def estimate(share: Workload, device: torch.device) -> int:
+def estimate(load: Workload, device: torch.device) -> int:
     """Peak bytes of one rank, above those of a process that has only loaded the libraries and kernels."""
-    held = resident(share, device)
-    lists = ranking(share, device, share.validation_users, share.config.eval.monitor_k)
-    return int(max(held.training + held.step, held.validation + 16 * share.ranked(share.training_pairs) + lists))
+    held = resident(load, device)
+    lists = ranking(load, device, load.validation_users, load.config.eval.monitor_k)
+    return int(max(held.training + held.step, held.validation + 16 * load.ranked(load.training_pairs) + lists))
 
 
 def available(config: TrainerConfig, world: World) -> int:

@@ -46,7 +46,7 @@ class Source:
     ids: dict[str, pa.Array]  # on rank 0 only
     layout: Layout
 
-    def share(self, config: TrainerConfig) -> Workload:
+    def workload(self, config: TrainerConfig) -> Workload:
         return Workload(config, self.part.sizes(), self.summary, self.layout, self.part.side_tables())
 
 
@@ -81,8 +81,8 @@ def open_source(
 ) -> Source:
     """Raw data for several ranks is partitioned by rank 0 into `scratch`, which all ranks must see."""
 
-    def admit(share: Workload) -> None:
-        check(share, world, estimate)
+    def admit(load: Workload) -> None:
+        check(load, world, estimate)
 
     if holds_parts(data):
         return _from_parts(Path(data), config, world, admit)

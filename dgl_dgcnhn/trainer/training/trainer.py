@@ -27,7 +27,7 @@ class Length(NamedTuple):
 FULL = Length()
 
 
-def going_on(steps: float) -> Length:
+def fine_tuning(steps: float) -> Length:
     """Returns the length for a model that starts from a trained one."""
     return Length(steps, 0.5)
 

@@ -177,10 +177,10 @@ class Holdout:
 
     def by_kind(self, outcome: Outcome) -> dict[str, dict[str, int | float]]:
         """Returns how well the same lists find the items that are new to their user, and those that it has again."""
-        had = self.history.matrix.copy()
-        had.resize(self.truth.shape)
+        seen = self.history.matrix.copy()
+        seen.resize(self.truth.shape)
         kinds: dict[str, dict[str, int | float]] = {}
-        for kind, truth in (("new", self.truth > had), ("repeated", self.truth.multiply(had).tocsr())):
+        for kind, truth in (("new", self.truth > seen), ("repeated", self.truth.multiply(seen).tocsr())):
             among = np.diff(truth.indptr) > 0
             scores = self.score(self.outcome(outcome.lists, truth), among)
             users, pairs = np.sum(self.world.gather((among.sum(), truth.nnz)), 0).tolist()

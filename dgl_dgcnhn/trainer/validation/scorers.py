@@ -269,11 +269,11 @@ class ItemItem(Scorer):
 
     def _reached(self, user: Users) -> tuple[np.ndarray, np.ndarray]:
         """Returns the item and the amount of each weight from one user's items."""
-        had = self.weigh(user.history)
-        starts = self.weights.indptr[had.indices]
-        counts = self.weights.indptr[had.indices + 1] - starts
+        weighted = self.weigh(user.history)
+        starts = self.weights.indptr[weighted.indices]
+        counts = self.weights.indptr[weighted.indices + 1] - starts
         entries = entries_of(starts, counts)
-        return self.weights.indices[entries], had.data.repeat(counts) * self.weights.data[entries]
+        return self.weights.indices[entries], weighted.data.repeat(counts) * self.weights.data[entries]
 
     def of_one(self, user: Users) -> np.ndarray:
         scores = np.zeros(self.weights.shape[1], np.float32)
@@ -309,8 +309,8 @@ class ItemItem(Scorer):
         return {"from": picked(self.weights, sources, candidates), "to": picked(self.weights, candidates, sources)}
 
     def by_source(self, users: Users, row: int, items: np.ndarray) -> np.ndarray:
-        had = self.weigh(users.history[row : row + 1])
-        return had.data[:, None] * self.weights[had.indices][:, items].toarray()
+        weighted = self.weigh(users.history[row : row + 1])
+        return weighted.data[:, None] * self.weights[weighted.indices][:, items].toarray()
 
 
 @dataclass(frozen=True)

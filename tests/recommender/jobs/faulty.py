@@ -17,7 +17,7 @@ from dgl_dgcnhn.trainer.distributed import folder
 from dgl_dgcnhn.trainer.training import source
 from dgl_dgcnhn.trainer.training.trainer import Trainer
 
-faults, rank, at_step, marks, *arguments = sys.argv[1:]
+faults, rank, at_step, edge_data, *arguments = sys.argv[1:]
 step, write_arrays, read_dataset = Trainer.step, folder.write_arrays, source.read_dataset
 
 
@@ -33,7 +33,7 @@ def crash(loss):
 
 def faulty_step(trainer, number):
     if number == int(at_step):
-        Path(marks, fault).touch()
+        Path(edge_data, fault).touch()
         if fault == "kill-in-save":
             folder.write_arrays = die_halfway
         elif fault == "full-disk":
@@ -47,11 +47,11 @@ def faulty_step(trainer, number):
     step(trainer, number)
 
 
-fault = next((name for name in faults.split(",") if not Path(marks, name).exists()), None)
+fault = next((name for name in faults.split(",") if not Path(edge_data, name).exists()), None)
 if fault and rank in ("any", os.environ.get("RANK", "0")):
     Trainer.step = faulty_step
     if fault == "kill-at-start":
-        Path(marks, fault).touch()
+        Path(edge_data, fault).touch()
         time.sleep(2)  # by then the other rank has left its address in the store
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "slow-to-partition":

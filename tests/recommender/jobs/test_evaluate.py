@@ -51,7 +51,7 @@ def test_a_split_by_time_keeps_its_times(cli, timed_events, tmp_path):
     cli("split", timed_events, "--out", tmp_path, "--set", "data.split=time")
     written, original = (read_dataset(path, DataConfig(split="time")) for path in (tmp_path, timed_events))
     assert written.fingerprint == original.fingerprint and np.array_equal(
-        written.aged().marks["ages"], original.aged().marks["ages"]
+        written.aged().edge_data["ages"], original.aged().edge_data["ages"]
     )
 
 
@@ -128,7 +128,7 @@ def test_the_recent_baseline_has_its_tuned_half_life(timed_events, fitted, tmp_p
     metrics["comparison"]["baselines"]["recently popular"]["settings"]["half_life"] = half_life
     (run / "metrics.json").write_text(json.dumps(metrics))
     data = read_dataset(timed_events, DataConfig(split="time", test=0, validation=0))
-    times, seen = data.events["train"].marks["times"], data.train.toarray()
+    times, seen = data.events["train"].edge_data["times"], data.train.toarray()
     recent = np.bincount(data.train.indices, 0.5 ** ((times[:, None] < times).mean(1) / half_life))
     truth = (np.random.default_rng(0).random(seen.shape) < 0.02) & ~seen
     later = pa.table({t: data.ids[t].take(x) for t, x in zip(("user", "item"), truth.nonzero(), strict=True)})

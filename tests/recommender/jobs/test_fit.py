@@ -65,7 +65,7 @@ def test_refits_that_go_on_never_saw_the_test_data(timed_events, tmp_path, monke
     monkeypatch.setattr(preset, "tested", noting)
     data = read_dataset(timed_events, DataConfig(split="time"))
     test = data.events["test"]
-    other = Pairs.of_events(test.users, (test.matrix.indices + 1) % 200, test.marks, test.matrix.shape)
+    other = Pairs.of_events(test.users, (test.matrix.indices + 1) % 200, test.edge_data, test.matrix.shape)
     other = replace(other, order=test.order)
     for name, held_out in (("same", test), ("other", other)):
         dgl_dgcnhn.fit(

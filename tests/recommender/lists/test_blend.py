@@ -23,7 +23,7 @@ def blended(timed_events, tmp_path_factory):
     (folder / "log.csv").write_text(timed_events.read_text() + "late,i1,99999\n")
     dgl_dgcnhn.train(folder / "log.csv", folder / "run", settings=SETTINGS)
     data = read_dataset(folder / "log.csv", DataConfig(split="time"))
-    times, train = data.events["train"].marks["times"], data.train.toarray()
+    times, train = data.events["train"].edge_data["times"], data.train.toarray()
     later = (times[:, None] < times).mean(1)
     recent = np.bincount(train.nonzero()[1], 0.5 ** (later / 0.1), train.shape[1])
     weights, bias = 3 * reference.ease(train, 2), 0.2 * np.log1p(recent) - 0.05 * np.log1p(train.sum(0))

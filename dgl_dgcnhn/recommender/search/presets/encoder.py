@@ -45,7 +45,7 @@ def _guess(search: FitSearch, share: float) -> Settings:
     wide = narrow | {"sequence_dropout": 0.6 if is_sparse else 0.2, "sequence_dim": 128, "sequence_lr": 0.003}
     settings = narrow
     if search.budget.seconds < math.inf and "sequence_epochs" not in search.fixed:
-        seconds = share * (search.budget.left - search.least_seconds()) / (1 + 2 * Context.further)
+        seconds = share * (search.budget.left - search.least_seconds()) / (1 + 2 * Context.fine_tuning)
         for guess in (wide, narrow):
             epochs = seconds / max(search.runner.term_epoch_seconds(_config(search, guess)), 1e-3)
             settings = guess | {"sequence_epochs": round(min(epochs, _MOST_EPOCHS), 1)}
@@ -88,5 +88,5 @@ def try_the_encoder(search: FitSearch) -> StageResult:
         log.info("It is left out, since that is no clear gain.")
         search.folder.write_tables("train", {})
         return without
-    search.plan.costs.fine_tuning = Context.further * seconds
+    search.plan.costs.fine_tuning = Context.fine_tuning * seconds
     return StageResult(encoder=whole(config))

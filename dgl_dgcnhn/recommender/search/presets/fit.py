@@ -18,7 +18,7 @@ from dgl_dgcnhn.recommender.settings import in_blend
 from dgl_dgcnhn.recommender.terms.blend import TERMS
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH, Start
-from dgl_dgcnhn.trainer.training.trainer import going_on
+from dgl_dgcnhn.trainer.training.trainer import fine_tuning
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def _test_once(search: FitSearch) -> StageResult:
         search.runner.load(search.known, config)
         search.folder.write_tables("known", search.runner.train_terms(config, search.folder.tables("train")))
         earlier = refit_start(search.folder, search.plan)
-        start = Start(going_on(REFIT_SHARE), embeddings=earlier) if earlier else FROM_SCRATCH
+        start = Start(fine_tuning(REFIT_SHARE), embeddings=earlier) if earlier else FROM_SCRATCH
         embeddings = search.train(config, start, "known")
         known = TrainingLog.of(search.known, search.device)
         outcome = holdout.rank(search.model(config, embeddings, known, "known"))

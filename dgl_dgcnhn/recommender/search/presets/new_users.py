@@ -64,11 +64,11 @@ def _with_short_histories(holdout: Holdout) -> Holdout:
     """Returns the same users as if they were new, and had only had their latest few items."""
     history = holdout.history
     ties = np.random.default_rng(0).random(history.matrix.nnz)
-    in_turn = np.lexsort((ties, -history.mark(AGES), history.users))
+    in_time_order = np.lexsort((ties, -history.edge_values(AGES), history.users))
     users = history.users
     later = history.matrix.indptr[1:][users] - 1 - np.arange(len(users))
     kept = later < np.take(_SHORT_HISTORIES, users % len(_SHORT_HISTORIES))
-    short = as_fresh(users[kept], history.matrix.indices[in_turn][kept], history.matrix.shape)
+    short = as_fresh(users[kept], history.matrix.indices[in_time_order][kept], history.matrix.shape)
     barred = holdout.users().hidden
     return replace(holdout, history=short, barred=barred, degree=short.sizes, are_new=True)
 

@@ -21,18 +21,18 @@ from dgl_dgcnhn.recommender.settings import Config, in_blend, make_config
 from dgl_dgcnhn.recommender.terms.blend import Blend
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH, Start
-from dgl_dgcnhn.trainer.training.trainer import Length, going_on
+from dgl_dgcnhn.trainer.training.trainer import Length, fine_tuning
 
 log = logging.getLogger(__name__)
 
 _CLEAR_WIN = 2  # standard errors, for a baseline to be served
 _NEARLY = 0.97
 _TRIALS_FOR_NO_USE = 2
-# A trial that differs from the best only in these goes on from its weights, for this share of its steps.
+# A trial that differs from the best only in these fine-tunes its weights, for this share of its steps.
 _CHANGED_ON_THE_WAY = {
     f"train.{name}" for name in ("l2", "user_power", "strength", "negatives", "epochs", "attention_gradient")
 }
-_FURTHER_SHARE = 0.3
+_FINE_TUNING_SHARE = 0.3
 _FEW_TRIALS = 3
 # Any other is dropped after this share of its steps, if it then has under that share of the best score.
 _EARLY_SHARE = 0.35
@@ -60,7 +60,7 @@ def first_guess(search: FitSearch) -> StageResult:
                 raise
             continue
         # Refits from scratch are a little better, and are worth their time once some further trials fit too.
-        warm = search.can_validate and not search.affordable(point, False, 1 + _FEW_TRIALS * _FURTHER_SHARE)
+        warm = search.can_validate and not search.affordable(point, False, 1 + _FEW_TRIALS * _FINE_TUNING_SHARE)
         if search.affordable(point, warm):
             if point is not guesses[0]:
                 search.note(_CHEAPER_START)
@@ -86,7 +86,7 @@ def _weights_for_new_items(search: FitSearch, config: Config, embeddings: Embedd
 
 
 def _parent(search: FitSearch, point: Point) -> Trial | None:
-    """Returns the best trial, if the point can go on from its weights."""
+    """Returns the best trial, if the point can be a fine-tuning of its weights."""
     best = max(search.plan.trials, key=score_of, default=None)
     if best is None or not search.folder.embeddings(best.number).exists() or "train.epochs" in search.plan.stated:
         return None
@@ -97,14 +97,14 @@ def _parent(search: FitSearch, point: Point) -> Trial | None:
 
 def _steps_after(parent: Trial | None, point: Point) -> float:
     """Returns the share of the point's steps that its trial takes."""
-    return max(_FURTHER_SHARE, 1 - parent.point["train.epochs"] / point["train.epochs"]) if parent else 1
+    return max(_FINE_TUNING_SHARE, 1 - parent.point["train.epochs"] / point["train.epochs"]) if parent else 1
 
 
 def _stretches(search: FitSearch, number: int, point: Point, parent: Trial | None) -> list[tuple[Start, int | str]]:
     """Returns each training's start, and the name of its embeddings. A later one from scratch is scored on the way."""
     kept = search.folder.embeddings
     if parent:
-        return [(Start(going_on(_steps_after(parent, point)), embeddings=kept(parent.number)), number)]
+        return [(Start(fine_tuning(_steps_after(parent, point)), embeddings=kept(parent.number)), number)]
     if not search.plan.trials or "train.epochs" in search.plan.stated:
         return [(FROM_SCRATCH, number)]
     early = f"{number}-early"
