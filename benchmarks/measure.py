@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import dgl_dgcnhn
-from dgl_dgcnhn.common.garbage import release_free_pages
+from dgl_dgcnhn.common.memory import release_free_pages
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.trainer.distributed.devices import usable_cores
 

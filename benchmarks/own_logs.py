@@ -24,7 +24,7 @@ from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.recommender.climbing import Ladder, Point, climb
-from dgl_dgcnhn.recommender.evaluation.validator import Validator
+from dgl_dgcnhn.recommender.evaluation.compare import Validator
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.recommender.records.search import FitFolder

@@ -63,7 +63,7 @@ def compare(sources: dict[Layout, Source], settings: Settings, world: World, rou
         work[threaded] = partial(train, ALONE, world.size)
     in_turns(work, 1)
     took, notes = in_turns(work, rounds), {}
-    alone = step_seconds(sources[ALONE].share(config), world.device)
+    alone = step_seconds(sources[ALONE].workload(config), world.device)
     for layout, source in sources.items():
         share = source.workload(config)
         expected, sent = map(max, zip(*world.gather((step_seconds(share, world.device), traffic(share))), strict=True))

@@ -20,7 +20,7 @@ from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, peak_of_a_
 from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.recommender.jobs.stated import parse_assignments
-from dgl_dgcnhn.recommender.search.trees import Examples, as_text, learn_trees
+from dgl_dgcnhn.recommender.search.ranker import Examples, as_text, learn_trees
 from dgl_dgcnhn.recommender.settings import make_config, sealed
 from dgl_dgcnhn.trainer.partition import partition
 from dgl_dgcnhn.trainer.parts import Manifest, read_manifest

@@ -20,11 +20,10 @@ from dgl_dgcnhn.data.cells import TEXT, NamedColumns, gathered, unpacked
 from dgl_dgcnhn.data.files.columns import candidates
 from dgl_dgcnhn.data.ids import spread_sample
 from dgl_dgcnhn.data.item_table import Named, matches, read_item_table
-from dgl_dgcnhn.data.numbers import read_numbers
 from dgl_dgcnhn.data.reading import a_few
 from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.stored_features import Vocabulary
-from dgl_dgcnhn.data.values import normalize
+from dgl_dgcnhn.data.values import normalize, read_numbers
 from dgl_dgcnhn.errors import UserError, first_line
 
 log = logging.getLogger(__name__)

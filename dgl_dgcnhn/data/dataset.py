@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.data.baskets import BASKET, basket_matrix
-from dgl_dgcnhn.data.described import ONLY_IN_FEATURES, Described, described
 from dgl_dgcnhn.data.events import Events, dated, in_k_core, labelled, read_sorted, without_clock
+from dgl_dgcnhn.data.joins import ONLY_IN_FEATURES, Described, described
 from dgl_dgcnhn.data.pairs import AGES, COUNTS, SECONDS, SINCE, TIMES, WEIGHTS, Pairs
 from dgl_dgcnhn.data.reading import Reading, a_few
 from dgl_dgcnhn.data.seen import end_and_strays

@@ -14,14 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array, hstack, vstack
 
-from dgl_dgcnhn.common.garbage import release_free_pages
+from dgl_dgcnhn.common.memory import release_free_pages
 from dgl_dgcnhn.common.progress import progress_bar
 from dgl_dgcnhn.data.catalogue import MOSTLY, Catalogue, named_like
 from dgl_dgcnhn.data.cells import TEXT
-from dgl_dgcnhn.data.dates import NO_DATE, day_starts, nanoseconds_into_the_day
-from dgl_dgcnhn.data.numbers import plain_numbers
 from dgl_dgcnhn.data.stored_features import ColumnKind, FeatureColumn, Features, Vocabulary
-from dgl_dgcnhn.data.values import canonical_ids
+from dgl_dgcnhn.data.times import NO_DATE, day_starts, nanoseconds_into_the_day
+from dgl_dgcnhn.data.values import canonical_ids, plain_numbers
 from dgl_dgcnhn.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ import pyarrow.compute as pc
 
 from dgl_dgcnhn.data import values
 from dgl_dgcnhn.data.ids import as_integers
-from dgl_dgcnhn.data.numbers import matching
 from dgl_dgcnhn.data.reading import Reading
+from dgl_dgcnhn.data.values import matching
 
 _TEXT = pa.large_string()
 

@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgl_dgcnhn.data.files.layout import DATE, UNIX_TIME
-from dgl_dgcnhn.data.numbers import matching
-from dgl_dgcnhn.data.values import canonical_ids, is_text
+from dgl_dgcnhn.data.values import canonical_ids, is_text, matching
 from dgl_dgcnhn.errors import UserError
 
 MOST_STRING_BYTES = 2**31 - 1  # that Arrow's 32-bit offsets reach

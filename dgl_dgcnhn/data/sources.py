@@ -17,6 +17,7 @@ from dgl_dgcnhn.data import feedback, values
 from dgl_dgcnhn.data.baskets import BASKET, as_codes
 from dgl_dgcnhn.data.demo import demo_events
 from dgl_dgcnhn.data.event_types import Kind, kind_of, read_types, type_names
+from dgl_dgcnhn.data.feedback import as_ratings
 from dgl_dgcnhn.data.files.columns import FLAG, find_columns, roles_needed, roles_of
 from dgl_dgcnhn.data.files.folders import ALL, find_files, path_keys
 from dgl_dgcnhn.data.files.layout import COMPRESSED, UNREADABLE, FileLayout, plain_suffix, recognize
@@ -26,7 +27,6 @@ from dgl_dgcnhn.data.flags import as_flags
 from dgl_dgcnhn.data.histories import with_histories
 from dgl_dgcnhn.data.ids import is_forgotten
 from dgl_dgcnhn.data.pairs import SECONDS
-from dgl_dgcnhn.data.ratings import as_ratings
 from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.rivals import check_losses, settled
 from dgl_dgcnhn.data.settings import DataConfig

@@ -15,14 +15,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from dgl_dgcnhn.common.garbage import release_free_pages
+from dgl_dgcnhn.common.memory import release_free_pages
 from dgl_dgcnhn.data.order import last_places
 from dgl_dgcnhn.data.pairs import PLACE, Pairs
 from dgl_dgcnhn.errors import LostRank, UserError
 from dgl_dgcnhn.recommender.limits import ITEMS_OF_A_CLUSTER, ITEMS_TO_PLACE_A_CLUSTER
 from dgl_dgcnhn.recommender.model.index import DEPTH, Index, candidates, like_sessions, searched_vectors
 from dgl_dgcnhn.recommender.model.model import Model
-from dgl_dgcnhn.recommender.records.index import INDEX_FILE, IndexInfo, write_piece
+from dgl_dgcnhn.recommender.records.model import INDEX_FILE, IndexInfo, write_piece
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.trainer.distributed.folder import seen_by_all
 from dgl_dgcnhn.trainer.distributed.recovery import surviving_memory

@@ -2,13 +2,16 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.storage.files import VERSION_TAG, check_version, reading, sync
+
+Make = Callable[[], list[np.ndarray]]
 
 
 def checksum(arrays: Iterable[np.ndarray]) -> int:
@@ -58,3 +61,29 @@ class ArrayFile:
                     raise ValueError(f"the checksum of {name} is wrong")
                 self._checked[name] = values.reshape(self.layout[name]["shape"])
         return self._checked[name]
+
+
+class SharedArrays:
+    """Without a folder, each process makes its own."""
+
+    def __init__(self, folder: Path | None, version: str) -> None:
+        self._folder = folder
+        self._version = version
+
+    def __call__(self, name: str, make: Make) -> list[np.ndarray]:
+        """The first process that asks makes them, and all map its files. Those of other models are removed."""
+        if self._folder is None:
+            return make()
+        from filelock import FileLock
+
+        own = self._folder / f"{self._version}.{name}"
+        with files.writing(self._folder), FileLock(self._folder / "lock"):
+            if not own.exists():
+                for other in set(self._folder.glob("*.*")) - set(self._folder.glob(f"{self._version}.*")):
+                    files.remove(other)  # a process that has it mapped keeps it
+                files.remove(staging := self._folder / "new")
+                staging.mkdir()
+                for number, array in enumerate(make()):
+                    np.save(staging / f"{number}.npy", array)
+                staging.rename(own)
+            return [np.asarray(np.load(path, mmap_mode="c")) for path in sorted(own.iterdir())]

@@ -7,22 +7,21 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import torch
+from torch import Tensor
 
 from dgl_dgcnhn.data.summary import read_ids
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.storage import files, upgrade
-from dgl_dgcnhn.trainer.checkpoint_files import Rows
 from dgl_dgcnhn.trainer.fold_in import FoldIn
 from dgl_dgcnhn.trainer.rows import Column, RankFiles, dense_name
+from dgl_dgcnhn.trainer.run_folder import Rows
 from dgl_dgcnhn.trainer.settings import ModelConfig, TrainerConfig
 from dgl_dgcnhn.trainer.validation.scorers import DotProduct
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 EMBEDDINGS_FILE = "embeddings.json"
 
@@ -74,12 +73,12 @@ class Embeddings(ABC):
         """The items of which this process holds the vectors."""
 
     @cached_property
-    def item_vectors(self) -> "Tensor":
+    def item_vectors(self) -> Tensor:
         """The final vectors of those."""
         return self.dot_product().vectors_of(self.item_ids)
 
     @abstractmethod
-    def user_vectors(self, users: np.ndarray) -> "Tensor":
+    def user_vectors(self, users: np.ndarray) -> Tensor:
         """Returns the final vectors of some users that this process holds."""
 
     @abstractmethod
@@ -90,7 +89,7 @@ class Embeddings(ABC):
     @abstractmethod
     def fold_in(self) -> FoldIn: ...
 
-    def with_item_vectors(self, vectors: "Tensor") -> Self:
+    def with_item_vectors(self, vectors: Tensor) -> Self:
         """Returns them with other final vectors for the items."""
         other = copy(self)
         other.item_vectors = vectors
@@ -145,9 +144,7 @@ class StoredEmbeddings(Embeddings):
     def training_links(self) -> Column:
         return self.users.linked if self.users.linked.exists() else self.learned_pairs()
 
-    def _vectors(self, ntype: str, ids: np.ndarray) -> "Tensor":
-        import torch
-
+    def _vectors(self, ntype: str, ids: np.ndarray) -> Tensor:
         return torch.from_numpy(self.nodes(ntype).embedding.take(ids)).to(self.device)
 
     @property
@@ -155,10 +152,10 @@ class StoredEmbeddings(Embeddings):
         return np.arange(sum(len(file["item.ids"]) for file in self.rows.files))
 
     @cached_property
-    def item_vectors(self) -> "Tensor":
+    def item_vectors(self) -> Tensor:
         return self._vectors("item", self.item_ids)
 
-    def user_vectors(self, users: np.ndarray) -> "Tensor":
+    def user_vectors(self, users: np.ndarray) -> Tensor:
         return self._vectors("user", np.maximum(users, 0))
 
     def dot_product(self) -> DotProduct:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.trainer.kernels.norms import POWERS
+from dgl_dgcnhn.trainer.kernels.interface import POWERS
 from dgl_dgcnhn.trainer.settings import ModelConfig
 
 _FEW_USERS = 2  # for whom a dense matrix of links is quicker to make than a sparse one

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dgl_dgcnhn.common.garbage import collect_if_alive, release_free_pages
+from dgl_dgcnhn.common.memory import collect_if_alive, release_free_pages
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.common.versions import trainer_versions
 from dgl_dgcnhn.data.dataset import Dataset, describe
@@ -28,13 +28,12 @@ from dgl_dgcnhn.trainer.parts import Part, holds_parts
 from dgl_dgcnhn.trainer.run_folder import Origin, RunInfo, TrainingFolder
 from dgl_dgcnhn.trainer.settings import TrainerConfig
 from dgl_dgcnhn.trainer.training import checkpoints, layouts
-from dgl_dgcnhn.trainer.training.agreement import agree_on_parts, agree_on_settings
 from dgl_dgcnhn.trainer.training.debug import Debug, debug_fit
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.loop import Loop
 from dgl_dgcnhn.trainer.training.memory import Estimate, estimate
 from dgl_dgcnhn.trainer.training.sampler import check_drawable
-from dgl_dgcnhn.trainer.training.source import Source, open_source
+from dgl_dgcnhn.trainer.training.source import Source, agree_on_parts, agree_on_settings, open_source
 from dgl_dgcnhn.trainer.training.trained import TrainedEmbeddings
 from dgl_dgcnhn.trainer.training.trainer import FULL, Length, Trainer
 from dgl_dgcnhn.trainer.training.warm_start import WarmStart, copy_weights, without_leaks

@@ -12,7 +12,7 @@ from support import QUICK, assert_same_run, flags, listed_pairs, pairs_of
 import dgl_dgcnhn
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.event_types import Kind, kind_of
-from dgl_dgcnhn.data.ratings import Scale, usual_scale
+from dgl_dgcnhn.data.feedback import Scale, usual_scale
 from dgl_dgcnhn.recommender.settings import make_config
 
 WHOLE = {"data.test": 0, "data.validation": 0}

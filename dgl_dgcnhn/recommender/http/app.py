@@ -19,8 +19,7 @@ from starlette.exceptions import HTTPException
 
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommender.http.guard import Guard, refusal
-from dgl_dgcnhn.recommender.http.lanes import Lanes
+from dgl_dgcnhn.recommender.http.guard import Guard, Lanes, refusal
 from dgl_dgcnhn.recommender.http.live import Live
 from dgl_dgcnhn.recommender.http.requests import (
     AudienceQuery,

@@ -1,15 +1,21 @@
-"""What every request passes first: the token, the limit on its size, and the clock of the metrics."""
+"""What every request passes first: the token, the limit on its size, the clock, and its turn if it is heavy."""
 
+import asyncio
 import secrets
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dgl_dgcnhn.recommender.http.lanes import RETRY_AFTER
 from dgl_dgcnhn.recommender.http.requests import MOST_BODY_BYTES
+
+MOST_HEAVY_REQUESTS = 16  # the one that is worked on, and those that wait
+RETRY_AFTER = {"Retry-After": "1"}
+
 
 OPEN_PATHS = ("/health", "/openapi.json")  # they tell nothing of any user or item
 MOST_QUERY_BYTES = 2**14
@@ -17,6 +23,26 @@ MOST_LARGE_BODIES = 32  # in memory at a time, of those that are larger than a q
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _TOO_LARGE = f"The body is past the limit of {MOST_BODY_BYTES:,} bytes. Split the request."
 _TOO_MANY = f"{MOST_LARGE_BODIES} large requests are in progress, which is the limit. Try again."
+
+
+class Lanes:
+    def __init__(self) -> None:
+        # One thread, so that the memory in use is that of one request. More would only share the interpreter.
+        self._thread = ThreadPoolExecutor(1, "heavy requests")
+        self.heavy_requests = 0
+
+    async def answer(self, work: Callable[[], Response], is_light: bool) -> Response:
+        if is_light:  # it takes less time than handing it to a thread would
+            await asyncio.sleep(0)  # lets the loop read the other sockets, or some clients would wait for two rounds
+            return work()
+        if self.heavy_requests >= MOST_HEAVY_REQUESTS:
+            cause = f"{MOST_HEAVY_REQUESTS} heavy requests are in line, which is the limit. Try again, or ask for less."
+            raise HTTPException(503, cause, RETRY_AFTER)
+        self.heavy_requests += 1
+        try:
+            return await asyncio.wrap_future(self._thread.submit(work))
+        finally:
+            self.heavy_requests -= 1
 
 
 def refusal(status: int, cause: str, headers: dict[str, str] | None = None) -> JSONResponse:

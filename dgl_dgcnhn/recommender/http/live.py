@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from dgl_dgcnhn.common.garbage import release_free_pages
+from dgl_dgcnhn.common.memory import release_free_pages
 from dgl_dgcnhn.data.catalogue import named_like
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError, first_line

@@ -1,5 +1,6 @@
 """One `serve` command."""
 
+import asyncio
 import gc
 import importlib.util
 import ipaddress
@@ -16,11 +17,15 @@ from tempfile import TemporaryDirectory
 
 import torch
 from threadpoolctl import threadpool_limits
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.recommender.http.live import Live
 from dgl_dgcnhn.recommender.http.side_files import Beside
 from dgl_dgcnhn.recommender.http.workers import OF_SEVERAL_PROCESSES, run_workers
+
+PATIENCE_SECONDS = 10  # to send a whole request, and to take a whole answer
+
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +34,31 @@ _BACKLOG = 2048
 _SECONDS_TO_FINISH = 25  # less than the 30 that Kubernetes allows after SIGTERM
 # A light request gives up the interpreter hundreds of times, and each time waits this long for a heavy one.
 _SECONDS_OF_A_TURN = 1e-4
+
+
+class Connection(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._waiting_since = self.loop.time()
+        self._timer = self.loop.call_later(PATIENCE_SECONDS, self._check)
+
+    def on_response_complete(self) -> None:
+        self._waiting_since = self.loop.time()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _check(self) -> None:
+        has_a_request = self.cycle is not None and not (self.cycle.more_body or self.cycle.response_complete)
+        if has_a_request and not self.flow.write_paused:  # then it is the client that waits
+            self._waiting_since = self.loop.time()
+        left = self._waiting_since + PATIENCE_SECONDS - self.loop.time()
+        if left > 0:
+            self._timer = self.loop.call_later(left, self._check)
+        else:
+            self.transport.abort()
 
 
 @contextmanager
@@ -60,7 +90,6 @@ def _answer_on(listener: socket.socket, live: Live, token: str | None, parent: i
     import uvicorn
 
     from dgl_dgcnhn.recommender.http.app import make_app
-    from dgl_dgcnhn.recommender.http.connection import Connection
 
     async def watch_the_parent() -> None:
         server.should_exit |= parent not in (None, os.getppid())

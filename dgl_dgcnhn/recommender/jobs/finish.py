@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from dgl_dgcnhn.common.garbage import release_free_pages
+from dgl_dgcnhn.common.memory import release_free_pages
 from dgl_dgcnhn.data.stored_features import OF_ITEMS, OF_USERS, write_all_but_rows
 from dgl_dgcnhn.recommender.evaluation import compare
 from dgl_dgcnhn.recommender.indexing import add_index, as_judged, index_builder
@@ -18,13 +18,12 @@ from dgl_dgcnhn.recommender.records.runs import Comparison, Metrics, RunFolder, 
 from dgl_dgcnhn.recommender.search.presets import baselines
 from dgl_dgcnhn.recommender.settings import Config
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
-from dgl_dgcnhn.trainer.checkpoint_files import Progress
 from dgl_dgcnhn.trainer.distributed.folder import shared_folder
 from dgl_dgcnhn.trainer.distributed.leader import Leader
 from dgl_dgcnhn.trainer.distributed.rows import all_values
 from dgl_dgcnhn.trainer.parts import Part
 from dgl_dgcnhn.trainer.rows import Arrays, as_arrays
-from dgl_dgcnhn.trainer.run_folder import Scores
+from dgl_dgcnhn.trainer.run_folder import Progress, Scores
 from dgl_dgcnhn.trainer.training.trained import TrainedEmbeddings
 from dgl_dgcnhn.trainer.validation.holdout import Holdout, Outcome
 

@@ -18,10 +18,10 @@ from dgl_dgcnhn.recommender.model.model import check_blend
 from dgl_dgcnhn.recommender.records.published import FinishedRun, check_own_model, settle
 from dgl_dgcnhn.recommender.records.runs import Metrics, RunFolder
 from dgl_dgcnhn.recommender.records.search import FitFolder, Plan
-from dgl_dgcnhn.recommender.search.budget import Budget, default_minutes
 from dgl_dgcnhn.recommender.search.fit_search import REFIT_SHARE, FitSearch
 from dgl_dgcnhn.recommender.search.presets.fit import refit_start, search_and_test
 from dgl_dgcnhn.recommender.search.runner import TrialRunner
+from dgl_dgcnhn.recommender.search.stages import Budget, default_minutes
 from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.recommender.terms.log import Context
 from dgl_dgcnhn.trainer.distributed.folder import claimed
@@ -30,7 +30,7 @@ from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.job import Start, check_tensorboard
 from dgl_dgcnhn.trainer.parts import holds_parts
 from dgl_dgcnhn.trainer.settings import deciding
-from dgl_dgcnhn.trainer.training.agreement import agree_on_settings
+from dgl_dgcnhn.trainer.training.source import agree_on_settings
 from dgl_dgcnhn.trainer.training.trainer import FULL, fine_tuning
 
 log = logging.getLogger(__name__)

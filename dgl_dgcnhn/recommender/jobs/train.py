@@ -22,17 +22,16 @@ from dgl_dgcnhn.recommender.search.epochs import fit_with_terms
 from dgl_dgcnhn.recommender.settings import Config
 from dgl_dgcnhn.recommender.terms.log import Context
 from dgl_dgcnhn.storage.locks import Job
-from dgl_dgcnhn.trainer.checkpoint_files import newest_first
 from dgl_dgcnhn.trainer.distributed.folder import claimed
 from dgl_dgcnhn.trainer.distributed.joining import joined
 from dgl_dgcnhn.trainer.distributed.leader import Leader
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.job import Start, check_tensorboard, read_source, training_in
 from dgl_dgcnhn.trainer.parts import holds_parts, read_manifest
-from dgl_dgcnhn.trainer.run_folder import RunInfo, Scores
+from dgl_dgcnhn.trainer.run_folder import RunInfo, Scores, newest_first
 from dgl_dgcnhn.trainer.settings import deciding
-from dgl_dgcnhn.trainer.training.agreement import agree_on_parts, agree_on_settings
 from dgl_dgcnhn.trainer.training.debug import Debug
+from dgl_dgcnhn.trainer.training.source import agree_on_parts, agree_on_settings
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-from dgl_dgcnhn.common.garbage import remembered
+from dgl_dgcnhn.common.memory import remembered
 from dgl_dgcnhn.data.catalogue import MOSTLY, named_like
-from dgl_dgcnhn.data.numbers import plain_numbers, read_numbers
-from dgl_dgcnhn.data.values import canonical_ids
+from dgl_dgcnhn.data.values import canonical_ids, plain_numbers, read_numbers
 from dgl_dgcnhn.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -11,14 +11,26 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.data.pairs import Pairs
 from dgl_dgcnhn.recommender.model.stored import ATTRIBUTES, MODEL, SOURCES, UNTRAINED, StoredModel
-from dgl_dgcnhn.recommender.records.export import BLEND_FILE, ITEMS_FILE, USERS_FILE, links_file, links_schema
-from dgl_dgcnhn.recommender.terms.history import by_age_and_strength
-from dgl_dgcnhn.recommender.terms.term import ExportColumns
+from dgl_dgcnhn.recommender.terms.term import ExportColumns, by_age_and_strength
 from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.files import VERSION_TAG
 from dgl_dgcnhn.storage.locks import locked_folder
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 
+USERS_FILE = "users.parquet"
+ITEMS_FILE = "items.parquet"
+BLEND_FILE = "blend.json"
+
+
 _VALUES_AT_A_TIME = 2**22
+
+
+def links_file(name: str) -> str:
+    return f"{name}.parquet"
+
+
+def links_schema(id_type: pa.DataType) -> pa.Schema:
+    return pa.schema({"source": id_type, "target": id_type, "weight": pa.float32()}, metadata=VERSION_TAG)
 
 
 def _id_lists(model: StoredModel, pairs: csr_array) -> pa.ListArray:

@@ -15,10 +15,10 @@ import torch
 from dgl_dgcnhn.data.pairs import Pairs
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommender.lists import item_lists
-from dgl_dgcnhn.recommender.lists.audience import ITEMS_AT_A_TIME, Audiences
 from dgl_dgcnhn.recommender.lists.explanations import explanations, pair_scores
 from dgl_dgcnhn.recommender.lists.export import export
 from dgl_dgcnhn.recommender.lists.fresh import read_pairs
+from dgl_dgcnhn.recommender.lists.item_lists import ITEMS_AT_A_TIME, Audiences
 from dgl_dgcnhn.recommender.lists.query_users import FreshLog, QueryUsers
 from dgl_dgcnhn.recommender.lists.request import ForUsers, Request, Rules
 from dgl_dgcnhn.recommender.lists.rules import Rulebook, known_items

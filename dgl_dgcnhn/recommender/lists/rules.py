@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import vstack
 
-from dgl_dgcnhn.common.garbage import remembered
+from dgl_dgcnhn.common.memory import remembered
 from dgl_dgcnhn.data.catalogue import read_catalogue
 from dgl_dgcnhn.data.features import values_to_filter_by
 from dgl_dgcnhn.data.joins import FEW_IDS, MOST, SOME, Join, check_join

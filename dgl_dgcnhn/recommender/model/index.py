@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from dgl_dgcnhn.data.pairs import are_in
-from dgl_dgcnhn.recommender.records.index import IndexInfo
+from dgl_dgcnhn.recommender.records.model import IndexInfo
 from dgl_dgcnhn.trainer.validation.scorers import NO_ITEMS, DotProduct, Users
 from dgl_dgcnhn.trainer.validation.topk import WeightedSum, best_of
 

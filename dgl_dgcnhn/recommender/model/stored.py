@@ -24,9 +24,9 @@ from dgl_dgcnhn.recommender.model.lookup import IdIndex
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.recommender.terms.blend import TERMS
-from dgl_dgcnhn.recommender.terms.content import FEATURE_MAP, predicted
+from dgl_dgcnhn.recommender.terms.graph import FEATURE_MAP, predicted
 from dgl_dgcnhn.recommender.terms.term import Items, Table
-from dgl_dgcnhn.storage.shared_arrays import SharedArrays
+from dgl_dgcnhn.storage.arrays import SharedArrays
 from dgl_dgcnhn.trainer.rows import Column
 from dgl_dgcnhn.trainer.validation.scorers import Users
 

@@ -9,9 +9,8 @@ import torch
 
 from dgl_dgcnhn.data.events import Events
 from dgl_dgcnhn.data.pairs import Pairs
-from dgl_dgcnhn.recommender.evaluation.compare import Result, against, tested, what_is_judged
+from dgl_dgcnhn.recommender.evaluation.compare import Result, against, clearly_better, tested, what_is_judged
 from dgl_dgcnhn.recommender.evaluation.later_log import LaterLog, last_of_each_user
-from dgl_dgcnhn.recommender.evaluation.validator import clearly_better
 from dgl_dgcnhn.recommender.model.stored import StoredModel
 from dgl_dgcnhn.recommender.nightly.newer_data import NewerData
 from dgl_dgcnhn.recommender.records.runs import Tested

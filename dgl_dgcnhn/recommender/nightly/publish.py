@@ -14,8 +14,7 @@ from dgl_dgcnhn.data.summary import NODE_TYPES
 from dgl_dgcnhn.data.values import canonical_ids
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommender.records.forgetting import FORGOTTEN, remove_users
-from dgl_dgcnhn.recommender.records.index import INDEX_FILE
-from dgl_dgcnhn.recommender.records.model import INFO_FILE, ModelInfo
+from dgl_dgcnhn.recommender.records.model import INDEX_FILE, INFO_FILE, ModelInfo
 from dgl_dgcnhn.recommender.records.published import (
     AMENDS_MARK,
     PUBLISHED_MARK,

@@ -35,8 +35,8 @@ from dgl_dgcnhn.trainer.distributed.leader import Leader
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.job import Start
 from dgl_dgcnhn.trainer.settings import RuntimeConfig
-from dgl_dgcnhn.trainer.training.agreement import agree_on_settings
 from dgl_dgcnhn.trainer.training.local_model import Diverged
+from dgl_dgcnhn.trainer.training.source import agree_on_settings
 from dgl_dgcnhn.trainer.training.trainer import fine_tuning
 
 log = logging.getLogger(__name__)

@@ -20,9 +20,8 @@ from dgl_dgcnhn.recommender.records.runs import Metrics, RunFolder
 from dgl_dgcnhn.storage import files, upgrade
 from dgl_dgcnhn.storage.contents import contents_of
 from dgl_dgcnhn.storage.settings_files import store_texts
-from dgl_dgcnhn.trainer.checkpoint_files import Epoch
 from dgl_dgcnhn.trainer.embeddings import EarlierRun
-from dgl_dgcnhn.trainer.run_folder import RunInfo
+from dgl_dgcnhn.trainer.run_folder import Epoch, RunInfo
 
 PUBLISHED_MARK = "published"  # an empty file in a model that `publish` brought from another folder
 AMENDS_MARK = "amends"  # one in a model that is the one before it with fewer users, or the very same

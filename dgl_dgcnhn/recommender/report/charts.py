@@ -16,7 +16,7 @@ from dgl_dgcnhn.recommender.records.search import Plan
 from dgl_dgcnhn.recommender.report.examples import Example
 from dgl_dgcnhn.recommender.search.presets.baselines import POPULAR
 from dgl_dgcnhn.recommender.settings import Config
-from dgl_dgcnhn.trainer.checkpoint_files import Epoch
+from dgl_dgcnhn.trainer.run_folder import Epoch
 from dgl_dgcnhn.trainer.validation.metrics import DEGREE_GROUPS
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.

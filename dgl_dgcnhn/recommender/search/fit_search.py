@@ -11,15 +11,13 @@ from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.data.fit_split import is_of_sessions
 from dgl_dgcnhn.data.pairs import WEIGHTS
 from dgl_dgcnhn.recommender.climbing import Point
-from dgl_dgcnhn.recommender.evaluation.compare import compared_metrics
+from dgl_dgcnhn.recommender.evaluation.compare import Validator, compared_metrics
 from dgl_dgcnhn.recommender.evaluation.next_event import later_sessions
-from dgl_dgcnhn.recommender.evaluation.validator import Validator
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.records.search import FitFolder, Plan
-from dgl_dgcnhn.recommender.search.budget import Budget
 from dgl_dgcnhn.recommender.search.guesses import Space
 from dgl_dgcnhn.recommender.search.runner import TrialRunner
-from dgl_dgcnhn.recommender.search.stages import Search, score_of
+from dgl_dgcnhn.recommender.search.stages import Budget, Search, score_of
 from dgl_dgcnhn.recommender.search.weights import choose_weights
 from dgl_dgcnhn.recommender.settings import Config, in_blend
 from dgl_dgcnhn.recommender.terms.blend import TERMS

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dgl_dgcnhn.common.garbage import collect_if_alive
+from dgl_dgcnhn.common.memory import collect_if_alive
 from dgl_dgcnhn.data.pairs import AGES
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommender.model.memory import estimate_with_model
@@ -17,7 +17,6 @@ from dgl_dgcnhn.recommender.settings import Config
 from dgl_dgcnhn.recommender.terms.log import Context, TrainingLog
 from dgl_dgcnhn.recommender.terms.term import Tables
 from dgl_dgcnhn.storage import files
-from dgl_dgcnhn.trainer.checkpoint_files import Progress
 from dgl_dgcnhn.trainer.distributed.folder import shared_folder
 from dgl_dgcnhn.trainer.distributed.leader import Leader, Order
 from dgl_dgcnhn.trainer.distributed.recovery import surviving_memory
@@ -25,6 +24,7 @@ from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.embeddings import StoredEmbeddings
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH, Start, Training
 from dgl_dgcnhn.trainer.parallel.grid import Grid
+from dgl_dgcnhn.trainer.run_folder import Progress
 from dgl_dgcnhn.trainer.training import layouts
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.sampler import check_drawable

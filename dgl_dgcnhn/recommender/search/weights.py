@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from dgl_dgcnhn.recommender.evaluation.validator import Validator, clearly_better
+from dgl_dgcnhn.recommender.evaluation.compare import Validator, clearly_better
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.terms.blend import JOINT_MOVES, TERMS
 from dgl_dgcnhn.trainer.validation import metrics

@@ -6,22 +6,20 @@ average user. It scales the counts by which a user without events gets its list,
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import numpy as np
+import torch
 from pydantic import Field
+from torch import Tensor
 
 from dgl_dgcnhn.common.settings import Penalty, Weight
 from dgl_dgcnhn.data.pairs import picked
+from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.term import ExportColumns, Items, SharedSettings, Tables, Term, TermMemory
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.validation.scorers import DotProduct, Scorer, Users, tensor
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from dgl_dgcnhn.recommender.terms.log import TrainingLog
 
 LIFTS = "attribute_lifts"  # items x the tokens that are read
 TOKENS = "attribute_tokens"  # their places in a user's row
@@ -47,7 +45,7 @@ class Lift(DotProduct):
     means: np.ndarray
     half_at: float  # items of a history
 
-    def queries(self, users: Users) -> "Tensor":
+    def queries(self, users: Users) -> Tensor:
         queries = np.zeros((len(users), len(self.tokens)), np.float32)
         if users.attributes is not None:
             fading = np.where(users.cold, 1, self.half_at / (self.half_at + users.history.sizes))
@@ -61,8 +59,6 @@ class Lift(DotProduct):
 
 
 def _lift(items: Items, settings: AttributeSettings, lifts: np.ndarray) -> Lift:
-    import torch
-
     table = torch.from_numpy(lifts).to(items.device)
     learned = items.learned
     rows = DotProduct.of(table).vectors_of
@@ -86,7 +82,7 @@ class Attributes(Term[AttributeSettings]):
         tables = 8 * load.summary["items"] * tokens
         return TermMemory(tables, tables + 30 * load.training_pairs if on_cpu else 0, tokens)
 
-    def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
+    def fit(self, log: TrainingLog, embeddings: Embeddings | None) -> Tables:
         if log.attributes is None:
             return {}
         liked = log.whole(log.pairs.matrix)

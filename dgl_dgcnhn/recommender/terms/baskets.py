@@ -5,7 +5,7 @@ everything, so a count of recent shared baskets is added.
 """
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -13,15 +13,12 @@ from scipy.sparse import csr_array, vstack
 
 from dgl_dgcnhn.common.settings import Penalty, Weight
 from dgl_dgcnhn.recommender.terms.followers import largest_of_rows
-from dgl_dgcnhn.recommender.terms.history import by_age_and_strength
+from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.neighbours import learned_weights
-from dgl_dgcnhn.recommender.terms.term import Items, SharedSettings, Tables, Term, TermMemory
+from dgl_dgcnhn.recommender.terms.term import Items, SharedSettings, Tables, Term, TermMemory, by_age_and_strength
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Scorer
-
-if TYPE_CHECKING:
-    from dgl_dgcnhn.recommender.terms.log import TrainingLog
 
 BASKETS = "baskets"
 SHARED = "shared_baskets"
@@ -81,7 +78,7 @@ class Baskets(Term[BasketSettings]):
         table = 8 * float(side.companions.clip(max=min(self.settings.basket_count, load.summary["items"])).sum())
         return TermMemory(3 * table, table + 30 * side.baskets.nnz)  # the third table is the sum of the two
 
-    def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
+    def fit(self, log: TrainingLog, embeddings: Embeddings | None) -> Tables:
         is_needed = self.is_on or log.purpose == "stored"  # which also answers `together`
         if log.baskets is None or not self.settings.basket_count or not is_needed:
             return {}

@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -12,7 +12,7 @@ from dgl_dgcnhn.common.settings import Count, Fraction, Power, Weight
 from dgl_dgcnhn.data.order import first_times, in_time_order, latest
 from dgl_dgcnhn.data.pairs import Pairs, picked
 from dgl_dgcnhn.recommender.climbing import Ladder
-from dgl_dgcnhn.recommender.terms.history import from_the_end
+from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.neighbours import scaled_by_degrees
 from dgl_dgcnhn.recommender.terms.term import (
     ExportColumns,
@@ -22,14 +22,12 @@ from dgl_dgcnhn.recommender.terms.term import (
     Term,
     TermMemory,
     Tuning,
+    from_the_end,
     sizes,
 )
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Scorer, Tempered, Users
-
-if TYPE_CHECKING:
-    from dgl_dgcnhn.recommender.terms.log import TrainingLog
 
 _NEXT = "next_counts"  # for the ranker: how often an item came right after another
 WINDOW = 10  # the most events by which one can follow another
@@ -130,7 +128,7 @@ class Followers(Term[FollowerSettings]):
         weights = 8 * min(load.summary["items"] * self.settings.follower_count, 20 * events)
         return TermMemory(weights, 3 * weights + 45 * events + 2**26) if self.is_on and on_cpu else TermMemory()
 
-    def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
+    def fit(self, log: TrainingLog, embeddings: Embeddings | None) -> Tables:
         if not self.settings.followers or log.pairs.order is None:
             return {}
         key = (

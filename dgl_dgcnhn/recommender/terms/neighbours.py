@@ -1,7 +1,7 @@
 """Item neighbours: the sum, over a user's items, of their sparse weights toward the scored item."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -9,14 +9,21 @@ from scipy.sparse import csr_array
 from dgl_dgcnhn.common.settings import Count, Penalty, Power, Weight
 from dgl_dgcnhn.recommender.climbing import Ladder
 from dgl_dgcnhn.recommender.limits import WEIGHTS_AT_A_TIME
-from dgl_dgcnhn.recommender.terms.history import by_age_and_strength
-from dgl_dgcnhn.recommender.terms.term import Items, SharedSettings, Tables, Term, TermMemory, Tuning, sizes
+from dgl_dgcnhn.recommender.terms.ease import Ease, check_ease
+from dgl_dgcnhn.recommender.terms.log import TrainingLog
+from dgl_dgcnhn.recommender.terms.term import (
+    Items,
+    SharedSettings,
+    Tables,
+    Term,
+    TermMemory,
+    Tuning,
+    by_age_and_strength,
+    sizes,
+)
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Scorer
-
-if TYPE_CHECKING:
-    from dgl_dgcnhn.recommender.terms.log import TrainingLog
 
 POWERS = Ladder([-0.75, -0.5, -0.375, -0.25, -0.125, 0.0, 0.125, 0.25, 0.5])
 
@@ -50,7 +57,7 @@ def scaled_by_degrees(weights: csr_array, degree: np.ndarray, source_power: floa
 class _ByBlock(ItemItem):
     """Finds the weights toward a block of items when that is ranked, and keeps none. It serves `top_k` only."""
 
-    def __init__(self, log: "TrainingLog", settings: NeighbourSettings) -> None:
+    def __init__(self, log: TrainingLog, settings: NeighbourSettings) -> None:
         from dgl_dgcnhn.recommender.terms.neighbour_weights import Solver
 
         super().__init__(csr_array((len(log.degree), len(log.degree)), dtype=np.float32))
@@ -72,7 +79,7 @@ class _ByBlock(ItemItem):
 
 
 def learned_weights(
-    log: "TrainingLog",
+    log: TrainingLog,
     name: str,
     rows: csr_array,
     options: tuple[str, int, float],
@@ -116,8 +123,6 @@ class Neighbours(Term[NeighbourSettings]):
 
     def check(self, shape: tuple[int, int]) -> None:
         if self.settings.method == "ease":
-            from dgl_dgcnhn.recommender.terms.ease import check_ease
-
             check_ease(shape)
 
     def memory(self, load: Workload, on_cpu: bool) -> TermMemory:
@@ -127,12 +132,10 @@ class Neighbours(Term[NeighbourSettings]):
         fitting = weights + 16 * load.training_pairs + 4 * load.width * load.owned
         return TermMemory(weights, fitting, links=links) if links and on_cpu else TermMemory(links=links)
 
-    def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
+    def fit(self, log: TrainingLog, embeddings: Embeddings | None) -> Tables:
         if not self.settings.neighbours:
             return {}
         if log.purpose == "rival" and self.settings.method == "ease":  # of which a stored model keeps the largest
-            from dgl_dgcnhn.recommender.terms.ease import Ease
-
             return {"neighbours": Ease(log.pairs.matrix, self.settings.ridge)}
         if log.purpose == "rival" and log.solutions is None:
             return {"neighbours": _ByBlock(log, self.settings)}

@@ -1,7 +1,6 @@
 """A user's own items, by how often and how lately it had them, and for the ranker by whether they are due."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.sparse import csr_array, identity
@@ -9,13 +8,10 @@ from scipy.sparse import csr_array, identity
 from dgl_dgcnhn.common.settings import HalfLife, Weight
 from dgl_dgcnhn.data.order import in_time_order
 from dgl_dgcnhn.data.pairs import COUNTS, Pairs
-from dgl_dgcnhn.recommender.terms.history import fading
-from dgl_dgcnhn.recommender.terms.term import ExportColumns, Items, SharedSettings, Tables, Term, sizes
+from dgl_dgcnhn.recommender.terms.log import TrainingLog
+from dgl_dgcnhn.recommender.terms.term import ExportColumns, Items, SharedSettings, Tables, Term, fading, sizes
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Scorer, Users
-
-if TYPE_CHECKING:
-    from dgl_dgcnhn.recommender.terms.log import TrainingLog
 
 _REPEAT_RATES = "repeat_rates"  # the share of an item's users that had it again
 _EVENTS = "log_events"  # up to the last one in training. An event's age is the share of them that came later
@@ -93,7 +89,7 @@ class Own(Term[OwnSettings]):
     def is_on(self) -> bool:
         return self.settings.repeats and self.settings.own > 0
 
-    def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
+    def fit(self, log: TrainingLog, embeddings: Embeddings | None) -> Tables:
         if not self.settings.repeats or log.pairs.order is None:
             return {}
         again = log.pairs.matrix.indices[log.pairs.edge_values(COUNTS) > 1]

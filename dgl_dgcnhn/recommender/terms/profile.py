@@ -3,21 +3,24 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
+from torch import Tensor
 
 from dgl_dgcnhn.common.settings import SignedWeight, Weight
 from dgl_dgcnhn.data.pairs import Pairs, entries_of
-from dgl_dgcnhn.recommender.terms.feature_rows import FeatureRows
-from dgl_dgcnhn.recommender.terms.history import by_age_and_strength
-from dgl_dgcnhn.recommender.terms.term import ExportColumns, Items, SharedSettings, Term, sizes
+from dgl_dgcnhn.recommender.terms.term import (
+    ExportColumns,
+    FeatureRows,
+    Items,
+    SharedSettings,
+    Term,
+    by_age_and_strength,
+    sizes,
+)
 from dgl_dgcnhn.trainer.validation.scorers import NO_ITEMS, AddScores, Bias, Near, Scorer, Users, Weigh, evenly, tensor
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _DENSE_VALUES = 2**23  # at a time
 
@@ -55,7 +58,7 @@ class Cosine(Scorer):
         factors = self.factors[items[scored], None].astype(np.float32)
         step = max(1, _DENSE_VALUES // self.features.shape[1])
 
-        def add(users: Users, out: "Tensor", weight: float) -> None:
+        def add(users: Users, out: Tensor, weight: float) -> None:
             sums, lengths = self._sums(users.history)
             for start in range(0, len(users), step):
                 some = slice(start, start + step)

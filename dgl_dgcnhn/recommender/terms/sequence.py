@@ -1,21 +1,18 @@
 """What comes next: the dot product of an item's vector and the query that `encoder.py` makes of the history."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from dgl_dgcnhn.recommender.terms.encoder import Encoder, Reader
+from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.sequence_settings import SequenceSettings
 from dgl_dgcnhn.recommender.terms.term import ExportColumns, Items, Tables, Term, TermMemory, sizes
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.validation.scorers import DotProduct, Scorer, Users, VectorParts
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from dgl_dgcnhn.recommender.terms.encoder import Reader
-    from dgl_dgcnhn.recommender.terms.log import TrainingLog
 
 VECTORS = "sequence_vectors"
 ENCODER = "sequence_encoder"
@@ -25,9 +22,9 @@ _CATCHING_UP = 2  # times the steps of fine-tuning, at most, for the items that 
 
 @dataclass(frozen=True, kw_only=True)
 class NextItem(DotProduct):
-    reader: "Reader"
+    reader: Reader
 
-    def queries(self, users: Users) -> "Tensor":
+    def queries(self, users: Users) -> Tensor:
         if "sequence" not in users.queries:
             users.queries["sequence"] = self.reader.queries(users.history.in_order)
         return users.queries["sequence"]
@@ -36,11 +33,7 @@ class NextItem(DotProduct):
         return self.reader.parts(users.history[row : row + 1].in_order)
 
 
-def _reader(items: Items, settings: SequenceSettings) -> "Reader":
-    import torch
-
-    from dgl_dgcnhn.recommender.terms.encoder import Encoder, Reader
-
+def _reader(items: Items, settings: SequenceSettings) -> Reader:
     known = items.degree > 0
     encoder = Encoder(settings.sequence_dim, settings.sequence_layers, settings.sequence_length).to(items.device)
     vectors = np.asfortranarray(items.learned[VECTORS] * known[:, None])  # by column, as the graph's are, for speed
@@ -68,16 +61,14 @@ class NextItemEncoder(Term[SequenceSettings]):
             TermMemory(2 * row * items, 6 * row * items + batch, settings.sequence_dim) if self.is_on else TermMemory()
         )
 
-    def epoch_seconds(self, log: "TrainingLog") -> float:
+    def epoch_seconds(self, log: TrainingLog) -> float:
         from dgl_dgcnhn.recommender.terms.encoder_training import EncoderTraining
 
         return EncoderTraining(log, self.settings).epoch_seconds()
 
-    def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
+    def fit(self, log: TrainingLog, embeddings: Embeddings | None) -> Tables:
         if not self.settings.sequence or log.pairs.order is None:
             return {}
-        import torch
-
         from dgl_dgcnhn.recommender.terms.encoder_training import EncoderTraining
 
         training = EncoderTraining(log, self.settings)

@@ -5,28 +5,65 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 from scipy.sparse import csr_array
+from torch import Tensor
 
 from dgl_dgcnhn.common.settings import Fraction, HalfLife, NamedWeights, Section
+from dgl_dgcnhn.data.order import in_time_order
+from dgl_dgcnhn.data.pairs import AGES, Pairs
 from dgl_dgcnhn.recommender.climbing import Axis, Point
-from dgl_dgcnhn.recommender.terms.feature_rows import FeatureRows
+from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.validation.scorers import Scorer, Users
 
-if TYPE_CHECKING:
-    from torch import Tensor
+_FEWEST_DENSE_TOKENS = 16
 
-    from dgl_dgcnhn.recommender.terms.log import TrainingLog
 
 # With a row for each item; a sparse one has a column for each too. A rival, which is never stored, may keep a scorer.
 Table: TypeAlias = np.ndarray | csr_array
 Tables = dict[str, Table]
 Need = Literal["times", "order", "repeats", "item_features", "user_features"]
 ExportColumns = dict[str, Any]  # of an export, by name. A sparse matrix stands for the lists of its rows' values
+
+
+_NEGLIGIBLE = 1e-3  # of the latest event: one that counts less is left out
+
+
+class FeatureRows(NamedTuple):
+    """Items x tokens. Those that most items have are a dense table, which BLAS can multiply."""
+
+    sparse: csr_array
+    dense: np.ndarray
+    dense_tokens: np.ndarray
+
+    @staticmethod
+    def of(features: csr_array) -> "FeatureRows":
+        is_dense = 2 * np.bincount(features.indices, minlength=features.shape[1]) > features.shape[0]
+        tokens = np.flatnonzero(is_dense)
+        if len(tokens) < _FEWEST_DENSE_TOKENS:
+            return FeatureRows(features, np.zeros((features.shape[0], 0), features.dtype), tokens[:0])
+        others = features.copy()
+        others.data[is_dense[others.indices]] = 0
+        others.eliminate_zeros()
+        return FeatureRows(others.copy(), features[:, tokens].toarray(), tokens)
+
+    def take(self, items: np.ndarray) -> "FeatureRows":
+        return FeatureRows(self.sparse[items], self.dense[items], self.dense_tokens)
+
+    def times(self, by_token: np.ndarray) -> np.ndarray:
+        product = self.sparse @ by_token
+        if len(self.dense_tokens):
+            product += self.dense @ by_token[self.dense_tokens]
+        return product
+
+    def transposed_times(self, by_item: np.ndarray) -> np.ndarray:
+        product = self.sparse.T @ by_item
+        product[self.dense_tokens] += self.dense.T @ by_item
+        return product
 
 
 class SharedSettings(Section):
@@ -67,7 +104,7 @@ class Items:
         return FeatureRows.of(self.features)
 
     @cached_property
-    def directions(self) -> "Tensor":
+    def directions(self) -> Tensor:
         """The items' vectors at length 1."""
         assert self.embeddings is not None
         vectors = self.embeddings.item_vectors
@@ -147,11 +184,11 @@ class Term(ABC, Generic[S]):
         """Main memory counts only where it is the device's."""
         return TermMemory()
 
-    def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
+    def fit(self, log: TrainingLog, embeddings: Embeddings | None) -> Tables:
         """Returns those of its tables that it needs. Every rank calls it, and gets the same."""
         return {}
 
-    def tables(self, log: "TrainingLog", embeddings: Embeddings | None = None, given: Tables | None = None) -> Tables:
+    def tables(self, log: TrainingLog, embeddings: Embeddings | None = None, given: Tables | None = None) -> Tables:
         """Returns what `fit` does, or the `given` tables. The log remembers them, for models that differ otherwise."""
         if log.purpose == "rival":  # of which only one at a time is in memory
             return self.fit(log, embeddings)
@@ -162,7 +199,7 @@ class Term(ABC, Generic[S]):
             log.fitted[slot] = key, self.fit(log, embeddings) if given is None else given
         return log.fitted[slot][1]
 
-    def epoch_seconds(self, log: "TrainingLog") -> float:
+    def epoch_seconds(self, log: TrainingLog) -> float:
         """Returns how long a pass over the log takes, if it trains."""
         return 0.0
 
@@ -204,3 +241,28 @@ class Term(ABC, Generic[S]):
     def export_links(self, items: Items) -> dict[str, csr_array]:
         """Returns its source x target weights, each by the name of its file."""
         return {}
+
+
+def fading(history: Pairs, half_life: float) -> np.ndarray:
+    """Returns for each pair a half to the power of its age in half-lives."""
+    return 0.5 ** (history.edge_values(AGES).astype(np.float64) / half_life)
+
+
+def from_the_end(history: Pairs, recency: float, join: np.ufunc) -> np.ndarray:
+    """Returns for each pair its events' `recency` to the power of the number of events after them, joined."""
+    users, items, back = in_time_order(history.in_order)
+    near = np.flatnonzero(back <= np.log(_NEGLIGIBLE) / np.log(np.clip(recency, 1e-9, 1 - 1e-9)))
+    values = np.zeros(history.matrix.nnz, np.float32)
+    join.at(values, history.entries(users[near], items[near]), (recency ** back[near]).astype(np.float32))
+    return values
+
+
+def by_age_and_strength(settings: SharedSettings, history: Pairs) -> csr_array:
+    values = np.ones(history.matrix.nnz, np.float32)
+    if settings.history_half_life:
+        values *= fading(history, settings.history_half_life)
+    if settings.history_recency < 1:
+        values *= from_the_end(history, settings.history_recency, np.maximum)
+    if settings.strength:
+        values *= history.strengths() ** settings.strength
+    return history.valued(values)

@@ -1,17 +1,13 @@
 """What many users have had lately."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from dgl_dgcnhn.common.settings import HalfLife, Weight
+from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.term import Items, SharedSettings, Tables, Term, TermMemory, sizes
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.validation.scorers import Bias, Scorer, Users
-
-if TYPE_CHECKING:
-    from dgl_dgcnhn.recommender.terms.log import TrainingLog
 
 _RECENT_COUNTS = "recent"
 _BY_HALF_LIFE = "recent_by_half_life"  # items x those: a share of all recent pairs, over an even one
@@ -28,7 +24,7 @@ class TrendSettings(SharedSettings):
     """in the recent count, a pair counts half once this share of the training pairs has come after it"""
 
 
-def _recent_counts(log: "TrainingLog", half_life: float) -> np.ndarray:
+def _recent_counts(log: TrainingLog, half_life: float) -> np.ndarray:
     weights, ages = log.without_bursts
     faded = np.rint(weights * 0.5 ** (ages / half_life) / _GRAIN) * _GRAIN
     matrix = log.pairs.matrix
@@ -47,7 +43,7 @@ class Trend(Term[TrendSettings]):
         pairs = load.ranked(load.training_pairs)
         return TermMemory(fitting=_BYTES_OF_A_PAIR * pairs if load.config.data.uses_times and on_cpu else 0)
 
-    def fit(self, log: "TrainingLog", embeddings: Embeddings | None) -> Tables:
+    def fit(self, log: TrainingLog, embeddings: Embeddings | None) -> Tables:
         if not log.has_times:
             return {}
         counts = np.stack([_recent_counts(log, half_life) for half_life in _HALF_LIVES], 1)

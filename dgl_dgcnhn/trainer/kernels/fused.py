@@ -11,8 +11,7 @@ from torch.autograd.function import once_differentiable
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.trainer.graph.relation import Relation
 from dgl_dgcnhn.trainer.kernels.choice import batch_kernels, kernels_for
-from dgl_dgcnhn.trainer.kernels.interface import BatchKernels, Halfway, LayerOutputs, Pass, Shares
-from dgl_dgcnhn.trainer.kernels.norms import POWERS
+from dgl_dgcnhn.trainer.kernels.interface import POWERS, BatchKernels, Halfway, LayerOutputs, Pass, Shares
 from dgl_dgcnhn.trainer.settings import Kernel, Norm
 
 

@@ -4,10 +4,17 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
 from dgl_dgcnhn.trainer.graph.relation import Adjacency, Relation
+from dgl_dgcnhn.trainer.settings import Norm, Precision
+
+# An edge's weight is 1/sqrt(degree) of its source and of its destination, each to these powers.
+POWERS: dict[Norm, tuple[int, int]] = {"left": (0, 2), "symmetric": (1, 1), "right": (2, 0)}
+
+WIRE: dict[Precision, torch.dtype] = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.trainer.graph.foreign import as_shard, sampling_scale
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType, EdgeType, Shard
 from dgl_dgcnhn.trainer.kernels.fused import padded, trimmed
-from dgl_dgcnhn.trainer.kernels.interface import LayerOutputs
-from dgl_dgcnhn.trainer.kernels.norms import POWERS, WIRE
+from dgl_dgcnhn.trainer.kernels.interface import POWERS, WIRE, LayerOutputs
 from dgl_dgcnhn.trainer.network.hetero import HeteroCall, current_call
 from dgl_dgcnhn.trainer.network.messages import (
     average_reduce,

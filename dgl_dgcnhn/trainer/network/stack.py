@@ -12,8 +12,7 @@ from torch.autograd.function import once_differentiable
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType, EdgeType, Shard
 from dgl_dgcnhn.trainer.kernels import fused
-from dgl_dgcnhn.trainer.kernels.interface import LayerOutputs, Shares
-from dgl_dgcnhn.trainer.kernels.norms import WIRE
+from dgl_dgcnhn.trainer.kernels.interface import WIRE, LayerOutputs, Shares
 from dgl_dgcnhn.trainer.network.messages import fused_message, reduce_into, update
 from dgl_dgcnhn.trainer.settings import TrainerConfig
 

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dgl_dgcnhn.trainer.distributed.exchange import Exchange
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType
-from dgl_dgcnhn.trainer.kernels.norms import WIRE
+from dgl_dgcnhn.trainer.kernels.interface import WIRE
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.network.losses import Batch
 from dgl_dgcnhn.trainer.network.tables import EmbeddingTables

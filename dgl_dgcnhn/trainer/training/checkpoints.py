@@ -8,7 +8,9 @@ import torch
 
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.storage import files
-from dgl_dgcnhn.trainer.checkpoint_files import (
+from dgl_dgcnhn.trainer.distributed.folder import seen_by_all, shared_folder
+from dgl_dgcnhn.trainer.rows import Arrays, Column, RankFiles, as_arrays
+from dgl_dgcnhn.trainer.run_folder import (
     STATE_FILE,
     Parameter,
     Progress,
@@ -17,8 +19,6 @@ from dgl_dgcnhn.trainer.checkpoint_files import (
     newest_first,
     set_aside_path,
 )
-from dgl_dgcnhn.trainer.distributed.folder import seen_by_all, shared_folder
-from dgl_dgcnhn.trainer.rows import Arrays, Column, RankFiles, as_arrays
 from dgl_dgcnhn.trainer.training.local_model import Parameters
 from dgl_dgcnhn.trainer.training.trainer import Trainer
 

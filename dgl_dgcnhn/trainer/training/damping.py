@@ -9,7 +9,7 @@ import torch
 
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType, Shard
-from dgl_dgcnhn.trainer.kernels.norms import WIRE
+from dgl_dgcnhn.trainer.kernels.interface import WIRE
 from dgl_dgcnhn.trainer.network.layer import HybridConv
 from dgl_dgcnhn.trainer.parallel.mode import Mode
 from dgl_dgcnhn.trainer.settings import Norm, TrainerConfig

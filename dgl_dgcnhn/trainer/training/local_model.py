@@ -7,8 +7,7 @@ from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType, Shard
 from dgl_dgcnhn.trainer.layout import ALONE, Layout
 from dgl_dgcnhn.trainer.network.losses import squared_norms
-from dgl_dgcnhn.trainer.network.network import Network
-from dgl_dgcnhn.trainer.network.recompute import RecomputingNetwork
+from dgl_dgcnhn.trainer.network.network import Network, RecomputingNetwork
 from dgl_dgcnhn.trainer.parallel import mode_for
 from dgl_dgcnhn.trainer.parallel.grid import Grid
 from dgl_dgcnhn.trainer.parts import Part

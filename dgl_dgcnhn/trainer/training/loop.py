@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dgl_dgcnhn.common.progress import progress_bar
-from dgl_dgcnhn.trainer.checkpoint_files import Epoch, Progress
-from dgl_dgcnhn.trainer.run_folder import Scores, TrainingFolder
+from dgl_dgcnhn.trainer.run_folder import Epoch, Progress, Scores, TrainingFolder
 from dgl_dgcnhn.trainer.training import checkpoints
 from dgl_dgcnhn.trainer.training.local_model import Diverged, Parameters
 from dgl_dgcnhn.trainer.training.signals import Stopped, agreed, deferred_signals

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from dgl_dgcnhn.common import free_memory
+from dgl_dgcnhn.common import memory
 from dgl_dgcnhn.data.stored_features import feature_bytes
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.kernels.cpu.simd import padded_width
 from dgl_dgcnhn.trainer.layout import Layout, Workload
-from dgl_dgcnhn.trainer.network.recompute import recompute_span
+from dgl_dgcnhn.trainer.network.network import recompute_span
 from dgl_dgcnhn.trainer.network.stack import is_stacked
 from dgl_dgcnhn.trainer.parallel import mode_for
 from dgl_dgcnhn.trainer.settings import TrainerConfig
@@ -170,6 +170,4 @@ def available(config: TrainerConfig, world: World) -> int:
     if world.device.type == "cuda":
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return (torch.cuda.mem_get_info()[0] + cached) // math.ceil(world.local_size / torch.cuda.device_count())
-    return int(
-        min(free_memory.of_the_machine() // world.local_size, free_memory.of_this_process(torch.get_num_threads()))
-    )
+    return int(min(memory.of_the_machine() // world.local_size, memory.of_this_process(torch.get_num_threads())))

@@ -1,4 +1,4 @@
-"""Gets each rank its part, from a parts folder or from raw data."""
+"""Gets each rank its part, from a parts folder or from raw data, and checks that all ranks have read the same."""
 
 import logging
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import pyarrow as pa
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.summary import NODE_TYPES, Summary, read_ids
 from dgl_dgcnhn.storage import files
-from dgl_dgcnhn.storage.contents import check_contents
+from dgl_dgcnhn.storage.contents import check_contents, digest_of
 from dgl_dgcnhn.trainer.distributed.folder import seen_by_all
 from dgl_dgcnhn.trainer.distributed.leader import Leader
 from dgl_dgcnhn.trainer.distributed.world import World
@@ -20,6 +20,7 @@ from dgl_dgcnhn.trainer.layout import ALONE, Layout, Workload
 from dgl_dgcnhn.trainer.parallel import layout_on, layouts_for
 from dgl_dgcnhn.trainer.parallel.grid import Grid
 from dgl_dgcnhn.trainer.parts import (
+    Manifest,
     Part,
     contents_read_for,
     holds_parts,
@@ -28,13 +29,16 @@ from dgl_dgcnhn.trainer.parts import (
     read_side_tables,
     side_tables_of,
 )
-from dgl_dgcnhn.trainer.settings import TrainerConfig
+from dgl_dgcnhn.trainer.settings import TrainerConfig, deciding
 from dgl_dgcnhn.trainer.training import layouts, memory
 from dgl_dgcnhn.trainer.training.memory import Estimate
 
 log = logging.getLogger(__name__)
 
 Admit = Callable[[Workload, World, Estimate], object]  # may refuse a job by its sizes, before its part is loaded
+
+
+_OF_ONE_MACHINE = ("runtime.threads", "runtime.memory_limit_gib")
 
 
 @dataclass(frozen=True)
@@ -128,3 +132,30 @@ def open_source(
     finally:
         if world.leads:
             files.remove(scratch)
+
+
+def _described(manifest: Manifest) -> dict[str, str]:
+    # The other files' bytes depend on the library that wrote them, and the fingerprint covers what they hold.
+    arrays = {name: digest for name, digest in manifest.contents.items() if name.endswith(".arrow")}
+    assignment = digest_of([manifest.parts, manifest.checksums, arrays])
+    return {
+        "the data in PARTS": digest_of([manifest.fingerprint, manifest.event_digest])[:8],
+        "the assignment of nodes to PARTS": f"{assignment[:8]} ({manifest.method} into {len(manifest.parts)})",
+    }
+
+
+def agree_on_parts(data: Any, world: World) -> None:
+    """A collective. Raw data needs no comparison, since rank 0 alone reads it."""
+    with world.together():
+        manifest = read_manifest(Path(data)) if holds_parts(data) else None
+    way_out = "Copy one folder of parts to every machine, or share it"
+    world.agree({"PARTS": "there" if manifest else "missing"}, way_out)
+    if manifest:
+        world.agree(_described(manifest), way_out)
+
+
+def agree_on_settings(config: TrainerConfig, world: World) -> None:
+    """A collective."""
+    settings = config.settings()
+    shared = {key: value for key, value in (settings | deciding(settings)).items() if key not in _OF_ONE_MACHINE}
+    world.agree(shared, "Give every machine the same --config file and the same --set options")

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from dgl_dgcnhn.common.garbage import collect_if_alive, release_free_pages
+from dgl_dgcnhn.common.memory import collect_if_alive, release_free_pages
 from dgl_dgcnhn.data.summary import NODE_TYPES
 from dgl_dgcnhn.trainer.distributed.folder import SharedFolder
 from dgl_dgcnhn.trainer.distributed.rows import all_values, fetching_rows, rows_from_owners

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from dgl_dgcnhn.common import buffers
-from dgl_dgcnhn.common.garbage import release_free_pages
+from dgl_dgcnhn.common.memory import release_free_pages
 from dgl_dgcnhn.trainer.network.losses import batch_loss, squared_norms
 from dgl_dgcnhn.trainer.training.adam import Adam
 from dgl_dgcnhn.trainer.training.damping import Damping

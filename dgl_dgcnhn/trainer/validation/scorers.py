@@ -5,25 +5,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from scipy.sparse import csr_array
+from torch import Tensor
 
 from dgl_dgcnhn.data.pairs import Pairs, entries_of, picked
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _CANDIDATES = 300  # that a scorer names
 
 VectorParts = tuple[np.ndarray, np.ndarray]  # some items of a history, and [items, dim]: what each adds to a vector
 
 
-def tensor(array: np.ndarray, beside: "Tensor") -> "Tensor":
+def tensor(array: np.ndarray, beside: Tensor) -> Tensor:
     """Returns the array on the device of another tensor."""
-    import torch
-
     return torch.from_numpy(array).to(beside.device)
 
 
@@ -31,7 +27,7 @@ def tensor(array: np.ndarray, beside: "Tensor") -> "Tensor":
 class Users:
     """All that a scorer may know of the users to rank for."""
 
-    vectors: "Tensor"  # [users, dim], on the device that ranks
+    vectors: Tensor  # [users, dim], on the device that ranks
     history: Pairs  # users x all items
     hidden: csr_array  # users x all items: what no list may hold
     cold: np.ndarray  # whether no event tells of a user's taste
@@ -39,11 +35,11 @@ class Users:
     attributes: csr_array | None = None  # users x tokens
     always_hidden: csr_array | None = None  # that part of `hidden`, if a request has added its own exclusions
     is_new: np.ndarray | None = None  # whether each is known by fresh events alone, as a session is
-    queries: dict[str, "Tensor"] = field(default_factory=dict, init=False)  # the costly ones that were made of them
+    queries: dict[str, Tensor] = field(default_factory=dict, init=False)  # the costly ones that were made of them
 
     @staticmethod
     def of(
-        vectors: "Tensor",
+        vectors: Tensor,
         history: Pairs,
         repeats: bool = False,
         barred: csr_array | None = None,
@@ -80,7 +76,7 @@ class Users:
 
 
 Weigh = Callable[[Pairs], csr_array]  # how much each item of a history counts, in float32
-AddScores = Callable[[Users, "Tensor", float], object]  # (users, out, weight): out += weight * scores
+AddScores = Callable[[Users, Tensor, float], object]  # (users, out, weight): out += weight * scores
 Near = tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]
 NO_ITEMS = np.zeros(0, np.int64)
 
@@ -89,7 +85,7 @@ def evenly(history: Pairs) -> csr_array:
     return history.matrix.astype(np.float32)
 
 
-def summed(ready: Iterable[tuple[float, AddScores]], users: Users, items: int) -> "Tensor":
+def summed(ready: Iterable[tuple[float, AddScores]], users: Users, items: int) -> Tensor:
     """Returns [users, items]: the weighted sum of some scorers that were readied for that many items."""
     scores = users.vectors.new_zeros(len(users), items)
     for weight, add_scores in ready:
@@ -146,15 +142,15 @@ class Scorer(ABC):
 class DotProduct(Scorer):
     """The user's vector times the item's. `vectors_of` may be a collective: every rank asks it for the same blocks."""
 
-    vectors_of: Callable[[np.ndarray], "Tensor"]
-    table: "Tensor | None" = None  # of all items, where one process has that
-    fetch: Callable[[np.ndarray], "Tensor"] | None = None  # or else this, for items that differ from rank to rank
+    vectors_of: Callable[[np.ndarray], Tensor]
+    table: Tensor | None = None  # of all items, where one process has that
+    fetch: Callable[[np.ndarray], Tensor] | None = None  # or else this, for items that differ from rank to rank
 
     @staticmethod
-    def of(table: "Tensor") -> "DotProduct":
+    def of(table: Tensor) -> "DotProduct":
         """Returns the scorer of all items' vectors, by global id."""
 
-        def rows(items: np.ndarray) -> "Tensor":
+        def rows(items: np.ndarray) -> Tensor:
             unbroken = len(items) and items[-1] - items[0] + 1 == len(items)
             return table[items[0] : items[-1] + 1] if unbroken else table[tensor(items, table)]
 
@@ -164,7 +160,7 @@ class DotProduct(Scorer):
     def scores_whole_rows(self) -> bool:
         return self.table is not None
 
-    def queries(self, users: Users) -> "Tensor":
+    def queries(self, users: Users) -> Tensor:
         return users.vectors
 
     def query_parts(self, users: Users, row: int) -> VectorParts | None:
@@ -257,7 +253,7 @@ class ItemItem(Scorer):
         column = np.full(weights.shape[1], -1, np.int32)
         column[items] = np.arange(len(items))
 
-        def add(users: Users, out: "Tensor", weight: float) -> None:
+        def add(users: Users, out: Tensor, weight: float) -> None:
             touched = (self.weigh(users.history) @ weights).tocoo()
             kept = np.flatnonzero(column[touched.col] >= 0)
             places = touched.row[kept] * np.int64(len(items)) + column[touched.col[kept]]

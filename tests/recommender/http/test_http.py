@@ -216,7 +216,7 @@ def test_a_body_that_states_too_much_is_refused_before_it_is_sent(server):
 def test_heavy_requests_queue_up_to_a_limit_and_light_ones_pass_them():
     from starlette.exceptions import HTTPException
 
-    from dgl_dgcnhn.recommender.http.lanes import MOST_HEAVY_REQUESTS, Lanes
+    from dgl_dgcnhn.recommender.http.guard import MOST_HEAVY_REQUESTS, Lanes
 
     async def overload():
         lanes, gate = Lanes(), threading.Event()

@@ -19,7 +19,7 @@ from dgl_dgcnhn.recommender.jobs import fit as job
 from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.recommender.records.runs import RunFolder
 from dgl_dgcnhn.recommender.records.search import FitFolder
-from dgl_dgcnhn.recommender.search import budget, fit_search, guesses, runner
+from dgl_dgcnhn.recommender.search import fit_search, guesses, runner, stages
 from dgl_dgcnhn.recommender.search.fit_search import FitSearch
 from dgl_dgcnhn.recommender.search.guesses import Space
 from dgl_dgcnhn.recommender.search.presets import fit as preset
@@ -222,7 +222,7 @@ def test_the_budget_is_kept_on_a_clock_that_only_steps_move(events, tmp_path, mo
         step(trainer, number)
 
     monkeypatch.setattr(Trainer, "step", slow_step)
-    for module in (budget, fit_search, runner, trials):
+    for module in (stages, fit_search, runner, trials):
         monkeypatch.setattr(module, "time", clock)
     job.fit(events, tmp_path, {"model.dim": 16, "runtime.device": "cpu"}, minutes, None, False, 0.0)
     assert 0.75 * minutes < clock.now / 60 <= minutes

@@ -17,7 +17,7 @@ from dgl_dgcnhn.data.order import order_of
 from dgl_dgcnhn.data.pairs import picked
 from dgl_dgcnhn.recommender.jobs.stated import gather_settings
 from dgl_dgcnhn.recommender.model.index import Index
-from dgl_dgcnhn.recommender.model.ranker_inputs import RankerInputs, as_table
+from dgl_dgcnhn.recommender.model.ranker import RankerInputs, as_table
 from dgl_dgcnhn.recommender.model.stored import StoredModel
 from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.recommender.terms import own

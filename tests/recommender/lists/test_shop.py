@@ -18,6 +18,7 @@ import dgl_dgcnhn
 from dgl_dgcnhn import UserError
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.settings import DataConfig
+from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.recommender.terms.baskets import count_shared
 from dgl_dgcnhn.trainer.validation.holdout import Holdout
 
@@ -59,24 +60,6 @@ LISTS = {
 }
 
 
-def by_hand(everything, today, keeps, boost, most):
-    scores = dict(zip(*everything.select(["item", "score"]).to_pydict().values(), strict=True))
-    best = sorted(scores.values(), reverse=True)
-    rows = {row.item: row for row in today.itertuples()}
-    shelves = {item: set(filter(None, row.shelf.split("|"))) for item, row in rows.items()}
-    lifted = {
-        x: scores[x] + boost * (best[9] - best[99]) * ("a" in shelves[x])
-        for x in scores
-        if x in rows and keeps(rows[x])
-    }
-    taken, uses = [], Counter()
-    for item in sorted(lifted, key=lambda item: (-lifted[item], len(item), item)):
-        if all(uses[shelf] < most for shelf in shelves[item]):
-            taken.append(item)
-            uses.update(shelves[item])
-    return taken, [lifted[item] for item in taken]
-
-
 @pytest.mark.parametrize("kind", LISTS)
 @pytest.mark.parametrize(
     ("where", "keeps", "boost", "most"),
@@ -94,12 +77,41 @@ def by_hand(everything, today, keeps, boost, most):
     ],
 )
 def test_every_list_obeys_every_rule_on_every_page(model, today, kind, where, keeps, boost, most):
-    items, scores = by_hand(LISTS[kind](model, k=999), today, keeps, boost, most or 999)
+    plain = {row["item"]: row["score"] for row in LISTS[kind](model, k=999).to_pylist()}
+    shelves = {row.item: set(row.shelf.split("|")) - {""} for row in today.itertuples() if keeps(row)}
     rules = {"where": where, "boost": {"shelf=a": boost} if boost else None, "at_most": most and f"shelf={most}"}
     pages = [LISTS[kind](model, k=9, offset=offset, catalogue=today, **rules).to_pylist() for offset in (0, 9, 18, 500)]
     found = [row for page in pages for row in page]
-    assert [(row["rank"], row["item"]) for row in found] == list(enumerate(items[:27], 1))
-    assert [row["score"] for row in found] == pytest.approx(scores[:27], abs=1e-4)
+    scores = {row["item"]: row["score"] for row in found}
+    assert [row["rank"] for row in found] == list(range(1, len(scores) + 1)) and scores.keys() <= shelves.keys()
+    assert list(scores.values()) == sorted(scores.values(), reverse=True)
+    # One amount, of the boost's sign, is added to the items of that shelf and to no others.
+    lift = next((scores[x] - plain[x] for x in scores if "a" in shelves[x]), None)
+    assert lift is None or np.sign(round(lift, 5)) == np.sign(boost)
+    lifted = {x: plain[x] + ("a" in shelves[x] and (-np.inf if lift is None else lift)) for x in plain.keys() & shelves}
+    assert scores == pytest.approx({x: lifted[x] for x in scores}, abs=1e-4)
+    assert max(Counter(shelf for x in scores for shelf in shelves[x]).values()) <= (most or 27)
+    # An item that is missing comes after the last page, or better ones have filled one of its shelves.
+    for item in lifted.keys() - scores:
+        better = [x for x in scores if scores[x] >= lifted[item] - 1e-4]
+        assert len(better) == 27 or any(sum(shelf in shelves[x] for x in better) == most for shelf in shelves[item])
+
+
+def test_a_boost_of_one_lifts_an_item_from_the_hundredth_place_to_the_tenth(model, today):
+    plain = model.recommend("u3", k=100).to_pylist()
+    marked = today.assign(special=today["item"] == plain[99]["item"]).astype({"special": int})
+    lifted = model.recommend("u3", k=11, catalogue=marked, boost="special=1:1").to_pylist()
+    assert {row["item"]: row["score"] for row in lifted}[plain[99]["item"]] == pytest.approx(plain[9]["score"])
+
+
+def test_similar_items_by_vectors_alone_have_their_cosines(run):
+    model = dgl_dgcnhn.load(run)
+    vectors = FinishedRun(run).model.embeddings.items.embedding.whole().astype(float)
+    vectors = dict(zip(model.items.to_pylist(), vectors / np.linalg.norm(vectors, axis=1, keepdims=True), strict=True))
+    cosines = {item: vector @ vectors["i5"] for item, vector in vectors.items() if item != "i5"}
+    found = model.similar("i5", 5).to_pydict()
+    assert found["item"] == sorted(cosines, key=cosines.get, reverse=True)[:5]
+    assert found["score"] == pytest.approx([cosines[item] for item in found["item"]], abs=1e-5)
 
 
 def test_a_boost_means_the_same_at_any_scale_and_is_explained(shop, today, tmp_path):

@@ -6,7 +6,7 @@ import torch
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.data.pairs import Pairs
-from dgl_dgcnhn.recommender.evaluation.validator import Validator
+from dgl_dgcnhn.recommender.evaluation.compare import Validator
 from dgl_dgcnhn.recommender.search.weights import best_weights
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.validation.holdout import Holdout

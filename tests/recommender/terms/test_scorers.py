@@ -8,8 +8,8 @@ from support import DEVICES
 
 from dgl_dgcnhn.data.pairs import Pairs
 from dgl_dgcnhn.recommender.terms.ease import Ease
-from dgl_dgcnhn.recommender.terms.feature_rows import FeatureRows
 from dgl_dgcnhn.recommender.terms.profile import Cosine
+from dgl_dgcnhn.recommender.terms.term import FeatureRows
 from dgl_dgcnhn.trainer.validation import topk
 from dgl_dgcnhn.trainer.validation.scorers import Bias, DotProduct, ItemItem, Users, summed
 

@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.data.events import hold_out
 from dgl_dgcnhn.data.pairs import Pairs
 from dgl_dgcnhn.data.settings import DataConfig
-from dgl_dgcnhn.data.splits import hold_out
 from dgl_dgcnhn.recommender.climbing import GoOn, Ladder, Point, climb
-from dgl_dgcnhn.recommender.evaluation.compare import Rival, compared_metrics
-from dgl_dgcnhn.recommender.evaluation.validator import Validator
+from dgl_dgcnhn.recommender.evaluation.compare import Rival, Validator, compared_metrics
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.model.stored import StoredModel
 from dgl_dgcnhn.recommender.settings import in_blend, make_config

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from dgl_dgcnhn.common.settings import Settings
-from dgl_dgcnhn.recommender.evaluation.validator import clearly_better
+from dgl_dgcnhn.recommender.evaluation.compare import clearly_better
 from dgl_dgcnhn.recommender.records.search import StageResult
 from dgl_dgcnhn.recommender.search.fit_search import FitSearch
 from dgl_dgcnhn.recommender.search.stages import shown, whole

@@ -9,10 +9,9 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.hashing import Stream, groups_of
 from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.data.events import hold_out
 from dgl_dgcnhn.data.settings import DataConfig
-from dgl_dgcnhn.data.splits import hold_out
-from dgl_dgcnhn.recommender.evaluation.compare import Result, Rival, compare
-from dgl_dgcnhn.recommender.evaluation.validator import Validator, clear_best
+from dgl_dgcnhn.recommender.evaluation.compare import Result, Rival, Validator, clear_best, compare
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.records.runs import NewItems
 from dgl_dgcnhn.recommender.records.search import StageResult

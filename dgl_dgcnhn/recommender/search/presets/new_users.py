@@ -7,9 +7,8 @@ import numpy as np
 
 from dgl_dgcnhn.common.hashing import Stream, groups_of
 from dgl_dgcnhn.data.pairs import AGES, Pairs
-from dgl_dgcnhn.recommender.evaluation.compare import Result, against
+from dgl_dgcnhn.recommender.evaluation.compare import Result, Validator, against, clear_best
 from dgl_dgcnhn.recommender.evaluation.next_event import as_fresh
-from dgl_dgcnhn.recommender.evaluation.validator import Validator, clear_best
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.records.runs import Comparison
 from dgl_dgcnhn.recommender.records.search import StageResult

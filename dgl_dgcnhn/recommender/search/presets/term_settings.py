@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from dgl_dgcnhn.common.settings import Settings
-from dgl_dgcnhn.recommender.evaluation.validator import clear_best
+from dgl_dgcnhn.recommender.evaluation.compare import clear_best
 from dgl_dgcnhn.recommender.records.search import StageResult
 from dgl_dgcnhn.recommender.search.fit_search import WEIGHT_NAMES, FitSearch, without_weights
 from dgl_dgcnhn.recommender.search.presets import baselines

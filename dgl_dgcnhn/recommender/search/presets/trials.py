@@ -11,7 +11,7 @@ import numpy as np
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.errors import OutOfMemory, UserError, explaining_memory
 from dgl_dgcnhn.recommender.climbing import Point
-from dgl_dgcnhn.recommender.evaluation.validator import clearly_better
+from dgl_dgcnhn.recommender.evaluation.compare import clearly_better
 from dgl_dgcnhn.recommender.records.search import StageResult, Trial
 from dgl_dgcnhn.recommender.search.fit_search import FEWEST_USERS, FitSearch
 from dgl_dgcnhn.recommender.search.presets.term_settings import keeps

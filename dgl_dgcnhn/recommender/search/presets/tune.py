@@ -11,7 +11,7 @@ from dgl_dgcnhn.recommender.climbing import Axis, Choices, Point, Range
 from dgl_dgcnhn.recommender.records.search import StageResult, Trial
 from dgl_dgcnhn.recommender.search.stages import Search, Stage, score_of, whole
 from dgl_dgcnhn.recommender.settings import Config, make_config
-from dgl_dgcnhn.trainer.checkpoint_files import Progress
+from dgl_dgcnhn.trainer.run_folder import Progress
 from dgl_dgcnhn.trainer.training.local_model import Diverged
 
 log = logging.getLogger(__name__)

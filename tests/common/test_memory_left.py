@@ -4,7 +4,7 @@ import psutil
 import pytest
 from support import flags
 
-from dgl_dgcnhn.common import free_memory
+from dgl_dgcnhn.common import memory
 
 V1, V2 = "sys/fs/cgroup/memory/", "sys/fs/cgroup/"
 MACHINES = {
@@ -35,7 +35,7 @@ def test_the_tightest_cgroup_less_what_it_uses(name, tmp_path):
     for path, text in MACHINES[name].items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
-    assert free_memory.of_the_machine(tmp_path) == 5000
+    assert memory.of_the_machine(tmp_path) == 5000
 
 
 def test_a_job_past_ulimit_v_is_refused(cli, run, events, tmp_path):

@@ -1,12 +1,18 @@
-"""How much more memory a process can take before it is refused or killed."""
+"""How much memory a process can still take, and giving back what it no longer needs."""
 
+import ctypes
+import gc
 import math
 import resource
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
+import pyarrow as pa
 
 # By cgroup version: its folder, its files of limit and use, and the prefix of its statistics.
 _VERSIONS = {
@@ -16,6 +22,9 @@ _VERSIONS = {
 # Address space that the compiler, and each thread's stack and heap, reserve without using it.
 _RESERVED = 2**28
 _RESERVED_BY_A_THREAD = 2**27
+
+
+T = TypeVar("T")
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:
@@ -53,3 +62,26 @@ def of_this_process(threads: int) -> float:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             room = min(room, max(0, limit - taken))
     return room
+
+
+def collect_if_alive(dropped: weakref.ref[Any] | None) -> None:
+    """Runs the garbage collector if an object has outlived our last reference to it.
+
+    Importing torch's compiler, as DDP does, or compiling a kernel leaves reference cycles that hold the frames of all
+    callers, and so their tables. That happens once in a process, and a collection takes a tenth of a second.
+    """
+    if dropped is not None and dropped() is not None:
+        gc.collect()
+
+
+def release_free_pages() -> None:
+    """Hands freed memory to the system. The allocators keep it, and large arrays that follow can't use it."""
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        trim(0)
+
+
+def remembered(method: Callable[..., T], most: int | None) -> Callable[..., T]:
+    """Returns a method with a cache of its latest results, which its object can hold and still be freed at once."""
+    weak: Any = weakref.WeakMethod(method)
+    return lru_cache(most)(lambda *arguments: weak()(*arguments))
