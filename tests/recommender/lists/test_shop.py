@@ -106,7 +106,7 @@ def test_a_boost_of_one_lifts_an_item_from_the_hundredth_place_to_the_tenth(mode
 
 def test_similar_items_by_vectors_alone_have_their_cosines(run):
     model = dgl_dgcnhn.load(run)
-    vectors = FinishedRun(run).model.embeddings.items.embedding.whole().astype(float)
+    vectors = FinishedRun(run).model.embeddings.items.embedding.take(np.arange(len(model.items))).astype(float)
     vectors = dict(zip(model.items.to_pylist(), vectors / np.linalg.norm(vectors, axis=1, keepdims=True), strict=True))
     cosines = {item: vector @ vectors["i5"] for item, vector in vectors.items() if item != "i5"}
     found = model.similar("i5", 5).to_pydict()
