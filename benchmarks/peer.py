@@ -11,13 +11,16 @@ from torch_geometric.utils import to_torch_csr_tensor
 from dgl_dgcnhn.recommender.settings import Config
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.parts import Part
+from dgl_dgcnhn.trainer.recipe import LogSize, Recipe
 from dgl_dgcnhn.trainer.training.sampler import Sampler
 
 
 class Peer:
     def __init__(self, part: Part, config: Config, world: World, index_type: torch.dtype) -> None:
         warnings.filterwarnings("ignore", "Sparse")
-        self.sampler, self.device = Sampler(part, config, world), world.device
+        self.recipe = Recipe.of(config, LogSize(*part.shape, len(part.nodes["user"].indices)))
+        self.sampler = Sampler(part, config, self.recipe, world)
+        self.device = world.device
         users = part.nodes["user"]
         self.users, nodes = users.owned, users.owned + part.nodes["item"].owned
         pairs = torch.stack(
@@ -28,7 +31,7 @@ class Peer:
         indices = csr.crow_indices().to(index_type), csr.col_indices().to(index_type)
         self.adjacency = torch.sparse_csr_tensor(*indices, csr.values(), csr.shape).to(self.device)
         self.model = LightGCN(nodes, config.model.dim, num_layers=3, normalize=False).to(self.device)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=config.train.lr, fused=True)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=self.recipe.lr, fused=True)
 
     def step(self, step: int) -> None:
         batch = self.sampler.draw(torch.tensor(step, device=self.device))

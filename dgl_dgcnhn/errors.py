@@ -50,5 +50,5 @@ def explaining_memory() -> Iterator[None]:
             raise
         cause = ". ".join(first_line(error).split(". ")[:2])  # CUDA's goes on with its allocator's statistics
         raise OutOfMemory(
-            f"The memory ran out: {cause}. Allow more, lower model.dim or train.batch_size, or use more ranks."
+            f"The memory ran out: {cause}. Allow more, lower model.dim or model.layers, or use more ranks."
         ) from None

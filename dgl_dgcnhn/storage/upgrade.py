@@ -90,6 +90,12 @@ def index_files(pieces: list[Path], folder: Path) -> list[Path]:
     return pieces or [folder / "rows-0.arrow"]
 
 
+def trial_of_tune(chosen: Settings, searched: Settings) -> Settings:
+    """Before version 4, a trial's settings had its best epoch, but not the length of the schedule that led there."""
+    length = max(int(searched.get(key) or 0) for key in ("train.epochs", "train.schedule_epochs"))
+    return {"train.schedule_epochs": length or None} | chosen
+
+
 def refuse_a_journal(search: Path) -> None:
     """Version 1 kept the trials of `tune` in Optuna's journal. New ones would be numbered like its refits."""
     if (search / "trials.log").exists() and not (search / "trials.json").exists():

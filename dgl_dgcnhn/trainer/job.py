@@ -25,6 +25,7 @@ from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.embeddings import EarlierRun, StoredEmbeddings
 from dgl_dgcnhn.trainer.parallel.grid import Grid
 from dgl_dgcnhn.trainer.parts import Part, holds_parts
+from dgl_dgcnhn.trainer.recipe import LogSize, resolved
 from dgl_dgcnhn.trainer.run_folder import Origin, RunInfo, TrainingFolder
 from dgl_dgcnhn.trainer.settings import TrainerConfig
 from dgl_dgcnhn.trainer.training import checkpoints, layouts
@@ -99,9 +100,7 @@ class Training:
         self.progress, loop.best = restored
         loop.progress = self.progress
         if loop.progress.step > loop.trainer.total_steps:
-            raise UserError(
-                f"The run in {run.path} is already past epoch {loop.config.train.epochs}. Raise train.epochs."
-            )
+            raise UserError(f"The run in {run.path} is already past epoch {loop.recipe.epochs}. Raise train.epochs.")
         log.info("Resuming after step %d.", loop.progress.step)
         return True
 
@@ -136,7 +135,7 @@ def read_source(data: Any, run: TrainingFolder, config: TrainerConfig, world: Wo
     release_free_pages()  # of reading and partitioning
     if not (holds_parts(data) or isinstance(data, Dataset)):  # whoever made those has described them
         describe(source.summary)
-    note_a_wasteful_batch(config, sum(source.part.shape), source.summary["splits"]["train"])
+    note_a_wasteful_batch(config, LogSize.of(source.summary))
     return source
 
 
@@ -187,6 +186,7 @@ def training_in(
     """A collective: returns a training that keeps its history and its checkpoints in that folder."""
     world.doing = "building the model"
     check_drawable(source.part)
+    config = resolved(config, LogSize.of(source.summary))
     info = world.from_leader(lambda: _describe_run(run, source, config, resumed, start.run, world.job))
     part, warm = _warm_start(source, run, world, Grid(world, source.layout, config.model.dim).across, start.run)
     training = Training(replace(source, part=part), config, world, start, run)
@@ -198,12 +198,14 @@ def training_in(
     held = "" if config.train.attention_gradient else ", attention held constant in backward"
     layout = f", as {source.layout}" if world.size > 1 else ""
     log.info(f"Training on {world.size} x {world.device.type}{layout}: {kernel} kernel, {runtime.precision}{held}.")
+    if start.length == FULL:
+        log.info(f"It takes {training.loop.recipe}.")
     return training
 
 
 def train(data: Any, out: Path, settings: Settings) -> StoredEmbeddings:
     """Trains on a log or its parts, and returns the embeddings that it stores in `out`. Every rank calls it."""
-    config = TrainerConfig.of(settings).resolved()
+    config = TrainerConfig.of(settings)
     run = TrainingFolder(out)
     with joined(config.runtime) as world, claimed(out, world):
         world.from_leader(run.check_unused)

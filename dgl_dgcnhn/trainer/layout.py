@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from dgl_dgcnhn.data.summary import Summary
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.trainer.parts import SideTables, Sizes
+from dgl_dgcnhn.trainer.recipe import LogSize, Recipe
 from dgl_dgcnhn.trainer.settings import TrainerConfig
 
 
@@ -87,11 +89,16 @@ class Workload:
         """Returns its part of that many users or pairs, when all ranks make lists."""
         return total * self.of_users / self.layout.columns
 
+    @cached_property
+    def recipe(self) -> Recipe:
+        return Recipe.of(self.config, LogSize.of(self.summary))
+
     @property
-    def slots(self) -> float:
-        return self.config.train.batch_size * self.of_users
+    def drawn_items(self) -> float:
+        """In its slots of a batch."""
+        return self.recipe.slots * self.recipe.items_in_a_slot * self.of_users
 
     @property
     def fetched(self) -> float:
         """Item rows for a batch, at most."""
-        return min(self.summary["items"], self.slots * (1 + self.config.negatives))
+        return min(self.summary["items"], self.drawn_items)

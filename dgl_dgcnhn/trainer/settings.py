@@ -22,6 +22,7 @@ from dgl_dgcnhn.data.settings import TABLES, DataConfig
 Norm = Literal["left", "symmetric", "right"]
 Mixing = Literal["attention", "average", "learned"]
 Loss = Literal["bpr", "softmax"]
+Schedule = Literal["constant", "cosine", "trapezoid"]
 Kernel = Literal["auto", "fused", "stock"]
 Precision = Literal["float32", "bfloat16"]
 NORMS: tuple[Norm, ...] = ("left", "symmetric", "right")
@@ -61,27 +62,37 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
-    epochs: Count = 200
-    """an epoch draws as many slots as there are training pairs"""
-    batch_size: Count = 131_072
-    """over all ranks. Every step propagates the whole graph, so large batches are nearly free"""
-    lr: Size = 0.004
+    epochs: Count | None = None
+    """an epoch draws as many positives as there are training pairs. Where a default is empty, the value is
+    [chosen from the log and the depth](training.md#the-automatic-settings)"""
+    steps_per_epoch: Count | None = None
+    """so that a batch is this fraction of the log"""
+    batch_size: Count | None = None
+    """in place of that, the positives of a step, over all ranks. Stating it makes the other defaults those of
+    [plain minibatches](training.md#a-stated-batch-size)"""
+    positives: Count | None = None
+    """the items of one user in a slot of the batch"""
+    rivals: Count | None = None
+    """in a slot. Each positive is compared with each rival, and each rival has its own `train.negatives`"""
+    lr: Size | None = None
     """Adam's rate"""
-    schedule: Literal["constant", "cosine"] = "cosine"
-    """`cosine` decays it to zero; or `constant`"""
+    schedule: Schedule | None = None
+    """`trapezoid` keeps the rate for a fifth of the steps, then lowers it evenly to zero; `cosine`; or `constant`"""
     schedule_epochs: Count | None = None
-    """the length of the cosine, if training is to end before it does"""
-    beta2: Proportion = 0.95
+    """the length of the schedule, if training is to end before it does"""
+    beta1: Proportion | None = None
+    """Adam's first decay rate"""
+    beta2: Proportion | None = None
     """Adam's second decay rate. Early gradients are far larger than later ones, and the usual 0.999 remembers them
     for a whole short run"""
-    damping: Proportion = 0.0
-    """from 0 to below 1. Speeds up deep residual models: see [Training](training.md#fewer-steps-for-deep-models)"""
+    damping: Proportion | None = None
+    """from 0 to below 1. [Speeds up](training.md#damping) models with layers"""
     l2: Size | None = None
-    """on the batch's layer-0 rows; by default it follows the depth and the negatives"""
+    """on the batch's layer-0 rows"""
     loss: Loss = "bpr"
-    """`bpr`, or `softmax`: cross entropy on dot products, over a slot's positive and negatives"""
+    """`bpr`, or `softmax`: cross entropy on dot products, over a positive and a rival's negatives"""
     negatives: Count | None = None
-    """drawn for each slot. `bpr` takes the highest-scoring one, and draws 1 by default; `softmax` takes all, and
+    """drawn for each rival. `bpr` takes the highest-scoring one, and draws 1 by default; `softmax` takes all, and
     draws 32"""
     attention_gradient: bool = True
     """`false` holds the attention's weights constant in backward: a faster step, and memory that doesn't grow with
@@ -92,7 +103,7 @@ class TrainConfig(Section):
     """a user's items are drawn in proportion to this power of their strength"""
     seed: Seed = 0
     """of the initial values and the draws"""
-    eval_every: Count = 10
+    eval_every: Count | None = None
     """epochs between validations"""
     patience: Annotated[int, Field(ge=0)] = 5
     """validations without a better score before stopping; 0 never stops"""
@@ -164,20 +175,8 @@ class TrainerConfig(Configuration):
         return self
 
     @property
-    def l2(self) -> float:
-        """`train.l2`, or a value that keeps up with the gradients, which residual layers and more negatives amplify."""
-        if self.train.l2 is not None:
-            return self.train.l2
-        with_one_negative = 0.03 * 3 ** ((self.model.layers - 8) / 2) if self.model.residual else 1e-4
-        return min(with_one_negative * self.negatives**0.9, LARGEST)
-
-    @property
     def negatives(self) -> int:
         return self.train.negatives or (1 if self.train.loss == "bpr" else 32)
-
-    def resolved(self) -> Self:
-        """Returns it with the automatic values written out, so that a stored run doesn't depend on later defaults."""
-        return self.changed({"train.l2": self.l2, "train.negatives": self.negatives})
 
 
 def without_runtime(settings: Settings) -> Settings:

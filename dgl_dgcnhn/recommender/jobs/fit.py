@@ -80,14 +80,14 @@ def _refit(dataset: Dataset | None, plan: Plan, run: RunFolder, world: World) ->
     """Stores the model of all the data, with the metrics that its settings had while some was held out."""
     log.info("Refitting on all the data.")
     results = plan.results
-    config = make_config(plan.settings() | {"data.validation": 0, "data.test": 0}).resolved()
+    config = make_config(plan.settings() | {"data.validation": 0, "data.test": 0})
     winner = plan.trials[results["winner"]] if "winner" in results else None
     folder = FitFolder(run)
     earlier = world.from_leader(lambda: refit_start(folder, plan, "known"))
     length = FULL
     if earlier:
         # The stored settings have as many epochs as the weights will have had, so that they give as good a model anew.
-        epochs = config.train.epochs
+        epochs = config.train.epochs or 1
         trained = ((winner and winner.epochs) or epochs) + 2 * REFIT_SHARE * epochs
         stored = plan.stated.get("train.epochs", max(round(trained), _FEWEST_STORED_EPOCHS))
         config = config.changed({"train.epochs": stored})

@@ -56,7 +56,6 @@ def resolve_config(data: Any, stated: Settings, resumed: Settings | None = None)
         )
     if manifest and not manifest.has_counts and (config.train.strength or config.blend.shared.strength):
         raise UserError(f"{data} holds no counts of events, which a strength needs. Partition again.")
-    config = config.resolved()
     if difference := _first_difference(config, {k: v for k, v in of_run.items() if not k.startswith(_FREE_ON_RESUME)}):
         key, before, now = difference
         raise UserError(f"The run to resume has {key}={before}, not {now}. Keep that value, or choose another --out.")

@@ -28,6 +28,7 @@ from dgl_dgcnhn.trainer.distributed.leader import Leader
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.job import Start, check_tensorboard, read_source, training_in
 from dgl_dgcnhn.trainer.parts import holds_parts, read_manifest
+from dgl_dgcnhn.trainer.recipe import LogSize, resolved
 from dgl_dgcnhn.trainer.run_folder import RunInfo, Scores, newest_first
 from dgl_dgcnhn.trainer.settings import deciding
 from dgl_dgcnhn.trainer.training.debug import Debug
@@ -50,6 +51,7 @@ def train_and_store(
 ) -> Metrics:
     """`context` has what the terms start from. A refit on everything is given the results of a model of less data."""
     source = read_source(data, run, config, world, estimate_with_model)
+    config = resolved(config, LogSize.of(source.summary))
     check_blend(config, source.part.shape, AGES in source.part.edge_data, source.part.order is not None)
     training = training_in(run, source, config, world, resumed, start)
     progress = training.progress

@@ -18,7 +18,7 @@ from dgl_dgcnhn.recommender.search.presets.tune import parse_axis, search_ranges
 from dgl_dgcnhn.recommender.search.runner import TrialRunner
 from dgl_dgcnhn.recommender.search.stages import Search
 from dgl_dgcnhn.recommender.settings import make_config
-from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage import files, upgrade
 from dgl_dgcnhn.storage.locks import is_unused, locked_folder
 from dgl_dgcnhn.storage.settings_files import write_config
 from dgl_dgcnhn.trainer.distributed.joining import join
@@ -47,15 +47,18 @@ def _best_trial(data: Any, folder: TuneFolder, stated: Settings, ranges: Setting
     config = make_config(stated)
     if config.data.validation == 0:
         raise UserError("`tune` needs validation data. Add --set data.validation=0.1")
-    l2 = config.l2 or 1e-4
-    lr = config.train.lr or 1e-3
-    ranges = ranges or {"train.l2": f"{l2 / 10}:{l2 * 30}:log", "train.lr": f"{lr / 5}:{lr * 3}:log"}
     axes = {key: parse_axis(key, text, stated) for key, text in ranges.items()}
 
     runner = TrialRunner(join(config.runtime), folder.path)
     source = runner.load(data, config)
     describe(source.summary)
     runner.check_memory(config)
+    if not ranges:
+        usual = runner.resolved(config).train
+        l2 = usual.l2 or 1e-4
+        lr = usual.lr or 1e-3
+        ranges = {"train.l2": f"{l2 / 10}:{l2 * 30}:log", "train.lr": f"{lr / 5}:{lr * 3}:log"}
+        axes = {key: parse_axis(key, text, stated) for key, text in ranges.items()}
     if not source.summary["splits"]["valid"]:
         raise UserError("No interaction could be held out for validation. Raise data.validation, or add data.")
     _claim(folder, Identity(source.fingerprint, without_runtime(config.settings()), ranges, source.event_digest))
@@ -68,16 +71,9 @@ def _refit(data: Any, folder: TuneFolder, best: Trial, stated: Settings) -> Metr
     if run.exists():
         settings = stated | without_runtime(run.info().settings)
     else:  # It ends at the best epoch, on the rates that led there.
-        searched = make_config(stated | best.point).train
-        schedule = {"train.schedule_epochs": max(searched.epochs, searched.schedule_epochs or 0)}
-        settings = (
-            stated
-            | best.settings
-            | {key: stated[key] for key in TABLES if key in stated}
-            | schedule
-            | {"data.validation": 0}
-        )
-    winner = make_config(settings).resolved()
+        tables = {key: stated[key] for key in TABLES if key in stated}
+        settings = stated | upgrade.trial_of_tune(best.settings, stated | best.point) | tables | {"data.validation": 0}
+    winner = make_config(settings)
     write_config(folder.best_file, winner.settings())
     log.info("The best settings are in %s, and their run is %s.", folder.best_file, run.path)
     if run.finished():  # the test split is scored once
@@ -93,8 +89,6 @@ def tune(data: Any, out: Path, stated: Settings, ranges: Settings, most: int) ->
         raise UserError("`tune` runs in one process on raw data. Start it without torchrun, on the original DATA.")
     folder = TuneFolder(out)
     with locked_folder(out):
-        if begun := folder.identity():
-            stated = {
-                key: x for key, x in begun.settings.items() if key.startswith("data.")
-            } | stated  # as it was read then
+        if begun := folder.identity():  # the defaults of its own release hold
+            stated = {key: x for key, x in begun.settings.items() if key.startswith(("data.", "train."))} | stated
         return _refit(data, folder, _best_trial(data, folder, stated, ranges, most), stated)

@@ -77,7 +77,7 @@ def _config(served: FinishedRun, stated: Settings) -> Config:
     if served.summary["splits"]["valid"]:
         own["train.epochs"] = served.metrics()["kept_epoch"]
     always = {"data.validation": 0, "data.test": 0, "data.forgotten": own["data.forgotten"]}
-    return make_config(own | stated | always).resolved()
+    return make_config(own | stated | always)
 
 
 def _renumbered(table: Table, old: np.ndarray) -> Table:

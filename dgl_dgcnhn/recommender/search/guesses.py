@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.recommender.climbing import Axis, Choices, Ladder, Point
 from dgl_dgcnhn.recommender.settings import make_config
+from dgl_dgcnhn.trainer.recipe import LogSize, Recipe, usual_l2
 from dgl_dgcnhn.trainer.training.work import ROW_OVERHEAD, step_work
 
 # In the order in which they are tried. L2 and the rate are factors, since their best values follow the depth.
@@ -38,6 +39,10 @@ class Space:
     pairs: int  # for training
     stated: Settings
     has_strengths: bool = False
+
+    @property
+    def size(self) -> LogSize:
+        return LogSize(self.users, self.items, self.pairs)
 
     @property
     def axes(self) -> dict[str, Axis]:
@@ -78,16 +83,19 @@ class Space:
         plain["train.batch_size"] = 2 ** max(round(math.log2(batch)), 6)
         config = make_config(plain | self.stated)
         rate = 0.05 * 0.8 ** (config.model.layers - 2) if config.model.residual else 0.05
-        scaled = {"train.l2": config.l2 * point["train.l2"], "train.lr": rate * point["train.lr"]}
+        scaled = {"train.l2": usual_l2(config) * point["train.l2"], "train.lr": rate * point["train.lr"]}
         settings = plain | {key: float(f"{value:.3g}") for key, value in scaled.items()}
         return {key: value for key, value in settings.items() if key not in self.stated}
 
+    def recipe(self, point: Point) -> Recipe:
+        return Recipe.of(make_config(self.settings(point) | self.stated), self.size)
+
     def steps(self, point: Point) -> int:
-        train = make_config(self.settings(point) | self.stated).train
-        return train.epochs * math.ceil(self.pairs / train.batch_size)
+        return self.recipe(point).steps
 
     def work(self, point: Point) -> float:
         """In proportion to a training's time."""
         config = make_config(self.settings(point) | self.stated)
-        rows = step_work(config, self.users + self.items, self.pairs)
-        return self.steps(point) * rows * (config.model.dim + ROW_OVERHEAD)
+        recipe = Recipe.of(config, self.size)
+        rows = step_work(config, recipe, self.users + self.items, self.pairs)
+        return recipe.steps * rows * (config.model.dim + ROW_OVERHEAD)

@@ -24,6 +24,7 @@ from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.embeddings import StoredEmbeddings
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH, Start, Training
 from dgl_dgcnhn.trainer.parallel.grid import Grid
+from dgl_dgcnhn.trainer.recipe import LogSize, resolved
 from dgl_dgcnhn.trainer.run_folder import Progress
 from dgl_dgcnhn.trainer.training import layouts
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
@@ -72,6 +73,11 @@ class TrialRunner:
         """Readies the data for the trainings that follow."""
         self._data = data
         return self._on_all_ranks(TrialRunner._load, config)
+
+    def resolved(self, config: Config) -> Config:
+        """Returns the config with the automatic values for the data that was loaded last."""
+        assert self._source is not None
+        return resolved(config, LogSize.of(self._source.summary))
 
     def check_memory(self, config: Config) -> None:
         self._on_all_ranks(TrialRunner._check_memory, config)

@@ -88,7 +88,7 @@ class EncoderTraining:
         self._mask = self._put((kept / (1 - settings.sequence_dropout)).astype(np.float32))
         self.model = _NextItem(len(shares), settings, self._key).to(world.device)
         self._weights: dict[str, torch.Tensor] = dict(self.model.named_parameters())
-        self._adam = Adam(self._weights, 0.98, world.device, _WEIGHT_DECAY)
+        self._adam = Adam(self._weights, (0.9, 0.98), world.device, _WEIGHT_DECAY)
         self._synchronized: nn.Module = self.model
         if world.size > 1:
             self._synchronized = DistributedDataParallel(self.model, process_group=world.group)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.settings import Settings
@@ -21,7 +22,7 @@ from dgl_dgcnhn.trainer.graph.partition import Partitioner
 from dgl_dgcnhn.trainer.graph.relation import Adjacency
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType
 from dgl_dgcnhn.trainer.kernels.choice import batch_kernels
-from dgl_dgcnhn.trainer.kernels.fused import pair_scores
+from dgl_dgcnhn.trainer.network.losses import Batch, batch_loss
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.replay import replays_steps
 from dgl_dgcnhn.trainer.training.sampler import Sampler
@@ -93,20 +94,23 @@ def batch_scores(bench: Bench) -> Finding:
     generator = torch.Generator().manual_seed(0)
     tables = [torch.randn(rows, DIM, generator=generator) for rows in (USERS, ITEMS)]
     users = torch.randint(USERS, (3 * USERS,), generator=generator, dtype=torch.int32)
-    items = torch.randint(ITEMS, (len(users), 3), generator=generator, dtype=torch.int32)
-    upstream = torch.randn(items.shape, generator=generator)
+    items = torch.randint(ITEMS, (len(users), 5), generator=generator, dtype=torch.int32)
+    norms = [torch.rand(len(table), 1, generator=generator) for table in tables]
 
-    user_rows, item_rows = (table.clone().to(bench.device).requires_grad_() for table in tables)
-    kernel = bench.config().runtime.kernel
-    scores = pair_scores(user_rows, item_rows, users.to(bench.device), items.to(bench.device), kernel)
-    gradients = torch.autograd.grad(scores, (user_rows, item_rows), upstream.to(bench.device))
+    ours = [x.clone().to(bench.device).requires_grad_() for x in (*tables, *norms)]
+    final, of_layer_zero = ({"user": user, "item": item} for user, item in (ours[:2], ours[2:]))
+    batch = Batch(users.to(bench.device), items.to(bench.device), positives=2, rivals=3)
+    loss = batch_loss(final, of_layer_zero, [batch], 2.0, kernel=bench.config().runtime.kernel)
 
-    exact_users, exact_items = (table.double().requires_grad_() for table in tables)
-    expected = (exact_users[users, None] * exact_items[items]).sum(2)
-    expected_gradients = torch.autograd.grad(expected, (exact_users, exact_items), upstream.double())
+    user_rows, item_rows, user_norms, item_norms = exact = [x.double().requires_grad_() for x in (*tables, *norms)]
+    scores = (user_rows[users, None] * item_rows[items]).sum(2)
+    fit = F.softplus(scores[:, None, 2:] - scores[:, :2, None]).mean((1, 2))
+    penalty = user_norms[users] + item_norms[items[:, :2]].mean(1) + item_norms[items[:, 2:]].mean(1)
+    found = torch.autograd.grad(loss, ours)
+    expected = torch.autograd.grad(fit.sum() + penalty.sum(), exact)
     errors = {
-        "scores": relative_error(scores, expected),
-        "gradient": relative_error(torch.cat(gradients), torch.cat(expected_gradients)),
+        "gradient": relative_error(torch.cat(found[:2]), torch.cat(expected[:2])),
+        "penalty": relative_error(torch.cat(found[2:]), torch.cat(expected[2:])),
     }
     return within(KERNEL_TOLERANCE["float32"], errors, _FLOAT64)
 
@@ -143,7 +147,7 @@ def sampler(bench: Bench) -> Finding:
     at_step = put(step, torch.int64)
     users = kernels.draw_from(key, at_step, put(range(USERS)), slots)
     all_slots = put(range(slots), torch.int64)
-    drawn = kernels.draw_items(key + 1, at_step, all_slots, users, liked, put(range(ITEMS)), negatives)
+    drawn = kernels.draw_items(key + 1, at_step, all_slots, users, liked, put(range(ITEMS)), 1, negatives)
     wrong = np.any(torch.cat([users[:, None], drawn], 1).cpu().numpy() != expected, 1)
     if wrong.any():
         raise Mismatch(f"{wrong.sum()} of {slots} slots differ from the draws in exact integers")
@@ -181,15 +185,15 @@ def training_steps(bench: Bench) -> Finding:
     losses, change = _take_steps(trainer)
 
     base = start.clone().requires_grad_()
-    adam = torch.optim.Adam([base], betas=(0.9, model.config.train.beta2))
-    batches = Sampler(model.part, model.config, bench.world)
+    adam = torch.optim.Adam([base], betas=(trainer.recipe.beta1, trainer.recipe.beta2))
+    batches = Sampler(model.part, model.config, trainer.recipe, bench.world)
     user_ids, item_ids = (torch.tensor(nodes.ids).long() for nodes in model.part.nodes.values())
     expected_losses = []
     for step in range(STEPS):
         batch = batches.draw(torch.tensor(step, device=bench.device))
         triples = torch.cat([user_ids[batch.users.cpu(), None], USERS + item_ids[batch.items.cpu()]], 1)
         final = dense.network(_links(), base, LAYERS, attention=True, held=False)
-        loss = dense.bpr(final, base, triples, model.config.l2)
+        loss = dense.bpr(final, base, triples, trainer.recipe.l2)
         adam.param_groups[0]["lr"] = trainer.rate(step)
         adam.zero_grad()
         loss.backward()

@@ -10,9 +10,9 @@ from torch.autograd.function import once_differentiable
 
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.trainer.graph.relation import Relation
-from dgl_dgcnhn.trainer.kernels.choice import batch_kernels, kernels_for
+from dgl_dgcnhn.trainer.kernels.choice import kernels_for
 from dgl_dgcnhn.trainer.kernels.interface import POWERS, BatchKernels, Halfway, LayerOutputs, Pass, Shares
-from dgl_dgcnhn.trainer.settings import Kernel, Norm
+from dgl_dgcnhn.trainer.settings import Norm
 
 
 def padded(x: torch.Tensor, kernels: BatchKernels | None = None) -> torch.Tensor:
@@ -139,24 +139,3 @@ def average(
     """The mean of the normalizations' aggregates, as one weighted SpMM."""
     out = _Average.apply(padded(h_src), padded(h_dst) if residual else None, relation, norms, wire)
     return trimmed(out, h_src.shape[1])
-
-
-class _PairScores(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kernels: BatchKernels, *tensors: torch.Tensor) -> torch.Tensor:
-        ctx.kernels = kernels
-        ctx.save_for_backward(*tensors)
-        return kernels.pair_scores(*tensors)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *ctx.kernels.pair_gradients(*ctx.saved_tensors, grad.contiguous()), None, None
-
-
-def pair_scores(
-    user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor, kernel: Kernel = "auto"
-) -> torch.Tensor:
-    """`out[b, n] = user_rows[users[b]] . item_rows[items[b, n]]`, for int32 indices."""
-    kernels = batch_kernels(user_rows.device, kernel)
-    return _PairScores.apply(kernels, padded(user_rows, kernels), padded(item_rows, kernels), users, items.contiguous())

@@ -72,19 +72,29 @@ class BatchKernels(Protocol):
     def pair_scores(self, user_rows: Tensor, item_rows: Tensor, users: Tensor, items: Tensor) -> Tensor:
         """`out[b, n] = user_rows[users[b]] . item_rows[items[b, n]]`, for int32 indices."""
 
-    def pair_gradients(
-        self, user_rows: Tensor, item_rows: Tensor, users: Tensor, items: Tensor, grad: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Of `pair_scores`, for the two tables."""
+    def rival_gradients(self, scores: Tensor, positives: int) -> Tensor:
+        """Of the mean of softplus(rival - positive) over all pairs in a row of [slots, positives + rivals] scores."""
+
+    def add_gradients(
+        self, user_rows: Tensor, item_rows: Tensor, users: Tensor, items: Tensor, grad: Tensor, user_grad: Tensor,
+        item_grad: Tensor,
+    ) -> None:  # fmt: skip
+        """Adds those of `pair_scores`, for the two tables."""
+
+    def add_draws(self, rows: Tensor, positives: int, draws: Tensor) -> None:
+        """Each slot shares out 1 among its first `positives` rows, and 1 among its others."""
 
     def draw_from(self, key: int, step: Tensor, choices: Tensor, count: int) -> Tensor:
         """One of `choices` for each slot."""
 
     def draw_items(
         self, key: int, step: Tensor, slots: Tensor, users: Tensor, liked: Adjacency, item_position: Tensor,
-        negatives: int,
+        positives: int, negatives: int,
     ) -> Tensor:  # fmt: skip
-        """[slots, 1 + negatives] positions: an item that the slot's user likes, then items that it doesn't."""
+        """[slots, positives + negatives] positions: items that the slot's user likes, then items that it doesn't.
+
+        The positives lie evenly over the user's list, from a random start.
+        """
 
 
 class Kernels(BatchKernels, Protocol):

@@ -56,15 +56,24 @@ def pair_scores(
     return torch.stack([(of_users * item_rows[column]).sum(1) for column in items.unbind(1)], 1)
 
 
-def pair_gradients(
-    user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor, grad: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    user_grad = torch.zeros_like(user_rows)
-    item_grad = torch.zeros_like(item_rows)
+def rival_gradients(scores: torch.Tensor, positives: int) -> torch.Tensor:
+    slopes = (scores[:, None, positives:] - scores[:, :positives, None]).sigmoid_()
+    return torch.cat([-slopes.sum(2), slopes.sum(1)], 1) / (slopes.shape[1] * slopes.shape[2])
+
+
+def add_gradients(
+    user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor, grad: torch.Tensor,
+    user_grad: torch.Tensor, item_grad: torch.Tensor,
+) -> None:  # fmt: skip
     for column, weight in zip(items.unbind(1), grad.split(1, 1), strict=True):
         user_grad.index_add_(0, users.long(), weight * item_rows[column])
         item_grad.index_add_(0, column.long(), weight * user_rows[users])
-    return user_grad, item_grad
+
+
+def add_draws(rows: torch.Tensor, positives: int, draws: torch.Tensor) -> None:
+    for some in (rows[:, :positives], rows[:, positives:]):
+        if some.shape[1]:
+            draws.index_add_(0, some.flatten().long(), draws.new_full((some.numel(),), 1 / some.shape[1]))
 
 
 def _shifted(x: torch.Tensor, bits: int) -> torch.Tensor:
@@ -104,14 +113,15 @@ def _unliked_below(liked: Adjacency, items: int) -> torch.Tensor:
 
 def draw_items(
     key: int, step: torch.Tensor, slots: torch.Tensor, users: torch.Tensor, liked: Adjacency,
-    item_position: torch.Tensor, negatives: int,
+    item_position: torch.Tensor, positives: int, negatives: int,
 ) -> torch.Tensor:  # fmt: skip
     items = len(item_position)
     user = users.long()[:, None]
     start = liked.indptr[user]
     degree = liked.indptr[user + 1] - start
     words = _draws(key, step, slots, 1 + negatives)
-    drawn = [liked.indices[start + _below(degree, words[:, :1])].long()]
+    spread = torch.arange(positives, device=users.device) * degree // positives
+    drawn = [liked.indices[start + (_below(degree, words[:, :1]) + spread) % degree].long()]
     if negatives:
         # The r-th item that is not liked is r, plus the number of liked items with at most r unliked ones below.
         r = _below(items - degree, words[:, 1:])

@@ -1,26 +1,31 @@
 """The losses, as sums over a rank's share of the batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
 
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType
-from dgl_dgcnhn.trainer.kernels.fused import pair_scores
+from dgl_dgcnhn.trainer.kernels.choice import batch_kernels
+from dgl_dgcnhn.trainer.kernels.fused import padded
+from dgl_dgcnhn.trainer.kernels.interface import BatchKernels
 from dgl_dgcnhn.trainer.settings import Kernel, Loss
 
-PairScores = Callable[[torch.Tensor], torch.Tensor]  # of the batch's users for [slots, n] items
+Total = Callable[[torch.Tensor], torch.Tensor]  # adds the other column ranks' terms to a sum
 
 
 @dataclass(frozen=True)
 class Batch:
-    """int32 row numbers."""
+    """int32 row numbers. A slot has one user, some of its items, and equally many negatives for each of its rivals."""
 
     users: torch.Tensor  # [slots]
-    items: torch.Tensor  # [slots, 1 + negatives], the positive first
+    items: torch.Tensor  # [slots, positives + rivals x negatives]
+    positives: int = 1
+    rivals: int = 1
 
 
 class _SquaredNorms(torch.autograd.Function):
@@ -42,51 +47,91 @@ def squared_norms(table: torch.Tensor) -> torch.Tensor:
     return _SquaredNorms.apply(table)
 
 
-def _bpr(score: PairScores, items: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The rival is the score of the negative, or of the candidate that the model now scores highest."""
-    if items.shape[1] > 2:
-        positives = items[:, :1]
-        candidates = items[:, 1:]
-        with torch.no_grad():
-            hardest = score(candidates).argmax(1, keepdim=True)
-        items = torch.cat([positives, candidates.gather(1, hardest)], 1)
-    scores = score(items)
-    return items, scores, scores[:, 1]
+Rivals = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
 
-def _softmax(score: PairScores, items: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The rival is the log-sum-exp of the negatives' scores, which makes the loss a cross entropy."""
-    scores = score(items)
-    return items, scores, scores[:, 1:].logsumexp(1)
+def _bpr(items: torch.Tensor, scores: torch.Tensor) -> Rivals:
+    """A rival is the negative that the model now scores highest."""
+    best, hardest = scores.max(2, keepdim=True)
+    return best[..., 0], items.gather(2, hardest), None
 
 
-# Each gives the items that count, with the positive first; their scores; and each slot's rival.
+def _softmax(items: torch.Tensor, scores: torch.Tensor) -> Rivals:
+    """A rival is the log-sum-exp of its negatives' scores, which makes the loss a cross entropy."""
+    rivals = scores.logsumexp(2, keepdim=True)
+    return rivals[..., 0], items, (scores - rivals).exp_()
+
+
+# From [slots, rivals, negatives], each gives the rivals' scores, the negatives that count, and their shares in a rival.
 _LOSSES = {"bpr": _bpr, "softmax": _softmax}
+
+
+def _of_scores(
+    batch: Batch, scores: torch.Tensor, loss: Loss, kernels: BatchKernels
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns the slots' summed loss, the items that count, and the gradient of those items' scores."""
+    first = batch.positives
+    items = batch.items
+    shares = None
+    if (negatives := (items.shape[1] - first) // batch.rivals) > 1:
+        by_rival = (x[:, first:].unflatten(1, (batch.rivals, negatives)) for x in (items, scores))
+        rivals, counted, shares = _LOSSES[loss](*by_rival)
+        items = torch.cat([items[:, :first], counted.flatten(1)], 1)
+        scores = torch.cat([scores[:, :first], rivals], 1)
+    # The value is only reported, so some pairs stand in for all. The gradient is that of all.
+    some = min(first, batch.rivals)
+    value = F.softplus(scores[:, first : first + some] - scores[:, :some]).sum() / some
+    grad = kernels.rival_gradients(scores, first)
+    if shares is not None:
+        grad = torch.cat([grad[:, :first], (shares * grad[:, first:, None]).flatten(1)], 1)
+    return value, items, grad
+
+
+class _RankingLoss(torch.autograd.Function):
+    """Forward takes the gradient too, so that no piece of the batch is kept. It also counts each row's draws."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, user_rows: torch.Tensor, item_rows: torch.Tensor, pieces: Iterable[Batch], loss: Loss, total: Total,
+        kernels: BatchKernels,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:  # fmt: skip
+        tables = user_rows, item_rows
+        ctx.gradients = [buffers.empty(rows).zero_() for rows in tables]
+        user_draws, item_draws = (rows.new_zeros(len(rows)) for rows in tables)
+        summed = user_rows.new_zeros(())
+        for batch in pieces:
+            scores = total(kernels.pair_scores(*tables, batch.users, batch.items))
+            value, items, grad = _of_scores(batch, scores, loss, kernels)
+            summed += value
+            kernels.add_gradients(*tables, batch.users, items, grad, *ctx.gradients)
+            kernels.add_draws(batch.users[:, None], 1, user_draws)
+            kernels.add_draws(items, batch.positives, item_draws)
+        ctx.mark_non_differentiable(user_draws, item_draws)
+        return summed, user_draws, item_draws
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        user_grad, item_grad = vars(ctx).pop("gradients")
+        return user_grad.mul_(grad), item_grad.mul_(grad), None, None, None, None
 
 
 def batch_loss(
     final: ByNodeType,
     norms: ByNodeType,
-    batch: Batch,
+    pieces: Iterable[Batch],
     l2: float,
     loss: Loss = "bpr",
-    total: Callable[[torch.Tensor], torch.Tensor] = lambda x: x,
+    total: Total = lambda x: x,
     kernel: Kernel = "auto",
 ) -> torch.Tensor:
     """The sum over slots of softplus(rival - score(u, i)) + l2 / 2 * (|e_u|^2 + |e_i|^2 + |e_j|^2).
 
-    `norms` holds the squared norms of the layer-0 rows, and |e_j|^2 is the mean over the negatives that count.
-    Where the tables hold only some columns, `total` adds the other columns' terms to a sum.
+    Each term is a mean over the slot's positives i, its rivals, and the negatives j that count. `norms` holds the
+    squared norms of the layer-0 rows.
     """
-
-    def score(items: torch.Tensor) -> torch.Tensor:
-        return total(pair_scores(final["user"], final["item"], batch.users, items, kernel))
-
-    items, scores, rival = _LOSSES[loss](score, batch.items)
-    user_norms = norms["user"].flatten().index_select(0, batch.users)
-    item_norms = norms["item"].flatten().index_select(0, items.flatten()).view(items.shape)
-    share = 1 / (items.shape[1] - 1)
-    penalty = user_norms.sum() + item_norms.sum() * share
-    if share < 1:
-        penalty = penalty + item_norms[:, 0].sum() * (1 - share)
-    return F.softplus(rival - scores[:, 0]).sum() + l2 / 2 * total(penalty)
+    kernels = batch_kernels(final["user"].device, kernel)
+    tables = (padded(final[ntype], kernels) for ntype in ("user", "item"))
+    value, user_draws, item_draws = _RankingLoss.apply(*tables, pieces, loss, total, kernels)
+    penalty = (norms["user"].flatten() * user_draws).sum() + (norms["item"].flatten() * item_draws).sum()
+    return value + l2 / 2 * total(penalty)

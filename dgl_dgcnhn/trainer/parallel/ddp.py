@@ -34,10 +34,10 @@ class Replicated(Mode):
     def state_rows(cls, load: Workload) -> int:
         # DDP adds its bucket, a dense gradient and the owned rows' copy. Damping's two tables are whole ones, too
         # large to reuse a step's memory.
-        return (7 if load.config.train.damping else 5) * load.nodes + load.owned
+        return (7 if load.recipe.damping else 5) * load.nodes + load.owned
 
     @classmethod
     def traffic(cls, load: Workload) -> float:
-        all_reduces = 3 if load.config.train.damping else 1
+        all_reduces = 3 if load.recipe.damping else 1
         table = 4 * load.width * load.nodes
         return super().traffic(load) + all_reduces * 2 * table * (1 - 1 / load.layout.parts)

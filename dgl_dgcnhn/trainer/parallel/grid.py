@@ -40,8 +40,7 @@ class Grid:
         """Bytes that a rank sends in a step to the other ranks of its part, by ring all-reduces."""
         config = load.config
         ranks = load.layout.columns
-        pairs = 1 + config.negatives + (config.train.loss == "bpr" and config.negatives > 1)
-        numbers = config.model.layers * cls._sums_in_a_layer(config) * load.owned + pairs * load.slots
+        numbers = config.model.layers * cls._sums_in_a_layer(config) * load.owned + load.drawn_items
         return 4 * numbers * 2 * (ranks - 1) / ranks
 
     @classmethod

@@ -1,6 +1,7 @@
 """What every parallel mode provides, and the exchanges that they all make."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -72,7 +73,15 @@ class Mode(ABC):
         wanted[batch.items] = True
         row = wanted.cumsum(0, dtype=torch.int32).sub_(1)
         exchange = Exchange(self.world, wanted.nonzero().flatten().int(), self._items.offsets.tolist())
-        return Batch(batch.users, row[batch.items]), [exchange.fetch(table) for table in tables]
+        return replace(batch, items=row[batch.items]), [exchange.fetch(table) for table in tables]
+
+    def all_items(self, *tables: torch.Tensor) -> list[torch.Tensor]:
+        """From tables of the owned items, tables of all items by position."""
+        if self.world.size == 1:
+            return list(tables)
+        wanted = torch.arange(self._items.total, dtype=torch.int32, device=self.world.device)
+        exchange = Exchange(self.world, wanted, self._items.offsets.tolist())
+        return [exchange.fetch(table) for table in tables]
 
     def backward(self, loss: torch.Tensor) -> None:
         """From this rank's share of the loss, leaves every held weight with the gradient of the whole loss."""
@@ -88,6 +97,6 @@ class Mode(ABC):
     def traffic(cls, load: Workload) -> float:
         """Bytes that a rank sends to other parts in a step: halo rows, the batch's items, and their gradients."""
         config = load.config
-        halos = 2 * (config.model.layers + bool(config.train.damping)) * load.halo
+        halos = 2 * (config.model.layers + bool(load.recipe.damping)) * load.halo
         items = 2 * load.fetched * (1 - 1 / load.layout.parts)
         return load.width * (WIRE[config.runtime.precision].itemsize * halos + 4 * items)

@@ -7,10 +7,14 @@ from torch.optim.adam import adam
 class Adam:
     """It calls the function, since torch's class imports torch's compiler, which takes as long as torch itself."""
 
-    def __init__(self, weights: dict[str, torch.Tensor], beta2: float, device: torch.device, decay: float = 0) -> None:
+    def __init__(
+        self, weights: dict[str, torch.Tensor], betas: tuple[float, float], device: torch.device, decay: float = 0,
+        epsilon: float = 1e-8,
+    ) -> None:  # fmt: skip
         self._decay = decay
+        self._epsilon = epsilon
         self._weights = weights
-        self._beta2 = beta2
+        self._betas = betas
         self.moments = {name: (torch.zeros_like(x), torch.zeros_like(x)) for name, x in weights.items()}
         # On the device, so that a replayed step sees new values.
         self.rate = torch.zeros((), device=device)
@@ -33,12 +37,12 @@ class Adam:
             state_steps=[self._steps[name] for name in gradients],
             fused=True,
             amsgrad=False,
-            beta1=0.9,
-            beta2=self._beta2,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
             lr=self.rate,
             weight_decay=self._decay,
             decoupled_weight_decay=bool(self._decay),
-            eps=1e-8,
+            eps=self._epsilon,
             maximize=False,
         )
         for weight in self._weights.values():

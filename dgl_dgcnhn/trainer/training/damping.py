@@ -25,11 +25,11 @@ class Damping:
     gradient is multiplied by P's transpose and the update by P, so the tables remain the layer-0 embeddings.
     """
 
-    def __init__(self, config: TrainerConfig, mode: Mode, shard: Shard) -> None:
+    def __init__(self, config: TrainerConfig, strength: float, mode: Mode, shard: Shard) -> None:
         """A collective. It takes the tables' initial values as W's."""
         runtime = config.runtime
         norms = config.model.norms
-        self.strength = config.train.damping
+        self.strength = strength
         self.mode = mode
         self.shard = shard
         self.wire = WIRE[runtime.precision]

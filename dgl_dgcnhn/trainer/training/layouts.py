@@ -44,7 +44,7 @@ class Option:
 
 def step_columns(load: Workload, device: torch.device) -> float:
     """Returns the columns that a rank works through in a step."""
-    rows = step_work(load.config, load.owned + load.halo // 4, load.sizes["edges"] // 2, load.of_users)
+    rows = step_work(load.config, load.recipe, load.owned + load.halo // 4, load.sizes["edges"] // 2, load.of_users)
     return rows * (computed_width(load, device) + ROW_OVERHEAD)
 
 
@@ -115,7 +115,7 @@ def _way_out(load: Workload, device: torch.device, limit: int, estimate: Estimat
     changes = [*modes, recompute, *(mode | recompute for mode in modes)]
     if load.config.model.mixing == "attention":
         changes += [other | {"train.attention_gradient": "false"} for other in ({}, *modes)]
-    changes += [{"train.batch_size": 65_536}, {"train.negatives": 1}]
+    changes += [{"train.damping": 0}]
     changes += [{"model.dim": dim} for dim in (256, 128, 64, 32) if dim < load.config.model.dim]
     ways = [" ".join(f"--set {key}={value}" for key, value in change.items()) for change in changes if fits(change)][:1]
     for ranks in (2**n for n in range(MAX_PARTS.bit_length()) if 2**n > load.layout.ranks):
@@ -124,7 +124,7 @@ def _way_out(load: Workload, device: torch.device, limit: int, estimate: Estimat
         if best.fits:
             ways.append(f"about {ranks} ranks of this much memory each, as {best.layout}")
             break
-    return f"It would fit with {', or with '.join(ways)}" if ways else "Lower model.dim and train.batch_size"
+    return f"It would fit with {', or with '.join(ways)}" if ways else "Lower model.dim and model.layers"
 
 
 def check(load: Workload, world: World, estimate: Estimate) -> int:

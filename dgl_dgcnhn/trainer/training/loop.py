@@ -27,6 +27,7 @@ class Loop:
         self.model = trainer.model
         self.world = trainer.model.world
         self.config = trainer.model.config
+        self.recipe = trainer.recipe
         self.progress = Progress()
         self.best: Parameters | None = None
         self._board: Any = None
@@ -69,7 +70,7 @@ class Loop:
 
     def _close_epoch(self) -> None:
         progress = self.progress
-        steps = progress.step - len(progress.history) * self.trainer.steps_per_epoch
+        steps = progress.step - len(progress.history) * self.recipe.steps_per_epoch
         record: Epoch = {
             "epoch": len(progress.history) + 1,
             "loss": progress.epoch_loss / steps,
@@ -79,7 +80,7 @@ class Loop:
         }
         progress.epoch_loss = progress.epoch_seconds = 0.0
         progress.history.append(record)
-        if self.validation_scores and record["epoch"] % self.config.train.eval_every == 0:
+        if self.validation_scores and record["epoch"] % self.recipe.eval_every == 0:
             self._validate(record)
         self._record([record], "a")
 
@@ -100,7 +101,7 @@ class Loop:
                 overdue = time.perf_counter() - saved_at > 60 * train.checkpoint_minutes
                 stop, due = agreed(signals, overdue, self.world)
                 due |= progress.step == last_step
-                ends_epoch = progress.step % trainer.steps_per_epoch == 0
+                ends_epoch = progress.step % self.recipe.steps_per_epoch == 0
                 if not (ends_epoch or stop or due):
                     continue
                 self._settle()
@@ -133,7 +134,7 @@ class Loop:
                     "Stopping early: %s has not risen since epoch %d.", self.config.eval.monitor, progress.best_epoch
                 )
             # These follow the last checkpoint, so that a run that is extended later goes on as an unbroken one would.
-            if progress.step % self.trainer.steps_per_epoch:
+            if progress.step % self.recipe.steps_per_epoch:
                 self._close_epoch()
             if self.validation_scores and "validation" not in progress.history[-1]:
                 self._validate(progress.history[-1])

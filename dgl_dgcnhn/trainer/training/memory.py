@@ -10,13 +10,13 @@ from dgl_dgcnhn.common import memory
 from dgl_dgcnhn.data.stored_features import feature_bytes
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.kernels.cpu.simd import padded_width
-from dgl_dgcnhn.trainer.layout import Layout, Workload
+from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.network.network import recompute_span
 from dgl_dgcnhn.trainer.network.stack import is_stacked
 from dgl_dgcnhn.trainer.parallel import mode_for
 from dgl_dgcnhn.trainer.settings import TrainerConfig
 from dgl_dgcnhn.trainer.training.replay import replays_steps
-from dgl_dgcnhn.trainer.training.sampler import COPIES
+from dgl_dgcnhn.trainer.training.sampler import COPIES, ITEMS_IN_A_PIECE
 from dgl_dgcnhn.trainer.validation.topk import SCORES_AT_A_TIME
 
 Estimate = Callable[[Workload, torch.device], int]  # the peak bytes of a rank, in a job that may do more than train
@@ -61,8 +61,10 @@ def _tables_in_a_step(load: Workload, on_heap: bool) -> float:
     return per_layer * model.layers + passing
 
 
-def _bytes_per_edge(config: TrainerConfig, layout: Layout) -> float:
+def _bytes_per_edge(load: Workload) -> float:
     """The index, the sampler's copy of half of it, a transposed index, the piece's, and edge weights both ways."""
+    config = load.config
+    layout = load.layout
     model = config.model
     if config.runtime.kernel == "stock" or model.is_hybrid:
         weights = 0
@@ -72,7 +74,7 @@ def _bytes_per_edge(config: TrainerConfig, layout: Layout) -> float:
         6
         + 4 * (layout.parts > 1)
         + 4 / layout.columns * (layout.columns > 1)
-        + 8 * (weights + bool(config.train.damping))
+        + 8 * (weights + bool(load.recipe.damping))
     )
 
 
@@ -90,7 +92,7 @@ def values_of_a_pair(load: Workload) -> int:
 def _graph(load: Workload) -> float:
     """Returns the bytes of the indices, the lookups and the held-out pairs."""
     splits = load.summary["splits"]
-    edges = _bytes_per_edge(load.config, load.layout) * load.sizes["edges"]
+    edges = _bytes_per_edge(load) * load.sizes["edges"]
     held_out = 8 * load.of_users * (splits["valid"] + splits["test"])
     return edges + 40 * (load.owned + load.halo) + 4 * load.nodes + held_out
 
@@ -107,8 +109,8 @@ def _sampler(load: Workload) -> float:
 def _step(load: Workload, device: torch.device) -> float:
     config = load.config
     sizes = load.sizes
-    per_negative = 20 if config.train.loss == "bpr" else 40  # softmax has a gradient for each
-    batch = 12 * config.train.batch_size + load.slots * (56 + per_negative * config.negatives)
+    per_item = 20 if config.train.loss == "bpr" else 32  # softmax has a gradient for each
+    batch = 24 * load.recipe.slots + per_item * min(load.drawn_items, ITEMS_IN_A_PIECE)
     on_heap = device.type == "cpu" and 4 * load.width * max(sizes["users"], sizes["items"]) < _LARGEST_HEAP_BLOCK
     rows = load.owned * _tables_in_a_step(load, on_heap) + mode_for(load.layout).exchange_rows(load)
     return 4 * computed_width(load, device) * rows + batch

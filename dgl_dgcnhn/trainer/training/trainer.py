@@ -1,7 +1,7 @@
 """The training step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -9,7 +9,9 @@ import torch
 
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.common.memory import release_free_pages
-from dgl_dgcnhn.trainer.network.losses import batch_loss, squared_norms
+from dgl_dgcnhn.trainer.network.losses import Batch, batch_loss, squared_norms
+from dgl_dgcnhn.trainer.recipe import LogSize, Recipe
+from dgl_dgcnhn.trainer.settings import Schedule
 from dgl_dgcnhn.trainer.training.adam import Adam
 from dgl_dgcnhn.trainer.training.damping import Damping
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
@@ -18,13 +20,20 @@ from dgl_dgcnhn.trainer.training.sampler import Sampler
 
 
 class Length(NamedTuple):
-    """Shares of the settings' steps and rate. A training that is not full has a cosine schedule of its own length."""
+    """Shares of the settings' steps and rate. A training that is not full has a falling schedule of its own length."""
 
     steps: float = 1
     rate: float = 1
 
 
 FULL = Length()
+
+# The share of the rate, by the share of the steps that is done.
+_SCHEDULES: dict[Schedule, Callable[[float], float]] = {
+    "constant": lambda done: 1,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "trapezoid": lambda done: min(1, (1 - done) / 0.8),
+}
 
 
 def fine_tuning(steps: float) -> Length:
@@ -39,10 +48,10 @@ class Trainer:
         config = model.config
         world = model.world
         self.model = model
-        self.steps_per_epoch = math.ceil(training_pairs / config.train.batch_size)
-        self.total_steps = math.ceil(length.steps * config.train.epochs * self.steps_per_epoch)
+        self.recipe = recipe = Recipe.of(config, LogSize(*model.part.shape, training_pairs))
+        self.total_steps = math.ceil(length.steps * recipe.steps)
         self._length = length
-        self._sampler = Sampler(model.part, config, model.mode.world)
+        self._sampler = Sampler(model.part, config, recipe, model.mode.world)
         self._network = model.mode.synchronized(model.network)
         self._pool = buffers.Pool()
         self._replay = Replay() if replays_steps(config, world.size, world.device) else None
@@ -51,17 +60,16 @@ class Trainer:
         # On the device, so that a replayed step sees new values and nothing waits for the host.
         self._step = torch.zeros((), dtype=torch.int64, device=world.device)
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=world.device)
-        self.adam = Adam(model.parameters, config.train.beta2, world.device)
-        self._damping = Damping(config, model.mode, model.shard) if config.train.damping else None
+        self.adam = Adam(model.parameters, (recipe.beta1, recipe.beta2), world.device, epsilon=recipe.epsilon)
+        self._damping = Damping(config, recipe.damping, model.mode, model.shard) if recipe.damping else None
 
     def rate(self, step: int) -> float:
-        train = self.model.config.train
+        recipe = self.recipe
         if self._length != FULL:
-            return self._length.rate * train.lr * (1 + math.cos(math.pi * step / self.total_steps)) / 2
-        if train.schedule == "constant":
-            return train.lr
-        epochs = max(train.epochs, train.schedule_epochs or 0)
-        return train.lr * (1 + math.cos(math.pi * step / (epochs * self.steps_per_epoch))) / 2
+            schedule = _SCHEDULES["cosine" if recipe.schedule == "constant" else recipe.schedule]
+            return self._length.rate * recipe.lr * schedule(step / self.total_steps)
+        epochs = max(recipe.epochs, self.model.config.train.schedule_epochs or 0)
+        return recipe.lr * _SCHEDULES[recipe.schedule](step / (epochs * recipe.steps_per_epoch))
 
     def step(self, step: int) -> None:
         """Train on batch number `step`."""
@@ -91,15 +99,20 @@ class Trainer:
         """This part's share of the batch's mean."""
         mode = self.model.mode
         config = self.model.config
-        batch = self._sampler.draw(self._step)
         base = mode.layer_zero()
         # First, so that its backward is the last, and its table doesn't wait through the network's.
         norms = {ntype: squared_norms(rows) for ntype, rows in base.items()}
         final = dict(self._network(self.model.shard, base))
-        batch, (final["item"], norms["item"]) = mode.with_items(batch, final["item"], norms["item"])
+        if self._sampler.in_one_piece:
+            batch = self._sampler.draw(self._step)
+            batch, (final["item"], norms["item"]) = mode.with_items(batch, final["item"], norms["item"])
+            pieces: Iterable[Batch] = [batch]
+        else:
+            final["item"], norms["item"] = mode.all_items(final["item"], norms["item"])
+            pieces = self._sampler.pieces(self._step)
         total = self.model.columns.total
-        loss = batch_loss(final, norms, batch, config.l2, config.train.loss, total, config.runtime.kernel)
-        return loss / config.train.batch_size
+        loss = batch_loss(final, norms, pieces, self.recipe.l2, config.train.loss, total, config.runtime.kernel)
+        return loss / self.recipe.slots
 
     def _descend(self) -> None:
         loss = self._loss()

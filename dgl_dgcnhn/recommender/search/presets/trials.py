@@ -123,7 +123,7 @@ def _trial(search: FitSearch, number: int, point: Point) -> Trial:
         begun = time.perf_counter()
         embeddings = search.train(all_terms, start, name)
         trained = time.perf_counter()
-        epochs += start.length.steps * all_terms.train.epochs
+        epochs += start.length.steps * search.space.recipe(point).epochs
         config = search.with_best_weights(all_terms, embeddings, validator)
         outcome = validator.holdout.rank(search.model(config, embeddings), items=validator.items)
         results = outcome.values(search.metrics).mean(1)

@@ -39,16 +39,21 @@ def parse_axis(key: str, text: str | None, stated: Settings) -> Axis:
     return Range(low, high, bool(scale))
 
 
+def _with_schedule(search: Search, config: Config) -> Config:
+    """Returns it written out, so that fewer epochs stop it early, on the same rates."""
+    config = search.runner.resolved(config)
+    train = config.train
+    return config.changed({"train.schedule_epochs": max(train.schedule_epochs or 0, train.epochs or 0)})
+
+
 def _given_point(axes: Mapping[str, Axis], search: Search) -> StageResult:
-    config = search.config
-    schedule = {"train.schedule_epochs": config.train.schedule_epochs or config.train.epochs}
-    known = config.resolved().settings() | schedule
+    known = _with_schedule(search, search.config).settings()
     return StageResult(start={key: known[key] for key in axes})
 
 
 def _attempt(search: Search, number: int, point: Point) -> Trial:
     start = time.perf_counter()
-    config = search.config.changed(point)
+    config = _with_schedule(search, search.config.changed(point))
     try:
         progress = search.runner.progress(config)
     except (Diverged, OutOfMemory) as error:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numba import njit, prange
 
-from dgl_dgcnhn.common import hashing
+from dgl_dgcnhn.common import buffers, hashing
 from dgl_dgcnhn.trainer.graph.relation import Adjacency
 from dgl_dgcnhn.trainer.kernels.cpu.launch import kernel
 
@@ -33,9 +33,10 @@ def _draw_from(key: int, step: int, choices: Array, out: Array) -> None:
 
 @kernel
 def _draw_items(
-    key: int, step: int, slots: Array, users: Array, indptr: Array, liked: Array, item_position: Array, out: Array
-) -> None:
-    negatives = out.shape[1] - 1
+    key: int, step: int, slots: Array, users: Array, indptr: Array, liked: Array, item_position: Array,
+    positives: int, out: Array,
+) -> None:  # fmt: skip
+    negatives = out.shape[1] - positives
     for block in prange(-(-len(users) // _SLOTS_IN_A_BLOCK)):
         wanted = np.empty(negatives, np.int64)
         passed = np.empty(negatives, np.int64)
@@ -43,7 +44,10 @@ def _draw_items(
             start = indptr[users[at]]
             state = _state(key, step, slots[at])
             count = indptr[users[at] + 1] - start
-            out[at, 0] = item_position[liked[start + _below(count, state, 0)]]
+            first = _below(count, state, 0)
+            for n in range(positives):
+                place = first + n * count // positives
+                out[at, n] = item_position[liked[start + place - count * (place >= count)]]
             for n in range(negatives):
                 wanted[n] = _below(len(item_position) - count, state, n + 1)
                 passed[n] = 0
@@ -57,7 +61,7 @@ def _draw_items(
                     passed[n] += half * (liked[np.uint64(start + probe)] - probe <= wanted[n])
                 answers -= half
             for n in range(negatives):
-                out[at, n + 1] = item_position[np.uint64(wanted[n] + passed[n])]
+                out[at, positives + n] = item_position[np.uint64(wanted[n] + passed[n])]
 
 
 def draw_from(key: int, step: torch.Tensor, choices: torch.Tensor, count: int) -> torch.Tensor:
@@ -68,8 +72,8 @@ def draw_from(key: int, step: torch.Tensor, choices: torch.Tensor, count: int) -
 
 def draw_items(
     key: int, step: torch.Tensor, slots: torch.Tensor, users: torch.Tensor, liked: Adjacency,
-    item_position: torch.Tensor, negatives: int,
+    item_position: torch.Tensor, positives: int, negatives: int,
 ) -> torch.Tensor:  # fmt: skip
-    out = item_position.new_empty(len(users), 1 + negatives)
-    _draw_items(key, int(step), slots, users, liked.indptr, liked.indices, item_position, out)
+    out = buffers.empty(item_position, len(users), positives + negatives)
+    _draw_items(key, int(step), slots, users, liked.indptr, liked.indices, item_position, positives, out)
     return out

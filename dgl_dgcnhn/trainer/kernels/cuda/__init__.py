@@ -2,7 +2,7 @@
 
 from dgl_dgcnhn.trainer.kernels.cuda.best import merge_best
 from dgl_dgcnhn.trainer.kernels.cuda.draws import draw_from, draw_items
-from dgl_dgcnhn.trainer.kernels.cuda.pairs import pair_gradients, pair_scores
+from dgl_dgcnhn.trainer.kernels.cuda.pairs import add_draws, add_gradients, pair_scores, rival_gradients
 from dgl_dgcnhn.trainer.kernels.cuda.spmm import collect, emit, held_backward, hybrid_forward, weighted_sum
 
 
@@ -11,6 +11,8 @@ def padded_width(width: int) -> int:
 
 
 __all__ = [
+    "add_draws",
+    "add_gradients",
     "collect",
     "draw_from",
     "draw_items",
@@ -19,7 +21,7 @@ __all__ = [
     "hybrid_forward",
     "merge_best",
     "padded_width",
-    "pair_gradients",
     "pair_scores",
+    "rival_gradients",
     "weighted_sum",
 ]

@@ -41,17 +41,20 @@ def _draw_from(
 @triton.jit
 def _draw_items(
     SLOTS: tl.tensor, USERS: tl.tensor, INDPTR: tl.tensor, LIKED: tl.tensor, POSITION: tl.tensor, STEP: tl.tensor,
-    OUT: tl.tensor, key: tl.tensor, items: tl.tensor, count: tl.tensor, N: tl.constexpr, R: tl.constexpr,
+    OUT: tl.tensor, key: tl.tensor, items: tl.tensor, count: tl.tensor, P: tl.constexpr, N: tl.constexpr,
+    R: tl.constexpr,
 ) -> None:  # fmt: skip
     at, live = my_rows(count, R)
     slot = tl.load(SLOTS + at, live, 0)
     user = tl.load(USERS + at, live, 0)
     start = tl.load(INDPTR + user, live, 0)
     liked = tl.load(INDPTR + user + 1, live, 0) - start
-    positive = tl.load(LIKED + start + _below(liked, key, STEP, slot, 0), live, 0)
-    tl.store(OUT + at * N, tl.load(POSITION + positive), live)
-    for draw in range(1, N):
-        r = _below(items - liked, key, STEP, slot, draw)
+    first = _below(liked, key, STEP, slot, 0)
+    for n in range(P):
+        positive = tl.load(LIKED + start + (first + n * liked // P) % tl.maximum(liked, 1), live, 0)
+        tl.store(OUT + at * N + n, tl.load(POSITION + positive), live)
+    for n in range(P, N):
+        r = _below(items - liked, key, STEP, slot, n - P + 1)
         low = tl.zeros_like(liked)
         high = liked
         while tl.max(high - low) > 0:
@@ -60,7 +63,7 @@ def _draw_items(
             passed = searching & (tl.load(LIKED + start + middle, searching, 0) - middle <= r)
             low = tl.where(passed, middle + 1, low)
             high = tl.where(passed, high, middle)
-        tl.store(OUT + at * N + draw, tl.load(POSITION + r + low, live, 0), live)
+        tl.store(OUT + at * N + n, tl.load(POSITION + r + low, live, 0), live)
 
 
 def draw_from(key: int, step: torch.Tensor, choices: torch.Tensor, count: int) -> torch.Tensor:
@@ -71,10 +74,12 @@ def draw_from(key: int, step: torch.Tensor, choices: torch.Tensor, count: int) -
 
 def draw_items(
     key: int, step: torch.Tensor, slots: torch.Tensor, users: torch.Tensor, liked: Adjacency,
-    item_position: torch.Tensor, negatives: int,
+    item_position: torch.Tensor, positives: int, negatives: int,
 ) -> torch.Tensor:  # fmt: skip
-    out = item_position.new_empty(len(users), 1 + negatives)
+    out = item_position.new_empty(len(users), positives + negatives)
     if len(users):
         arguments = slots, users, liked.indptr, liked.indices, item_position, step, out, key, len(item_position)
-        _draw_items[(triton.cdiv(len(users), _SLOTS),)](*arguments, len(users), N=1 + negatives, R=_SLOTS, **OPTIONS)
+        _draw_items[(triton.cdiv(len(users), _SLOTS),)](
+            *arguments, len(users), P=positives, N=out.shape[1], R=_SLOTS, **OPTIONS
+        )
     return out

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from dgl_dgcnhn.trainer.kernels import stock
-from dgl_dgcnhn.trainer.kernels.cuda.tiles import launch, load_rows, my_rows
+from dgl_dgcnhn.trainer.kernels.cuda.tiles import launch, load_rows, my_rows, store_rows
 
 
 @triton.jit
@@ -18,6 +18,22 @@ def _scores(
     for n in range(N):
         item = load_rows(ITEM_ROWS, tl.load(ITEMS + slot * N + n, live, 0), live, D, W)
         tl.store(OUT + slot * N + n, tl.sum(user * item, 1), live)
+
+
+@triton.jit
+def _rival_gradients(
+    SCORES: tl.tensor, OUT: tl.tensor, count: tl.tensor, P: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
+    R: tl.constexpr,
+) -> None:  # fmt: skip
+    slot, live = my_rows(count, R)
+    scores = load_rows(SCORES, slot, live, D, W)
+    column = tl.arange(0, W)[None, :]
+    grad = tl.zeros((R, W), tl.float32)
+    for n in range(P):
+        positive = tl.load(SCORES + slot * D + n, live, 0.0)[:, None]
+        slopes = tl.where((column >= P) & (column < D), tl.sigmoid(scores - positive), 0.0)
+        grad += tl.where(column == n, -tl.sum(slopes, 1)[:, None], slopes)
+    store_rows(OUT, slot, live, grad / (P * (D - P)), D, W)
 
 
 @triton.jit
@@ -54,14 +70,39 @@ def pair_scores(
     return out
 
 
-def pair_gradients(
-    user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor, grad: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
+def rival_gradients(scores: torch.Tensor, positives: int) -> torch.Tensor:
+    out = torch.empty_like(scores)
+    launch(_rival_gradients, len(scores), scores.shape[1], scores, out, P=positives)
+    return out
+
+
+def add_gradients(
+    user_rows: torch.Tensor, item_rows: torch.Tensor, users: torch.Tensor, items: torch.Tensor, grad: torch.Tensor,
+    user_grad: torch.Tensor, item_grad: torch.Tensor,
+) -> None:  # fmt: skip
     """Like torch's own indexing, it adds in no fixed order unless deterministic algorithms are on."""
-    if torch.are_deterministic_algorithms_enabled():
-        return stock.pair_gradients(user_rows, item_rows, users, items, grad)
-    user_grad = torch.zeros_like(user_rows)
-    item_grad = torch.zeros_like(item_rows)
     arguments = user_rows, item_rows, users, items, grad, user_grad, item_grad
-    launch(_gradients, len(users), user_rows.shape[1], *arguments, N=items.shape[1])
-    return user_grad, item_grad
+    if torch.are_deterministic_algorithms_enabled():
+        stock.add_gradients(*arguments)
+    else:
+        launch(_gradients, len(users), user_rows.shape[1], *arguments, N=items.shape[1])
+
+
+@triton.jit
+def _draws(
+    ROWS: tl.tensor, DRAWS: tl.tensor, count: tl.tensor, P: tl.constexpr, D: tl.constexpr, W: tl.constexpr,
+    R: tl.constexpr,
+) -> None:  # fmt: skip
+    slot, live = my_rows(count, R)
+    column = tl.arange(0, W)[None, :]
+    drawn = live[:, None] & (column < D)
+    rows = tl.load(ROWS + slot[:, None] * D + column, drawn, 0)
+    shares = tl.zeros((R, W), tl.float32) + 1.0 / tl.where(column < P, P, tl.maximum(D - P, 1)).to(tl.float32)
+    tl.atomic_add(DRAWS + rows, shares, drawn, sem="relaxed")
+
+
+def add_draws(rows: torch.Tensor, positives: int, draws: torch.Tensor) -> None:
+    if torch.are_deterministic_algorithms_enabled():
+        stock.add_draws(rows, positives, draws)
+    else:
+        launch(_draws, len(rows), rows.shape[1], rows, draws, P=positives)
