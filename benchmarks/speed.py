@@ -1,8 +1,10 @@
-"""Times a training step with the fused kernels, the stock ones and a peer; and ranking, fused and by matrix."""
+"""Times the way to a given recall, a step on the fused kernels, the stock ones and a peer's, and ranking."""
 
 import argparse
 import itertools
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -10,7 +12,8 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, in_turns, peak_of_a_training, seconds, table
-from benchmarks.peer import Peer
+from benchmarks.peer import LIGHTGCN, TRIPLES, Peer
+from benchmarks.time_to_recall import time_to_recall, trainer_of
 from dgl_dgcnhn.common.buffers import Pool
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.dataset import read_dataset
@@ -21,6 +24,7 @@ from dgl_dgcnhn.recommender.terms.log import Context, TrainingLog
 from dgl_dgcnhn.trainer.distributed.devices import choose_device
 from dgl_dgcnhn.trainer.distributed.joining import join
 from dgl_dgcnhn.trainer.graph.partition import Partitioner
+from dgl_dgcnhn.trainer.network.losses import batch_loss, squared_norms
 from dgl_dgcnhn.trainer.parts import Part
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.trained import TrainedEmbeddings
@@ -36,7 +40,7 @@ HELD, NARROW, STOCK = (
 FUSED: dict[str, Settings] = {"exact": {}, "exact, bfloat16": NARROW, "held": HELD, "held, bfloat16": HELD | NARROW}
 OURS: dict[str, Settings] = FUSED | {
     "stock": STOCK,
-    "LightGCN, 3 layers, stock": STOCK | {"model.layers": 3, "model.norms": "symmetric", "model.residual": False},
+    "LightGCN, 3 layers, stock": STOCK | LIGHTGCN,
 }
 PEERS = {"PyG LightGCN, int32 CSR": torch.int32, "PyG LightGCN, int64 CSR": torch.int64}
 _RUNS = 5
@@ -48,11 +52,9 @@ def _load(data: str, config: Config) -> Part:
 
 
 def _contender(name: str, part: Part, settings: Settings) -> Any:
-    config = make_config(settings | OURS.get(name, {}))
-    world = join(config.runtime)
-    pairs = len(part.nodes["user"].indices)
-    model = Peer(part, config, world, PEERS[name]) if name in PEERS else Trainer(LocalModel(part, config, world), pairs)
-    for step in range(_WARM_UP_STEPS[world.device.type]):
+    trainer = trainer_of(part, settings | OURS.get(name, LIGHTGCN | TRIPLES))
+    model = Peer(trainer, PEERS[name]) if name in PEERS else trainer
+    for step in range(_WARM_UP_STEPS[trainer.model.world.device.type]):
         model.step(step)
     return model
 
@@ -86,6 +88,19 @@ def _layers_alone(model: LocalModel, pool: Pool) -> None:
     with pool.active():
         final = list(model.network(model.shard, model.mode.tables()).values())
         torch.autograd.grad(final, list(model.parameters.values()), final)
+
+
+def _batch_alone(trainer: Trainer) -> Callable[[], None]:
+    final = {ntype: rows.detach() for ntype, rows in trainer.model.layer_zero().items()}
+    norms = {ntype: squared_norms(rows) for ntype, rows in final.items()}
+    step = torch.tensor(0, device=trainer.model.world.device)
+    pool = Pool()
+
+    def work() -> None:
+        with pool.active():
+            batch_loss(final, norms, trainer._sampler.pieces(step), trainer.recipe.l2)
+
+    return work
 
 
 def compare(data: str, part: Part, settings: Settings, rounds: int, measure_memory: bool) -> str:
@@ -140,6 +155,16 @@ def ranking(part: Part, settings: Settings, steps: int) -> str:
     return table(["ranking", "recall@20", "by matrix, s", "fused, s", "ratio", "lists that differ"], rows)
 
 
+def batch_share(part: Part, settings: Settings, rounds: int) -> str:
+    """With the automatic batch: what drawing it, scoring it and the scores' gradient take of a step."""
+    rows = []
+    for name in ("exact", "held, bfloat16"):
+        trainer = _contender(name, part, settings | {"train.batch_size": None})
+        took = in_turns({"step": partial(trainer.step, 9), "batch": _batch_alone(trainer)}, _RUNS * rounds)
+        rows.append([name, f"{1e3 * took['step']:.4g}", f"{took['batch'] / took['step']:.0%}"])
+    return table(["the automatic batch", "step, ms", "share of drawing and scoring"], rows)
+
+
 def depth(data: str, part: Part, settings: Settings) -> str:
     one_table, rows = 4 * make_config(settings).model.dim * sum(part.shape), []
     for name in ("exact", "held"):
@@ -170,13 +195,24 @@ def main() -> None:
     parser.add_argument("--ranking-after", type=int, default=100, metavar="STEPS", help="of training; 0 skips ranking")
     parser.add_argument("--no-memory", action="store_true", help="skip the peaks, which take a process each")
     parser.add_argument("--profile", action="store_true")
+    parser.add_argument(
+        "--to-recall",
+        type=Path,
+        metavar="OUT",
+        help="only the time to a given recall, on Gowalla; OUT keeps the curves",
+    )
     options = parser.parse_args()
-    stated = parse_assignments(options.set)
+    stated = {"data.validation": 0} | parse_assignments(options.set)
+    if options.to_recall:
+        part = _load(options.data[0], make_config(stated))
+        print(time_to_recall(part, stated, options.to_recall, _RUNS * options.rounds))
+        return
     on_gpu = choose_device(make_config(stated).runtime.device).type == "cuda"
-    settings = {"data.validation": 0, "train.batch_size": 65_536 if on_gpu else 262_144} | stated
+    settings = {"train.batch_size": 65_536 if on_gpu else 262_144} | stated
     for data in options.data:
         part = _load(data, make_config(settings))
         print(compare(data, part, settings, options.rounds, not options.no_memory), flush=True)
+        print(batch_share(part, settings, options.rounds), flush=True)
         if not options.no_memory:
             print(depth(data, part, settings), flush=True)
         if options.ranking_after:

@@ -35,6 +35,20 @@ def network_errors(model, runtime=None, device="cpu", matrix=None, held=False, i
     return [reference.relative_error(*pair) for pair in pairs]
 
 
+def dense_loss(final, norms, users, items, positives, rivals, is_softmax, l2):
+    """The mean over slots, with each of a slot's positives against each of its rivals."""
+    liked, drawn = items[:, :positives], items[:, positives:].unflatten(1, (rivals, -1))
+    of_positives = (final[users, None] * final[liked]).sum(2)
+    of_negatives = (final[users, None, None] * final[drawn]).sum(3)
+    if is_softmax:
+        against = of_negatives.logsumexp(2)
+    else:
+        against, which = of_negatives.max(2)
+        drawn = drawn.gather(2, which[..., None])
+    fit = -(of_positives[:, :, None] - against[:, None]).sigmoid().log().mean((1, 2))
+    return (fit + l2 / 2 * (norms[users] + norms[liked].mean(1) + norms[drawn].mean((1, 2)))).mean()
+
+
 def training_errors(settings, device="cpu", steps=3, matrix=None):
     """The relative errors of the losses and of the weights' change, against dense Adam steps on the same batches."""
     matrix = awkward_matrix(30, 40) if matrix is None else matrix
@@ -43,17 +57,18 @@ def training_errors(settings, device="cpu", steps=3, matrix=None):
         "model.dim": 6,
         "train.l2": 0.1,
         "train.batch_size": 64,
-        "train.epochs": 5,
+        "train.epochs": 8,
     } | settings
     trainer = trainer_of(matrix, settings, device)
-    ours = trainer.model
+    ours, recipe = trainer.model, trainer.recipe
     start = by_id(ours, ours.layer_zero()).cpu().double()
     undamped = model_of(matrix, settings | {"train.damping": 0})
     free, links = by_id(undamped, undamped.layer_zero()).double().requires_grad_(), reference.square(matrix)
-    optimizer, expected_losses, losses = torch.optim.Adam([free], betas=(0.9, 0.95)), [], []
+    optimizer = torch.optim.Adam([free], betas=(recipe.beta1, recipe.beta2), eps=recipe.epsilon)
+    expected_losses, losses = [], []
 
     def dense_table():
-        return free - settings.get("train.damping", 0) * reference.layer(links, free, mixing="average", residual=False)
+        return free - recipe.damping * reference.layer(links, free, mixing="average", residual=False)
 
     user_id, item_id = (torch.tensor(ours.part.nodes[t].ids).long() for t in ("user", "item"))
     for step in range(steps):
@@ -61,16 +76,11 @@ def training_errors(settings, device="cpu", steps=3, matrix=None):
         users, items = user_id[batch.users.cpu()], len(matrix) + item_id[batch.items.cpu()]
         table = dense_table()
         final = reference.network(links, table, 2, held=not settings.get("train.attention_gradient", True))
-        norms = table.square().sum(1)
-        scores = (final[users, None] * final[items]).sum(2)
-        if settings.get("train.loss") == "softmax":
-            fit, negative_norms = -scores.log_softmax(1)[:, 0], norms[items[:, 1:]].mean(1)
-        else:
-            rival, which = scores[:, 1:].max(1)
-            fit, negative_norms = -(scores[:, 0] - rival).sigmoid().log(), norms[items[range(len(users)), 1 + which]]
-        loss = (fit + 0.1 / 2 * (norms[users] + norms[items[:, 0]] + negative_norms)).mean()
-        total_steps = 5 * np.ceil(matrix.sum() / len(users))
-        optimizer.param_groups[0]["lr"] = ours.config.train.lr * (1 + np.cos(np.pi * step / total_steps)) / 2
+        is_softmax = settings.get("train.loss") == "softmax"
+        loss = dense_loss(final, table.square().sum(1), users, items, batch.positives, batch.rivals, is_softmax, 0.1)
+        done = step / recipe.steps
+        share = (1 + np.cos(np.pi * done)) / 2 if settings["train.batch_size"] else np.interp(done, [0.2, 1], [1, 0])
+        optimizer.param_groups[0]["lr"] = recipe.lr * share
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -79,3 +89,21 @@ def training_errors(settings, device="cpu", steps=3, matrix=None):
         losses.append(trainer.take_loss())
     moved = by_id(ours, ours.layer_zero()).cpu() - start
     return reference.relative_error(losses, expected_losses), reference.relative_error(moved, dense_table() - start)
+
+
+def batches_by(kernels, sampler, step):
+    """The same step's users and items, as each set of kernels draws them."""
+    batches = []
+    for sampler.kernels in kernels:
+        batch = sampler.draw(torch.tensor(step))
+        batches.append((batch.users.tolist(), batch.items.tolist()))
+    return batches
+
+
+def rival_gradients_error(kernels):
+    """With scores that lie up to hundreds apart, where their exponentials would overflow."""
+    spread = torch.tensor([0.1, 1, 30, 300]).repeat(10)[:, None]
+    scores = spread * torch.randn(40, 12, generator=torch.Generator().manual_seed(0))
+    exact = scores.double().requires_grad_()
+    torch.nn.functional.softplus(exact[:, None, 5:] - exact[:, :5, None]).mean((1, 2)).sum().backward()
+    return float((kernels.rival_gradients(scores, 5) - exact.grad).abs().max())

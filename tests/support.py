@@ -47,6 +47,7 @@ QUICK = {"model.layers": 2, "model.dim": 16, "train.epochs": 4, "train.batch_siz
 QUICK |= {"train.lr": 0.02, "runtime.device": "cpu"}
 QUICK_FIT = {"model.dim": 16, "train.epochs": 2, "runtime.device": "cpu"}
 COLOURS = ("red", "green", "blue", "grey")
+AUTOMATIC = {"train.batch_size": None, "train.lr": None}
 HELD = {"train.attention_gradient": False}
 BLENDED = {"blend.neighbours": 3.0, "blend.popularity": -0.05, "blend.ridge": 2.0, "blend.source_power": -0.25}
 ORDERED = {"blend.followers": 0.2, "blend.sequence": 0.5, "blend.history_recency": 0.9, "blend.sequence_dim": 16}

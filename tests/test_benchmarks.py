@@ -5,7 +5,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
-from support import QUICK, flags
+import reference
+import torch
+from support import QUICK, awkward_matrix, flags, trainer_of
 
 import dgl_dgcnhn
 from benchmarks import own_logs, signals
@@ -112,6 +114,29 @@ def test_the_peers_are_tuned_and_the_table_sets_fit_against_the_best_of_each_met
     ours = {"test": {"recall@20": 0.33, "ndcg@20": 0.19}, "minutes": 1, "budget": 1, "trials": 1}
     theirs = {"ALS": {"recall@20": 0.3, "ndcg@20": 0.1}, "EASE": {"recall@20": 0.1, "ndcg@20": 0.2}}
     assert "Mean gain: +10.0% / -5.0%" in own_logs.accuracy_table({"a log": (ours, theirs)})
+
+
+def test_the_peer_takes_the_steps_of_our_own_lightgcn():
+    pytest.importorskip("torch_geometric")
+    from benchmarks.time_to_recall import TUNED_PEER, Peer
+
+    ours = trainer_of(awkward_matrix()[:-1, :-1], TUNED_PEER | {"train.epochs": 3})
+    peer = Peer(ours, torch.int32)
+    for step in range(ours.total_steps):
+        peer.step(step)
+        ours.step(step)
+    weights = torch.cat([ours.model.layer_zero()[ntype] for ntype in ("user", "item")])
+    assert reference.relative_error(peer.model.embedding.weight, weights) < 1e-3
+
+
+def test_the_time_to_a_recall_is_as_worked_out_by_hand():
+    pytest.importorskip("torch_geometric")
+    from benchmarks.time_to_recall import report
+
+    curves = {"ours": [(10, 0.1), (20, 0.3)], "slow": [(50, 0.2), (100, 0.3), (200, 0.4)], "weak": [(10, 0.15)]}
+    rows = report(curves, {"ours": 1, "slow": 0.5, "weak": 2}, [0.1, 0.3]).splitlines()
+    assert rows[3] == "| slow | 500 | 50 steps, 25 s (2.5x) | 100 steps, 50 s (2.5x) | .4000: 200 steps, 100 s (5.0x) |"
+    assert "| 10 steps, 20 s (2.0x) | not reached |" in rows[4]
 
 
 def test_a_customers_own_purchases_are_scored_as_worked_by_hand(monkeypatch):

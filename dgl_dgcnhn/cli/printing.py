@@ -102,10 +102,24 @@ def print_plan(forecast: "Forecast") -> None:
     print(f"Halos are {forecast.halos}.")
     if measured := [_RATES[name] for name, rate in vars(forecast.measured).items() if rate]:
         _print_best_by_rates(forecast, measured)
-    if next(option.fits for option in forecast.options if option.layout == forecast.taken):
-        print(f"`train` would take {forecast.taken}.")
+    taken = next(option for option in forecast.options if option.layout == forecast.taken)
+    if taken.fits:
+        print(f"`train` would take {taken.layout}.")
     else:
-        print(f"`train` would refuse this job, since {forecast.taken} doesn't fit.")
+        print(f"`train` would refuse this job, since {taken.layout} doesn't fit.")
+    print(f"It has {forecast.recipe}.")
+    print(
+        f"Expect about {_duration(taken.training_hours)} for the steps, and {_duration(taken.ranking_hours)} for "
+        "ranking all items in validation and the test."
+    )
+    print(
+        f"Main memory: {taken.host_memory / 2**30:,.2f} GiB a rank, and {forecast.preparing / 2**30:,.2f} GiB to read "
+        f"and partition the log. A checkpoint takes {forecast.checkpoint / 2**30:,.2f} GiB."
+    )
+
+
+def _duration(hours: float) -> str:
+    return f"{hours:,.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
 
 
 def _print_kinds(by_kind: dict[str, dict[str, Any]], names: Iterable[str], indent: str = "") -> None:

@@ -19,9 +19,10 @@ from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.doctor_report import Rates, read_report
 from dgl_dgcnhn.trainer.graph.assignment import MAX_PARTS
 from dgl_dgcnhn.trainer.graph.partition import Partitioner
-from dgl_dgcnhn.trainer.layout import Layout
+from dgl_dgcnhn.trainer.layout import ALONE, Layout, Workload
 from dgl_dgcnhn.trainer.parallel import all_layouts, layout_on
 from dgl_dgcnhn.trainer.parts import SideTables, Sizes, holds_parts, read_manifest, read_side_tables, side_tables_of
+from dgl_dgcnhn.trainer.recipe import Recipe
 from dgl_dgcnhn.trainer.training import layouts, memory
 from dgl_dgcnhn.trainer.training.source import open_layouts
 
@@ -44,6 +45,10 @@ class Forecast:
     refused: dict[str, str]  # the reason, by layout
     taken: Layout  # by `train`, with the same data and settings
     measured: Rates  # those that stood in for the assumed ones
+    recipe: Recipe
+    steps: int
+    checkpoint: int  # bytes
+    preparing: int  # bytes of main memory, for reading and partitioning the log
 
 
 def _summary(counts: Counts, config: Config) -> Summary:
@@ -125,4 +130,6 @@ def plan(data: Any, ranks: int, stated: Settings, report: Path | None = None) ->
         config, summary, possible, sizes_of, device, limit, side_tables, estimate_with_model, measured
     )
     refused = {str(layout): obstacle for layout in all_layouts(ranks) if (obstacle := layout.obstacle(config))}
-    return Forecast(device.type, limit, halos, ranked, refused, taken, measured)
+    whole = Workload(config, layouts.projected_sizes(summary, 1), summary, ALONE)
+    of_the_job = whole.recipe, whole.recipe.steps, memory.checkpoint(config, summary), memory.preparing(whole)
+    return Forecast(device.type, limit, halos, ranked, refused, taken, measured, *of_the_job)

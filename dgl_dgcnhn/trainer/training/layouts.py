@@ -20,7 +20,7 @@ from dgl_dgcnhn.trainer.parallel import MODES, all_layouts, traffic
 from dgl_dgcnhn.trainer.parallel.grid import Grid
 from dgl_dgcnhn.trainer.parts import SideTables, Sizes
 from dgl_dgcnhn.trainer.settings import TrainerConfig
-from dgl_dgcnhn.trainer.training.memory import GIB, Estimate, available, computed_width
+from dgl_dgcnhn.trainer.training.memory import GIB, Estimate, available, beside_a_gpu, computed_width
 from dgl_dgcnhn.trainer.training.work import ROW_OVERHEAD, step_work
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ MIB = 2**20
 # In the order of `Rates`. They only put layouts in order: docs/scaling.md says where they come from.
 _ASSUMED_RATES = {"cpu": (11e9, 5e8, 1e-3), "cuda": (2e12, 25e9, 3e-5)}
 NOTHING_MEASURED = Rates()
+_PRODUCTS_IN_A_COLUMN = 2.3  # that ranking makes, in the time that a step takes for a column
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Option:
     traffic: float  # bytes in a step
     seconds: float  # of a step
     fits: bool
+    host_memory: int
+    training_hours: float
+    ranking_hours: float  # for validation and the test
 
 
 def step_columns(load: Workload, device: torch.device) -> float:
@@ -54,6 +58,15 @@ def step_seconds(load: Workload, device: torch.device, measured: Rates = NOTHING
     computing = step_columns(load, device) / (measured.columns_per_second or columns)
     sending = traffic(load) / (measured.bytes_per_second or link)
     return computing + sending + Grid.collectives(load) * (measured.delay_seconds or delay)
+
+
+def ranking_seconds(load: Workload, device: torch.device, measured: Rates) -> float:
+    """Returns the time that a whole job spends on ranking all items, for its validations and its test."""
+    summary = load.summary
+    validations = math.ceil(load.recipe.epochs / load.recipe.eval_every)
+    users = validations * load.validation_users + min(summary["users"], summary["splits"]["test"])
+    products = load.ranked(users) * summary["items"] * load.config.model.dim
+    return products / _PRODUCTS_IN_A_COLUMN / (measured.columns_per_second or _ASSUMED_RATES[device.type][0])
 
 
 def projected_sizes(summary: Summary, parts: int) -> Sizes:
@@ -81,9 +94,19 @@ def options(
     sizes_of = cache(sizes_of)
     for layout in layouts:
         shares = [Workload(config, sizes, summary, layout, side_tables) for sizes in sizes_of(layout.parts)]
-        memory = max(estimate(share, device) for share in shares)
+        memory = int(max(estimate(share, device) for share in shares))
         seconds = max(step_seconds(share, device, measured) for share in shares)
-        found.append(Option(layout, int(memory), max(map(traffic, shares)), seconds, memory <= limit))
+        option = Option(
+            layout,
+            memory,
+            traffic=max(map(traffic, shares)),
+            seconds=seconds,
+            fits=memory <= limit,
+            host_memory=memory if device.type == "cpu" else max(map(beside_a_gpu, shares)),
+            training_hours=shares[0].recipe.steps * seconds / 3600,
+            ranking_hours=max(ranking_seconds(share, device, measured) for share in shares) / 3600,
+        )
+        found.append(option)
     return sorted(found, key=lambda option: (not option.fits, option.seconds if option.fits else option.memory))
 
 

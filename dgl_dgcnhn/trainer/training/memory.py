@@ -8,6 +8,7 @@ import torch
 
 from dgl_dgcnhn.common import memory
 from dgl_dgcnhn.data.stored_features import feature_bytes
+from dgl_dgcnhn.data.summary import Summary
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.kernels.cpu.simd import padded_width
 from dgl_dgcnhn.trainer.layout import Workload
@@ -144,11 +145,33 @@ class Resident(NamedTuple):
     finishing: float
 
 
+def _kept_on_the_host(load: Workload) -> float:
+    """Returns the bytes that never go to a GPU: the pairs' values and the side tables."""
+    splits = load.summary["splits"]
+    pairs = load.of_users * (splits["train"] + splits["valid"] + splits["test"])
+    return 4 * values_of_a_pair(load) * pairs + _side_tables(load)
+
+
+def checkpoint(config: TrainerConfig, summary: Summary) -> int:
+    """Returns the bytes of the ids, the weights, Adam's two moments, and with validation the best weights."""
+    tables = 3 + (summary["splits"]["valid"] > 0)
+    return 4 * (summary["users"] + summary["items"]) * (1 + tables * config.model.dim)
+
+
+def beside_a_gpu(load: Workload) -> int:
+    """Returns the main memory of a rank that trains on a GPU: its part, and its rows of a checkpoint."""
+    return int(_graph(load) + _kept_on_the_host(load) + checkpoint(load.config, load.summary) / load.layout.ranks)
+
+
+def preparing(load: Workload) -> int:
+    """Returns the main memory of the one process that reads and partitions a log."""
+    return load.summary["interactions"] * (45 + 20 * values_of_a_pair(load))
+
+
 def resident(load: Workload, device: torch.device) -> Resident:
     splits = load.summary["splits"]
     row = 4 * load.width
-    pairs = 4 * values_of_a_pair(load) * load.of_users * (splits["train"] + splits["valid"] + splits["test"])
-    always = _graph(load) + (device.type == "cpu") * (pairs + _side_tables(load))
+    always = _graph(load) + (device.type == "cpu") * _kept_on_the_host(load)
     state = row * mode_for(load.layout).state_rows(load)
     best_weights = row * load.owned * (splits["valid"] > 0)
     training = always + _sampler(load) + state + best_weights

@@ -47,6 +47,24 @@ def test_the_estimate_is_that_of_train(cli, events, tmp_path):
     assert re.search(rf"one rank +{printed} ", cli("plan", events, "--ranks", 1, *settings).out) and float(printed)
 
 
+def test_the_steps_and_the_checkpoint_are_those_of_train(cli, events, tmp_path):
+    settings = flags({"model.layers": 1, "model.dim": 512, "train.epochs": 3})
+    plan = planned(cli, events, "--ranks", 1, *settings)
+    cli("train", events, "--out", tmp_path, *settings, "--set", "train.eval_every=1")
+    last = max((tmp_path / "checkpoints").iterdir())
+    assert plan["steps"] == int(last.name.removeprefix("step-"))
+    assert plan["checkpoint"] == pytest.approx(sum(file.stat().st_size for file in last.iterdir()), rel=0.02)
+    option = plan["options"][1, 1, None]
+    assert option["training_hours"] == pytest.approx(plan["steps"] * option["seconds"] / 3600)
+
+
+def test_ranking_takes_no_time_where_nothing_is_held_out_and_a_gpu_spares_main_memory(cli):
+    gpu = {"runtime.device": "cuda", "runtime.memory_limit_gib": 80, "data.test": 0, "data.validation": 0}
+    on_a_gpu, on_a_cpu = (planned(cli, *SIZES, "--ranks", 1, *flags(x))["options"][1, 1, None] for x in (gpu, {}))
+    assert on_a_gpu["ranking_hours"] == 0 < on_a_cpu["ranking_hours"]
+    assert 3 * 256 * 1_000_000 < on_a_gpu["host_memory"] < on_a_cpu["host_memory"] / 2
+
+
 def test_given_parts_fix_the_layout_and_a_variant_can_rule_some_out(cli, events, tmp_path):
     cli("partition", events, "--parts", 2, "--out", tmp_path / "parts")
     assert "would take 2 parts (ddp) x 3 column ranks." in cli("plan", tmp_path / "parts", "--ranks", 6).out

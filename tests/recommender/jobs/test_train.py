@@ -18,7 +18,8 @@ from dgl_dgcnhn.trainer.kernels import cpu
 
 @pytest.mark.baselines
 def test_the_defaults_clearly_beat_popularity_on_the_demo(cli, tmp_path):
-    cli("train", "demo", "--out", tmp_path)
+    err = cli("train", "demo", "--out", tmp_path).err
+    assert f"It takes {FinishedRun(tmp_path).history()[-1]['step']} steps of " in err
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["test"]["recall@20"] > 2 * metrics["popular"]["recall@20"]
     assert metrics["test"]["coverage@20"] > 10 * metrics["popular"]["coverage@20"]
@@ -61,7 +62,8 @@ def test_validation_takes_a_fixed_sample_of_many_users_and_the_test_takes_all(cl
 def test_a_batch_that_wastes_most_of_a_step_is_pointed_out(cli, events, tmp_path):
     for batch, warned in ((16, True), (128, False)):
         settings = flags(QUICK | {"train.batch_size": batch, "train.epochs": 1, "data.test": 0})
-        assert ("train.batch_size=128" in cli("train", events, "--out", tmp_path / str(batch), *settings).err) == warned
+        err = cli("train", events, "--out", tmp_path / str(batch), *settings).err
+        assert ("Without train.batch_size" in err) == warned
 
 
 def test_learned_mixing_needs_the_attentions_gradient(cli, events, tmp_path):
@@ -106,7 +108,7 @@ def test_bad_settings(cli, events, tmp_path, setting, words):
 @pytest.mark.baselines
 def test_no_huge_number_ends_in_a_traceback(events, tmp_path, value):
     tried = 0
-    for key, default in make_config({}).resolved().settings().items():
+    for key, default in make_config({}).settings().items():
         if type(default) in (int, float) or default is None:
             with contextlib.suppress(UserError):
                 tried += 1
@@ -167,13 +169,12 @@ def test_the_way_out_of_a_memory_refusal_works(cli, tmp_path):
 def test_a_ready_config_is_found_by_name_and_learns(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / path.stem).mkdir()  # as a downloaded data set would be
-    settings = {"train.epochs": 30 if path.stem == "bpr-mf" else 5, "train.batch_size": 4096}  # no layers speed it up
+    settings = {"train.epochs": 20, "train.steps_per_epoch": 1}
     metrics = dgl_dgcnhn.train("demo", "run", config=path.stem, settings=settings).metrics
     assert metrics["test"]["recall@20"] > 2 * metrics["popular"]["recall@20"]
     written, stored = yaml.safe_load(path.read_text()), yaml.safe_load((tmp_path / "run/config.yaml").read_text())
-    assert (
-        stored["train"]["l2"] == written["train"]["l2"] and written.get("model", {}).items() <= stored["model"].items()
-    )
+    assert stored["train"]["l2"] == written["train"]["l2"]
+    assert written.get("model", {}).items() <= stored["model"].items()
 
 
 def test_the_users_file_comes_before_a_ready_config(cli, events, tmp_path, monkeypatch):

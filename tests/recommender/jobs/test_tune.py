@@ -30,7 +30,7 @@ def test_tune_resumes_picks_on_validation_and_refits(cli, events, run, tmp_path)
     assert len({trial[1:3] for trial in found}) == 4
     given = FinishedRun(run)
     assert list(map(float, found[0][:3])) == pytest.approx(
-        [given.metrics()["validation"]["recall@20"], given.config.l2, 2], abs=1e-4
+        [given.metrics()["validation"]["recall@20"], given.config.train.l2, 2], abs=1e-4
     )
     _, l2, _, epoch = max(found, key=lambda trial: trial[0])
     best = yaml.safe_load((tmp_path / "best.yaml").read_text())["train"]

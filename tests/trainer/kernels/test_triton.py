@@ -59,9 +59,8 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
     assert (
         sum(name[-1].isdigit() for name in assembly) == 6
     )  # the two kernels that sum over columns: whole, and in each half
-    assert [name for name, ptx in assembly.items() if re.search(r"\b(atom|red)\.", ptx)] == [
-        f"{cuda.__name__}.pairs._gradients"
-    ]
+    with_atomics = {name for name, ptx in assembly.items() if re.search(r"\b(atom|red)\.", ptx)}
+    assert with_atomics == {f"{cuda.__name__}.pairs.{name}" for name in ("_gradients", "_draws")}
 
 
 @needs_gpu

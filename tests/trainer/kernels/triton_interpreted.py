@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from kernel_checks import network_errors, training_errors
+from kernel_checks import batches_by, network_errors, rival_gradients_error, training_errors
 from scorer_checks import blend, check_lists, dot_product, item_item
-from support import awkward_matrix, trainer_of
+from support import AUTOMATIC, awkward_matrix, trainer_of
 
 from dgl_dgcnhn.trainer.kernels import choice, cpu, cuda, fused
 from dgl_dgcnhn.trainer.validation import topk
@@ -57,11 +57,15 @@ def test_a_training_step_equals_dense_adam(deterministic):
     assert loss_error < 1e-5 and weight_error < 1e-4
 
 
-def test_the_draws_are_those_of_the_cpu():
-    sampler, batches = trainer_of(WITH_HUBS, {"train.negatives": 3, "train.batch_size": 300})._sampler, []
-    for sampler.kernels in (cpu, cuda):
-        batches.append([x.tolist() for x in vars(sampler.draw(torch.tensor(5))).values()])
-    assert batches[0] == batches[1]
+def test_steps_with_several_positives_in_a_slot_equal_dense_adam():
+    assert training_errors(AUTOMATIC | {"train.negatives": 2}, steps=2, matrix=awkward_matrix(8, 12))[1] < 1e-4
+    assert rival_gradients_error(cuda) < 1e-6
+
+
+@pytest.mark.parametrize("settings", [{"train.batch_size": 300}, {"train.positives": 3, "train.rivals": 2}], ids=str)
+def test_the_draws_are_those_of_the_cpu(settings):
+    ours, theirs = batches_by((cpu, cuda), trainer_of(WITH_HUBS, settings | {"train.negatives": 3})._sampler, 5)
+    assert ours == theirs
 
 
 def test_offsets_hold_past_2_to_the_31(tmp_path):

@@ -102,7 +102,7 @@ def test_the_csr_stand_in_equals_a_dense_product():
 def test_a_negative_that_wins_by_200_costs_200():
     final = {"user": torch.tensor([[10.0]], requires_grad=True), "item": torch.tensor([[0.0], [20.0]])}
     batch = Batch(torch.tensor([0], dtype=torch.int32), torch.tensor([[0, 1]], dtype=torch.int32))
-    loss = batch_loss(final, {"user": torch.zeros(1, 1), "item": torch.zeros(2, 1)}, batch, l2=0)
+    loss = batch_loss(final, {"user": torch.zeros(1, 1), "item": torch.zeros(2, 1)}, [batch], l2=0)
     loss.backward()
     assert loss.item() == 200 and final["user"].grad.item() == 20
 

@@ -45,7 +45,9 @@ def test_what_training_runs_equals_the_plain_functions(way, device, monkeypatch)
     drawn = torch.randint(30, (64, 3), generator=generator, dtype=torch.int32).to(device)
     final = model.network(model.shard, base)
     norms = {ntype: squared_norms(rows) for ntype, rows in base.items()}
-    loss = batch_loss(final, norms, Batch(drawn[:, 0].contiguous(), drawn[:, 1:]), 0.1, kernel=kernel) / 64
+    loss = (
+        batch_loss(final, norms, [Batch(drawn[:, 0].contiguous(), drawn[:, 1:].contiguous())], 0.1, kernel=kernel) / 64
+    )
     loss.backward()
 
     ids = [torch.tensor(model.part.nodes[ntype].ids).long() for ntype in ("user", "item", "item")]

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import dgl_dgcnhn
 from dgl_dgcnhn.recommender.jobs import finish
 from dgl_dgcnhn.trainer.network import tables
-from dgl_dgcnhn.trainer.training import layouts
+from dgl_dgcnhn.trainer.training import layouts, sampler
 
 
 @atexit.register  # first, so it runs last
@@ -54,8 +54,10 @@ if callers_backend := os.environ.get("CALLERS_BACKEND"):
     dist.init_process_group(callers_backend)
 gc.disable()  # until DDP has imported torch's compiler, which leaves cycles that hold the job's frames
 keyed_uniform = tables.keyed_uniform
+whole_batch = sampler.ITEMS_IN_A_PIECE
 for job in json.loads(Path(sys.argv[1]).read_text()):
     scale = job.pop("scale", 1)
+    sampler.ITEMS_IN_A_PIECE = 300 if Path(job["out"]).name.startswith("in-pieces") else whole_batch
     finish.MAX_PAIRS_FOR_BASELINES = 10**6 * job.pop("baselines", True)
     tables.keyed_uniform = lambda *arguments, scale=scale: scale * keyed_uniform(*arguments)
     (dgl_dgcnhn.fit if "trials" in job else dgl_dgcnhn.train)(**job)

@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import (
+    AUTOMATIC,
     BLENDED,
     COLD,
     HELD,
@@ -55,6 +56,8 @@ CASES = {
     "early-stop": {"train.epochs": 50, "train.eval_every": 1, "train.patience": 1, "train.lr": 0.1},
     "bfloat16": {"runtime.precision": "bfloat16", "train.epochs": 2},
     "bfloat16-held": {"runtime.precision": "bfloat16", "train.epochs": 2} | HELD | SHARDED,
+    "automatic": AUTOMATIC | {"train.steps_per_epoch": 2},
+    "in-pieces": AUTOMATIC | {"train.steps_per_epoch": 1, "train.negatives": 2} | SHARDED,
     "wide": {"model.dim": 101, "model.layers": 3, "model.left_bias": 0.5, "train.epochs": 1},
 }
 CASES = {name: DDP | {"train.epochs": 2, "train.eval_every": 1} | settings for name, settings in CASES.items()}
@@ -72,9 +75,11 @@ BY_COLUMNS = {
         "damped-sharded",
         "bfloat16-held",
         "blended",
+        "automatic",
+        "in-pieces",
     ],
 }
-LOPSIDED = ("ddp", "held", "stock", "softmax", "damped", "blended", "learned-sharded-recomputed")
+LOPSIDED = ("ddp", "held", "stock", "softmax", "damped", "blended", "learned-sharded-recomputed", "in-pieces")
 WITH_BASELINES = "ddp", "blended", "shop"  # the first job of a launch, and those whose baselines are checked
 RESPLIT = QUICK | {"data.seed": 1}
 EVERY_EPOCH = {"train.checkpoint_every": 1}

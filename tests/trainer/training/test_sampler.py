@@ -10,6 +10,7 @@ from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.graph.partition import Partitioner
+from dgl_dgcnhn.trainer.recipe import LogSize, Recipe
 from dgl_dgcnhn.trainer.training.sampler import Sampler
 
 MATRIX = np.array(
@@ -35,6 +36,22 @@ def test_draws_are_uniform_over_what_is_allowed(device):
     assert np.count_nonzero(pairs) == 9 and chisquare(pairs[pairs > 0]).pvalue > 0.001
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_slot_of_several_positives_draws_each_pair_as_often_as_independent_triples_would(device):
+    trainer = trainer_of(MATRIX, {"train.positives": 4, "train.rivals": 3}, device)
+    user_id, item_id = (trainer.model.part.nodes[ntype].ids for ntype in ("user", "item"))
+    liked, others = np.zeros((2, *MATRIX.shape))
+    for step in range(1000):
+        batch = trainer._sampler.draw(torch.tensor(step, device=device))
+        assert batch.users.tolist() == sorted(batch.users.tolist())  # in their stored order
+        users, items = user_id[batch.users.cpu()], item_id[batch.items.cpu()]
+        np.add.at(liked, (users[:, None], items[:, :4]), 1)
+        np.add.at(others, (users[:, None], items[:, 4:]), 1)
+    drawable = np.array([1, 1, 0, 0, 1])[:, None]
+    for counts, allowed in ((liked, MATRIX * drawable), (others, ~MATRIX * drawable)):
+        assert counts / counts.sum() == pytest.approx(allowed / allowed.sum(1, keepdims=True).clip(1) / 3, rel=0.1)
+
+
 def test_a_batch_follows_from_the_seed_and_the_step():
     assert np.array_equal(draw(3), draw(3))
     assert not np.array_equal(draw(3), draw(4)) and not np.array_equal(draw(3), draw(3, seed=1))
@@ -57,7 +74,8 @@ def test_positives_follow_their_strength_and_an_item_with_only_features_is_no_ne
     settings = {"data.weight_column": "plays", "data.item_features": tmp_path / "items.csv", "train.strength": 1}
     config = make_config(settings | {"data.test": 0, "data.validation": 0, "train.batch_size": 30_000})
     part, world = Partitioner(read_dataset(log, config.data), 1).part(0), World(torch.empty(0, device=device).device)
-    batch = Sampler(part, config, world).draw(torch.tensor(0, device=device))
+    recipe = Recipe.of(config, LogSize(*part.shape, len(log)))
+    batch = Sampler(part, config, recipe, world).draw(torch.tensor(0, device=device))
     users, (positives, negatives) = (
         part.nodes["user"].ids[batch.users.cpu()],
         part.nodes["item"].ids[batch.items.cpu()].T,
