@@ -38,7 +38,7 @@ class Peer:
         self.optimizer = torch.optim.Adam(self.model.parameters(), betas=betas, eps=ours.recipe.epsilon, fused=True)
 
     def step(self, step: int) -> None:
-        batch = self.ours._sampler.draw(torch.tensor(step, device=self.device))
+        batch = self.ours.sampler.draw(torch.tensor(step, device=self.device))
         labels = torch.stack([batch.users.repeat(2), batch.items.T.flatten() + self.users]).long()
         positive, negative = self.model(self.adjacency, labels).chunk(2)
         weights = self.model.embedding.weight

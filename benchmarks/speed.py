@@ -98,7 +98,7 @@ def _batch_alone(trainer: Trainer) -> Callable[[], None]:
 
     def work() -> None:
         with pool.active():
-            batch_loss(final, norms, trainer._sampler.pieces(step), trainer.recipe.l2)
+            batch_loss(final, norms, trainer.sampler.pieces(step), trainer.recipe.l2)
 
     return work
 
@@ -199,7 +199,7 @@ def main() -> None:
         "--to-recall",
         type=Path,
         metavar="OUT",
-        help="only the time to a given recall, on Gowalla; OUT keeps the curves",
+        help="only time the way to a recall on Gowalla; OUT keeps the curves",
     )
     options = parser.parse_args()
     stated = {"data.validation": 0} | parse_assignments(options.set)

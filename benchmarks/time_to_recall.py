@@ -114,9 +114,8 @@ def report(found: dict[str, Curve], step_seconds: dict[str, float], targets: Seq
     for name, curve in found.items():
         steps, recall = curve[-1]
         cells = [cell(name, steps_to(curve, target), target) for target in targets]
-        rows.append(
-            [name, f"{1e3 * step_seconds[name]:,.0f}", *cells, f"{figure(recall)}: {cell(name, steps, targets[-1])}"]
-        )
+        cells.append(f"{figure(recall)}: {cell(name, steps, targets[-1])}")
+        rows.append([name, f"{1e3 * step_seconds[name]:,.0f}", *cells])
     return table(["", "step, ms", *(f"to Recall@20 {figure(target)}" for target in targets), "at its end"], rows)
 
 

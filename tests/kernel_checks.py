@@ -36,7 +36,7 @@ def network_errors(model, runtime=None, device="cpu", matrix=None, held=False, i
 
 
 def dense_loss(final, norms, users, items, positives, rivals, is_softmax, l2):
-    """The mean over slots, with each of a slot's positives against each of its rivals."""
+    """The gradient is of each positive against each rival. The reported value is of the nth against the nth."""
     liked, drawn = items[:, :positives], items[:, positives:].unflatten(1, (rivals, -1))
     of_positives = (final[users, None] * final[liked]).sum(2)
     of_negatives = (final[users, None, None] * final[drawn]).sum(3)
@@ -45,7 +45,9 @@ def dense_loss(final, norms, users, items, positives, rivals, is_softmax, l2):
     else:
         against, which = of_negatives.max(2)
         drawn = drawn.gather(2, which[..., None])
-    fit = -(of_positives[:, :, None] - against[:, None]).sigmoid().log().mean((1, 2))
+    pairs = -(of_positives[:, :, None] - against[:, None]).sigmoid().log()
+    fit = pairs.mean((1, 2))
+    fit = fit + (pairs.diagonal(0, 1, 2).mean(1) - fit).detach()
     return (fit + l2 / 2 * (norms[users] + norms[liked].mean(1) + norms[drawn].mean((1, 2)))).mean()
 
 
@@ -72,7 +74,7 @@ def training_errors(settings, device="cpu", steps=3, matrix=None):
 
     user_id, item_id = (torch.tensor(ours.part.nodes[t].ids).long() for t in ("user", "item"))
     for step in range(steps):
-        batch = trainer._sampler.draw(torch.tensor(step, device=device))
+        batch = trainer.sampler.draw(torch.tensor(step, device=device))
         users, items = user_id[batch.users.cpu()], len(matrix) + item_id[batch.items.cpu()]
         table = dense_table()
         final = reference.network(links, table, 2, held=not settings.get("train.attention_gradient", True))

@@ -46,7 +46,7 @@ class LogSize(NamedTuple):
         return LogSize(summary["users"], summary["items"], summary["splits"]["train"])
 
 
-def usual_l2(config: TrainerConfig) -> float:
+def _usual_l2(config: TrainerConfig) -> float:
     """Returns a penalty that keeps up with the gradients, which residual layers and more negatives amplify."""
     with_one_negative = 0.03 * 3 ** ((config.model.layers - 8) / 2) if config.model.residual else 1e-4
     return min(with_one_negative * config.negatives**0.9, LARGEST)
@@ -54,9 +54,12 @@ def usual_l2(config: TrainerConfig) -> float:
 
 def _l2(config: TrainerConfig, size: LogSize) -> float:
     """Users with few items need far more of a penalty, and those with many a little less."""
+    model = config.model
     thinness = _USUAL_DEGREE / size.degree
-    for_few_layers = _LEAST_L2 * config.negatives**0.9 if config.model.residual else 0
-    return min((usual_l2(config) * 4 / 3 + for_few_layers) * max(thinness**1.5, thinness**0.5), LARGEST)
+    for_few_layers = _LEAST_L2 * config.negatives**0.9 if model.residual else 0
+    # Right normalization amplifies hubs.
+    for_hubs = 10 ** (1 / len(model.norms)) if "right" in model.norms and model.layers else 1
+    return min((_usual_l2(config) * 4 / 3 + for_few_layers) * for_hubs * max(thinness**1.5, thinness**0.5), LARGEST)
 
 
 def _damping(model: ModelConfig) -> float:
@@ -122,7 +125,7 @@ class Recipe:
         if train.batch_size is None:
             return Recipe(**_for_few_steps(config, size) | stated)
         stated["steps_per_epoch"] = math.ceil(size.pairs / train.batch_size)
-        stated.setdefault("l2", usual_l2(config))
+        stated.setdefault("l2", _usual_l2(config))
         return Recipe(**_FOR_A_STATED_BATCH | stated)
 
     @property

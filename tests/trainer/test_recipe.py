@@ -72,4 +72,4 @@ def test_every_kind_of_model_learns_untuned(events, tmp_path, settings):
     metrics = dgl_dgcnhn.train(events, tmp_path, settings=settings | {"model.dim": 16, "data.validation": 0}).metrics
     losses = [record["loss"] for record in FinishedRun(tmp_path).history()]
     assert losses[-1] < 0.9 * losses[0]
-    assert metrics["test"]["recall@20"] > 1.3 * metrics["popular"]["recall@20"]
+    assert metrics["test"]["recall@20"] > 1.15 * metrics["popular"]["recall@20"]

@@ -1,18 +1,17 @@
 """Where the search starts, where it may go, and what a point costs."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.recommender.climbing import Axis, Choices, Ladder, Point
 from dgl_dgcnhn.recommender.settings import make_config
-from dgl_dgcnhn.trainer.recipe import LogSize, Recipe, usual_l2
+from dgl_dgcnhn.trainer.recipe import LogSize, Recipe
 from dgl_dgcnhn.trainer.training.work import ROW_OVERHEAD, step_work
 
-# In the order in which they are tried. L2 and the rate are factors, since their best values follow the depth.
+# In the order in which they are tried. L2 and the rate are factors on their automatic values.
 _AXES: dict[str, Axis] = {
-    "train.l2": Ladder([2 ** (n * 0.75) for n in range(-3, 10)]),
+    "train.l2": Ladder([2 ** (n * 0.75) for n in range(-5, 8)]),
     "train.user_power": Ladder([0.0, 0.5, 1.0]),
     "train.strength": Ladder([0.0, 0.5, 1.0]),
     "model.layers": Ladder([1, 2, 3, 4, 6, 8]),
@@ -23,6 +22,7 @@ _AXES: dict[str, Axis] = {
     "train.lr": Ladder([0.25, 0.5, 1.0, 2.0]),
     "train.attention_gradient": Choices([False, True]),
 }
+_STEPS = 56  # fewer cost more recall than smaller batches do
 # What to give up, in turn, when time or memory is short.
 _SAVINGS = (
     ("train.attention_gradient", False),
@@ -53,16 +53,17 @@ class Space:
     def guesses(self) -> Iterator[Point]:
         """The first guess, and then ever cheaper ones.
 
-        A sparser graph needs more hops to reach as many items, and fewer pairs need more L2. The hardest negative
-        is often a false one in a small catalogue, where softmax is steadier.
+        A sparser graph needs more hops to reach as many items, and the hardest negative is often a false one in a
+        small catalogue. There, softmax with more L2 is steadier.
         """
         density = self.pairs / self.users / self.items
+        is_small = self.pairs < 400_000
         point = {
-            "train.l2": 2 ** (0.75 * min(max(round(4 - math.log2(self.pairs / 1e5) * 16 / 15), 0), 5)),
+            "train.l2": 2**1.5 if is_small else 1.0,
             "train.user_power": 0.5,
             "train.strength": 0.0,
             "model.layers": 3 if density > 5e-3 else 4 if density > 1e-3 else 6,
-            "train.loss": "softmax" if self.pairs < 400_000 else "bpr",
+            "train.loss": "softmax" if is_small else "bpr",
             "train.negatives": 32,
             "train.epochs": 28,
             "model.dim": 128,
@@ -77,13 +78,12 @@ class Space:
     def settings(self, point: Point) -> Settings:
         """Those that the user did not state."""
         plain = {key: value for key, value in point.items() if key not in ("train.l2", "train.lr")}
-        # Every step propagates the whole graph, so an epoch is only about five of them; on the largest logs, to spare
-        # memory, up to 32.
-        batch = min(self.pairs / 5, max(2**22, self.pairs / 32))
-        plain["train.batch_size"] = 2 ** max(round(math.log2(batch)), 6)
-        config = make_config(plain | self.stated)
-        rate = 0.05 * 0.8 ** (config.model.layers - 2) if config.model.residual else 0.05
-        scaled = {"train.l2": usual_l2(config) * point["train.l2"], "train.lr": rate * point["train.lr"]}
+        if "train.batch_size" not in self.stated:
+            epochs = make_config(plain | self.stated).train.epochs or 1
+            plain["train.steps_per_epoch"] = min(max(round(_STEPS / epochs), 2), 5)
+        automatic = {"train.batch_size": None, "train.l2": None, "train.lr": None}
+        usual = Recipe.of(make_config(plain | self.stated | automatic), self.size)
+        scaled = {"train.l2": usual.l2 * point["train.l2"], "train.lr": usual.lr * point["train.lr"]}
         settings = plain | {key: float(f"{value:.3g}") for key, value in scaled.items()}
         return {key: value for key, value in settings.items() if key not in self.stated}
 

@@ -51,7 +51,7 @@ class Trainer:
         self.recipe = recipe = Recipe.of(config, LogSize(*model.part.shape, training_pairs))
         self.total_steps = math.ceil(length.steps * recipe.steps)
         self._length = length
-        self._sampler = Sampler(model.part, config, recipe, model.mode.world)
+        self.sampler = Sampler(model.part, config, recipe, model.mode.world)
         self._network = model.mode.synchronized(model.network)
         self._pool = buffers.Pool()
         self._replay = Replay() if replays_steps(config, world.size, world.device) else None
@@ -103,13 +103,13 @@ class Trainer:
         # First, so that its backward is the last, and its table doesn't wait through the network's.
         norms = {ntype: squared_norms(rows) for ntype, rows in base.items()}
         final = dict(self._network(self.model.shard, base))
-        if self._sampler.in_one_piece:
-            batch = self._sampler.draw(self._step)
+        if self.sampler.in_one_piece:
+            batch = self.sampler.draw(self._step)
             batch, (final["item"], norms["item"]) = mode.with_items(batch, final["item"], norms["item"])
             pieces: Iterable[Batch] = [batch]
         else:
             final["item"], norms["item"] = mode.all_items(final["item"], norms["item"])
-            pieces = self._sampler.pieces(self._step)
+            pieces = self.sampler.pieces(self._step)
         total = self.model.columns.total
         loss = batch_loss(final, norms, pieces, self.recipe.l2, config.train.loss, total, config.runtime.kernel)
         return loss / self.recipe.slots

@@ -108,7 +108,7 @@ def test_the_stored_settings_repeat_the_model_without_a_search(cli, timed_events
 
 def test_near_trials_go_on_hopeless_ones_end_and_the_settings_are_as_good_anew(cli, events, tmp_path, monkeypatch):
     monkeypatch.setitem(guesses._AXES, "train.user_power", Ladder([0.5]))
-    monkeypatch.setitem(guesses._AXES, "train.l2", Ladder([2**3.75, 2**4.5]))
+    monkeypatch.setitem(guesses._AXES, "train.l2", Ladder([2**1.5, 2**2.25]))
     monkeypatch.setattr(trials, "_HOPELESS", 2)
     monkeypatch.setattr(FitSearch, "affordable", lambda _, point, warm, steps=1: steps <= 1)
     cli("split", events, "--out", tmp_path / "data", "--format", "csv")

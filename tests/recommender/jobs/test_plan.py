@@ -117,7 +117,13 @@ def test_measured_rates_give_the_times_and_train_is_told_of_a_better_layout(cli,
 def test_the_estimate_counts_the_baselines_the_marks_and_the_features(cli, shop):
     def memory(interactions, settings=None):
         sizes = "--users", 70_000, "--items", 30_000, "--interactions", interactions, "--ranks", 1
-        lean = {"model.dim": 8, "runtime.device": "cpu", "data.validation": 0, "data.test": 0.001}
+        lean = {
+            "model.dim": 8,
+            "train.batch_size": 65_536,
+            "runtime.device": "cpu",
+            "data.validation": 0,
+            "data.test": 0.001,
+        }
         return planned(cli, *sizes, *flags(lean | (settings or {})))["options"][1, 1, None]["memory"]
 
     assert memory(4_900_000) > memory(5_100_000)  # where the baselines end

@@ -13,7 +13,7 @@ from dgl_dgcnhn.trainer.kernels import choice, cpu, stock
     ids=str,
 )
 def test_the_draws_are_those_of_the_cpus_kernel(settings):
-    sampler = trainer_of(awkward_matrix(), {"train.batch_size": 5000} | settings)._sampler
+    sampler = trainer_of(awkward_matrix(), {"train.batch_size": 5000} | settings).sampler
     ours, theirs = batches_by((cpu, stock), sampler, 2**33)
     assert ours == theirs
 

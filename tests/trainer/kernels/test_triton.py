@@ -44,8 +44,8 @@ def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
             patch.setattr(choice, "kernels_for", lambda device: cuda)
             trainer.step(0)
     network_errors({"layers": 1}, in_halves=True)
-    trainer._sampler.kernels = cuda
-    trainer._sampler.draw(torch.tensor(0))
+    trainer.sampler.kernels = cuda
+    trainer.sampler.draw(torch.tensor(0))
     block = ItemBlock(torch.zeros(1, dtype=torch.int32), torch.ones(1, 64), 1, one := csr_array([[1.0]]), torch.ones(1))
     cuda.merge_best(
         UserBlock(torch.ones(1, 64), one, one), block, torch.zeros(1, 20, dtype=torch.int32), torch.ones(1, 20)

@@ -64,7 +64,7 @@ def test_steps_with_several_positives_in_a_slot_equal_dense_adam():
 
 @pytest.mark.parametrize("settings", [{"train.batch_size": 300}, {"train.positives": 3, "train.rivals": 2}], ids=str)
 def test_the_draws_are_those_of_the_cpu(settings):
-    ours, theirs = batches_by((cpu, cuda), trainer_of(WITH_HUBS, settings | {"train.negatives": 3})._sampler, 5)
+    ours, theirs = batches_by((cpu, cuda), trainer_of(WITH_HUBS, settings | {"train.negatives": 3}).sampler, 5)
     assert ours == theirs
 
 
@@ -74,7 +74,7 @@ def test_offsets_hold_past_2_to_the_31(tmp_path):
     table = torch.from_file(str(tmp_path / "table"), shared=True, size=rows * dim).view(rows, dim)
     table[-1] = torch.arange(dim)
     last = torch.tensor([rows - 1], dtype=torch.int32)
-    edge = type(trainer_of(WITH_HUBS)._sampler.liked)(torch.tensor([0, 1]), last)
+    edge = type(trainer_of(WITH_HUBS).sampler.liked)(torch.tensor([0, 1]), last)
     for kernels in (cpu, cuda):
         assert kernels.weighted_sum(edge, torch.tensor([2.0]), table, None).tolist() == [list(range(0, 2 * dim, 2))]
     (tmp_path / "table").unlink()

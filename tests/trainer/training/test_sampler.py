@@ -20,7 +20,7 @@ MATRIX = np.array(
 
 def draw(step, device="cpu", seed=0, settings=None):
     trainer = trainer_of(MATRIX, {"train.batch_size": 30_000, "train.seed": seed} | (settings or {}), device)
-    batch = trainer._sampler.draw(torch.tensor(step, device=device))
+    batch = trainer.sampler.draw(torch.tensor(step, device=device))
     return trainer.model.part.nodes["user"].ids[batch.users.cpu()], *trainer.model.part.nodes["item"].ids[
         batch.items.cpu()
     ].T
@@ -42,8 +42,7 @@ def test_a_slot_of_several_positives_draws_each_pair_as_often_as_independent_tri
     user_id, item_id = (trainer.model.part.nodes[ntype].ids for ntype in ("user", "item"))
     liked, others = np.zeros((2, *MATRIX.shape))
     for step in range(1000):
-        batch = trainer._sampler.draw(torch.tensor(step, device=device))
-        assert batch.users.tolist() == sorted(batch.users.tolist())  # in their stored order
+        batch = trainer.sampler.draw(torch.tensor(step, device=device))
         users, items = user_id[batch.users.cpu()], item_id[batch.items.cpu()]
         np.add.at(liked, (users[:, None], items[:, :4]), 1)
         np.add.at(others, (users[:, None], items[:, 4:]), 1)

@@ -36,10 +36,9 @@ def test_training_steps_equal_dense_adam(settings, device):
     ids=str,
 )
 def test_automatic_steps_equal_dense_adam(settings, piece, device, monkeypatch):
-    """The reported loss is of only some of a slot's comparisons."""
     monkeypatch.setattr(sampler, "ITEMS_IN_A_PIECE", piece)
     loss_error, weight_error = training_errors(AUTOMATIC | settings, device, steps=5)
-    assert loss_error < 0.02 and weight_error < 1e-4
+    assert loss_error < 1e-5 and weight_error < 1e-4
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 1000, None])
