@@ -1,10 +1,5 @@
-# Matrix factorization with BPR. Untuned.
+# Matrix factorization with BPR.
 data:
   validation: 0
 model:
   layers: 0
-train:
-  batch_size: 131072
-  epochs: 300
-  lr: 0.01
-  l2: 0.01

@@ -3,8 +3,3 @@ data:
   validation: 0
 model:
   layers: 10
-train:
-  batch_size: 131072
-  epochs: 180
-  lr: 0.003
-  l2: 0.09

@@ -3,8 +3,3 @@ data:
   validation: 0
 model:
   layers: 8
-train:
-  batch_size: 131072
-  epochs: 130
-  lr: 0.004
-  l2: 0.03

@@ -1,4 +1,4 @@
-# LightGCN: symmetric normalization only, no residual, 3 layers, and its authors' L2.
+# LightGCN: symmetric normalization only, no residual, and 3 layers. It gains from more steps than the automatic ones.
 data:
   validation: 0
 model:
@@ -6,7 +6,5 @@ model:
   norms: [symmetric]
   residual: false
 train:
-  batch_size: 131072
-  epochs: 400
-  lr: 0.04
-  l2: 0.0001
+  steps_per_epoch: 1
+  epochs: 240

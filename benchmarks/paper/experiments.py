@@ -9,6 +9,7 @@ import numpy as np
 
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.trainer.settings import NORMS
 
 METRICS = ("recall@20", "ndcg@20", "coverage@20")
 MAIN, NORMALIZATIONS, REMOVALS, DEPTH = SECTIONS = "Main table", "Normalizations", "Removals", "Depth"
@@ -77,20 +78,19 @@ _DEPTHS = {
 _SAME_AS = {("dgcn-hn", 8): "dgcn-hn", ("lightgcn", 3): "lightgcn", ("lightgcn", 8): "symmetric-no-residual"}
 
 
-def _own(norms: str, lr: float, l2: float, damping: float) -> Settings:
-    return {"model.norms": norms, "train.lr": lr, "train.l2": l2, "train.damping": damping}
-
-
-_NO_RESIDUAL = _own("symmetric", 0.15, 5e-5, 0.9) | {"model.residual": False}
-# On top of the data set's config. Those of one normalization follow from short trials on Gowalla's validation data,
-# with a lower rate and L2 for the longer run. Those with right and another normalization are untried.
+# Without the residual, a model gains from as many steps as LightGCN's config has.
+_NO_RESIDUAL: Settings = {
+    "model.norms": "symmetric",
+    "model.residual": False,
+    "train.steps_per_epoch": 1,
+    "train.epochs": 240,
+}
+# On top of the data set's config. The rate, L2 and damping are the automatic ones.
 _SETTINGS: dict[str, Settings] = {
-    "left": _own("left", 0.006, 0.05, 0),
-    "symmetric": _own("symmetric", 0.007, 0.04, 0.85),
-    "right": _own("right", 0.007, 0.6, 0.85),
-    "left+right": _own("left,right", 0.004, 0.2, 0),
-    "symmetric+right": _own("symmetric,right", 0.004, 0.2, 0),
-    "all-three": _own("left,symmetric,right", 0.004, 0.1, 0),
+    **{name: {"model.norms": name} for name in NORMS},
+    "left+right": {"model.norms": "left,right"},
+    "symmetric+right": {"model.norms": "symmetric,right"},
+    "all-three": {"model.norms": "left,symmetric,right"},
     "learned": {"model.mixing": "learned"},
     "average": {"model.mixing": "average"},
     "symmetric-no-residual": _NO_RESIDUAL,
@@ -132,13 +132,6 @@ def _recipe(data: str, name: str) -> tuple[str, Settings]:
     return name if name in BASELINES else f"{data}-{name}", {}
 
 
-def _at_depth(model: str, layers: int) -> Settings:
-    if model == "lightgcn":
-        return {"model.layers": layers}
-    # A shallower residual model amplifies less, so its rate rises as its automatic L2 falls.
-    return {"model.layers": layers, "train.l2": None, "train.lr": round(0.004 * 1.4 ** (8 - layers), 4)}
-
-
 def experiments() -> Iterator[Experiment]:
     for data, rows in _MAIN.items():
         for name, published in rows.items():
@@ -152,5 +145,5 @@ def experiments() -> Iterator[Experiment]:
         for layers, recall in enumerate(recalls, 1):
             same = _SAME_AS.get((model, layers))
             config, settings = _recipe("gowalla", same or model)
-            name, settings = (same, settings) if same else (f"{model}-depth-{layers}", _at_depth(model, layers))
+            name, settings = (same, settings) if same else (f"{model}-depth-{layers}", {"model.layers": layers})
             yield Experiment(DEPTH, "gowalla", name, Published(recall), config, settings, (model, layers))

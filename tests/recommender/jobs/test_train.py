@@ -173,7 +173,7 @@ def test_a_ready_config_is_found_by_name_and_learns(path, tmp_path, monkeypatch)
     metrics = dgl_dgcnhn.train("demo", "run", config=path.stem, settings=settings).metrics
     assert metrics["test"]["recall@20"] > 2 * metrics["popular"]["recall@20"]
     written, stored = yaml.safe_load(path.read_text()), yaml.safe_load((tmp_path / "run/config.yaml").read_text())
-    assert stored["train"]["l2"] == written["train"]["l2"]
+    assert stored["train"]["l2"] == written.get("train", {}).get("l2", stored["train"]["l2"]) > 0
     assert written.get("model", {}).items() <= stored["model"].items()
 
 
