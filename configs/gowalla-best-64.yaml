@@ -5,9 +5,8 @@ model:
   layers: 6
   dim: 64
 train:
-  batch_size: 131072
-  epochs: 65
-  lr: 0.012
+  steps_per_epoch: 2
+  epochs: 56
   l2: 0.5
   negatives: 48
 blend:

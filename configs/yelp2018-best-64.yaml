@@ -5,9 +5,8 @@ model:
   layers: 6
   dim: 64
 train:
-  batch_size: 131072
-  epochs: 38
-  lr: 0.012
+  steps_per_epoch: 2
+  epochs: 47
   l2: 0.28
   negatives: 24
 blend:
