@@ -26,7 +26,7 @@ from dgl_dgcnhn.trainer.training.work import ROW_OVERHEAD, step_work
 log = logging.getLogger(__name__)
 
 MIB = 2**20
-# In the order of `Rates`. They only put layouts in order: docs/scaling.md says where they come from.
+# In the order of `Rates`. docs/scaling.md says where they come from.
 _ASSUMED_RATES = {"cpu": (11e9, 5e8, 1e-3), "cuda": (2e12, 25e9, 3e-5)}
 NOTHING_MEASURED = Rates()
 _PRODUCTS_IN_A_COLUMN = 2.3  # that ranking makes, in the time that a step takes for a column
