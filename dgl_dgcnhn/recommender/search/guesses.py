@@ -72,7 +72,7 @@ class Space:
         }
         yield point
         for key, value in _SAVINGS:
-            if key in self.axes and value < point[key]:  # type: ignore[operator]
+            if key in self.axes and self.work(point | {key: value}) < self.work(point):
                 yield (point := point | {key: value})
 
     def settings(self, point: Point) -> Settings:
@@ -80,7 +80,7 @@ class Space:
         plain = {key: value for key, value in point.items() if key not in ("train.l2", "train.lr")}
         if "train.batch_size" not in self.stated:
             epochs = make_config(plain | self.stated).train.epochs or 1
-            plain["train.steps_per_epoch"] = min(max(round(_STEPS / epochs), 2), 5)
+            plain["train.steps_per_epoch"] = min(max(_STEPS // epochs, 2), 5)
         automatic = {"train.batch_size": None, "train.l2": None, "train.lr": None}
         usual = Recipe.of(make_config(plain | self.stated | automatic), self.size)
         scaled = {"train.l2": usual.l2 * point["train.l2"], "train.lr": usual.lr * point["train.lr"]}

@@ -32,7 +32,7 @@ class NeighbourSettings(SharedSettings):
     neighbours: Weight = 0.0
     """the weight of the item-neighbour score: the sum, over the user's items, of their weights toward the item"""
     method: Literal["regression", "cosine", "ease"] = "regression"
-    """how the neighbours' weights are found: see [the blend](fit.md#the-settings)"""
+    """how the neighbours' weights are found: see [the blend](fit.md#the-blend)"""
     count: Count = 200
     """the most neighbours that an item has"""
     ridge: Penalty = 16.0

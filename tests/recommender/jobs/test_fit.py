@@ -168,7 +168,7 @@ def test_of_two_equal_trials_the_simpler_is_taken(events, tmp_path):
     """With the embeddings' weight at 0, no setting of theirs can change a score."""
     free = ("train.epochs", "model.dim")
     stated = {"blend.embeddings": 0, "blend.neighbours": 1, "train.l2": 0.1, "train.user_power": 0, "model.layers": 1}
-    stated["train.strength"] = 0
+    stated |= {"train.strength": 0, "train.attention_gradient": True}
     dgl_dgcnhn.fit(
         events, tmp_path, trials=5, settings=stated | {"train.loss": "bpr", "train.negatives": 1, "train.lr": 0.01}
     )
