@@ -71,7 +71,7 @@ def _ever_longer(part: Part, settings: Settings, target: float) -> Curve:
 def curves(part: Part, stated: Settings, out: Path) -> dict[str, Curve]:
     """Nothing here is timed. What is done is kept in `out`."""
     low, high = TARGETS
-    measures = {
+    measures: dict[str, Callable[[], Curve]] = {
         "automatic": partial(_ever_longer, part, FEW_STEPS | stated, high),
         "quickest": partial(_ever_longer, part, FEW_STEPS | _QUICKEST | stated, high),
         "minibatches": lambda: list(_training(part, MINIBATCHES | stated, _EVALUATIONS)),

@@ -46,23 +46,49 @@ model:
   left_bias: 0.0
 train:
   epochs: 3
-  batch_size: 16
-  lr: 0.004
-  schedule: cosine
+  steps_per_epoch: 1
+  batch_size: null
+  positives: 2
+  rivals: 6
+  lr: 0.092
+  schedule: trapezoid
   schedule_epochs: null
-  beta2: 0.95
-  damping: 0.0
-  l2: 0.0011111111111111111
+  beta1: 0.6
+  beta2: 0.8
+  damping: 0.15
+  l2: 0.0763
   loss: bpr
   negatives: 1
   attention_gradient: true
   user_power: 0.0
   strength: 0.0
   seed: 0
-  eval_every: 10
+  eval_every: 1
   patience: 5
   checkpoint_every: 1
   checkpoint_minutes: 10.0
+eval:
+  k:
+  - 10
+  - 20
+  - 50
+  monitor: recall@20
+  validation_users: 32768
+  index_items: 1
+  by_index: false
+runtime:
+  device: auto
+  kernel: auto
+  parallel: auto
+  column_ranks: auto
+  precision: float32
+  backend: auto
+  recompute: false
+  cuda_graph: true
+  threads: null
+  memory_limit_gib: null
+  timeout_minutes: 5.0
+  tensorboard: false
 blend:
   cold: popular
   history_half_life: null
@@ -71,6 +97,8 @@ blend:
   repeats: true
   new_only: null
   embeddings: 1.0
+  feature_ridge: 1.0
+  feature_prior: 0.0
   own: 6.0
   own_half_life: 0.5
   neighbours: 0.0
@@ -104,35 +132,11 @@ blend:
   profile: 0.0
   new_profile: 4.0
   new_bias: 0.0
-  feature_ridge: 1.0
-  feature_prior: 0.0
   attributes: 0.0
   attribute_events: 5.0
   attribute_ridge: 32.0
   attribute_tokens: 128
   popularity: 0.0
-eval:
-  k:
-  - 10
-  - 20
-  - 50
-  monitor: recall@20
-  validation_users: 32768
-  index_items: 1
-  by_index: false
-runtime:
-  device: auto
-  kernel: auto
-  parallel: auto
-  column_ranks: auto
-  precision: float32
-  backend: auto
-  recompute: false
-  cuda_graph: true
-  threads: null
-  memory_limit_gib: null
-  timeout_minutes: 5.0
-  tensorboard: false
 ranker:
   candidates: 100
   trees: null
