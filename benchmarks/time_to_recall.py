@@ -7,6 +7,7 @@ counted on our kernels, and only timed on theirs.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,7 +96,13 @@ def _contenders(part: Part, stated: Settings) -> dict[str, Contender]:
 
 
 def steps_to(curve: Curve, target: float) -> int | None:
-    return next((steps for steps, recall in curve if recall >= target), None)
+    """Interpolated, so that no contender pays for the distance between two measurements."""
+    if curve[0][1] >= target:
+        return curve[0][0]
+    for (fewer, below), (more, above) in pairwise(curve):
+        if above >= target:
+            return round(fewer + (more - fewer) * (target - below) / (above - below))
+    return None
 
 
 def report(found: dict[str, Curve], step_seconds: dict[str, float], targets: Sequence[float]) -> str:

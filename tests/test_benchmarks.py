@@ -133,9 +133,9 @@ def test_the_time_to_a_recall_is_as_worked_out_by_hand():
     pytest.importorskip("torch_geometric")
     from benchmarks.time_to_recall import report
 
-    curves = {"ours": [(10, 0.1), (20, 0.3)], "slow": [(50, 0.2), (100, 0.3), (200, 0.4)], "weak": [(10, 0.15)]}
+    curves = {"ours": [(10, 0.1), (20, 0.3)], "slow": [(50, 0.2), (200, 0.5)], "weak": [(10, 0.15)]}
     rows = report(curves, {"ours": 1, "slow": 0.5, "weak": 2}, [0.1, 0.3]).splitlines()
-    assert rows[3] == "| slow | 500 | 50 steps, 25 s (2.5x) | 100 steps, 50 s (2.5x) | .4000: 200 steps, 100 s (5.0x) |"
+    assert rows[3] == "| slow | 500 | 50 steps, 25 s (2.5x) | 100 steps, 50 s (2.5x) | .5000: 200 steps, 100 s (5.0x) |"
     assert "| 10 steps, 20 s (2.0x) | not reached |" in rows[4]
 
 

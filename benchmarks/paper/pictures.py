@@ -18,8 +18,18 @@ _LABELS = {"dgcn-hn": "8 layers", "10-layers": "10 layers", "lightgcn": "LightGC
 _LABELS |= {"lr-gccf": "LR-GCCF", "symmetric-no-residual": "no residual"}
 _LABELS |= {"symmetric-no-residual-last-layer": "no residual, last layer"}
 # In points from the marker, where the usual place to its right is taken.
-_LABEL_AT = {"best-64": (-5, -3), "symmetric": (-5, -3), "average": (4, -9), "left+right": (4, 3)}
-_LABEL_AT |= {"symmetric-no-residual": (4, -9), "lr-gccf": (4, -9), "symmetric+right": (4, -7), "best": (5, -8)}
+_LABEL_AT = {"best-64": (-5, -3), "best": (5, -8), "symmetric": (-6, -9), "lr-gccf": (-5, -3), "all-three": (5, 0)}
+_LABEL_AT |= {"dgcn-hn": (0, 8), "10-layers": (16, -3), "average": (-1, -12), "right": (4, -9)}
+_LABEL_AT |= {
+    "gowalla/symmetric-no-residual": (-1, 8),
+    "gowalla/symmetric+right": (5, -5),
+    "gowalla/left+right": (4, -9),
+}
+_LABEL_AT |= {
+    "yelp2018/symmetric-no-residual": (6, -3),
+    "yelp2018/left+right": (-1, 10),
+    "yelp2018/symmetric+right": (2, -11),
+}
 
 
 @contextmanager
@@ -48,7 +58,8 @@ def _mark(axes: Axes, name: str, colour: str, ours: list[float] | None, theirs: 
     if ours:
         axes.plot(*ours, "o", color=colour, gid=f"{axes.get_title()}/{name}")
     if point := ours or theirs:
-        (x, y), label = _LABEL_AT.get(name, (5, -3)), _LABELS.get(name, name)
+        x, y = _LABEL_AT.get(f"{axes.get_title()}/{name}", _LABEL_AT.get(name, (5, -3)))
+        label = _LABELS.get(name, name)
         side = "right" if x < 0 else "left"
         axes.annotate(label, (point[0], point[1]), (x, y), textcoords="offset points", size=8, color=colour, ha=side)
 
