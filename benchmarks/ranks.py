@@ -19,6 +19,7 @@ from dgl_dgcnhn.trainer.distributed.joining import joined
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.layout import ALONE, Layout
 from dgl_dgcnhn.trainer.parallel import all_layouts, traffic
+from dgl_dgcnhn.trainer.recipe import LogSize
 from dgl_dgcnhn.trainer.training.layouts import step_seconds
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.memory import estimate
@@ -47,7 +48,7 @@ def _ranks_of(layout: Layout, world: World) -> World:
 def compare(sources: dict[Layout, Source], settings: Settings, world: World, rounds: int) -> str:
     config, numbers = make_config(settings), itertools.count()
     trainers = {
-        layout: Trainer(LocalModel(x.part, config, _ranks_of(layout, world), layout), x.summary["splits"]["train"])
+        layout: Trainer(LocalModel(x.part, config, _ranks_of(layout, world), layout), LogSize.of(x.summary))
         for layout, x in sources.items()
     }
 

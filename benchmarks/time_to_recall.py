@@ -20,6 +20,7 @@ from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.trainer.distributed.joining import join
 from dgl_dgcnhn.trainer.job import ByDotProduct
 from dgl_dgcnhn.trainer.parts import Part
+from dgl_dgcnhn.trainer.recipe import LogSize
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.trained import TrainedEmbeddings
 from dgl_dgcnhn.trainer.training.trainer import Trainer
@@ -46,7 +47,8 @@ class Contender(NamedTuple):
 
 def trainer_of(part: Part, settings: Settings) -> Trainer:
     config = make_config(settings)
-    return Trainer(LocalModel(part, config, join(config.runtime)), len(part.nodes["user"].indices))
+    size = LogSize(*part.shape, len(part.nodes["user"].indices))
+    return Trainer(LocalModel(part, config, join(config.runtime)), size)
 
 
 def _training(part: Part, settings: Settings, evaluations: int) -> Iterator[tuple[int, float]]:

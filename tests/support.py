@@ -25,6 +25,7 @@ from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.graph.partition import Partitioner
+from dgl_dgcnhn.trainer.recipe import LogSize
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.trainer import Trainer
 
@@ -79,7 +80,7 @@ def model_of(matrix, settings=None, device="cpu"):
 
 
 def trainer_of(matrix, settings=None, device="cpu"):
-    return Trainer(model_of(matrix, settings, device), int(matrix.sum()))
+    return Trainer(model_of(matrix, settings, device), LogSize(*matrix.shape, int(matrix.sum())))
 
 
 def by_id(model, rows):

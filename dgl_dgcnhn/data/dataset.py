@@ -107,6 +107,10 @@ class Dataset:
             self, events=events, dislikes=dislikes, baskets={"train": reduce(add, baskets)} if baskets else {}
         )
 
+    def degree_ratio(self) -> float:
+        squares = {ntype: np.square(x, dtype=np.float64).sum() for ntype, x in self.degrees("train").items()}
+        return float(f"{max(squares['item'], 1) / max(squares['user'], 1):.3g}")
+
     def degrees(self, *splits: str) -> dict[str, np.ndarray]:
         matrices = [self.pairs[split].matrix for split in splits]
         return {
@@ -169,6 +173,7 @@ class Dataset:
             "interactions": sum(events.values()) if self.repeats else pairs,
             "dropped": self.dropped,
             "repeat_share": round(1 - pairs / sum(events.values()), 4),
+            "degree_ratio": self.degree_ratio(),
             "splits": sizes,
             "unseen_in_training": {f"{t}s": int(np.sum(d == 0)) for t, d in self.degrees("train").items()},
             "degrees": {

@@ -27,6 +27,8 @@ class Summary(TypedDict):
     splits: SplitSizes
     unseen_in_training: dict[str, int]
     degrees: dict[str, dict[str, int]]
+    # Over the training pairs, the mean degree of a pair's item divided by that of a pair's user.
+    degree_ratio: NotRequired[float]
     repeat_share: NotRequired[float]  # of the events, those of a pair that had one before
     events: NotRequired[dict[str, int]]  # by split, under blend.repeats
     item_features: NotRequired[dict[str, int]]  # how the features' items meet the log's

@@ -25,7 +25,7 @@ from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.embeddings import EarlierRun, StoredEmbeddings
 from dgl_dgcnhn.trainer.parallel.grid import Grid
 from dgl_dgcnhn.trainer.parts import Part, holds_parts
-from dgl_dgcnhn.trainer.recipe import LogSize, resolved
+from dgl_dgcnhn.trainer.recipe import ConfigT, LogSize, resolved, with_automatic_depth
 from dgl_dgcnhn.trainer.run_folder import Origin, RunInfo, TrainingFolder
 from dgl_dgcnhn.trainer.settings import TrainerConfig
 from dgl_dgcnhn.trainer.training import checkpoints, layouts
@@ -78,7 +78,7 @@ class Training:
         self, source: Source, config: TrainerConfig, world: World, start: Start, run: TrainingFolder | None = None
     ) -> None:
         self.local = LocalModel(source.part, config, world, source.layout)
-        self.loop = Loop(Trainer(self.local, source.summary["splits"]["train"], start.length), run)
+        self.loop = Loop(Trainer(self.local, LogSize.of(source.summary), start.length), run)
         self.progress = self.loop.progress
         if start.embeddings:
             seen_by_all(start.embeddings, world)
@@ -137,6 +137,17 @@ def read_source(data: Any, run: TrainingFolder, config: TrainerConfig, world: Wo
         describe(source.summary)
     note_a_wasteful_batch(config, LogSize.of(source.summary))
     return source
+
+
+def at_a_suitable_depth(config: ConfigT, source: Source) -> ConfigT:
+    """Returns it with the automatic depth, and says why if that is not the usual one."""
+    chosen = with_automatic_depth(config, LogSize.of(source.summary))
+    if chosen.model.layers != config.model.layers:
+        log.info(
+            f"Taking model.layers={chosen.model.layers}, not {config.model.layers}: the degrees of users and items "
+            "differ so much that a deeper model would learn little but popularity."
+        )
+    return chosen
 
 
 def _describe_run(
@@ -213,6 +224,8 @@ def train(data: Any, out: Path, settings: Settings) -> StoredEmbeddings:
         agree_on_settings(config, world)
         check_tensorboard(config, world)
         source = read_source(data, run, config, world, estimate)
+        if "model.layers" not in settings:
+            config = at_a_suitable_depth(config, source)
         embeddings = training_in(run, source, config, world, False, FROM_SCRATCH).fit()
         with shared_folder(run.model_folder, world) as folder:
             embeddings.save_inner_layers(folder)

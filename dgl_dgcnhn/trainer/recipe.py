@@ -22,12 +22,14 @@ _MOST_POSITIVES = 16
 _NEGATIVES_FOR_A_POSITIVE = 3
 _LONGEST = 10  # times the usual steps, at a low stated rate
 _VALIDATIONS = 4
+_BEARABLE_HUB_GAIN = 3.3
+_DEEPEST = 70  # past which the scores overflow anyway
 # A user's gradient is in proportion to 1 / users, so Adam's usual epsilon would stop a large log from learning.
 _EPSILON_OF_ONE_USER = 1e-6
 # What a stated batch size goes with: minibatches of independent triples, under Adam as it is commonly set.
 _FOR_A_STATED_BATCH: Settings = {
     "epochs": 200, "positives": 1, "rivals": 1, "lr": 0.004, "schedule": "cosine", "beta1": 0.9, "beta2": 0.95,
-    "damping": 0.0, "eval_every": 10, "epsilon": 1e-8,
+    "damping": 0.0, "eval_every": 10, "epsilon": 1e-8, "initial_scale": 1.0,
 }  # fmt: skip
 
 
@@ -35,6 +37,7 @@ class LogSize(NamedTuple):
     users: int
     items: int
     pairs: int  # for training
+    degree_ratio: float = 1.0  # as in a `Summary`
 
     @property
     def degree(self) -> float:
@@ -43,7 +46,37 @@ class LogSize(NamedTuple):
 
     @staticmethod
     def of(summary: Summary) -> "LogSize":
-        return LogSize(summary["users"], summary["items"], summary["splits"]["train"])
+        users = summary["users"]
+        items = summary["items"]
+        # Sizes alone, and parts of an earlier format, only give the ratio of the plain means.
+        return LogSize(users, items, summary["splits"]["train"], summary.get("degree_ratio", users / items))
+
+
+def _hub_gain(model: ModelConfig, size: LogSize) -> float:
+    """Returns how much more a layer amplifies the hubs' patterns than it would if both sides had like degrees.
+
+    Each normalized adjacency has a spectral radius of 1, but a mix of them has about the fifth root of that ratio.
+    """
+    radius = max(size.degree_ratio, 1 / size.degree_ratio) ** 0.2 if len(model.norms) > 1 else 1
+    return (1 + radius) / 2 if model.residual else radius
+
+
+def bearable_depth(model: ModelConfig, size: LogSize) -> int:
+    """Returns the model's layers, or fewer if the hubs' patterns would drown all others by then."""
+    gain = _hub_gain(model, size)
+    return min(model.layers, max(int(math.log(_BEARABLE_HUB_GAIN, gain)), 1)) if gain > 1 else model.layers
+
+
+def with_automatic_depth(config: ConfigT, size: LogSize) -> ConfigT:
+    """For a config whose depth was not stated."""
+    if config.train.batch_size:
+        return config
+    return config.changed({"model.layers": bearable_depth(config.model, size)})
+
+
+def _excess_gain(model: ModelConfig, size: LogSize) -> float:
+    """Returns that of the layers past the bearable depth."""
+    return _hub_gain(model, size) ** min(model.layers - bearable_depth(model, size), _DEEPEST)
 
 
 def _usual_l2(config: TrainerConfig) -> float:
@@ -59,6 +92,7 @@ def _l2(config: TrainerConfig, size: LogSize) -> float:
     for_few_layers = _LEAST_L2 * config.negatives**0.9 if model.residual else 0
     # Right normalization amplifies hubs.
     for_hubs = 10 ** (1 / len(model.norms)) if "right" in model.norms and model.layers else 1
+    for_hubs *= _excess_gain(model, size) ** 2
     return min((_usual_l2(config) * 4 / 3 + for_few_layers) * for_hubs * max(thinness**1.5, thinness**0.5), LARGEST)
 
 
@@ -74,7 +108,7 @@ def _rate(model: ModelConfig) -> float:
 
 def _for_few_steps(config: TrainerConfig, size: LogSize) -> Settings:
     train = config.train
-    rate = _rate(config.model)
+    rate = _rate(config.model) / _excess_gain(config.model, size)
     # In a dense graph, few patterns are smooth, so the others take longer.
     steps = min(max(_STEPS_FOR_A_DEGREE * size.degree, _FEWEST_STEPS), MOST_STEPS)
     steps *= min(max(rate / train.lr, 1), _LONGEST) if train.lr else 1
@@ -95,6 +129,7 @@ def _for_few_steps(config: TrainerConfig, size: LogSize) -> Settings:
         "l2": float(f"{_l2(config, size):.3g}"),
         "eval_every": math.ceil(epochs / _VALIDATIONS),
         "epsilon": _EPSILON_OF_ONE_USER / size.users,
+        "initial_scale": 1 / _excess_gain(config.model, size),
     }
 
 
@@ -116,6 +151,7 @@ class Recipe:
     l2: float
     eval_every: int
     epsilon: float  # Adam's
+    initial_scale: float  # of the tables' random values
 
     @staticmethod
     def of(config: TrainerConfig, size: LogSize) -> "Recipe":
@@ -155,5 +191,6 @@ def resolved(config: ConfigT, size: LogSize) -> ConfigT:
     An automatic batch stays a share of the log, so that these settings take as many steps on a longer one.
     """
     values = asdict(Recipe.of(config, size))
-    del values["epsilon"], values["steps_per_epoch" if config.train.batch_size else "batch_size"]
+    del values["epsilon"], values["initial_scale"]
+    del values["steps_per_epoch" if config.train.batch_size else "batch_size"]
     return config.changed({f"train.{key}": value for key, value in values.items()})

@@ -30,7 +30,8 @@ NORMS: tuple[Norm, ...] = ("left", "symmetric", "right")
 
 class ModelConfig(Section):
     layers: Annotated[int, Field(ge=0, le=1000)] = 8
-    """0 is matrix factorization. Up to 1000, though with the residual, scores overflow float32 at about 70"""
+    """0 is matrix factorization. Unless it is stated, [a log with large hubs](training.md#hubs) gets fewer.
+    Up to 1000, though with the residual, scores overflow float32 at about 70"""
     dim: Count = 64
     """any width; a CPU computes 8, 16 or a multiple of 32 of the columns that it holds"""
     norms: Annotated[tuple[Norm, ...], Listed, Field(min_length=1)] = ("left", "symmetric")

@@ -5,6 +5,7 @@ import yaml
 from support import flags
 
 import dgl_dgcnhn
+from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.trainer.recipe import LogSize, Recipe, resolved
 from dgl_dgcnhn.trainer.settings import TrainerConfig
@@ -53,6 +54,22 @@ def test_an_automatic_run_is_repeated_by_its_config_and_extended_by_its_epochs(c
     epochs = yaml.safe_load((tmp_path / "first/config.yaml").read_text())["train"]["epochs"]
     cli("train", events, "--out", tmp_path / "first", "--resume", "--set", f"train.epochs={epochs + 3}")
     assert FinishedRun(tmp_path / "first").history()[-1]["step"] == epochs + 3
+
+
+def test_a_log_of_hubs_gets_fewer_layers_and_stays_stable_with_stated_ones(cli, tmp_path):
+    """Each of 4,000 users has about five of 60 items."""
+    pairs = zip(*planted_pairs(users=4000, items=60, draws=24_000, tastes=4), strict=True)
+    (log := tmp_path / "log.csv").write_text("user,item\n" + "".join(f"{user},{item}\n" for user, item in pairs))
+    small = flags({"model.dim": 16, "data.validation": 0})
+    assert "Taking model.layers=" in cli("train", log, "--out", tmp_path / "chosen", *small).err
+    cli("train", log, "--out", tmp_path / "stated", *small, "--set", "model.layers=8")
+    chosen, stated = FinishedRun(tmp_path / "chosen"), FinishedRun(tmp_path / "stated")
+    assert chosen.config.model.layers < 4 and stated.config.model.layers == 8
+    assert chosen.metrics()["test"]["recall@10"] > 1.2 * chosen.metrics()["popular"]["recall@10"]
+    assert all(record["loss"] < 1 for run in (chosen, stated) for record in run.history()[10:])
+    assert f"rate of {chosen.config.train.lr:g} " in cli("plan", log, "--ranks", 1, *small).out
+    cli("train", log, "--out", tmp_path / "chosen", "--resume", "--set", "train.epochs=121")
+    assert FinishedRun(tmp_path / "chosen").config.model == chosen.config.model
 
 
 @pytest.mark.parametrize(

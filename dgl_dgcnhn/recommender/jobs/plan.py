@@ -22,7 +22,7 @@ from dgl_dgcnhn.trainer.graph.partition import Partitioner
 from dgl_dgcnhn.trainer.layout import ALONE, Layout, Workload
 from dgl_dgcnhn.trainer.parallel import all_layouts, layout_on
 from dgl_dgcnhn.trainer.parts import SideTables, Sizes, holds_parts, read_manifest, read_side_tables, side_tables_of
-from dgl_dgcnhn.trainer.recipe import Recipe
+from dgl_dgcnhn.trainer.recipe import LogSize, Recipe, with_automatic_depth
 from dgl_dgcnhn.trainer.training import layouts, memory
 from dgl_dgcnhn.trainer.training.source import open_layouts
 
@@ -119,6 +119,8 @@ def plan(data: Any, ranks: int, stated: Settings, report: Path | None = None) ->
         halos = "those of --method balanced; METIS's are often smaller"
         side_tables = side_tables_of(partitioner.dataset)
     allowed[0].check(config)
+    if "model.layers" not in stated:
+        config = with_automatic_depth(config, LogSize.of(summary))
 
     def sizes_of(parts: int) -> list[Sizes]:
         return known.get(parts) or [layouts.projected_sizes(summary, parts)]

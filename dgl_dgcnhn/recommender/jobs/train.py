@@ -26,7 +26,7 @@ from dgl_dgcnhn.trainer.distributed.folder import claimed
 from dgl_dgcnhn.trainer.distributed.joining import joined
 from dgl_dgcnhn.trainer.distributed.leader import Leader
 from dgl_dgcnhn.trainer.distributed.world import World
-from dgl_dgcnhn.trainer.job import Start, check_tensorboard, read_source, training_in
+from dgl_dgcnhn.trainer.job import Start, at_a_suitable_depth, check_tensorboard, read_source, training_in
 from dgl_dgcnhn.trainer.parts import holds_parts, read_manifest
 from dgl_dgcnhn.trainer.recipe import LogSize, resolved
 from dgl_dgcnhn.trainer.run_folder import RunInfo, Scores, newest_first
@@ -48,9 +48,11 @@ def train_and_store(
     debug: Debug | None = None,
     tested: Tested | None = None,
     validation: Scores | None = None,
+    choose_depth: bool = False,
 ) -> Metrics:
     """`context` has what the terms start from. A refit on everything is given the results of a model of less data."""
     source = read_source(data, run, config, world, estimate_with_model)
+    config = at_a_suitable_depth(config, source) if choose_depth else config
     config = resolved(config, LogSize.of(source.summary))
     check_blend(config, source.part.shape, AGES in source.part.edge_data, source.part.order is not None)
     training = training_in(run, source, config, world, resumed, start)
@@ -128,4 +130,6 @@ def train(
         model = earlier.version if earlier else "not set"
         world.agree({"the model of --init-from": model}, "Give every machine the same run, on storage that they share")
         start = Start(run=earlier.as_a_start() if earlier else None)
-        return train_and_store(data, run, config, world, stored is not None, start, debug=debug)
+        resumed = stored is not None
+        choose_depth = not resumed and "model.layers" not in stated
+        return train_and_store(data, run, config, world, resumed, start, debug=debug, choose_depth=choose_depth)

@@ -60,7 +60,7 @@ class FitSearch(Search):
 
         users, items = dataset.train.shape
         has_strengths = np.ptp(dataset.events["train"].edge_values(WEIGHTS)) > 0
-        self.space = Space(users, items, dataset.train.nnz, plan.stated, has_strengths)
+        self.space = Space(users, items, dataset.train.nnz, plan.stated, has_strengths, dataset.degree_ratio())
 
         self.log = TrainingLog.of(dataset, self.device)
         self.metrics = [self.eval.monitor] if "eval.monitor" in plan.stated else compared_metrics(self.eval.monitor_k)

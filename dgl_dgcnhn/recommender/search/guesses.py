@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.recommender.climbing import Axis, Choices, Ladder, Point
 from dgl_dgcnhn.recommender.settings import make_config
-from dgl_dgcnhn.trainer.recipe import LogSize, Recipe
+from dgl_dgcnhn.trainer.recipe import LogSize, Recipe, bearable_depth
+from dgl_dgcnhn.trainer.settings import ModelConfig
 from dgl_dgcnhn.trainer.training.work import ROW_OVERHEAD, step_work
 
 # In the order in which they are tried. L2 and the rate are factors on their automatic values.
@@ -39,10 +40,11 @@ class Space:
     pairs: int  # for training
     stated: Settings
     has_strengths: bool = False
+    degree_ratio: float = 1.0
 
     @property
     def size(self) -> LogSize:
-        return LogSize(self.users, self.items, self.pairs)
+        return LogSize(self.users, self.items, self.pairs, self.degree_ratio)
 
     @property
     def axes(self) -> dict[str, Axis]:
@@ -57,12 +59,13 @@ class Space:
         small catalogue. There, softmax with more L2 is steadier.
         """
         density = self.pairs / self.users / self.items
+        layers = 3 if density > 5e-3 else 4 if density > 1e-3 else 6
         is_small = self.pairs < 400_000
         point = {
             "train.l2": 2**1.5 if is_small else 1.0,
             "train.user_power": 0.5,
             "train.strength": 0.0,
-            "model.layers": 3 if density > 5e-3 else 4 if density > 1e-3 else 6,
+            "model.layers": bearable_depth(ModelConfig(layers=layers), self.size),
             "train.loss": "softmax" if is_small else "bpr",
             "train.negatives": 32,
             "train.epochs": 28,

@@ -23,6 +23,7 @@ from dgl_dgcnhn.trainer.graph.relation import Adjacency
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType
 from dgl_dgcnhn.trainer.kernels.choice import batch_kernels
 from dgl_dgcnhn.trainer.network.losses import Batch, batch_loss
+from dgl_dgcnhn.trainer.recipe import LogSize
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.replay import replays_steps
 from dgl_dgcnhn.trainer.training.sampler import Sampler
@@ -164,7 +165,8 @@ def top_k(bench: Bench) -> Finding:
 
 def _trainer(bench: Bench, captured: bool) -> Trainer:
     settings = {"train.batch_size": 2 * USERS, "train.epochs": STEPS, "train.l2": 0.1, "runtime.cuda_graph": captured}
-    return Trainer(_model(bench, settings), 2 * USERS)
+    model = _model(bench, settings)
+    return Trainer(model, LogSize(*model.part.shape, 2 * USERS))
 
 
 def _take_steps(trainer: Trainer) -> tuple[list[float], torch.Tensor]:

@@ -15,6 +15,7 @@ from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.trainer.doctor.check import Bench, Finding, Mismatch, relative_error, within
 from dgl_dgcnhn.trainer.graph.partition import Partitioner
 from dgl_dgcnhn.trainer.layout import ALONE, Workload
+from dgl_dgcnhn.trainer.recipe import LogSize
 from dgl_dgcnhn.trainer.training.layouts import step_columns
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.trainer import Trainer
@@ -56,7 +57,7 @@ def step_against_stock(bench: Bench) -> Finding:
     for kernel in ("fused", "stock"):
         model = LocalModel(part, bench.config(SETTINGS | {"runtime.kernel": kernel}), bench.world)
         start = _weights(model)  # the same for both
-        trainers[kernel] = Trainer(model, dataset.train.nnz)
+        trainers[kernel] = Trainer(model, LogSize.of(dataset.summary()))
         step = partial(lambda trainer, numbers: trainer.step(next(numbers)), trainers[kernel], count())
         turn[kernel] = partial(_seconds, step, _STEPS_IN_A_TURN[bench.device.type], bench.device)
         turn[kernel]()  # compiles the kernels, and on a GPU captures the step

@@ -44,11 +44,11 @@ def fine_tuning(steps: float) -> Length:
 class Trainer:
     """Adam on a model. It holds what only training needs, and nothing refers back to it, so dropping it frees that."""
 
-    def __init__(self, model: LocalModel, training_pairs: int, length: Length = FULL) -> None:
+    def __init__(self, model: LocalModel, size: LogSize, length: Length = FULL) -> None:
         config = model.config
         world = model.world
         self.model = model
-        self.recipe = recipe = Recipe.of(config, LogSize(*model.part.shape, training_pairs))
+        self.recipe = recipe = Recipe.of(config, size)
         self.total_steps = math.ceil(length.steps * recipe.steps)
         self._length = length
         self.sampler = Sampler(model.part, config, recipe, model.mode.world)
@@ -60,6 +60,8 @@ class Trainer:
         # On the device, so that a replayed step sees new values and nothing waits for the host.
         self._step = torch.zeros((), dtype=torch.int64, device=world.device)
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=world.device)
+        for table in model.mode.tables.weight.values():
+            table.data.mul_(recipe.initial_scale)
         self.adam = Adam(model.parameters, (recipe.beta1, recipe.beta2), world.device, epsilon=recipe.epsilon)
         self._damping = Damping(config, recipe.damping, model.mode, model.shard) if recipe.damping else None
 
