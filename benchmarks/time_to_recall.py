@@ -33,7 +33,7 @@ TARGETS = 0.98 * 0.1830, 0.98 * 0.1892
 # All were chosen on Gowalla's validation data. The first are those of `--config gowalla` at 777cfb7.
 MINIBATCHES: Settings = {"train.batch_size": 131_072, "train.epochs": 130, "train.lr": 0.004, "train.l2": 0.03}
 FEW_STEPS: Settings = {"train.steps_per_epoch": 1}
-TUNED_PEER: Settings = LIGHTGCN | TRIPLES | FEW_STEPS  # no smaller batch, and no other rate or L2, did better
+TUNED_PEER: Settings = LIGHTGCN | TRIPLES | FEW_STEPS
 _QUICKEST: Settings = {"train.attention_gradient": False, "runtime.precision": "bfloat16"}
 _EPOCHS = 20, 30, 40, 50, 60, 80, 120, 160, 240, 320, 480
 _EVALUATIONS = 13  # of the one run on minibatches
