@@ -369,6 +369,9 @@ def test_workers_share_a_port_and_a_model_and_outlive_one_another(run, fitted, t
 
     with serving(live, "--workers", "2", TMPDIR=str(scratch), **COLD) as server:
         assert all_give(run)
+        time.sleep(
+            0.5
+        )  # a worker counts a request after it has answered, and the other one may be asked for the counts
         assert 'dgcnhn_requests_total{route="/recommend",status="200"} 16.0' in server("/metrics")[1]
         version = dgl_dgcnhn.publish(fitted, live, force=True)
         assert all_give(fitted)
