@@ -20,6 +20,9 @@ from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.trainer.distributed.devices import usable_cores
 
 MIB = 2**20
+HELD: Settings = {"train.attention_gradient": False}
+NARROW: Settings = {"runtime.precision": "bfloat16"}
+STOCK: Settings = {"runtime.kernel": "stock"}
 
 
 def hardware(device: torch.device) -> str:

@@ -11,7 +11,19 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, in_turns, peak_of_a_training, seconds, table
+from benchmarks.measure import (
+    HELD,
+    MIB,
+    NARROW,
+    STOCK,
+    Peak,
+    hardware,
+    in_a_new_process,
+    in_turns,
+    peak_of_a_training,
+    seconds,
+    table,
+)
 from benchmarks.peer import LIGHTGCN, TRIPLES, Peer
 from benchmarks.time_to_recall import time_to_recall, trainer_of
 from dgl_dgcnhn.common.buffers import Pool
@@ -32,11 +44,6 @@ from dgl_dgcnhn.trainer.training.trainer import Trainer
 from dgl_dgcnhn.trainer.validation import topk
 from dgl_dgcnhn.trainer.validation.holdout import Holdout
 
-HELD, NARROW, STOCK = (
-    {"train.attention_gradient": False},
-    {"runtime.precision": "bfloat16"},
-    {"runtime.kernel": "stock"},
-)
 FUSED: dict[str, Settings] = {"exact": {}, "exact, bfloat16": NARROW, "held": HELD, "held, bfloat16": HELD | NARROW}
 OURS: dict[str, Settings] = FUSED | {
     "stock": STOCK,

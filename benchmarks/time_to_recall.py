@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.measure import figure, hardware, in_turns, kept, table
+from benchmarks.measure import HELD, NARROW, STOCK, figure, hardware, in_turns, kept, table
 from benchmarks.peer import LIGHTGCN, TRIPLES, Peer
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.recommender.settings import make_config
@@ -34,7 +34,6 @@ TARGETS = 0.98 * 0.1830, 0.98 * 0.1892
 MINIBATCHES: Settings = {"train.batch_size": 131_072, "train.epochs": 130, "train.lr": 0.004, "train.l2": 0.03}
 FEW_STEPS: Settings = {"train.steps_per_epoch": 1}
 TUNED_PEER: Settings = LIGHTGCN | TRIPLES | FEW_STEPS
-_QUICKEST: Settings = {"train.attention_gradient": False, "runtime.precision": "bfloat16"}
 _EPOCHS = 20, 30, 40, 50, 60, 80, 120, 160, 240, 320, 480
 _EVALUATIONS = 13  # of the one run on minibatches
 _WARM_UP_STEPS = 5
@@ -76,7 +75,7 @@ def curves(part: Part, stated: Settings, out: Path) -> dict[str, Curve]:
     low, high = TARGETS
     measures: dict[str, Callable[[], Curve]] = {
         "automatic": partial(_ever_longer, part, FEW_STEPS | stated, high),
-        "quickest": partial(_ever_longer, part, FEW_STEPS | _QUICKEST | stated, high),
+        "quickest": partial(_ever_longer, part, FEW_STEPS | HELD | NARROW | stated, high),
         "minibatches": lambda: list(_training(part, MINIBATCHES | stated, _EVALUATIONS)),
         "peer": partial(_ever_longer, part, TUNED_PEER | stated, low),
     }
@@ -87,12 +86,11 @@ def _contenders(part: Part, stated: Settings) -> dict[str, Contender]:
     def trainer(settings: Settings) -> Trainer:
         return trainer_of(part, settings | stated)
 
-    stock = {"runtime.kernel": "stock"}
     return {
         "automatic": Contender("automatic", trainer(FEW_STEPS).step),
-        "automatic, held, bfloat16": Contender("quickest", trainer(FEW_STEPS | _QUICKEST).step),
+        "automatic, held, bfloat16": Contender("quickest", trainer(FEW_STEPS | HELD | NARROW).step),
         "minibatches": Contender("minibatches", trainer(MINIBATCHES).step),
-        "minibatches on DGL's operators": Contender("minibatches", trainer(MINIBATCHES | stock).step),
+        "minibatches on DGL's operators": Contender("minibatches", trainer(MINIBATCHES | STOCK).step),
         "PyTorch Geometric's LightGCN": Contender("peer", Peer(trainer(TUNED_PEER), torch.int32).step),
     }
 

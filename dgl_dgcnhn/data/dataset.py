@@ -107,10 +107,6 @@ class Dataset:
             self, events=events, dislikes=dislikes, baskets={"train": reduce(add, baskets)} if baskets else {}
         )
 
-    def degree_ratio(self) -> float:
-        squares = {ntype: np.square(x, dtype=np.float64).sum() for ntype, x in self.degrees("train").items()}
-        return float(f"{max(squares['item'], 1) / max(squares['user'], 1):.3g}")
-
     def degrees(self, *splits: str) -> dict[str, np.ndarray]:
         matrices = [self.pairs[split].matrix for split in splits]
         return {
@@ -167,15 +163,16 @@ class Dataset:
             else self.train.nnz + self.valid.nnz + self.test.nnz
         )
         quantiles = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "p90": 0.9, "p99": 0.99, "max": 1}
+        trained = self.degrees("train")
         summary: Summary = {
             "users": len(self.ids["user"]),
             "items": len(self.ids["item"]),
             "interactions": sum(events.values()) if self.repeats else pairs,
             "dropped": self.dropped,
             "repeat_share": round(1 - pairs / sum(events.values()), 4),
-            "degree_ratio": self.degree_ratio(),
+            "degree_ratio": degree_ratio(trained),
             "splits": sizes,
-            "unseen_in_training": {f"{t}s": int(np.sum(d == 0)) for t, d in self.degrees("train").items()},
+            "unseen_in_training": {f"{t}s": int(np.sum(d == 0)) for t, d in trained.items()},
             "degrees": {
                 f"{ntype}s": {name: int(np.quantile(degree, q, method="nearest")) for name, q in quantiles.items()}
                 for ntype, degree in self.degrees(*SPLITS).items()
@@ -345,6 +342,12 @@ def advise(summary: Summary) -> None:
         )
     elif share:
         log.info(f"{share:.1%} of the events repeat a pair.")
+
+
+def degree_ratio(degrees: dict[str, np.ndarray]) -> float:
+    """Returns the mean degree of a pair's item, divided by that of a pair's user."""
+    squares = {ntype: np.square(x, dtype=np.float64).sum() for ntype, x in degrees.items()}
+    return float(f"{max(squares['item'], 1) / max(squares['user'], 1):.3g}")
 
 
 def describe(summary: Summary) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from dgl_dgcnhn.common.settings import Settings
-from dgl_dgcnhn.data.dataset import Dataset
+from dgl_dgcnhn.data.dataset import Dataset, degree_ratio
 from dgl_dgcnhn.data.fit_split import is_of_sessions
 from dgl_dgcnhn.data.pairs import WEIGHTS
 from dgl_dgcnhn.recommender.climbing import Point
@@ -24,6 +24,7 @@ from dgl_dgcnhn.recommender.terms.blend import TERMS
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.trainer.embeddings import Embeddings, StoredEmbeddings
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH, Start
+from dgl_dgcnhn.trainer.recipe import LogSize
 from dgl_dgcnhn.trainer.validation.holdout import Holdout
 
 FEWEST_USERS = 30  # below this, a difference between two models is nearly all noise
@@ -59,8 +60,9 @@ class FitSearch(Search):
         }  # without the prefix
 
         users, items = dataset.train.shape
+        size = LogSize(users, items, dataset.train.nnz, degree_ratio(dataset.degrees("train")))
         has_strengths = np.ptp(dataset.events["train"].edge_values(WEIGHTS)) > 0
-        self.space = Space(users, items, dataset.train.nnz, plan.stated, has_strengths, dataset.degree_ratio())
+        self.space = Space(size, plan.stated, has_strengths)
 
         self.log = TrainingLog.of(dataset, self.device)
         self.metrics = [self.eval.monitor] if "eval.monitor" in plan.stated else compared_metrics(self.eval.monitor_k)

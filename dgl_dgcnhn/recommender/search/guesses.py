@@ -35,16 +35,9 @@ _SAVINGS = (
 
 @dataclass(frozen=True)
 class Space:
-    users: int
-    items: int
-    pairs: int  # for training
+    size: LogSize
     stated: Settings
     has_strengths: bool = False
-    degree_ratio: float = 1.0
-
-    @property
-    def size(self) -> LogSize:
-        return LogSize(self.users, self.items, self.pairs, self.degree_ratio)
 
     @property
     def axes(self) -> dict[str, Axis]:
@@ -58,9 +51,9 @@ class Space:
         A sparser graph needs more hops to reach as many items, and the hardest negative is often a false one in a
         small catalogue. There, softmax with more L2 is steadier.
         """
-        density = self.pairs / self.users / self.items
+        density = self.size.pairs / self.size.users / self.size.items
         layers = 3 if density > 5e-3 else 4 if density > 1e-3 else 6
-        is_small = self.pairs < 400_000
+        is_small = self.size.pairs < 400_000
         point = {
             "train.l2": 2**1.5 if is_small else 1.0,
             "train.user_power": 0.5,
@@ -100,5 +93,5 @@ class Space:
         """In proportion to a training's time."""
         config = make_config(self.settings(point) | self.stated)
         recipe = Recipe.of(config, self.size)
-        rows = step_work(config, recipe, self.users + self.items, self.pairs)
+        rows = step_work(config, recipe, self.size.users + self.size.items, self.size.pairs)
         return recipe.steps * rows * (config.model.dim + ROW_OVERHEAD)

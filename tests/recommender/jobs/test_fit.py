@@ -24,6 +24,7 @@ from dgl_dgcnhn.recommender.search.fit_search import FitSearch
 from dgl_dgcnhn.recommender.search.guesses import Space
 from dgl_dgcnhn.recommender.search.presets import fit as preset
 from dgl_dgcnhn.recommender.search.presets import trials
+from dgl_dgcnhn.trainer.recipe import LogSize
 from dgl_dgcnhn.trainer.training.trainer import Trainer
 
 
@@ -236,7 +237,7 @@ def test_a_log_too_small_to_validate_on_gets_the_starting_guesses(cli, tmp_path)
 
 
 def test_the_guesses_follow_density_and_get_ever_cheaper():
-    dense, sparse = (Space(users, 5000, 10**6, {}) for users in (5000, 500_000))
+    dense, sparse = (Space(LogSize(users, 5000, 10**6), {}) for users in (5000, 500_000))
     assert next(dense.guesses())["model.layers"] < next(sparse.guesses())["model.layers"]
     work = [sparse.work(point) for point in sparse.guesses()]
     assert work == sorted(set(work), reverse=True) and work[0] > 100 * work[-1]

@@ -17,6 +17,7 @@ from dgl_dgcnhn.recommender.records.search import FitFolder, Plan, Trial
 from dgl_dgcnhn.recommender.search.guesses import Space
 from dgl_dgcnhn.recommender.search.stages import Budget, Search, Stage, whole
 from dgl_dgcnhn.recommender.settings import make_config
+from dgl_dgcnhn.trainer.recipe import LogSize
 
 
 def search_of(stated=None, most_trials=None, store=lambda plan: None):
@@ -73,7 +74,7 @@ def test_a_resumed_clock_counts_on_and_always_allows_a_first_trial():
 
 @pytest.mark.parametrize("stated", [{}, {"model.layers": 8, "train.loss": "bpr"}])
 def test_each_guess_is_cheaper_than_the_last_and_sets_nothing_that_was_stated(stated):
-    space = Space(30_000, 40_000, 10**6, stated)
+    space = Space(LogSize(30_000, 40_000, 10**6), stated)
     work = [space.work(point) for point in space.guesses()]
     assert work == sorted(set(work), reverse=True) and work[0] > 20 * work[-1]
     assert not any(space.settings(point).keys() & stated for point in space.guesses())
