@@ -62,11 +62,11 @@ _ALS_AXES = {
 }
 
 
-def _als(log: TrainingLog, point: Point, cold: Point, holdout: Holdout) -> Outcome:
+def als(log: TrainingLog, point: Point, cold: Point, holdout: Holdout) -> Outcome:
     from implicit.cpu.als import AlternatingLeastSquares
 
     with threadpool_limits(1, "blas"):  # as implicit asks, since it has threads of its own
-        model = AlternatingLeastSquares(**point, random_state=0)
+        model = AlternatingLeastSquares(**point, random_state=0, num_threads=torch.get_num_threads())
         model.fit(csr_matrix(log.pairs.matrix, dtype=np.float32), show_progress=False)
     # Cold users get what they get from the other peers.
     for_the_cold = Model.fit(log, None, make_config(in_blend(cold))).for_the_cold
@@ -85,7 +85,7 @@ def tuned_peers(path: Path, settings: Settings, trials: int) -> dict[str, Scores
     cold = {key: value for key, value in found[baselines.KNN].settings.items() if key in ("cold", "half_life")}
 
     def score(point: Point) -> float:
-        result = float(_als(log, point, cold, validator.holdout).values(METRICS).mean())
+        result = float(als(log, point, cold, validator.holdout).values(METRICS).mean())
         print(f"ALS {point}: {result:.4f}", file=sys.stderr)
         return result
 
@@ -94,7 +94,7 @@ def tuned_peers(path: Path, settings: Settings, trials: int) -> dict[str, Scores
     refitted = TrainingLog.of(known, CPU)
     test = Holdout.of_dataset(known, data.test, [20], CPU)
     outcomes = {name: test.rank(baselines.baseline(refitted, each.settings)) for name, each in found.items()}
-    outcomes["ALS"] = _als(refitted, best, cold, test)
+    outcomes["ALS"] = als(refitted, best, cold, test)
     return {name: test.score(outcome) for name, outcome in outcomes.items()}
 
 

@@ -26,6 +26,7 @@ class Stream(IntEnum):
     ENCODER = 10
     HELD_OUT_USERS = 11
     TIES = 12
+    SAMPLED_USERS = 13
 
 
 def mix(state: Any, value: Any) -> Any:

@@ -6,3 +6,13 @@ MAX_PAIRS_FOR_BASELINES = 5_000_000
 ITEMS_OF_A_CLUSTER = 256  # in an index, on average
 ITEMS_TO_PLACE_A_CLUSTER = 40
 RERANKED_AT_A_TIME = 512  # users
+
+
+def most_links(pairs: int) -> int:
+    """Returns how many neighbours all items together may have, so that their memory follows the log's."""
+    return max(2**24, 4 * pairs)
+
+
+def most_hubs(items: int, pairs: int) -> int:
+    """Returns for how many of the largest items the regression keeps a table of what they share with each item."""
+    return min(2**27, 32 * pairs) // items

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from dgl_dgcnhn.common.settings import (
     LARGEST,
@@ -33,7 +33,7 @@ class ModelConfig(Section):
     """0 is matrix factorization. Unless it is stated, [a log with large hubs](training.md#hubs) gets fewer.
     Up to 1000, though with the residual, scores overflow float32 at about 70"""
     dim: Count = 64
-    """any width; a CPU computes 8, 16 or a multiple of 32 of the columns that it holds"""
+    """any width; a CPU computes 8, 16 or a multiple of 32 of the columns that it holds, and a GPU a multiple of 8"""
     norms: Annotated[tuple[Norm, ...], Listed, Field(min_length=1)] = ("left", "symmetric")
     """any subset of `left`, `symmetric` and `right`"""
     mixing: Mixing = "attention"
@@ -151,6 +151,12 @@ class RuntimeConfig(Section):
     """recompute activations in backward; their memory then grows with the square root of the depth"""
     cuda_graph: bool = True
     """on a single GPU, replay the step as a CUDA graph"""
+    gpu_tile: Annotated[Literal[256, 512, 1024, 2048], BeforeValidator(int)] = 512
+    """the values that a program of a GPU's kernel works on. [`doctor --full`](doctor.md) times the `gpu_*` settings"""
+    gpu_registers: Annotated[int, Field(ge=0, le=255)] = 64
+    """the registers of a thread of those kernels, and more for larger tiles or rows; 0 leaves it to the compiler"""
+    gpu_row_order: Literal["stored", "length"] = "stored"
+    """in which a GPU sums the rows: `stored` keeps neighbours in its cache, and `length` evens out a program's work"""
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
     """for each rank; by default its share of the cores"""
     memory_limit_gib: Annotated[float, Field(gt=0, le=LARGEST)] | None = None

@@ -3,23 +3,27 @@
 import gc
 import shutil
 
+import numpy as np
 import pretend_cuda
 import pytest
 import torch
+from scipy.sparse import csr_array
 from scorer_checks import blend, check_lists
 from support import BLENDED, HELD, ORDERED, TESTS, assert_same_run, flags
 from tiny import CPU, GPU, TINY, write_events
 
 import dgl_dgcnhn
+from dgl_dgcnhn.data.pairs import Pairs
 from dgl_dgcnhn.recommender.http import live
 from dgl_dgcnhn.recommender.jobs import doctor_worker as worker
 from dgl_dgcnhn.recommender.search import fit_search
 from dgl_dgcnhn.trainer.distributed.world import World
-from dgl_dgcnhn.trainer.doctor import kernel_checks
+from dgl_dgcnhn.trainer.doctor import kernel_checks, rates
 from dgl_dgcnhn.trainer.doctor.check import Bench
-from dgl_dgcnhn.trainer.kernels import choice, cuda
+from dgl_dgcnhn.trainer.kernels import choice, cuda, links
 from dgl_dgcnhn.trainer.training import replay, sampler, trainer
 from dgl_dgcnhn.trainer.validation import topk
+from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Users
 
 SMALLEST = TINY | GPU | {"model.layers": 0}
 
@@ -82,9 +86,23 @@ def test_replayed_variants_give_the_cpus_model(events, device, tmp_path, setting
     assert_same_run(tmp_path / "gpu", tmp_path / "cpu", tolerance)
 
 
-def test_fused_lists_equal_a_full_sort(device, monkeypatch):
-    check_lists(3, blend, True, monkeypatch, "cuda")
-    assert device.kernels == {"_scan"}
+@pytest.mark.parametrize("fused", [True, False])
+def test_lists_equal_a_full_sort(device, monkeypatch, fused):
+    monkeypatch.setattr(links, "LINKS_AT_A_TIME", 200)
+    check_lists(3, blend, fused, monkeypatch, "cuda")
+    assert device.kernels == ({"_scan"} if fused else set())
+
+
+def test_the_neighbours_weights_go_to_the_device_once(monkeypatch):
+    weights = csr_array(np.random.default_rng(0).random((50, 50), np.float32))
+    users = Users.of(torch.empty(4, 0, device="cuda"), Pairs(csr_array(np.eye(4, 50, dtype=bool))))
+    scorer = ItemItem(weights)
+    monkeypatch.setattr(topk, "ITEM_BLOCK", 16)
+    monkeypatch.setattr(csr_array, "__matmul__", None)
+    first = topk.top_k([(1.0, scorer)], users, 5).scores.tolist()
+    assert first == np.sort(weights.toarray() * (1 - np.eye(50)))[:4, :-6:-1].tolist()
+    weights.data[:] = 0
+    assert topk.top_k([(1.0, scorer)], users, 5).scores.tolist() == first
 
 
 def test_a_warm_start_and_eager_steps(events, device, tmp_path):
@@ -172,6 +190,17 @@ def test_the_doctors_checks_pass_and_catch_a_step_that_a_replay_freezes(events, 
         assert worker.outcome(name, bench)[0] == "passed", name
     monkeypatch.setattr(pretend_cuda.Graph, "replay", lambda graph: None)
     assert worker.outcome("captured step", bench)[0] == "failed"
+
+
+def test_the_doctor_times_each_launch_setting_and_names_a_quicker_one(tmp_path, monkeypatch):
+    def seconds(work, times, device):
+        work()
+        return {"stored": 2e-3, "length": 1e-3}[cuda.tiles.runtime.gpu_row_order]
+
+    vars(rates).update(GRAPH={"users": 6, "items": 8, "draws": 20, "tastes": 2}, _TURNS=1, _seconds=seconds)
+    monkeypatch.setattr(rates, "SETTINGS", rates.SETTINGS | {"model.layers": 1, "model.dim": 4, "train.rivals": 1})
+    status, finding = worker.outcome("row order", Bench(World(pretend_cuda.GPU), GPU, tmp_path))
+    assert status == "passed" and finding.text.endswith("1.00 ms with length; use --set runtime.gpu_row_order=length")
 
 
 def test_it_catches_a_table_left_on_the_host(events, tmp_path, monkeypatch):

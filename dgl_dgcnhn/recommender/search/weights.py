@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from dgl_dgcnhn.recommender.evaluation.compare import Validator, clearly_better
+from dgl_dgcnhn.recommender.limits import RERANKED_AT_A_TIME
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.terms.blend import JOINT_MOVES, TERMS
 from dgl_dgcnhn.trainer.validation import metrics
 from dgl_dgcnhn.trainer.validation.scorers import Scorer, Users, tensor
-from dgl_dgcnhn.trainer.validation.topk import SCORES_AT_A_TIME
+from dgl_dgcnhn.trainer.validation.topk import top_k
 
 _LISTS_DEEP = 4  # a user's candidates are the best this many times k by each of some blends
 _ROUNDS = 2
@@ -22,40 +23,31 @@ _SPREADS = {term.weights[0]: term.spreads for term in TERMS if term.spreads}  # 
 _ANCHOR = TERMS[0].weights[0]  # to which the others are relative
 
 
+def _scores_of(scorer: Scorer, users: Users, items: torch.Tensor) -> torch.Tensor:
+    """Returns each user's scores of its row of items, with 0 where that has -1."""
+    rows = items.clamp(min=0).cpu().numpy()
+    blocks = (slice(start, start + RERANKED_AT_A_TIME) for start in range(0, len(users), RERANKED_AT_A_TIME))
+    scores = np.concatenate([scorer.at(users[some], rows[some]) for some in blocks], dtype=np.float32)
+    return tensor(scores, items) * (items >= 0)
+
+
 class _Candidates:
     """For each user, the items that lead by one of the `blends`, and each scorer's scores of them."""
 
     def __init__(
         self, scorers: Mapping[str, Scorer], blends: Sequence[Weights], validator: Validator, users: Users
     ) -> None:
-        items = np.arange(users.hidden.shape[1])
-        device = users.vectors.device
-        ready = {name: scorer.against(items) for name, scorer in scorers.items()}
-        unlisted = tensor(
-            np.where(np.isin(items, items if validator.items is None else validator.items), 0, -np.inf), users.vectors
-        ).float()
-        pieces = []
-        step = max(16, SCORES_AT_A_TIME[device.type] // len(items) // 2)
-        deep = min(_LISTS_DEEP * validator.k, len(items))
-        for start in range(0, len(users), step):
-            some = users[start : start + step]
-            scores = {name: some.vectors.new_zeros(len(some), len(items)) for name in ready}
-            for name, add in ready.items():
-                add(some, scores[name], 1.0)
-            barred = unlisted.repeat(len(some), 1)
-            barred[tuple(torch.from_numpy(x).long().to(device) for x in some.hidden.nonzero())] = -torch.inf
-            best = [_summed(blend, scores, barred).topk(deep, sorted=False).indices for blend in blends]
-            found = torch.cat(best, 1).sort(1).values
-            unusable = barred.gather(1, found).isinf()
-            unusable[:, 1:] |= found[:, 1:] == found[:, :-1]
-            pieces.append([found.masked_fill(unusable, -1), *(x.gather(1, found) * ~unusable for x in scores.values())])
-        found, *picked = map(torch.cat, zip(*pieces, strict=True))
+        sums = ([(weight, scorers[name]) for name, weight in blend.items() if weight] for blend in blends)
+        best = [top_k(terms, users, _LISTS_DEEP * validator.k, validator.items).items for terms in sums]
+        found = torch.cat(best, 1).long().sort(1).values
+        found[:, 1:].masked_fill_(found[:, 1:] == found[:, :-1], -1)
         truth = validator.holdout.truth
         hit = metrics.hits(found, truth)
         # No weights can help the other users. One stays, so that nothing is empty.
         hopeful = hit.any(1).index_fill_(0, hit.new_zeros(1, dtype=torch.long), True)
         self.items = found[hopeful]
-        self.scores = {name: each[hopeful] for name, each in zip(scorers, picked, strict=True)}
+        users = users[np.flatnonzero(hopeful.cpu().numpy())]
+        self.scores = {name: _scores_of(scorer, users, self.items) for name, scorer in scorers.items()}
         self._hit = hit[hopeful]
         self._relevant = tensor(np.diff(truth.indptr), hit)[hopeful]
         self._validator = validator

@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.settings import Count, Penalty, Power, Weight
 from dgl_dgcnhn.recommender.climbing import Ladder
-from dgl_dgcnhn.recommender.limits import WEIGHTS_AT_A_TIME
+from dgl_dgcnhn.recommender.limits import WEIGHTS_AT_A_TIME, most_hubs, most_links
 from dgl_dgcnhn.recommender.terms.ease import Ease, check_ease
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.term import (
@@ -22,6 +22,7 @@ from dgl_dgcnhn.recommender.terms.term import (
     sizes,
 )
 from dgl_dgcnhn.trainer.embeddings import Embeddings
+from dgl_dgcnhn.trainer.kernels.links import Links
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Scorer
 
@@ -69,13 +70,13 @@ class _ByBlock(ItemItem):
     def scores_whole_rows(self) -> bool:
         return False
 
-    def toward(self, items: np.ndarray) -> csr_array:
+    def toward(self, items: np.ndarray) -> Links:
         found = self._solver.toward(items).T.tocsr()
         weights = csr_array((found.data, items.astype(np.int32)[found.indices], found.indptr), self.weights.shape)
-        return scaled_by_degrees(weights, self._degree, *self._powers)
+        return Links(scaled_by_degrees(weights, self._degree, *self._powers))
 
     def largest_block(self) -> int:
-        return max(1, WEIGHTS_AT_A_TIME // self._solver.count)
+        return max(1, WEIGHTS_AT_A_TIME * len(self._degree) // max(int(self._solver.counts.sum()), 1))
 
 
 def learned_weights(
@@ -127,9 +128,14 @@ class Neighbours(Term[NeighbourSettings]):
 
     def memory(self, load: Workload, on_cpu: bool) -> TermMemory:
         """The weights exist twice while they are transposed, beside all the pairs by user and by item."""
-        links = min(self.settings.count, load.summary["items"]) if self.is_on else 0
-        weights = 8 * load.summary["items"] * links
-        fitting = weights + 16 * load.training_pairs + 4 * load.width * load.owned
+        items = load.summary["items"]
+        pairs = load.training_pairs
+        links: float = min(self.settings.count, items) if self.is_on else 0
+        if self.settings.method != "ease":
+            links = min(links, most_links(pairs) / items)
+        weights = 8 * items * links
+        of_hubs = 4 * items * min(most_hubs(items, pairs), items) * (self.settings.method == "regression")
+        fitting = max(weights, of_hubs) + 16 * pairs + 4 * load.width * load.owned
         return TermMemory(weights, fitting, links=links) if links and on_cpu else TermMemory(links=links)
 
     def fit(self, log: TrainingLog, embeddings: Embeddings | None) -> Tables:

@@ -38,7 +38,7 @@ def stages(gpus: int) -> list[list[Launch]]:
     """
     devices = [f"cuda:{index}" for index in range(gpus)] or ["cpu"]
     found = [[Launch(name, task.ON_EACH_DEVICE, gpu=index) for index, name in enumerate(devices)]]
-    found.append([Launch(devices[0], [task.SPEED])])
+    found.append([Launch(devices[0], [task.SPEED, *task.OF_LAUNCHES])])
     by_ranks: dict[int, list[str]] = {max(gpus, 2): list(task.ON_ANY_RANKS)}
     by_ranks.setdefault(max(gpus - gpus % 2, _SMALLEST_GRID), []).extend(task.ON_A_GRID)
     return found + [[Launch(f"{ranks} ranks", checks, ranks)] for ranks, checks in by_ranks.items()]

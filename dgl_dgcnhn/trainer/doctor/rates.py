@@ -5,16 +5,20 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 from statistics import median
+from typing import Any
 
 import pyarrow as pa
 import torch
 import torch.distributed as dist
 
-from dgl_dgcnhn.data.dataset import read_dataset
+from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.data.dataset import Dataset, read_dataset
 from dgl_dgcnhn.data.demo import planted_pairs
-from dgl_dgcnhn.trainer.doctor.check import Bench, Finding, Mismatch, relative_error, within
+from dgl_dgcnhn.trainer.doctor.check import Bench, Finding, Mismatch, NotApplicable, relative_error, within
 from dgl_dgcnhn.trainer.graph.partition import Partitioner
+from dgl_dgcnhn.trainer.kernels.choice import launch_as
 from dgl_dgcnhn.trainer.layout import ALONE, Workload
+from dgl_dgcnhn.trainer.parts import Part
 from dgl_dgcnhn.trainer.recipe import LogSize
 from dgl_dgcnhn.trainer.training.layouts import step_columns
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
@@ -26,6 +30,7 @@ SETTINGS = {"data.validation": 0, "data.test": 0}
 
 _STEPS_IN_A_TURN = {"cpu": 1, "cuda": 10}
 _TURNS = 3
+_CLEARLY = 0.97  # of a time
 _TOLERANCE = 1e-2  # over tens of Adam's steps, which magnify rounding
 _VALUES_SENT = 2**23
 _SMALL_COLLECTIVES = 50
@@ -46,32 +51,67 @@ def _weights(model: LocalModel) -> torch.Tensor:
     return torch.cat(list(model.layer_zero().values()))
 
 
+def _generated(bench: Bench) -> tuple[Dataset, Part]:
+    users, items = planted_pairs(**GRAPH)
+    dataset = read_dataset(pa.table({"user": users, "item": items}), bench.config(SETTINGS).data)
+    return dataset, Partitioner(dataset, 1).part(0)
+
+
+class _Contender:
+    """A training with one more setting, which takes its steps in timed turns."""
+
+    def __init__(self, bench: Bench, dataset: Dataset, part: Part, setting: Settings) -> None:
+        self._model = LocalModel(part, bench.config(SETTINGS | setting), bench.world)
+        self._start = _weights(self._model)
+        self._trainer = Trainer(self._model, LogSize.of(dataset.summary()))
+        self._steps = count()
+        self.turn()  # compiles the kernels, and on a GPU captures the step
+
+    def turn(self) -> float:
+        """Returns the seconds of a step."""
+        device = self._model.world.device
+        launch_as(self._model.config.runtime, device)
+        return _seconds(lambda: self._trainer.step(next(self._steps)), _STEPS_IN_A_TURN[device.type], device)
+
+    def change(self) -> torch.Tensor:
+        return _weights(self._model) - self._start
+
+
+def _in_turns(contenders: list[_Contender]) -> list[float]:
+    turns = [[each.turn() for each in contenders] for _ in range(_TURNS)]
+    return list(map(median, zip(*turns, strict=True)))
+
+
+def quickest_value(bench: Bench, key: str, values: tuple[Any, ...]) -> Finding:
+    """Times a step under each value of a setting of a GPU's launches. The first is the default."""
+    bench.require_fused_kernels()
+    if bench.device.type != "cuda":
+        raise NotApplicable("only a GPU has this choice")
+    dataset, part = _generated(bench)
+    contenders = [_Contender(bench, dataset, part, {key: value}) for value in values]
+    seconds = dict(zip(map(str, values), _in_turns(contenders), strict=True))
+    usual, *others = (each.change() for each in contenders)
+    errors = {f"{key}={value}": relative_error(x, usual) for value, x in zip(values[1:], others, strict=True)}
+    within(_TOLERANCE, errors, "the default")
+    best = min(seconds, key=seconds.__getitem__)
+    is_clear = seconds[best] < _CLEARLY * seconds[str(values[0])]
+    times = ", ".join(f"{1e3 * each:,.2f} ms with {value}" for value, each in seconds.items())
+    return Finding(f"{times}; {f'use --set {key}={best}' if is_clear else 'keep the default'}", {"seconds": seconds})
+
+
 def step_against_stock(bench: Bench) -> Finding:
     bench.require_fused_kernels()
-    users, items = planted_pairs(**GRAPH)
     config = bench.config(SETTINGS)
-    dataset = read_dataset(pa.table({"user": users, "item": items}), config.data)
-    part = Partitioner(dataset, 1).part(0)
-    trainers = {}
-    turn = {}
-    for kernel in ("fused", "stock"):
-        model = LocalModel(part, bench.config(SETTINGS | {"runtime.kernel": kernel}), bench.world)
-        start = _weights(model)  # the same for both
-        trainers[kernel] = Trainer(model, LogSize.of(dataset.summary()))
-        step = partial(lambda trainer, numbers: trainer.step(next(numbers)), trainers[kernel], count())
-        turn[kernel] = partial(_seconds, step, _STEPS_IN_A_TURN[bench.device.type], bench.device)
-        turn[kernel]()  # compiles the kernels, and on a GPU captures the step
-    turns = [(turn["fused"](), turn["stock"]()) for _ in range(_TURNS)]
-    fused, stock = map(median, zip(*turns, strict=True))
-
-    ours, theirs = (_weights(trainer.model) - start for trainer in trainers.values())
-    agreement = within(_TOLERANCE, {"the weights' change": relative_error(ours, theirs)}, "stock")
+    dataset, part = _generated(bench)
+    ours, theirs = (_Contender(bench, dataset, part, {"runtime.kernel": kernel}) for kernel in ("fused", "stock"))
+    fused, stock = _in_turns([ours, theirs])
+    agreement = within(_TOLERANCE, {"the weights' change": relative_error(ours.change(), theirs.change())}, "stock")
 
     of_a_rank = fused
     if bench.device.type == "cpu":  # where a plan counts a core for each rank
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
-        of_a_rank = median(turn["fused"]() for _ in range(_TURNS))
+        of_a_rank = median(ours.turn() for _ in range(_TURNS))
         torch.set_num_threads(threads)
     columns = step_columns(Workload(config, part.sizes(), dataset.summary(), ALONE), bench.device)
     return Finding(

@@ -22,6 +22,7 @@ ON_EACH_DEVICE = (
     "lists",
 )
 SPEED = "step against stock"
+OF_LAUNCHES = ("row order", "registers", "tile")
 ON_ANY_RANKS = ("link", "parts, ddp", "parts, sharded", "column ranks")
 ON_A_GRID = ("parts x columns, ddp", "parts x columns, sharded")
 

@@ -12,7 +12,7 @@ import torch
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.trainer.kernels import stock
 from dgl_dgcnhn.trainer.kernels.interface import BatchKernels, Kernels
-from dgl_dgcnhn.trainer.settings import Kernel
+from dgl_dgcnhn.trainer.settings import Kernel, RuntimeConfig
 
 
 @cache
@@ -45,6 +45,15 @@ def kernels_for(device: torch.device) -> Kernels:
     from dgl_dgcnhn.trainer.kernels import cpu
 
     return cpu
+
+
+def launch_as(runtime: RuntimeConfig, device: torch.device) -> None:
+    """From now on, this process launches a GPU's kernels by those settings."""
+    if device.type == "cuda" and runtime.kernel != "stock":
+        triton_compiler()
+        from dgl_dgcnhn.trainer.kernels.cuda import tiles
+
+        tiles.runtime = runtime
 
 
 def batch_kernels(device: torch.device, kernel: Kernel) -> BatchKernels:

@@ -1,5 +1,6 @@
 """What a device's kernels provide."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -9,12 +10,18 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from dgl_dgcnhn.trainer.graph.relation import Adjacency, Relation
+from dgl_dgcnhn.trainer.kernels.links import Links
 from dgl_dgcnhn.trainer.settings import Norm, Precision
 
 # An edge's weight is 1/sqrt(degree) of its source and of its destination, each to these powers.
 POWERS: dict[Norm, tuple[int, int]] = {"left": (0, 2), "symmetric": (1, 1), "right": (2, 0)}
 
 WIRE: dict[Precision, torch.dtype] = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def aligned_width(width: int) -> int:
+    """Returns the columns that a GPU computes. Where rows are aligned, a thread loads up to 8 values at once."""
+    return width if width in (1, 2, 4) else -(-width // 8) * 8
 
 
 @dataclass(frozen=True)
@@ -49,18 +56,18 @@ class Halfway(NamedTuple):
 @dataclass(frozen=True)
 class UserBlock:
     vectors: Tensor
-    sources: csr_array  # users x the rows of `ItemBlock.weights`, in float32
+    sources: Sequence[csr_array]  # for each of `ItemBlock.links`, users x its rows, in float32
     hidden: csr_array  # users x all items
 
 
 @dataclass(frozen=True)
 class ItemBlock:
-    """Items to rank. A user's score for one is `scale * (user . vector) + sources @ weights + bias`."""
+    """Items to rank. A user's score for one is `scale * (user . vector) + bias`, plus each `sources @ links`."""
 
     ids: Tensor  # int32, global
     vectors: Tensor  # [items, dim]; perhaps of no columns
     scale: float
-    weights: csr_array  # sources x all items
+    links: Sequence[Links]
     bias: Tensor
 
 
@@ -130,5 +137,5 @@ class Kernels(BatchKernels, Protocol):
     def merge_best(self, rows: UserBlock, block: ItemBlock, items: Tensor, scores: Tensor) -> None:
         """Offers each user all but its hidden items. Lists are [users, k] in no order, filled up with -1 and -inf.
 
-        Of equal scores, the lower id stays. No score is written anywhere unless it enters a list.
+        Of equal scores, the lower id stays. No dot product is written anywhere unless it enters a list.
         """

@@ -5,6 +5,7 @@ import torch
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType, Shard
+from dgl_dgcnhn.trainer.kernels.choice import launch_as
 from dgl_dgcnhn.trainer.layout import ALONE, Layout
 from dgl_dgcnhn.trainer.network.losses import squared_norms
 from dgl_dgcnhn.trainer.network.network import Network, RecomputingNetwork
@@ -27,6 +28,7 @@ class LocalModel:
 
     def __init__(self, part: Part, config: TrainerConfig, world: World, layout: Layout = ALONE) -> None:
         """A collective."""
+        launch_as(config.runtime, world.device)
         self.part = part
         self.config = config
         self.world = world

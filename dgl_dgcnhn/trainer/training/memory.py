@@ -11,6 +11,7 @@ from dgl_dgcnhn.data.stored_features import feature_bytes
 from dgl_dgcnhn.data.summary import Summary
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.kernels.cpu.simd import padded_width
+from dgl_dgcnhn.trainer.kernels.interface import aligned_width
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.network.network import recompute_span
 from dgl_dgcnhn.trainer.network.stack import is_stacked
@@ -80,7 +81,7 @@ def _bytes_per_edge(load: Workload) -> float:
 
 
 def computed_width(load: Workload, device: torch.device) -> int:
-    return padded_width(load.width) if device.type == "cpu" else load.width
+    return padded_width(load.width) if device.type == "cpu" else aligned_width(load.width)
 
 
 def values_of_a_pair(load: Workload) -> int:

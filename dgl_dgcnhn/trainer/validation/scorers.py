@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from dgl_dgcnhn.data.pairs import Pairs, entries_of, picked
+from dgl_dgcnhn.trainer.kernels.links import Links, columns_of
 
 _CANDIDATES = 300  # that a scorer names
 
@@ -119,7 +120,8 @@ class Scorer(ABC):
     def at(self, users: Users, candidates: np.ndarray) -> np.ndarray:
         """Returns each user's scores of its own row of items, on the host."""
         items, columns = np.unique(candidates, return_inverse=True)
-        return np.take_along_axis(self._of_some(users, items), columns.reshape(candidates.shape), 1)
+        scores = summed([(1.0, self.against(items))], users, len(items))
+        return scores.gather(1, tensor(columns.reshape(candidates.shape), scores)).cpu().numpy()
 
     def between(self, sources: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
         """Returns, by its kind, how closely it relates each of some items to that item's row of others."""
@@ -190,6 +192,8 @@ class DotProduct(Scorer):
         return self.table.numpy()[items] if self.table.is_cpu else self.table[tensor(items, self.table)].cpu().numpy()
 
     def at(self, users: Users, candidates: np.ndarray) -> np.ndarray:
+        if self.table is not None and not self.table.is_cpu:
+            return super().at(users, candidates)
         return (self._rows(candidates) @ self.queries(users).cpu().numpy()[..., None])[..., 0]
 
     def between(self, sources: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
@@ -244,22 +248,29 @@ class ItemItem(Scorer):
     weights: csr_array  # source item x target item, in float32
     weigh: Weigh = evenly
 
-    def toward(self, items: np.ndarray) -> csr_array:
-        """Returns source x target weights, which include all those toward `items`."""
-        return self.weights
+    @cached_property
+    def _links(self) -> Links:
+        return Links(self.weights)
+
+    def toward(self, items: np.ndarray) -> Links:
+        """Returns weights that include all those toward `items`."""
+        return self._links
 
     def against(self, items: np.ndarray, power: float = 1) -> AddScores:
-        weights = self.toward(items)
-        column = np.full(weights.shape[1], -1, np.int32)
-        column[items] = np.arange(len(items))
+        links = self.toward(items)
+        columns = columns_of(torch.tensor(items), self.weights.shape[1])
+        column = columns.numpy()
 
         def add(users: Users, out: Tensor, weight: float) -> None:
-            touched = (self.weigh(users.history) @ weights).tocoo()
-            kept = np.flatnonzero(column[touched.col] >= 0)
-            places = touched.row[kept] * np.int64(len(items)) + column[touched.col[kept]]
-            out.view(-1).index_add_(
-                0, tensor(places, out), tensor(touched.data[kept] ** np.float32(power), out), alpha=weight
-            )
+            sources = self.weigh(users.history)
+            if out.is_cpu:
+                touched = (sources @ links.weights).tocoo()
+                kept = np.flatnonzero(column[touched.col] >= 0)
+                places = tensor(touched.row[kept] * np.int64(len(items)) + column[touched.col[kept]], out)
+                out.view(-1).index_add_(0, places, tensor(touched.data[kept] ** np.float32(power), out), alpha=weight)
+            else:
+                links.add_to(sums := torch.zeros_like(out), sources, columns.to(out.device))
+                out.add_(sums.pow_(power), alpha=weight)
 
         return add
 
@@ -293,6 +304,8 @@ class ItemItem(Scorer):
     def at(self, users: Users, candidates: np.ndarray) -> np.ndarray:
         if len(users) == 1:
             return self.near(users)[1](candidates)
+        if not users.vectors.is_cpu:
+            return super().at(users, candidates)
         rows = np.arange(len(users))[:, None]
         wanted = csr_array(
             (np.ones(candidates.size, bool), (rows.repeat(candidates.shape[1]), candidates.ravel())), users.hidden.shape

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array, hstack, vstack
+from scipy.sparse import csr_array
 
 from dgl_dgcnhn.data.pairs import Pairs
 from dgl_dgcnhn.errors import first_line
@@ -145,8 +145,8 @@ def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum
     queries = users.vectors[:, :0]
     scale = 0.0
     bias = torch.zeros(len(ids))
-    sources = [csr_array((len(users), 0), dtype=np.float32)]
-    weights = [csr_array((0, users.hidden.shape[1]), dtype=np.float32)]
+    sources = []
+    links = []
     for weight, term in terms:
         if isinstance(term, DotProduct) and scale:  # two products are one, of the vectors end to end
             vectors = torch.cat([vectors, term.vectors_of(ids)], 1)
@@ -157,12 +157,11 @@ def _offer_fused(lists: Lists, users: Users, ids: np.ndarray, terms: WeightedSum
             scale = weight
         elif isinstance(term, ItemItem):
             sources.append(term.weigh(users.history) * np.float32(weight))
-            weights.append(term.toward(ids))
+            links.append(term.toward(ids))
         elif isinstance(term, Bias):
             bias += weight * torch.from_numpy(term.scores[ids]).float()
-    links = weights[-1] if len(weights) < 3 else vstack(weights, format="csr")
     block = ItemBlock(torch.tensor(ids, dtype=torch.int32, device=device), vectors, scale, links, bias.to(device))
-    rows = UserBlock(queries, hstack(sources, format="csr"), users.hidden)
+    rows = UserBlock(queries, sources, users.hidden)
     kernels_for(device).merge_best(rows, block, lists.items, lists.scores)
 
 

@@ -34,8 +34,9 @@ def nearest(similarity, target, count):
     return [item for item in order if item != target and similarity[item, target] > 0][:count]
 
 
-@pytest.mark.parametrize("count", [8, 999])
-def test_the_regression_equals_a_dense_solvers(count):
+@pytest.mark.parametrize(("count", "smallest_hub"), [(8, 64), (999, 999), (999, 7), (8, 1)])
+def test_the_regression_equals_a_dense_solvers(count, smallest_hub, monkeypatch):
+    monkeypatch.setattr(neighbour_weights, "_SMALLEST_HUB", smallest_hub)
     rows = TRAIN * np.maximum(TRAIN.sum(1, keepdims=True), 1) ** -0.25
     degree = np.maximum(TRAIN.sum(0), 1)
     similarity, found = rows.T @ rows / np.sqrt(np.outer(degree, degree)), weights_of(TRAIN, count=count, ridge=2)
@@ -81,6 +82,15 @@ def test_no_bit_depends_on_threads_or_on_which_targets_are_solved_together(monke
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(neighbour_weights, "_TARGETS_AT_A_TIME", 50)
     assert whole.nnz > 1200 and not (solver.toward(some) != whole[some]).nnz
+
+
+def test_past_the_most_links_the_items_with_the_fewest_users_get_fewer_neighbours(monkeypatch):
+    assert neighbour_weights.counts_within(21, 8, np.array([0, 1, 2, 3, 50])).tolist() == [0, 2, 4, 6, 8]
+    unlimited = weights_of(TRAIN, method="cosine", count=30)
+    monkeypatch.setattr(neighbour_weights, "most_links", lambda pairs: 2 * pairs)
+    limited = weights_of(TRAIN, method="cosine", count=30)
+    assert (limited > 0).sum(0).tolist() == np.minimum(2 * TRAIN.sum(0), 30).tolist()
+    assert (limited == unlimited)[limited > 0].all() and (limited.max(0) == unlimited.max(0)).all()
 
 
 def test_a_long_history_is_sampled(monkeypatch):

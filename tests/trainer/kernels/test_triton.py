@@ -1,11 +1,12 @@
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from kernel_checks import network_errors, training_errors
 from scipy.sparse import csr_array
-from support import HELD, TESTS, awkward_matrix, needs_gpu, needs_interpreter, pass_interpreted, trainer_of
+from support import HELD, TESTS, awkward_matrix, execute, needs_gpu, needs_interpreter, pass_interpreted, trainer_of
 
 from dgl_dgcnhn.trainer.kernels.interface import ItemBlock, UserBlock
 
@@ -17,50 +18,86 @@ def test_the_kernels_under_the_interpreter(tmp_path):
     pass_interpreted(TESTS / "trainer/kernels/triton_interpreted.py", tmp_path)
 
 
-def test_the_kernels_compile_for_a_gpu_and_the_spmm_has_no_atomics(monkeypatch):
-    """The interpreter takes code that the compiler refuses. Compiling for an H100 needs no GPU."""
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime.jit import JITFunction, mangle_type
+class NoGpu:
+    """As Triton's driver, it lets a launch compile for that architecture, with the hints that its arguments give."""
+
+    architecture = 80
+
+    def get_current_device(self):
+        return self.architecture
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return triton.backends.compiler.GPUTarget("cuda", self.architecture, 32)
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """Each kernel that some steps and a ranking launch. The interpreter takes code that the compiler refuses."""
+    from triton.runtime.jit import JITFunction
 
     from dgl_dgcnhn.trainer.kernels import choice, cuda, fused
 
-    assembly = {}
+    found = {}
+    run = JITFunction.run
+    binary = tmp_path_factory.mktemp("cubin") / "kernel"
 
-    def compile_instead(kernel, *arguments, grid, warmup, **constants):
-        options = {name: constants.pop(name) for name in cuda.tiles.OPTIONS}
-        signature = {name: mangle_type(value) for name, value in zip(kernel.arg_names, arguments, strict=False)}
-        constants |= {name: None for name, value in zip(kernel.arg_names, arguments, strict=False) if value is None}
-        source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-        assembly[f"{kernel.__module__}.{kernel.__name__}{constants.get('STAGE', '')}"] = triton.compile(
-            source, target=GPUTarget("cuda", 90, 32), options=options
-        ).asm["ptx"]
+    def dump(option):
+        return execute([triton.knobs.nvidia.cuobjdump.path, option, binary]).stdout
 
-    monkeypatch.setattr(JITFunction, "run", compile_instead)
-    monkeypatch.setattr(fused, "kernels_for", lambda device: cuda)
-    for settings in ({"runtime.precision": "bfloat16"}, HELD, {"model.mixing": "average", "model.dim": 7}):
-        trainer = trainer_of(awkward_matrix(), {"model.layers": 1, "train.batch_size": 8} | settings)
-        with monkeypatch.context() as patch:  # after the sampler is made, since the step needs real draws
-            patch.setattr(choice, "kernels_for", lambda device: cuda)
-            trainer.step(0)
-    network_errors({"layers": 1}, in_halves=True)
-    trainer.sampler.kernels = cuda
-    trainer.sampler.draw(torch.tensor(0))
-    block = ItemBlock(torch.zeros(1, dtype=torch.int32), torch.ones(1, 64), 1, one := csr_array([[1.0]]), torch.ones(1))
-    cuda.merge_best(
-        UserBlock(torch.ones(1, 64), one, one), block, torch.zeros(1, 20, dtype=torch.int32), torch.ones(1, 20)
-    )
+    def compile_only(kernel, *arguments, grid, warmup, **constants):
+        built = run(kernel, *arguments, grid=grid, warmup=True, **constants)
+        if built.hash not in found:
+            binary.write_bytes(built.asm["cubin"])
+            name = f"{kernel.__module__.rpartition('.')[2]}.{kernel.__name__}"
+            spilled = int(re.search(r"STACK:(\d+)", dump("-res-usage"))[1])
+            found[built.hash] = SimpleNamespace(name=name, constants=constants, ptx=built.asm["ptx"], spilled=spilled)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton.runtime.driver, "_active", driver := NoGpu())
+        patch.setattr(JITFunction, "run", compile_only)
+        patch.setattr(fused, "kernels_for", lambda device: cuda)
+        narrow = HELD | {"runtime.precision": "bfloat16", "model.dim": 50}
+        for driver.architecture, settings in ((80, {}), (90, narrow), (90, {"model.mixing": "average"})):
+            trainer = trainer_of(awkward_matrix(), {"model.layers": 1, "train.positives": 3} | settings)
+            with pytest.MonkeyPatch.context() as step:  # after the sampler is made, since the step needs real draws
+                step.setattr(choice, "kernels_for", lambda device: cuda)
+                trainer.step(0)
+        network_errors({"layers": 1}, in_halves=True)
+        trainer.sampler.kernels = cuda
+        trainer.sampler.draw(torch.tensor(0))
+        cuda.draw_from(1, torch.tensor(0), torch.arange(9, dtype=torch.int32), 9)
+        block = ItemBlock(torch.arange(48, dtype=torch.int32), torch.ones(48, 64), 1, [], torch.ones(48))
+        users = UserBlock(torch.ones(3, 64), [], csr_array((3, 48)))
+        cuda.merge_best(users, block, torch.zeros(3, 20, dtype=torch.int32), torch.ones(3, 20))
+    return list(found.values())
+
+
+def test_every_kernel_compiles_and_only_the_batchs_have_atomics(compiled):
+    from dgl_dgcnhn.trainer.kernels import cuda
+
     sources = {file.stem: file.read_text() for file in Path(cuda.__file__).parent.glob("*.py")}
     jitted = {(file, name) for file, text in sources.items() for name in re.findall(r"jit.*\ndef (\w+)", text)}
     inlined = {(file, name) for file, name in jitted if re.search(rf"(?<!def )\b{name}\(", "".join(sources.values()))}
-    compiled = {re.sub(r"\d+$", "", name) for name in assembly}
-    assert compiled == {f"{cuda.__name__}.{file}.{name}" for file, name in jitted - inlined}
-    assert all(re.search(r"\b(st|atom|red)[\w.]*\.global", ptx) for ptx in assembly.values())  # each one writes
-    assert (
-        sum(name[-1].isdigit() for name in assembly) == 6
-    )  # the two kernels that sum over columns: whole, and in each half
-    with_atomics = {name for name, ptx in assembly.items() if re.search(r"\b(atom|red)\.", ptx)}
-    assert with_atomics == {f"{cuda.__name__}.pairs.{name}" for name in ("_gradients", "_draws")}
+    assert {kernel.name for kernel in compiled} == {f"{file}.{name}" for file, name in jitted - inlined}
+    assert all(re.search(r"\b(st|atom|red)[\w.]*\.global", kernel.ptx) for kernel in compiled)  # each one writes
+    # The two kernels that sum over columns: whole, and in each half.
+    assert len({(kernel.name, kernel.constants["STAGE"]) for kernel in compiled if "STAGE" in kernel.constants}) == 6
+    with_atomics = {kernel.name for kernel in compiled if re.search(r"\b(atom|red)\.", kernel.ptx)}
+    assert with_atomics == {"pairs._gradients", "pairs._draws"}
+
+
+def test_no_kernel_spills_and_rows_are_loaded_several_values_at_a_time(compiled):
+    assert [kernel.name for kernel in compiled if kernel.spilled] == []
+    of_rows = [x for x in compiled if x.name.startswith(("spmm", "gather", "pairs._scores", "pairs._gradients"))]
+    assert {kernel.constants["D"] for kernel in of_rows} >= {56, 64}
+    for kernel in of_rows:
+        gathers = kernel.name != "spmm._emit" and kernel.constants.get("STAGE") != 2
+        wide = len(re.findall(r"ld\.global\.v[24]\.b32", kernel.ptx))
+        assert wide >= (4 if gathers else 1) and "ld.global.b16" not in kernel.ptx, kernel.name
+    assert not any("bar.sync" in kernel.ptx for kernel in compiled if kernel.name == "pairs._scores")
 
 
 @needs_gpu

@@ -7,6 +7,7 @@ from scorer_checks import blend, check_lists, dot_product, item_item
 from support import AUTOMATIC, awkward_matrix, trainer_of
 
 from dgl_dgcnhn.trainer.kernels import choice, cpu, cuda, fused
+from dgl_dgcnhn.trainer.settings import RuntimeConfig
 from dgl_dgcnhn.trainer.validation import topk
 
 WITH_HUBS = awkward_matrix(70, 140)  # a user of three chunks, and an item of two
@@ -30,6 +31,11 @@ def test_output_and_gradient_equal_dense_algebra(model):
 @pytest.mark.parametrize("held", [False, True])
 def test_the_kernels_in_halves_equal_dense_algebra(held):
     assert max(network_errors({"layers": 3, "dim": 5}, matrix=awkward_matrix(8, 12), held=held, in_halves=True)) < 1e-5
+
+
+def test_rows_in_the_order_of_length_and_smaller_tiles_equal_dense_algebra(monkeypatch):
+    monkeypatch.setattr(cuda.tiles, "runtime", RuntimeConfig(gpu_row_order="length", gpu_tile=256))
+    assert max(network_errors({"layers": 1, "dim": 9}, matrix=awkward_matrix(9, 70))) < 1e-5
 
 
 def test_the_held_attention_equals_dense_algebra():

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numba import njit
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, hstack, vstack
 
 from dgl_dgcnhn.common.jit import cached
 from dgl_dgcnhn.trainer.kernels.cpu.simd import TILE, lanes_for, load, reaches, store, zeros
@@ -77,8 +77,8 @@ def _spread(
 @partial(cached, nogil=True, error_model="numpy")
 def _scan(
     first: int, last: int, users: Array, user_reach: Array, scale: np.float32, panels: Array, ids: Array, bias: Array,
-    panel_norm: Array, panel_bias: Array, hidden: Sparse, sources: Sparse, links: Sparse, place: Array,
-    items: Array, scores: Array,
+    panel_norm: Array, panel_bias: Array, lowest_id: Array, hidden: Sparse, sources: Sparse, links: Sparse,
+    place: Array, items: Array, scores: Array,
 ) -> None:  # fmt: skip
     dim = users.shape[1]
     group = min(_GROUP, last - first)
@@ -100,7 +100,7 @@ def _scan(
             for n in range(count):
                 most = user_reach[start + n] * panel_norm[p] + max(lift[n, p], 0) * (1 + 4 * _EPSILON) + panel_bias[p]
                 active[wanted] = n
-                wanted += most >= worst[n]
+                wanted += (most > worst[n]) | ((most == worst[n]) & (lowest_id[p] < items[start + n, 0]))
             active[wanted] = 0
             for j in range(0, wanted, 2):  # a third tile of sums would spill out of AVX2's registers
                 u = np.uint32(start + active[j])
@@ -159,9 +159,11 @@ def merge_best(rows: UserBlock, block: ItemBlock, items: torch.Tensor, scores: t
     # The bounds leave room for all the rounding in a score.
     reach = users.double().norm(dim=1) * abs(block.scale) * (1 + (dim + 8) * _EPSILON)
     largest = bias.amax(1).double()
-    bounds = _in_panels(norm[order], 0).amax(1), largest + largest.abs() * 4 * _EPSILON
+    bounds = _in_panels(norm[order], 0).amax(1), largest + largest.abs() * 4 * _EPSILON, ids.amin(1)
     dense = [x.contiguous().numpy() for x in (panels, ids, bias, *bounds)]
-    sparse = map(_sparse, (rows.hidden, rows.sources, block.weights))
+    sources = hstack([csr_array((len(users), 0), dtype=np.float32), *rows.sources], format="csr")
+    links = [each.weights for each in block.links] or [csr_array((0, everything), dtype=np.float32)]
+    sparse = map(_sparse, (rows.hidden, sources, links[0] if len(links) == 1 else vstack(links, format="csr")))
     arguments = users.contiguous().numpy(), reach.numpy(), np.float32(block.scale), *dense, *sparse, place
 
     def scan(first: int) -> None:

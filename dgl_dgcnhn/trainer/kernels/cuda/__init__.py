@@ -4,11 +4,7 @@ from dgl_dgcnhn.trainer.kernels.cuda.best import merge_best
 from dgl_dgcnhn.trainer.kernels.cuda.draws import draw_from, draw_items
 from dgl_dgcnhn.trainer.kernels.cuda.pairs import add_draws, add_gradients, pair_scores, rival_gradients
 from dgl_dgcnhn.trainer.kernels.cuda.spmm import collect, emit, held_backward, hybrid_forward, weighted_sum
-
-
-def padded_width(width: int) -> int:
-    return width  # these kernels mask their last columns
-
+from dgl_dgcnhn.trainer.kernels.interface import aligned_width as padded_width
 
 __all__ = [
     "add_draws",

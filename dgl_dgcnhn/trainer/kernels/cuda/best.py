@@ -2,20 +2,19 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
-from scipy.sparse import csr_array
 
 from dgl_dgcnhn.trainer.kernels.cuda.tiles import OPTIONS, my_rows
 from dgl_dgcnhn.trainer.kernels.interface import ItemBlock, UserBlock
+from dgl_dgcnhn.trainer.kernels.links import columns_of
 
 # The sides of a tile. `tl.dot` needs at least 16 of each.
 _USERS = 16
 _ITEMS = 128
 _COLUMNS = 32
-_USERS_AT_A_TIME = 2**13  # bounds the sparse scores that the host makes
+_EXTRAS_AT_A_TIME = 2**27
 _NO_ID = tl.constexpr(2**31 - 1)
 
 
@@ -41,18 +40,15 @@ def _enter(tile: tl.tensor, ids: tl.tensor, items: tl.tensor, scores: tl.tensor,
 
 @triton.jit
 def _scan(
-    USERS: tl.tensor, VECTORS: tl.tensor, IDS: tl.tensor, BIAS: tl.tensor, INDPTR: tl.tensor, PLACES: tl.tensor,
-    EXTRA: tl.tensor, ITEMS: tl.tensor, SCORES: tl.tensor, scale: tl.tensor, k: tl.tensor, size: tl.tensor,
-    count: tl.tensor, D: tl.constexpr, K: tl.constexpr, R: tl.constexpr, T: tl.constexpr, C: tl.constexpr,
+    USERS: tl.tensor, VECTORS: tl.tensor, IDS: tl.tensor, BIAS: tl.tensor, EXTRA: tl.tensor, ITEMS: tl.tensor,
+    SCORES: tl.tensor, scale: tl.tensor, k: tl.tensor, size: tl.tensor, count: tl.tensor,
+    D: tl.constexpr, K: tl.constexpr, R: tl.constexpr, T: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     user, live = my_rows(count, R)
     entries = user[:, None] * k + tl.arange(0, K)[None, :]
     listed = live[:, None] & (tl.arange(0, K)[None, :] < k)
     items = tl.load(ITEMS + entries, listed, -1)
     scores = tl.load(SCORES + entries, listed, float("inf"))
-    entry = tl.load(INDPTR + user, live, 0)
-    end = tl.load(INDPTR + user + 1, live, 0)
-    place = tl.load(PLACES + entry, entry < end, _NO_ID)
     for first in range(0, size, T):
         at = first + tl.arange(0, T)[None, :]
         tile = tl.zeros((R, T), tl.float32)
@@ -62,37 +58,29 @@ def _scan(
             rows = tl.load(USERS + user[:, None] * D + across, live[:, None] & (across < D), 0.0)
             columns = tl.load(VECTORS + at.to(tl.int64) * D + down, (at < size) & (down < D), 0.0)
             tile = tl.dot(rows, columns, tile, input_precision="ieee")
-        tile *= scale
-        while tl.min(place) < first + T:
-            inside = place < first + T
-            tile += tl.where(at == place[:, None], tl.load(EXTRA + entry, inside, 0.0)[:, None], 0.0)
-            entry += inside.to(tl.int64)
-            place = tl.load(PLACES + entry, entry < end, _NO_ID)
+        tile = tile * scale + tl.load(EXTRA + user[:, None] * size + at, live[:, None] & (at < size), 0.0)
         tile += tl.load(BIAS + at, at < size, float("-inf"))
         items, scores = _enter(tile, tl.load(IDS + at, at < size, _NO_ID), items, scores, K)
     tl.store(ITEMS + entries, items, listed)
     tl.store(SCORES + entries, scores, listed)
 
 
-def _sparse_terms(hidden: csr_array, sources: csr_array, weights: csr_array, ids: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Compressed rows over the block's items: the neighbour scores, and -inf for a user's hidden items."""
-    extra = hidden.astype(np.float32)[:, ids]
-    extra.data[:] = -np.inf
-    extra = extra + (sources @ weights)[:, ids]
-    extra.sort_indices()
-    return extra.indptr.astype(np.int64), extra.indices.astype(np.int32), extra.data.astype(np.float32)
-
-
 def merge_best(rows: UserBlock, block: ItemBlock, items: torch.Tensor, scores: torch.Tensor) -> None:
     users = rows.vectors
-    ids = block.ids.cpu().numpy()
+    size = len(block.ids)
     k = items.shape[1]
+    columns = columns_of(block.ids, rows.hidden.shape[1])
+    hidden = rows.hidden[:, block.ids.cpu().numpy()]
     of_items = (block.vectors.contiguous(), block.ids, block.bias)
     shape = {"D": users.shape[1], "K": triton.next_power_of_2(k), "R": _USERS, "T": _ITEMS, "C": _COLUMNS}
-    for start in range(0, len(users), _USERS_AT_A_TIME):
-        some = slice(start, start + _USERS_AT_A_TIME)
-        terms = _sparse_terms(rows.hidden[some], rows.sources[some], block.weights, ids)
-        sparse = (torch.from_numpy(x).to(users.device) for x in terms)
-        arguments = users[some].contiguous(), *of_items, *sparse, items[some], scores[some], float(block.scale), k
+    step = max(_EXTRAS_AT_A_TIME // size // _USERS, 1) * _USERS
+    buffer = users.new_empty(min(step, len(users)), size)
+    for start in range(0, len(users), step):
+        some = slice(start, start + step)
+        extra = buffer[: len(users[some])].zero_()  # the neighbour scores, and -inf for a user's hidden items
+        for sources, links in zip(rows.sources, block.links, strict=True):
+            links.add_to(extra, sources[some], columns)
+        extra[tuple(torch.from_numpy(x).to(users.device) for x in hidden[some].nonzero())] = -torch.inf
+        arguments = users[some].contiguous(), *of_items, extra, items[some], scores[some], float(block.scale), k
         with torch.cuda.device_of(users):
-            _scan[(triton.cdiv(len(users[some]), _USERS),)](*arguments, len(ids), len(users[some]), **shape, **OPTIONS)
+            _scan[(triton.cdiv(len(extra), _USERS),)](*arguments, size, len(extra), **shape, **OPTIONS)

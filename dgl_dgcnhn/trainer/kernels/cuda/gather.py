@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from dgl_dgcnhn.trainer.graph.relation import Adjacency
+from dgl_dgcnhn.trainer.kernels.cuda import tiles
 from dgl_dgcnhn.trainer.kernels.cuda.tiles import launch, load_rows, my_rows, store_rows
 
 HUB_EDGES = 64
@@ -26,7 +27,8 @@ class Schedule:
     chunks: torch.Tensor  # [chunks, 2]: first edge, edges
 
 
-def make_plan(indptr: torch.Tensor) -> Schedule:
+def make_plan(indptr: torch.Tensor, by_length: bool) -> Schedule:
+    """As they are stored, rows come by cluster, which spares the cache, and within one by length."""
     degree = indptr.diff()
     # The square root keeps both a chunk and a hub's list of chunks short, however large the hub.
     size = degree.double().sqrt().ceil().long().clamp(min=HUB_EDGES)
@@ -35,8 +37,9 @@ def make_plan(indptr: torch.Tensor) -> Schedule:
     direct = torch.where(chunks > 0, 0, degree)
     hub = torch.repeat_interleave(chunks)
     skipped = (torch.arange(len(hub), device=hub.device) - first_chunk[hub]) * size[hub]
-    # By length, so that the rows of one program finish together.
-    order = torch.argsort(direct + chunks * (HUB_EDGES + 1), descending=True, stable=True)
+    order = torch.arange(len(degree), device=degree.device)
+    if by_length:  # so that the rows of one program finish together
+        order = torch.argsort(direct + chunks * (HUB_EDGES + 1), descending=True, stable=True)
     return Schedule(
         torch.stack([order, indptr[order], direct[order], first_chunk[order], chunks[order]], 1),
         torch.stack([indptr[hub] + skipped, torch.minimum(degree[hub] - skipped, size[hub])], 1),
@@ -112,7 +115,8 @@ def prepare(
     rows: Adjacency, x: torch.Tensor, scales: torch.Tensor, mode: tl.constexpr, alpha: torch.Tensor | None = None
 ) -> tuple[Any, ...]:
     """Sums the hubs' chunks, and returns the first six arguments of `row_sums`."""
-    plan = rows.derived("plan", lambda: make_plan(rows.indptr))
+    by_length = tiles.runtime.gpu_row_order == "length"
+    plan = rows.derived(("plan", by_length), lambda: make_plan(rows.indptr, by_length))
     dim = x.shape[1]
     partial = x.new_empty((2 * max(len(plan.chunks), 1), dim), dtype=torch.float32)
     launch(_sum_chunks, len(plan.chunks), dim, x, scales, alpha, rows.indices, plan.chunks, partial, MODE=mode)

@@ -7,6 +7,8 @@ import triton.language as tl
 from dgl_dgcnhn.trainer.kernels import stock
 from dgl_dgcnhn.trainer.kernels.cuda.tiles import launch, load_rows, my_rows, store_rows
 
+_UNROLL = tl.constexpr(4)
+
 
 @triton.jit
 def _scores(
@@ -15,9 +17,16 @@ def _scores(
 ) -> None:  # fmt: skip
     slot, live = my_rows(count, R)
     user = load_rows(USER_ROWS, tl.load(USERS + slot, live, 0), live, D, W)
-    for n in range(N):
-        item = load_rows(ITEM_ROWS, tl.load(ITEMS + slot * N + n, live, 0), live, D, W)
-        tl.store(OUT + slot * N + n, tl.sum(user * item, 1), live)
+    # A tile of scores is stored at once. To store each alone would pass it through shared memory, between barriers.
+    column = tl.arange(0, W)[None, :]
+    for first in range(0, N, W):
+        scores = tl.zeros((R, W), tl.float32)
+        for done in range(first, tl.minimum(first + W, N), _UNROLL):
+            for step in tl.static_range(_UNROLL):
+                wanted = live & (done + step < N)
+                item = load_rows(ITEM_ROWS, tl.load(ITEMS + slot * N + done + step, wanted, 0), wanted, D, W)
+                scores = tl.where(first + column == done + step, tl.sum(user * item, 1)[:, None], scores)
+        tl.store(OUT + slot[:, None] * N + first + column, scores, live[:, None] & (first + column < N))
 
 
 @triton.jit
@@ -54,12 +63,16 @@ def _gradients(
     u = tl.load(USERS + slot, live, 0)
     user = load_rows(USER_ROWS, u, live, D, W)
     total = tl.zeros((R, W), tl.float32)
-    for n in range(N):
-        i = tl.load(ITEMS + slot * N + n, live, 0)
-        grad = tl.load(GRAD + slot * N + n, live, 0.0)[:, None]
-        total += grad * load_rows(ITEM_ROWS, i, live, D, W)
-        _add_rows(ITEM_GRAD, i, live, grad * user, D, W)
+    for done in range(0, N, _UNROLL):
+        for step in tl.static_range(_UNROLL):
+            wanted = live & (done + step < N)
+            item = load_rows(ITEM_ROWS, tl.load(ITEMS + slot * N + done + step, wanted, 0), wanted, D, W)
+            total += tl.load(GRAD + slot * N + done + step, wanted, 0.0)[:, None] * item
     _add_rows(USER_GRAD, u, live, total, D, W)
+    # Apart from the loads, which spread a row over the threads in another way than the adds do.
+    for n in range(N):
+        grad = tl.load(GRAD + slot * N + n, live, 0.0)[:, None]
+        _add_rows(ITEM_GRAD, tl.load(ITEMS + slot * N + n, live, 0), live, grad * user, D, W)
 
 
 def pair_scores(

@@ -6,18 +6,28 @@ import torch
 import triton
 import triton.language as tl
 
+from dgl_dgcnhn.trainer.settings import RuntimeConfig
+
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}
-_TILE_VALUES = 512
+_USUAL_TILE = 512
+_ROW_OF_A_WARP = 128
+_MOST_REGISTERS = 255
+
+runtime = RuntimeConfig()  # whose `gpu_*` settings hold in this process
 
 
 def launch(kernel: Any, rows: int, dim: int, first: Any, *arguments: Any, **constants: Any) -> None:
     """Runs `kernel(first, *arguments, rows, ...)` with enough programs for `rows` rows."""
     width = triton.next_power_of_2(dim)
-    per_program = min(max(1, _TILE_VALUES // width), 32)
+    per_program = min(max(1, runtime.gpu_tile // width), 32)
+    # Given a number of registers, the compiler uses them to keep more loads in flight.
+    size = max(per_program * width // _USUAL_TILE, width // _ROW_OF_A_WARP, 1)
+    registers = min(runtime.gpu_registers * size, _MOST_REGISTERS)
+    options = OPTIONS | {"maxnreg": registers or None}
     if rows:
         with torch.cuda.device_of(first):
             grid = (triton.cdiv(rows, per_program),)
-            kernel[grid](first, *arguments, rows, D=dim, W=width, R=per_program, **constants, **OPTIONS)
+            kernel[grid](first, *arguments, rows, D=dim, W=width, R=per_program, **constants, **options)
 
 
 @triton.jit
