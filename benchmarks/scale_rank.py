@@ -56,7 +56,7 @@ def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
             world.gather(None)
 
         lap("start")
-        source = read_source(parts, run, config, world, estimate_with_model)
+        source, config = read_source(parts, run, config, world, estimate_with_model)
         share = source.workload(config)
         training = training_in(run, source, config, world, False, FROM_SCRATCH)
         progress = training.progress

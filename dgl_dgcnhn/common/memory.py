@@ -64,6 +64,11 @@ def of_this_process(threads: int) -> float:
     return room
 
 
+def resident() -> tuple[int, int]:
+    """Returns the bytes that this process holds, and the most that it has held."""
+    return psutil.Process().memory_info().rss, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def collect_if_alive(dropped: weakref.ref[Any] | None) -> None:
     """Runs the garbage collector if an object has outlived our last reference to it.
 

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -11,8 +12,22 @@ from tqdm import tqdm
 log = logging.getLogger("dgl_dgcnhn")
 
 
-# In a log file, a bar appears only for slow work, seldom, and as whole lines.
-_IN_A_LOG: dict[str, Any] = {"delay": 10, "mininterval": 30, "maxinterval": 30, "bar_format": "{l_bar}{r_bar}\n"}
+_SECONDS_BETWEEN_LINES = 30
+_LINE = "{desc}: {n_fmt} of {total_fmt} after {elapsed}, {remaining} left{postfix}"
+
+
+class _InLines(tqdm):
+    """For a log file: a whole line now and then, and none for work that is soon done."""
+
+    def __init__(self, steps: Iterable[Any] | None, **options: Any) -> None:
+        self._shown = time.monotonic()
+        super().__init__(steps, leave=False, bar_format=_LINE, **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None and time.monotonic() - self._shown >= _SECONDS_BETWEEN_LINES:
+            self._shown = time.monotonic()
+            print(self, file=sys.stderr)
+        return False
 
 
 def _in_a_notebook() -> bool:
@@ -22,8 +37,10 @@ def _in_a_notebook() -> bool:
 
 def progress_bar(steps: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """Shown where the package's info messages are."""
-    style = {"dynamic_ncols": True, "leave": False} if sys.stderr.isatty() or _in_a_notebook() else _IN_A_LOG
-    return tqdm(steps, disable=not log.isEnabledFor(logging.INFO), **style, **options)
+    options["disable"] = not log.isEnabledFor(logging.INFO)
+    if sys.stderr.isatty() or _in_a_notebook():
+        return tqdm(steps, dynamic_ncols=True, leave=False, **options)
+    return _InLines(steps, **options)
 
 
 class _AboveTheBar(logging.Handler):
@@ -47,6 +64,17 @@ def logging_to_stderr(level: int) -> Iterator[None]:
         log.removeHandler(handler)
         log.setLevel(before[0])
         log.propagate = before[1]
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For work that only measures: it shows no message and no bar."""
+    before = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(before)
 
 
 def shown_in_a_notebook() -> AbstractContextManager[None]:

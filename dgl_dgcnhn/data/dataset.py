@@ -152,6 +152,10 @@ class Dataset:
         return digest.hexdigest()
 
     def summary(self) -> Summary:
+        return self._summary.copy()
+
+    @cached_property
+    def _summary(self) -> Summary:
         sizes = SplitSizes(train=int(self.train.nnz), valid=int(self.valid.nnz), test=int(self.test.nnz))
         events = {
             split: int(x.edge_data[COUNTS].sum()) if COUNTS in x.edge_data else int(x.matrix.nnz)

@@ -34,7 +34,7 @@ from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.loop import Loop
 from dgl_dgcnhn.trainer.training.memory import Estimate, estimate
 from dgl_dgcnhn.trainer.training.sampler import check_drawable
-from dgl_dgcnhn.trainer.training.source import Source, agree_on_parts, agree_on_settings, open_source
+from dgl_dgcnhn.trainer.training.source import Admit, Source, agree_on_parts, agree_on_settings, open_source
 from dgl_dgcnhn.trainer.training.trained import TrainedEmbeddings
 from dgl_dgcnhn.trainer.training.trainer import FULL, Length, Trainer
 from dgl_dgcnhn.trainer.training.warm_start import WarmStart, copy_weights, without_leaks
@@ -129,25 +129,24 @@ def check_tensorboard(config: TrainerConfig, world: World) -> None:
             raise UserError("runtime.tensorboard needs TensorBoard. Install the tensorboard extra, or turn it off.")
 
 
-def read_source(data: Any, run: TrainingFolder, config: TrainerConfig, world: World, estimate: Estimate) -> Source:
-    """A collective: returns this rank's part, unless the job needs too much memory by that `estimate`."""
-    source = open_source(data, config, world, run.scratch_parts, estimate, layouts.announce)
+def read_source(
+    data: Any, run: TrainingFolder, config: ConfigT, world: World, estimate: Estimate, choose_depth: bool = False,
+    admit: Admit = layouts.announce,
+) -> tuple[Source, ConfigT]:  # fmt: skip
+    """A collective: returns this rank's part and the config with its depth, unless that needs too much memory."""
+    source = open_source(data, config, world, run.scratch_parts, estimate, admit, choose_depth)
     release_free_pages()  # of reading and partitioning
     if not (holds_parts(data) or isinstance(data, Dataset)):  # whoever made those has described them
         describe(source.summary)
-    note_a_wasteful_batch(config, LogSize.of(source.summary))
-    return source
-
-
-def at_a_suitable_depth(config: ConfigT, source: Source) -> ConfigT:
-    """Returns it with the automatic depth, and says why if that is not the usual one."""
-    chosen = with_automatic_depth(config, LogSize.of(source.summary))
+    size = LogSize.of(source.summary)
+    note_a_wasteful_batch(config, size)
+    chosen = with_automatic_depth(config, size) if choose_depth else config
     if chosen.model.layers != config.model.layers:
         log.info(
             f"Taking model.layers={chosen.model.layers}, not {config.model.layers}: the degrees of users and items "
             "differ so much that a deeper model would learn little but popularity."
         )
-    return chosen
+    return source, chosen
 
 
 def _describe_run(
@@ -223,9 +222,7 @@ def train(data: Any, out: Path, settings: Settings) -> StoredEmbeddings:
         agree_on_parts(data, world)
         agree_on_settings(config, world)
         check_tensorboard(config, world)
-        source = read_source(data, run, config, world, estimate)
-        if "model.layers" not in settings:
-            config = at_a_suitable_depth(config, source)
+        source, config = read_source(data, run, config, world, estimate, "model.layers" not in settings)
         embeddings = training_in(run, source, config, world, False, FROM_SCRATCH).fit()
         with shared_folder(run.model_folder, world) as folder:
             embeddings.save_inner_layers(folder)

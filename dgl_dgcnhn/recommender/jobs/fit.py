@@ -1,5 +1,6 @@
 """One `fit` command: search and test, then refit on everything."""
 
+import gc
 import logging
 import math
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.dataset import Dataset, describe
-from dgl_dgcnhn.data.fit_split import read_for_fit
+from dgl_dgcnhn.data.fit_split import is_of_sessions, read_for_fit
 from dgl_dgcnhn.data.settings import TABLES
 from dgl_dgcnhn.data.summary import SPLITS, same_data
 from dgl_dgcnhn.errors import UserError
@@ -18,16 +19,22 @@ from dgl_dgcnhn.recommender.model.model import check_blend
 from dgl_dgcnhn.recommender.records.published import FinishedRun, check_own_model, settle
 from dgl_dgcnhn.recommender.records.runs import Metrics, RunFolder
 from dgl_dgcnhn.recommender.records.search import FitFolder, Plan
-from dgl_dgcnhn.recommender.search.fit_search import REFIT_SHARE, FitSearch
-from dgl_dgcnhn.recommender.search.presets.fit import refit_start, search_and_test
-from dgl_dgcnhn.recommender.search.runner import TrialRunner
+from dgl_dgcnhn.recommender.search.fit_search import FitSearch
+from dgl_dgcnhn.recommender.search.forecast import REFIT_SHARE
+from dgl_dgcnhn.recommender.search.guesses import Space
+from dgl_dgcnhn.recommender.search.memory import check_memory
+from dgl_dgcnhn.recommender.search.presets.fit import changed_items, refit_start, search_and_test
+from dgl_dgcnhn.recommender.search.runner import TrialRunner, best_layout
+from dgl_dgcnhn.recommender.search.sizing import size_the_search
 from dgl_dgcnhn.recommender.search.stages import Budget, default_minutes
 from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.recommender.terms.log import Context
-from dgl_dgcnhn.trainer.distributed.folder import claimed
+from dgl_dgcnhn.trainer.distributed.folder import claimed, seen_by_all
 from dgl_dgcnhn.trainer.distributed.joining import joined
+from dgl_dgcnhn.trainer.distributed.leader import Leader
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.job import Start, check_tensorboard
+from dgl_dgcnhn.trainer.layout import ALONE
 from dgl_dgcnhn.trainer.parts import holds_parts
 from dgl_dgcnhn.trainer.settings import deciding
 from dgl_dgcnhn.trainer.training.source import agree_on_settings
@@ -35,6 +42,7 @@ from dgl_dgcnhn.trainer.training.trainer import FULL, fine_tuning
 
 log = logging.getLogger(__name__)
 
+_NOTHING_HELD_OUT = {"data.validation": 0, "data.test": 0}
 _FEWEST_STORED_EPOCHS = 12  # so that a hurried fit doesn't hand its haste on to every later training
 
 
@@ -76,14 +84,28 @@ def _read(data: Any, stated: Settings, stored: Plan | None, run: RunFolder) -> t
     return dataset, plan
 
 
+def _terms_start(dataset: Dataset | None, folder: FitFolder, world: World) -> Context:
+    """A collective: returns what the terms keep from the model that was tested."""
+    seen_by_all(folder.path, world)
+    with world.together():
+        links, before = folder.links()
+        learned = {**links, **(folder.tables("known") or folder.tables("train"))}
+    world.agree({"the tables in RUN/search": sorted(learned)}, "Run the command again with --resume")
+    if before is None or not links:
+        return Context(learned=learned)
+    after = world.broadcast(dataset and dataset.degrees("train")["item"])
+    return Context(learned=learned, stale=changed_items(before, after))
+
+
 def _refit(dataset: Dataset | None, plan: Plan, run: RunFolder, world: World) -> Metrics:
     """Stores the model of all the data, with the metrics that its settings had while some was held out."""
     log.info("Refitting on all the data.")
     results = plan.results
-    config = make_config(plan.settings() | {"data.validation": 0, "data.test": 0})
-    winner = plan.trials[results["winner"]] if "winner" in results else None
+    config = make_config(plan.settings() | _NOTHING_HELD_OUT)
+    winner = plan.winner if "winner" in results else None
     folder = FitFolder(run)
-    earlier = world.from_leader(lambda: refit_start(folder, plan, "known"))
+    share = results.get("last_refit", 1)
+    earlier = world.from_leader(lambda: refit_start(folder, plan, share, "known"))
     length = FULL
     if earlier:
         # The stored settings have as many epochs as the weights will have had, so that they give as good a model anew.
@@ -91,15 +113,19 @@ def _refit(dataset: Dataset | None, plan: Plan, run: RunFolder, world: World) ->
         trained = ((winner and winner.epochs) or epochs) + 2 * REFIT_SHARE * epochs
         stored = plan.stated.get("train.epochs", max(round(trained), _FEWEST_STORED_EPOCHS))
         config = config.changed({"train.epochs": stored})
-        length = fine_tuning(REFIT_SHARE * epochs / stored)
+        length = fine_tuning(share * epochs / stored)
     validation = None if winner is None or results.get("served_baseline") else winner.validation
     resumed = world.from_leader(run.exists)
-    learned = world.from_leader(lambda: folder.tables("known") or folder.tables("train"))
     start = Start(length, embeddings=earlier)
-    context = Context(learned=learned)
+    context = _terms_start(dataset, folder, world)
     metrics = train_and_store(dataset, run, config, world, resumed, start, context, None, results["tested"], validation)
     world.from_leader(folder.remove_scratch)
     return metrics
+
+
+def _is_quicker_alone(dataset: Dataset | None, plan: Plan, world: World) -> bool:
+    assert dataset is not None
+    return world.size > 1 and best_layout(dataset, make_config(plan.settings()), world).layout == ALONE
 
 
 def fit(
@@ -123,20 +149,30 @@ def fit(
         def search() -> Plan:
             nonlocal dataset
             dataset, plan = _read(data, stated, stored, run)
+            space = Space.of(dataset, plan.stated)
+            of_sessions = plan.split == "time" and is_of_sessions(dataset)
             if not (stored or trials):
                 plan.minutes = default_minutes(dataset.summary()["interactions"], world.device)
             plan.minutes = minutes or plan.minutes
             plan.most_trials = trials or plan.most_trials
             plan.job = world.job
+            if "baselines" not in plan.results:
+                check_memory(dataset, space, plan, world)
+            if plan.validation_users is None and not plan.results:
+                size_the_search(dataset, plan, space, run, runner, of_sessions, started, may_take_longer=not minutes)
             if plan.minutes:
                 log.info(f"The time budget is {plan.minutes:g} minutes; --minutes changes it.")
-            search_and_test(FitSearch(dataset, plan, folder, runner, Budget(plan, started)))
+            search_and_test(FitSearch(dataset, plan, folder, runner, Budget(plan, started), space, of_sessions))
             dataset = dataset.training_on(*SPLITS)
             return plan
 
         plan = runner.lead(search)
         if world.from_leader(run.finished):
             return world.from_leader(lambda: FinishedRun(out).metrics())
-        metrics = _refit(dataset, plan, run, world)
+        gc.collect()  # the search's logs and tables, before the last training
+        if world.from_leader(lambda: _is_quicker_alone(dataset, plan, world)):
+            metrics = Leader(world).lead(lambda: _refit(dataset, plan, run, replace(world.alone(), local_size=1)))
+        else:
+            metrics = _refit(dataset, plan, run, world)
     log.info(f"To repeat this on newer data without the search: dgcnhn train DATA --config {run.config_file} --out NEW")
     return metrics

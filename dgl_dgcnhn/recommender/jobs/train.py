@@ -26,11 +26,12 @@ from dgl_dgcnhn.trainer.distributed.folder import claimed
 from dgl_dgcnhn.trainer.distributed.joining import joined
 from dgl_dgcnhn.trainer.distributed.leader import Leader
 from dgl_dgcnhn.trainer.distributed.world import World
-from dgl_dgcnhn.trainer.job import Start, at_a_suitable_depth, check_tensorboard, read_source, training_in
+from dgl_dgcnhn.trainer.job import Start, check_tensorboard, read_source, training_in
 from dgl_dgcnhn.trainer.parts import holds_parts, read_manifest
 from dgl_dgcnhn.trainer.recipe import LogSize, resolved
 from dgl_dgcnhn.trainer.run_folder import RunInfo, Scores, newest_first
 from dgl_dgcnhn.trainer.settings import deciding
+from dgl_dgcnhn.trainer.training import layouts
 from dgl_dgcnhn.trainer.training.debug import Debug
 from dgl_dgcnhn.trainer.training.source import agree_on_parts, agree_on_settings
 
@@ -51,8 +52,8 @@ def train_and_store(
     choose_depth: bool = False,
 ) -> Metrics:
     """`context` has what the terms start from. A refit on everything is given the results of a model of less data."""
-    source = read_source(data, run, config, world, estimate_with_model)
-    config = at_a_suitable_depth(config, source) if choose_depth else config
+    admit = layouts.check if tested else layouts.announce  # a refit's memory is part of a larger job's
+    source, config = read_source(data, run, config, world, estimate_with_model, choose_depth, admit)
     config = resolved(config, LogSize.of(source.summary))
     check_blend(config, source.part.shape, AGES in source.part.edge_data, source.part.order is not None)
     training = training_in(run, source, config, world, resumed, start)

@@ -72,6 +72,7 @@ class RunFolder(TrainingFolder):
         self.metrics_file = self.path / "metrics.json"
         self.search = self.path / "search"
         self.plan_file = self.search / "plan.json"
+        self.scratch_probe = self.path / ".probe"
         self.scratch_update = self.path / ".update"
         self.updates_file = self.path / "updates.jsonl"
 

@@ -35,6 +35,9 @@ def _notes(run: FinishedRun, plan: Plan | None) -> list[str]:
 def _read(number: int, path: Path) -> charts.Run:
     run = FinishedRun(path)
     plan = FitFolder(run).plan() if RunFolder(path).info().fingerprint == run.info().fingerprint else None
+    if plan and plan.sample_pairs and (sample := FitFolder(run).of_the_sample.plan()):  # which has the trials
+        plan.trials = sample.trials
+        plan.results["winner"] = sample.results["winner"]
     return charts.Run(
         number,
         str(path),

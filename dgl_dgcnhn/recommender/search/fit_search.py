@@ -1,42 +1,44 @@
 """What the stages of a `fit` share: its data, its validation, and what things cost."""
 
-import math
+import logging
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from dgl_dgcnhn.common import memory
 from dgl_dgcnhn.common.settings import Settings
-from dgl_dgcnhn.data.dataset import Dataset, degree_ratio
-from dgl_dgcnhn.data.fit_split import is_of_sessions
-from dgl_dgcnhn.data.pairs import WEIGHTS
+from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.recommender.climbing import Point
 from dgl_dgcnhn.recommender.evaluation.compare import Validator, compared_metrics
 from dgl_dgcnhn.recommender.evaluation.next_event import later_sessions
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.records.search import FitFolder, Plan
+from dgl_dgcnhn.recommender.search.forecast import FEWEST_USERS, REFIT_SHARE, Extent, Forecast
 from dgl_dgcnhn.recommender.search.guesses import Space
-from dgl_dgcnhn.recommender.search.runner import TrialRunner
+from dgl_dgcnhn.recommender.search.runner import Job, TrialRunner
 from dgl_dgcnhn.recommender.search.stages import Budget, Search, score_of
 from dgl_dgcnhn.recommender.search.weights import choose_weights
-from dgl_dgcnhn.recommender.settings import Config, in_blend
+from dgl_dgcnhn.recommender.settings import Config, in_blend, make_config
 from dgl_dgcnhn.recommender.terms.blend import TERMS
-from dgl_dgcnhn.recommender.terms.log import TrainingLog
+from dgl_dgcnhn.recommender.terms.log import Context, TrainingLog
+from dgl_dgcnhn.recommender.terms.solutions import REMEMBERED, Solutions
 from dgl_dgcnhn.trainer.embeddings import Embeddings, StoredEmbeddings
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH, Start
-from dgl_dgcnhn.trainer.recipe import LogSize
-from dgl_dgcnhn.trainer.validation.holdout import Holdout
+from dgl_dgcnhn.trainer.training.memory import GIB
+from dgl_dgcnhn.trainer.validation.holdout import Holdout, Outcome
 
-FEWEST_USERS = 30  # below this, a difference between two models is nearly all noise
+log = logging.getLogger(__name__)
+
+VALIDATION_USERS = 8192  # at most, unless the log is large
 _FEWEST_USERS_FOR_A_RANKER = 200
-RANKER_SHARE = 0.1  # of the time, for its trees
-_RERANKING_A_USER = 5e-4  # seconds
-_MOST_TEST_USERS = 50_000
-_MOST_VALIDATION_USERS = 8192
-_SCORES_IN_A_TEST = 2**31  # users x items
-_SCORES_IN_A_VALIDATION = 2**28
-_USERS_FOR_SETTINGS = 2048  # of the baselines and the terms
-REFIT_SHARE = 0.2  # of a training's steps, for a refit that fine-tunes the model of less data
+_OF_THE_USERS_FOR_SETTINGS = 4  # one in so many of the validation users tunes the baselines and the terms,
+_USERS_FOR_SETTINGS = 2048  # but no fewer than these
+_LEAST_REFIT_SHARE = 0.02
+_NEARLY_IN_TIME = 0.9
+_NOTABLY_MORE = 1.1  # memory than was announced
 
 WEIGHT_NAMES = {name for term in TERMS for name in term.weights}
 
@@ -46,61 +48,95 @@ def without_weights(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if key not in WEIGHT_NAMES and key != "repeats"}
 
 
+def may_learn_a_ranker(plan: Plan) -> bool:
+    return make_config(plan.stated).ranker.candidates > 1 and "ranker.trees" not in plan.stated
+
+
 class FitSearch(Search):
-    def __init__(self, dataset: Dataset, plan: Plan, folder: FitFolder, runner: TrialRunner, budget: Budget) -> None:
+    tuning_time = 1.0  # a factor on the shares of the time that the baselines and the terms get
+
+    def __init__(
+        self, dataset: Dataset, plan: Plan, folder: FitFolder, runner: TrialRunner, budget: Budget, space: Space,
+        of_sessions: bool,
+    ) -> None:  # fmt: skip
+        """With `of_sessions`, it is judged on users that come after its training data."""
         super().__init__(plan, runner, folder.write_plan)
         self.dataset = dataset
         self.folder = folder
         self.budget = budget
+        self.space = space
+        self.of_sessions = of_sessions
         self.device = runner.world.device
+        self.ahead: dict[int, tuple[Point, int | None]] = {}  # trained trials to come, and those that they go on from
+        self._announced_bytes = 0
         stated = self.config
         self.eval = stated.eval
         self.fixed = {
             key: x for key, x in stated.blend.settings().items() if f"blend.{key}" in plan.stated
         }  # without the prefix
 
-        users, items = dataset.train.shape
-        size = LogSize(users, items, dataset.train.nnz, degree_ratio(dataset.degrees("train")))
-        has_strengths = np.ptp(dataset.events["train"].edge_values(WEIGHTS)) > 0
-        self.space = Space(size, plan.stated, has_strengths)
-
-        self.log = TrainingLog.of(dataset, self.device)
+        self._training_data = dataset.training_on("train")
+        self.log = self.log_of(dataset, most_solutions=REMEMBERED)
         self.metrics = [self.eval.monitor] if "eval.monitor" in plan.stated else compared_metrics(self.eval.monitor_k)
-        self.most_users = min(_MOST_VALIDATION_USERS, max(1000, _SCORES_IN_A_VALIDATION // items))
-        self.of_sessions = plan.split == "time" and is_of_sessions(dataset)
+        self.most_users = plan.validation_users or VALIDATION_USERS
         self.validation = self._holdout(dataset, "valid")
         # How new items are scored from their features is chosen in a stage of its own.
         trained = np.flatnonzero(self.log.degree) if dataset.features else None
         self.validator = Validator.of(self.validation, self.metrics, self.most_users, trained)
-        self.on_a_sample = Validator.of(
-            self.validation, self.metrics, min(self.most_users, _USERS_FOR_SETTINGS), trained
-        )
+        fewer = max(self.most_users // _OF_THE_USERS_FOR_SETTINGS, min(self.most_users, _USERS_FOR_SETTINGS))
+        self.on_a_sample = Validator.of(self.validation, self.metrics, fewer, trained)
         self.can_validate = self.validator.holdout.size >= FEWEST_USERS
+        self.learns_a_ranker = self.validator.holdout.size >= _FEWEST_USERS_FOR_A_RANKER and may_learn_a_ranker(plan)
+        self.forecast = Forecast(dataset, stated, space, plan, self.learns_a_ranker)
 
-        enough = self.validator.holdout.size >= _FEWEST_USERS_FOR_A_RANKER
-        self.learns_a_ranker = enough and stated.ranker.candidates > 1 and "ranker.trees" not in plan.stated
+    @property
+    def whole(self) -> "FitSearch":
+        """The search of the whole log."""
+        return self
 
-        self.known = dataset.training_on("train", "valid")
-        test = self._holdout(self.known, "test")
-        self.test_users = test.size
-        self.test = test.sampled(min(_MOST_TEST_USERS, max(5000, _SCORES_IN_A_TEST // items)))
-        self.can_test = self.test.size >= FEWEST_USERS
+    @property
+    def extent(self) -> Extent:
+        return Extent(self.dataset.train.nnz, self.dataset.train.shape[1], self.validator.holdout.size)
+
+    @cached_property
+    def known(self) -> Dataset:
+        return self.dataset.training_on("train", "valid")
+
+    @cached_property
+    def all_of_the_test(self) -> Holdout:
+        return self._holdout(self.known, "test")
+
+    @cached_property
+    def test(self) -> Holdout:
+        return self.all_of_the_test.sampled(self.forecast.test_users())
+
+    def log_of(self, dataset: Dataset, context: Context | None = None, most_solutions: int = 0) -> TrainingLog:
+        """Returns the log of its training pairs, whose solves all ranks share."""
+        solutions = Solutions(most_solutions, self.runner.solve)
+        return replace(TrainingLog.of(dataset, self.device), solutions=solutions, context=context or Context())
 
     def _holdout(self, trained: Dataset, split: str) -> Holdout:
         if self.of_sessions:
             return later_sessions(trained, self.dataset.events[split], self.eval.all_k, self.device)
         return Holdout.of_dataset(trained, self.dataset.pairs[split].matrix, self.eval.all_k, self.device)
 
+    def job(self, config: Config, start: Start, name: int | str) -> Job:
+        has_new_users = self.of_sessions or self.dataset.attributes is not None
+        return Job(config, start, self.folder.embeddings(name), has_new_users)
+
+    def stored(self, name: int | str) -> StoredEmbeddings:
+        return StoredEmbeddings.load(self.folder.embeddings(name)).on(self.device)
+
     def train(self, config: Config, start: Start, name: int | str) -> StoredEmbeddings:
         """Trains the graph's network on the data that was loaded last, and keeps its embeddings under that name."""
-        has_new_users = self.of_sessions or self.dataset.attributes is not None
-        return self.runner.embeddings(config, start, self.folder.embeddings(name), has_new_users)
+        self.runner.train(self.job(config, start, name))
+        return self.stored(name)
 
     @cached_property
     def winners_embeddings(self) -> StoredEmbeddings:
         number = self.plan.results["winner"]
-        if (folder := self.folder.embeddings(number)).exists():
-            return StoredEmbeddings.load(folder).on(self.device)
+        if self.folder.embeddings(number).exists():
+            return self.stored(number)
         self.load_training_data()
         return self.train(self.config, FROM_SCRATCH, number)
 
@@ -122,7 +158,7 @@ class FitSearch(Search):
         others = (term for term in config.blend.terms[1:] if not term.trains)
         has_its_data = (term for term in others if term.needs != "repeats" or config.blend.repeats)
         on = {term.weights[0]: float(bool(term.spreads) and self.log.provides(term.needs)) for term in has_its_data}
-        return self.changed(config.without_ranker(), in_blend(on))
+        return self.changed(config.without_ranker(), in_blend(on | dict.fromkeys(self.plan.left_out, 0.0)))
 
     def with_best_weights(
         self, config: Config, embeddings: Embeddings | None, validator: Validator, fixed: Settings | None = None
@@ -132,57 +168,77 @@ class FitSearch(Search):
         weights = choose_weights(model, self.fixed if fixed is None else fixed, validator)
         return config.changed(in_blend(weights))
 
+    def has_time_for(self, seconds: float) -> bool:
+        """Returns whether the shortest refits of the winner would still be in time after that."""
+        return seconds + self.forecast.refits(self.plan.winner.point, _LEAST_REFIT_SHARE) <= self.budget.left
+
+    def refit_share(self, seconds_of: Callable[[Point, float], float]) -> float:
+        """Returns the share of a training's steps for the refits of that forecast. With 1, they start from scratch."""
+        if "winner" not in self.plan.results:
+            return 1
+        without_steps, in_full = (seconds_of(self.plan.winner.point, share) for share in (0, 1))
+        in_time = (self.budget.left - without_steps) / max(in_full - without_steps, 1e-9)
+        if in_time >= _NEARLY_IN_TIME and not self.plan.results["warm_refits"]:
+            return 1
+        return min(max(in_time, _LEAST_REFIT_SHARE), REFIT_SHARE)
+
     def save(self) -> None:
         self.plan.spent = self.budget.spent
         super().save()
 
+    def config_at(self, point: Point) -> Config:
+        """Returns the config of a trial, before it has chosen its weights."""
+        return self.with_all_terms(self.changed(self.config, self.space.settings(point)))
+
     def load_training_data(self) -> None:
+        if self.runner.data is self._training_data:
+            return
         start = time.perf_counter()
-        typical = self.changed(self.config, self.space.settings(next(self.space.guesses())))  # to choose a layout for
-        self.runner.load(self.dataset.training_on("train"), typical)
+        typical = self.plan.results.get("start") or next(self.space.guesses())  # to choose a layout for
+        self.runner.load(self._training_data, self.config_at(typical))
         self.plan.costs.partition = time.perf_counter() - start
 
-    def ending_seconds(self, point: Point, warm_refits: bool) -> float:
-        """Returns the seconds that testing and refitting a point would take, and a margin."""
+    def fit_terms(self, config: Config) -> None:
+        """Fits all terms that a trial weighs, and notes what that costs where nothing is remembered."""
         costs = self.plan.costs
-        dataset = self.dataset
-        training = costs.unit_of_work * self.space.work(point)
+        costs.terms = costs.links = 0.0
+        self.log.fitted.clear()
+        solutions = self.log.solutions
+        for term in (term for term in self.with_all_terms(config).blend.widest().terms if not term.trains):
+            start = time.perf_counter() + solutions.spared_seconds
+            term.tables(self.log)
+            seconds = time.perf_counter() + solutions.spared_seconds - start
+            costs.terms += seconds
+            costs.links += seconds * term.warm_starts
+        solutions.forget()
 
-        def refit(pairs: int, steps: float = REFIT_SHARE if warm_refits else 1) -> float:
-            growth = pairs / dataset.train.nnz  # of the steps, and in part of each step
-            return (steps * training + costs.terms + costs.partition) * growth**1.4 + costs.fine_tuning * growth
+    def time_steps(self, point: Point) -> float:
+        """Returns the seconds of a step, and notes what follows for the others' costs."""
+        seconds = self.runner.step_seconds(self.config_at(point))
+        self.plan.costs.unit_of_work = seconds * self.space.steps(point) / self.space.work(point)
+        return seconds
 
-        test = refit(self.known.train.nnz) + 1.3 * costs.baselines + 3 * costs.ranking_a_user * self.test.size
-        storing = 1 + 6 * training / self.space.steps(point) + costs.terms * bool(dataset.baskets)
-        new_items = (refit(dataset.train.nnz, 1) + 3 * costs.around_a_trial) * bool(dataset.features)
-        new_users = (costs.terms + 2 * costs.around_a_trial) * bool(dataset.attributes)
-        final = refit(self.known.train.nnz + dataset.test.nnz) + storing
-        return new_users + new_items + self._ranker_seconds() + test * self.can_test + final
-
-    def _ranker_seconds(self) -> float:
-        if not self.learns_a_ranker or self.budget.seconds == math.inf:
-            return 0.0
-        costs = self.plan.costs
-        around = costs.terms + costs.partition + _RERANKING_A_USER * self.test.size
-        return RANKER_SHARE * self.budget.seconds + around
-
-    def least_seconds(self) -> float:
-        """Returns the seconds of one trial and the ending, without the graph's trainings."""
-        self.time_ranking()
-        return self.plan.costs.around_a_trial + self.ending_seconds(next(self.space.guesses()), self.can_validate)
-
-    def time_ranking(self) -> None:
-        model = self.model(self.with_all_terms(self.config), None)
+    def scored(self, config: Config, embeddings: Embeddings) -> Outcome:
+        """Returns the validation users' lists, and notes what one costs."""
+        model = self.model(config, embeddings)
         start = time.perf_counter()
-        self.validator(model)
-        seconds = time.perf_counter() - start
-        self.plan.costs.ranking_a_user = seconds / self.validator.holdout.size
-        self.plan.costs.around_a_trial = 5 * seconds
+        outcome = self.validator.holdout.rank(model, items=self.validator.items)
+        self.plan.costs.ranking_a_user = (time.perf_counter() - start) / self.validator.holdout.size
+        return outcome
+
+    def announce_memory(self, config: Config) -> None:
+        """Says how much the whole job needs with that config, if that is notably more than was said before."""
+        needed = self.runner.check_memory(config)
+        if on_cpu := self.device.type == "cpu":
+            held, peak = memory.resident()
+            needed = max(held + needed, peak)
+        if needed > _NOTABLY_MORE * self._announced_bytes:
+            self._announced_bytes = needed
+            where = "on the GPU" if not on_cpu else "on rank 0" if self.runner.world.size > 1 else "in all"
+            log.info(f"Estimated peak memory: {needed / GIB:.2f} GiB {where}.")
 
     def affordable(self, point: Point, warm_refits: bool, steps: float = 1) -> bool:
         """Returns whether there is time to try a point, if anything is tried, and then to end with it or the best."""
-        costs = self.plan.costs
-        trial = steps * costs.unit_of_work * self.space.work(point) + costs.around_a_trial
         best = [each.point for each in sorted(self.plan.trials, key=score_of)[-1:]]
-        ending = max(self.ending_seconds(each, warm_refits) for each in (point, *best))
-        return trial * self.can_validate + ending <= self.budget.left
+        ending = max(self.forecast.ending(each, warm_refits) for each in (point, *best))
+        return self.forecast.trial(point, steps) * self.can_validate + ending <= self.budget.left

@@ -17,7 +17,8 @@ from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.model.ranker import RankerInputs, as_table, head_start, in_the_trees_order
 from dgl_dgcnhn.recommender.records.runs import RankerVerdict
 from dgl_dgcnhn.recommender.records.search import StageResult
-from dgl_dgcnhn.recommender.search.fit_search import FEWEST_USERS, RANKER_SHARE, FitSearch
+from dgl_dgcnhn.recommender.search.fit_search import FitSearch
+from dgl_dgcnhn.recommender.search.forecast import FEWEST_USERS, RANKER_SHARE
 from dgl_dgcnhn.recommender.search.stages import whole
 from dgl_dgcnhn.recommender.settings import Config, sealed
 from dgl_dgcnhn.trainer.validation import metrics
@@ -182,6 +183,9 @@ def try_the_ranker(search: FitSearch) -> StageResult:
     """Adds trees that have learned from the validation data, if they win."""
     config = search.config
     if not search.learns_a_ranker:
+        return StageResult(ranker=whole(config))
+    if not search.has_time_for(search.forecast.ranker() / 2):
+        search.note("There is no time to learn a ranker. Raise --minutes to have one.")
         return StageResult(ranker=whole(config))
     holdout = search.validation.trained().sampled(_MOST_USERS)
     judged = list(_judged(search, search.model(config, search.winners_embeddings), holdout))

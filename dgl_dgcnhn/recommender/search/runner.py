@@ -1,39 +1,75 @@
-"""Rank 0 runs a search as if alone, and calls on all ranks for each training."""
+"""Rank 0 runs a search as if alone, and calls on all ranks for each training and each solve.
+
+Where one device trains faster than all of them together, each rank gets the whole graph and trains by itself.
+"""
 
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from dgl_dgcnhn.common.memory import collect_if_alive
+import numpy as np
+from scipy.sparse import csr_array
+
+from dgl_dgcnhn.common.memory import collect_if_alive, release_free_pages
+from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.data.pairs import AGES
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.errors import UserError, explaining_memory
 from dgl_dgcnhn.recommender.model.memory import estimate_with_model
 from dgl_dgcnhn.recommender.model.model import check_blend
 from dgl_dgcnhn.recommender.search.epochs import fit_with_terms
 from dgl_dgcnhn.recommender.settings import Config
 from dgl_dgcnhn.recommender.terms.log import Context, TrainingLog
+from dgl_dgcnhn.recommender.terms.solutions import Solve
 from dgl_dgcnhn.recommender.terms.term import Tables
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.trainer.distributed.folder import shared_folder
-from dgl_dgcnhn.trainer.distributed.leader import Leader, Order
+from dgl_dgcnhn.trainer.distributed.leader import Leader, Order, each_by_itself
 from dgl_dgcnhn.trainer.distributed.recovery import surviving_memory
+from dgl_dgcnhn.trainer.distributed.rows import all_rows
 from dgl_dgcnhn.trainer.distributed.world import World
-from dgl_dgcnhn.trainer.embeddings import StoredEmbeddings
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH, Start, Training
+from dgl_dgcnhn.trainer.layout import ALONE, Workload
 from dgl_dgcnhn.trainer.parallel.grid import Grid
+from dgl_dgcnhn.trainer.parts import Sizes, side_tables_of
 from dgl_dgcnhn.trainer.recipe import LogSize, resolved
 from dgl_dgcnhn.trainer.run_folder import Progress
 from dgl_dgcnhn.trainer.training import layouts
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
+from dgl_dgcnhn.trainer.training.memory import available
 from dgl_dgcnhn.trainer.training.sampler import check_drawable
-from dgl_dgcnhn.trainer.training.source import Source, open_source
+from dgl_dgcnhn.trainer.training.source import Source, open_layouts, open_source
 
 T = TypeVar("T")
 _SEARCHING = "rank 0's search"
 _TIMED_STEPS = {"cpu": (1, 2), "cuda": (5, 10)}  # before the clock starts, and on the clock
+
+
+class Job(NamedTuple):
+    """A training whose embeddings are stored. Only new users need their `inner_layers`."""
+
+    config: Config
+    start: Start
+    out: Path
+    inner_layers: bool
+
+
+def best_layout(dataset: Dataset, config: Config, world: World) -> Workload:
+    """Returns a rank's share in the layout that should be fastest among those that fit, which may be one rank alone."""
+    summary = dataset.summary()
+    side_tables = side_tables_of(dataset)
+    is_stated = (config.runtime.parallel, config.runtime.column_ranks) != ("auto", "auto")
+    possible = [*([] if is_stated else [ALONE]), *open_layouts(config, world.size)]
+
+    def sizes(parts: int) -> list[Sizes]:
+        return [layouts.projected_sizes(summary, parts)]
+
+    limit = available(config, world)
+    best = layouts.options(config, summary, possible, sizes, world.device, limit, side_tables, estimate_with_model)[0]
+    return Workload(config, sizes(best.layout.parts)[0], summary, best.layout, side_tables)
 
 
 class TrialRunner:
@@ -41,11 +77,17 @@ class TrialRunner:
 
     def __init__(self, world: World, scratch: Path) -> None:
         self.world = world
+        self.data: Any = None  # that was loaded last, on rank 0
         self._leader = Leader(world)
         self._scratch = scratch
-        self._data: Any = None  # on rank 0
+        self._team = world  # the ranks that share a training
         self._source: Source | None = None
         self._last_model: weakref.ref[LocalModel] | None = None
+
+    @property
+    def side_by_side(self) -> int:
+        """The number of trainings that can run at a time."""
+        return self.world.size // self._team.size
 
     def lead(self, work: Callable[[], T]) -> T:
         """Returns the result of `work` on every rank."""
@@ -58,7 +100,7 @@ class TrialRunner:
 
         self.world.doing = _SEARCHING
         result = self._leader.lead(work, obey)
-        self._data = self._source = None
+        self.data = self._source = None
         collect_if_alive(self._last_model)
         return result
 
@@ -69,53 +111,99 @@ class TrialRunner:
     def _do(self, task: Callable[..., T], *arguments: Any) -> T:
         return surviving_memory(self.world, lambda: task(self, *arguments))
 
+    def _on_the_team(self, task: Callable[..., T], *arguments: Any) -> T:
+        if self._team is self.world:
+            return self._on_all_ranks(task, *arguments)
+        return surviving_memory(self._team, lambda: task(self, *arguments))
+
     def load(self, data: Any, config: Config) -> Source:
         """Readies the data for the trainings that follow."""
-        self._data = data
-        return self._on_all_ranks(TrialRunner._load, config)
+        self.data = data
+        self._source = None  # freed before its successor is made
+        if self.world.size == 1 or best_layout(data, config, self.world).layout != ALONE:
+            return self._on_all_ranks(TrialRunner._load, config)
+        self._source = open_source(data, config, self.world.alone(), self._scratch, estimate_with_model)
+        self._on_all_ranks(TrialRunner._copy_the_source)
+        return self._source
+
+    def unload(self) -> None:
+        """Frees the graph, for work that needs none."""
+        self.data = None
+        self._on_all_ranks(TrialRunner._unload)
 
     def resolved(self, config: Config) -> Config:
         """Returns the config with the automatic values for the data that was loaded last."""
         assert self._source is not None
         return resolved(config, LogSize.of(self._source.summary))
 
-    def check_memory(self, config: Config) -> None:
-        self._on_all_ranks(TrialRunner._check_memory, config)
+    def check_memory(self, config: Config) -> int:
+        """Returns the bytes that a job with that config needs on this rank, unless any rank lacks them."""
+        return self._on_the_team(TrialRunner._check_memory, config)
 
     def step_seconds(self, config: Config) -> float:
-        return self._on_all_ranks(TrialRunner._step_seconds, config)
+        return self._on_the_team(TrialRunner._step_seconds, config)
 
     def progress(self, config: Config) -> Progress:
         """Trains, and returns how the validation went."""
-        return self._on_all_ranks(TrialRunner._progress, config)
+        return self._on_the_team(TrialRunner._progress, config)
 
-    def embeddings(self, config: Config, start: Start, out: Path, inner_layers: bool) -> StoredEmbeddings:
-        """Trains, and returns the embeddings that it stores in `out`. Only new users need their `inner_layers`."""
-        files.remove(out)
-        self._on_all_ranks(TrialRunner._store_embeddings, config, start, out, inner_layers)
-        return StoredEmbeddings.load(out).on(self.world.device)
+    def train(self, job: Job) -> None:
+        files.remove(job.out)
+        self._on_the_team(TrialRunner._train, job)
+
+    def train_side_by_side(self, jobs: Sequence[Sequence[Job]]) -> None:
+        """Each rank runs one list of jobs, until one fails. That one stores nothing."""
+        for job in chain(*jobs):
+            files.remove(job.out)
+        self._on_all_ranks(TrialRunner._train_side_by_side, jobs)
+
+    def solve(self, solve: Solve, by_user: csr_array, items: np.ndarray) -> csr_array:
+        """Returns what `solve` does, with the items shared out over all ranks."""
+        if self.world.size == 1:
+            return solve(by_user, items)
+        with self._leader.ordering((TrialRunner._solve, None)):
+            return self._do(TrialRunner._solve, (solve, by_user, items))
 
     def train_terms(self, config: Config, learned: Tables) -> Tables:
         """Returns the tables of the terms that train, warm-started from those that they have `learned`."""
-        return self._on_all_ranks(TrialRunner._train_terms, config, learned)
+        return self._on_the_team(TrialRunner._train_terms, config, learned)
 
     def term_epoch_seconds(self, config: Config) -> float:
         """Returns how long the terms that train take for a pass over the log."""
-        return self._on_all_ranks(TrialRunner._term_epoch_seconds, config)
+        return self._on_the_team(TrialRunner._term_epoch_seconds, config)
+
+    def _unload(self) -> None:
+        self._source = None
+        collect_if_alive(self._last_model)
+        release_free_pages()
 
     def _load(self, config: Config) -> Source:
-        self._source = None  # freed before its successor is made
-        self._source = open_source(self._data, config, self.world, self._scratch, estimate_with_model)
+        self._source = None
+        self._team = self.world
+        self._source = open_source(self.data, config, self.world, self._scratch, estimate_with_model)
         return self._source
 
-    def _check_memory(self, config: Config) -> Source:
+    def _copy_the_source(self) -> None:
+        self._team = self.world.alone()
+        self._source = self.world.broadcast(self._source if self.world.leads else None)
+
+    def _solve(self, of_rank_zero: tuple[Solve, csr_array, np.ndarray] | None) -> csr_array:
+        solve, by_user, items = self.world.broadcast(of_rank_zero)
+        own = items[self.world.rank :: self.world.size]
+        with self.world.together(), each_by_itself(self.world):
+            rows = solve(by_user, own)
+        return all_rows(own, rows, self.world)
+
+    def _check_memory(self, config: Config) -> int:
         assert self._source is not None
         collect_if_alive(self._last_model)
-        layouts.check(self._source.workload(config), self.world, estimate_with_model)
-        return self._source
+        release_free_pages()
+        return layouts.check(self._source.workload(config), self._team, estimate_with_model)
 
     def _training(self, config: Config, start: Start = FROM_SCRATCH) -> Training:
-        training = Training(self._check_memory(config), config, self.world, start)
+        assert self._source is not None
+        self._check_memory(config)
+        training = Training(self._source, config, self._team, start)
         self._last_model = weakref.ref(training.local)
         return training
 
@@ -140,8 +228,8 @@ class TrialRunner:
 
     def _log(self, config: Config, learned: Tables) -> TrainingLog:
         assert self._source is not None
-        piece = Grid(self.world, self._source.layout, config.model.dim).piece_of(self._source.part)
-        return TrainingLog.of_part(piece, self.world, Context(config.train.seed, learned=learned))
+        piece = Grid(self._team, self._source.layout, config.model.dim).piece_of(self._source.part)
+        return TrainingLog.of_part(piece, self._team, Context(config.train.seed, learned=learned))
 
     def _train_terms(self, config: Config, learned: Tables) -> Tables:
         log = self._log(config, learned)
@@ -152,9 +240,14 @@ class TrialRunner:
         log = self._log(config, {})
         return sum(term.epoch_seconds(log) for term in config.blend.terms)
 
-    def _store_embeddings(self, config: Config, start: Start, out: Path, inner_layers: bool) -> None:
-        embeddings = self._training(config, start).fit()
-        with shared_folder(out, self.world) as folder:
+    def _train(self, job: Job) -> None:
+        embeddings = self._training(job.config, job.start).fit()
+        with shared_folder(job.out, self._team) as folder:
             embeddings.save(folder)
-            if inner_layers:
+            if job.inner_layers:
                 embeddings.save_inner_layers(folder)
+
+    def _train_side_by_side(self, jobs: Sequence[Sequence[Job]]) -> None:
+        with each_by_itself(self.world), suppress(UserError), explaining_memory():
+            for job in jobs[self.world.rank] if self.world.rank < len(jobs) else ():
+                self._train(job)

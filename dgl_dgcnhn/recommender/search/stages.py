@@ -80,14 +80,18 @@ class Search:
             self.save()
         return self.plan
 
-    def next_points(self, axes: Mapping[str, Axis], exhaustive: bool) -> Iterator[Point]:
-        """Yields them in the order of their promise. An exhaustive search moves on to the lesser trials' neighbours."""
+    def next_points(self, axes: Mapping[str, Axis], exhaustive: bool, losing: Sequence[Point] = ()) -> Iterator[Point]:
+        """Yields them in the order of their promise, as it will be if those points are tried first and lose.
+
+        An exhaustive search moves on to the lesser trials' neighbours.
+        """
         trials = self.plan.trials
-        tried = [trial.point for trial in trials]
-        if not trials:
+        tried = [*(trial.point for trial in trials), *losing]
+        scores = [*map(score_of, trials), *(-math.inf for _ in losing)]
+        if not tried:
             yield self.plan.results["start"]
         for place in range(len(trials) if exhaustive else min(len(trials), 1)):
-            yield from neighbours(axes, tried, list(map(score_of, trials)), place)
+            yield from neighbours(axes, tried, scores, place)
 
     def run_trials(self, points: Callable[[], Iterator[Point]], attempt: Callable[[int, Point], Trial]) -> None:
         """Tries the first of `points` again and again, until the plan has its most trials or there is none."""

@@ -1,6 +1,6 @@
 """The training events, as a term sees them on any number of ranks."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.data.pairs import AGES, Pairs
+from dgl_dgcnhn.recommender.terms.solutions import REMEMBERED, Solutions, Solve
 from dgl_dgcnhn.trainer.distributed.rows import all_pairs, all_rows
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.parts import Part, side_tables_of
@@ -21,9 +22,6 @@ _ORDINARY = 0.95  # the quantile of the bursts' sizes for which an outsized one 
 _OUTSIZED = 3  # times that size,
 _HARMLESS = 20  # and more pairs than this
 _LARGEST_BOUND = 2**12
-
-
-_REMEMBERED = 3  # solutions: the best so far, the one that is being tried, and one that all trials share
 
 
 def _burst_sizes(users: np.ndarray, newer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,7 +79,7 @@ class TrainingLog:
     world: World
     features: csr_array | None = None
     owned: dict[str, np.ndarray] | None = None  # this rank's global ids by node type, unless it has all in their order
-    solutions: dict[Hashable, csr_array] | None = field(default=None, repr=False)
+    solutions: Solutions = field(default_factory=Solutions, repr=False)
     context: Context = field(default_factory=Context)
     baskets: csr_array | None = None  # of all ranks' users: baskets x items
     attributes: csr_array | None = None  # this rank's users x tokens
@@ -103,7 +101,7 @@ class TrainingLog:
         owned = {ntype: nodes.owned_ids for ntype, nodes in part.nodes.items()}
         features = part.features.rows if part.features else None
         return TrainingLog(
-            part.train_pairs(), world, features, owned, None, context, part.baskets, part.own_attributes()
+            part.train_pairs(), world, features, owned, Solutions(), context, part.baskets, part.own_attributes()
         )
 
     @property
@@ -144,11 +142,9 @@ class TrainingLog:
 
     def remembering(self) -> "TrainingLog":
         """Returns a log that keeps its last solutions, for a search that needs some again."""
-        return replace(self, solutions={})
+        return replace(self, solutions=Solutions(REMEMBERED))
 
-    def solved(
-        self, by_user: csr_array, solve: Callable[[csr_array, np.ndarray], csr_array], key: Hashable
-    ) -> csr_array:
+    def solved(self, by_user: csr_array, solve: Solve, key: Hashable) -> csr_array:
         """Returns a row for each item. Ranks share the items out, and `solve` gets all users' rows and some items.
 
         `key` holds all that the solution depends on.
@@ -158,9 +154,4 @@ class TrainingLog:
             with self.world.together():
                 rows = solve(matrix, self.owned["item"])
             return all_rows(self.owned["item"], rows, self.world)
-        solutions = {} if self.solutions is None else self.solutions
-        rows = solutions.pop(key) if key in solutions else solve(by_user, np.arange(len(self.degree)))
-        solutions[key] = rows
-        if len(solutions) > _REMEMBERED:
-            del solutions[next(iter(solutions))]
-        return rows
+        return self.solutions.get(key, solve, by_user, np.arange(len(self.degree)))

@@ -242,7 +242,7 @@ def _pruned_ease_solver(train: csr_array, ridge: float, count: int) -> Solve:
 def counts_within(most: int, count: int, degree: Array) -> Array:
     """Returns each item's most neighbours: `count`, or so many for each of its users that they add up to `most`."""
     degrees, items = np.unique(degree.astype(np.int64), return_counts=True)
-    for_a_user = bisect.bisect(range(1, count + 1), most, key=lambda each: np.minimum(each * degrees, count) @ items)
+    for_a_user = bisect.bisect(range(1, count + 1), most, key=lambda x: int(np.minimum(x * degrees, count) @ items))
     return np.minimum(degree.astype(np.int64) * for_a_user, count)
 
 

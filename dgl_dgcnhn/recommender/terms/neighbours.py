@@ -28,6 +28,8 @@ from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Scorer
 
 POWERS = Ladder([-0.75, -0.5, -0.375, -0.25, -0.125, 0.0, 0.125, 0.25, 0.5])
 
+Options = tuple[str, int, float]  # the method, the count and the ridge
+
 
 class NeighbourSettings(SharedSettings):
     neighbours: Weight = 0.0
@@ -79,28 +81,26 @@ class _ByBlock(ItemItem):
         return max(1, WEIGHTS_AT_A_TIME * len(self._degree) // max(int(self._solver.counts.sum()), 1))
 
 
-def learned_weights(
-    log: TrainingLog,
-    name: str,
-    rows: csr_array,
-    options: tuple[str, int, float],
-    powers: tuple[float, float] = (0, 0),
-) -> csr_array:
-    """Returns source x target weights from those rows of items. An earlier table's stay where they are not stale."""
+def _toward_the_stale(options: Options, stale: np.ndarray, matrix: csr_array, targets: np.ndarray) -> csr_array:
+    """Returns targets x source items, with empty rows for the targets that are not stale."""
     from dgl_dgcnhn.recommender.terms.neighbour_weights import Solver
 
+    solved = Solver(matrix, *options).toward(targets[stale[targets]])
+    indptr = solved.indptr[np.concatenate([[0], np.cumsum(stale[targets])])]
+    return csr_array((solved.data, solved.indices, indptr), (len(targets), len(stale)))
+
+
+def learned_weights(
+    log: TrainingLog, name: str, rows: csr_array, options: Options, powers: tuple[float, float] = (0, 0)
+) -> csr_array:
+    """Returns source x target weights from those rows of items. An earlier table's stay where they are not stale."""
     earlier: Any = log.context.learned.get(name)
     stale = log.context.stale
     if earlier is None or stale is None:
         stale = np.ones(len(log.degree), bool)
     if not stale.any():
         return earlier
-
-    def solve(matrix: csr_array, targets: np.ndarray) -> csr_array:
-        solved = Solver(matrix, *options).toward(targets[stale[targets]])
-        indptr = solved.indptr[np.concatenate([[0], np.cumsum(stale[targets])])]
-        return csr_array((solved.data, solved.indices, indptr), (len(targets), len(stale)))
-
+    solve = partial(_toward_the_stale, options, stale)
     weights = scaled_by_degrees(log.solved(rows, solve, (name, options)).T.tocsr(), log.degree, *powers)
     return weights if stale.all() else weights + csr_array(earlier.multiply(~stale))
 
@@ -143,7 +143,7 @@ class Neighbours(Term[NeighbourSettings]):
             return {}
         if log.purpose == "rival" and self.settings.method == "ease":  # of which a stored model keeps the largest
             return {"neighbours": Ease(log.pairs.matrix, self.settings.ridge)}
-        if log.purpose == "rival" and log.solutions is None:
+        if log.purpose == "rival" and not log.solutions.most:
             return {"neighbours": _ByBlock(log, self.settings)}
         options = self.settings.method, self.settings.count, self.settings.ridge
         powers = self.settings.source_power, self.settings.target_power

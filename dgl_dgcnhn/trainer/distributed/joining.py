@@ -100,15 +100,20 @@ def _choose_interface(addresses: list[str | None], rank: int) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
-def _take_a_device(runtime: RuntimeConfig, local_rank: int | None, local_size: int) -> torch.device:
+def _take_a_device(runtime: RuntimeConfig, local_rank: int | None) -> torch.device:
     device = choose_device(runtime.device, local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if runtime.threads:
         torch.set_num_threads(runtime.threads)
-    elif local_size > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":  # torchrun's default, not a choice
-        torch.set_num_threads(max(1, usable_cores() // local_size))
     return device
+
+
+def _share_the_cores(world: World, runtime: RuntimeConfig) -> None:
+    is_chosen = runtime.threads or os.environ.get("OMP_NUM_THREADS", "1") != "1"  # 1 is torchrun's default
+    if world.local_size > 1 and not is_chosen:
+        world.threads_alone = usable_cores()
+        torch.set_num_threads(max(1, world.threads_alone // world.local_size))
 
 
 def _meet(world: World, runtime: RuntimeConfig) -> None:
@@ -129,7 +134,8 @@ def _meet(world: World, runtime: RuntimeConfig) -> None:
     local_rank = int(os.environ.get("LOCAL_RANK", neighbours.index(world.rank)))
 
     def equip() -> dict[str, str]:
-        world.device = _take_a_device(runtime, local_rank, world.local_size)
+        world.device = _take_a_device(runtime, local_rank)
+        _share_the_cores(world, runtime)
         backend, _ = choose_backend(runtime.backend, world.device, world.local_size)
         return {"the device": world.device.type, "the backend": backend}
 
@@ -143,7 +149,7 @@ def join(runtime: RuntimeConfig) -> World:
     """This process's place in its job, or a world of one."""
     rank, size = launched_as()
     if size == 1:
-        return World(_take_a_device(runtime, None, 1), job=_job_of([_agent()]))
+        return World(_take_a_device(runtime, None), job=_job_of([_agent()]))
     world = World(CPU, rank, size, timeout=60 * runtime.timeout_minutes)
     with _naming_the_step(world):
         _meet(world, runtime)

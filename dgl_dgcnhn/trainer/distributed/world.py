@@ -34,6 +34,7 @@ class World:
     hosts: list[str] = field(default_factory=list)  # by rank, if there are several
     job: Job | None = None  # under torchrun
     rendezvous: Rendezvous | None = None  # if the job has several ranks
+    threads_alone: int | None = None  # for work of which its machine's other ranks have no share, if that is more
 
     @property
     def leads(self) -> bool:
@@ -51,6 +52,17 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, self.group)
         return values
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's Python value, which may be large, on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, group=self.group, group_src=0)
+        return value if self.leads else values[0]
+
+    def alone(self) -> "World":
+        """This rank as a world of one, which still shares its machine's memory."""
+        return World(self.device, local_size=self.local_size, job=self.job)
 
     def concatenate(self, rows: np.ndarray) -> np.ndarray:
         """Every rank's rows, in the order of the ranks, on every rank."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from dgl_dgcnhn.trainer.parts import (
     read_side_tables,
     side_tables_of,
 )
+from dgl_dgcnhn.trainer.recipe import LogSize, with_automatic_depth
 from dgl_dgcnhn.trainer.settings import TrainerConfig, deciding
 from dgl_dgcnhn.trainer.training import layouts, memory
 from dgl_dgcnhn.trainer.training.memory import Estimate
@@ -81,12 +82,16 @@ def open_layouts(config: TrainerConfig, ranks: int) -> list[Layout]:
 
 
 def open_source(
-    data: Any, config: TrainerConfig, world: World, scratch: Path, estimate: Estimate, check: Admit = lambda *_: None
-) -> Source:
+    data: Any, config: TrainerConfig, world: World, scratch: Path, estimate: Estimate, check: Admit = lambda *_: None,
+    choose_depth: bool = False,
+) -> Source:  # fmt: skip
     """Raw data for several ranks is partitioned by rank 0 into `scratch`, which all ranks must see."""
 
+    def as_trained(summary: Summary) -> TrainerConfig:
+        return with_automatic_depth(config, LogSize.of(summary)) if choose_depth else config
+
     def admit(load: Workload) -> None:
-        check(load, world, estimate)
+        check(replace(load, config=as_trained(load.summary)), world, estimate)
 
     if holds_parts(data):
         return _from_parts(Path(data), config, world, admit)
@@ -115,7 +120,7 @@ def open_source(
             summary = dataset.summary()
             side_tables = side_tables_of(dataset)
             ranked = layouts.options(
-                config, summary, possible, partitioner.try_out, world.device, limit, side_tables, estimate
+                as_trained(summary), summary, possible, partitioner.try_out, world.device, limit, side_tables, estimate
             )
             log.info(f"Layout: {(layout := ranked[0].layout)}, because {layouts.reason(ranked)}.")
         partitioner.assign(layout.parts)

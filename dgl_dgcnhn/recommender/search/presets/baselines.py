@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.settings import Settings
@@ -35,6 +36,8 @@ EASE = "EASE"
 
 _QUICK_TRIALS = 6
 _QUICK_USERS = 2000
+_THIN = 3  # users of the median item,
+_MANY_ITEMS = 50_000  # among more than these
 
 BASELINES = {
     POPULAR: Tuning({"embeddings": 0.0, "popularity": 1.0}, {}),
@@ -47,10 +50,11 @@ BASELINES = {
         {"own_half_life": Ladder([2.0**n for n in range(-4, 3)])},
     ),
     KNN: Tuning(
-        {"embeddings": 0.0, "neighbours": 1.0, "method": "cosine", "count": 100, "ridge": 4.0, "target_power": 0.0},
+        {"embeddings": 0.0, "neighbours": 1.0, "popularity": 1e-7, "method": "cosine"}
+        | {"count": 100, "ridge": 4.0, "target_power": 0.0},
         {
             "count": Ladder([5, 12, 40, 100, 300, 1000]),
-            "ridge": Ladder([0.01, 4.0, 20.0, 100.0, 500.0]),
+            "ridge": Ladder([0.01, 4.0, 20.0, 100.0, 500.0, 2500.0]),
             "target_power": POWERS,
         },
     ),
@@ -63,6 +67,8 @@ BASELINES = {
         {"ridge": Ladder([2.0**n for n in range(1, 15)])},
     ),
 }
+# Where most items have a user or two, their cosines are noise, and the usual start is far from any good one.
+_KNN_FOR_A_THIN_LOG = {"count": 1000, "ridge": 2500.0}
 PERSONAL = (OWN, KNN, FOLLOWERS, EASE)
 
 
@@ -126,6 +132,8 @@ def tune_all(
         if name == OWN and RECENT in found:
             filling = {"trend": 1e-3, "half_life": found[RECENT].settings["half_life"]}
             tuning = replace(tuning, start=tuning.start | filling)
+        if name == KNN and np.median(log.degree[log.degree > 0]) <= _THIN and len(log.degree) > _MANY_ITEMS:
+            tuning = replace(tuning, start=tuning.start | _KNN_FOR_A_THIN_LOG)
         found[name] = tune(tuning, log, validator, allowance())
     cold = cold_settings({n: each.settings for n, each in found.items()}, {n: each.score for n, each in found.items()})
     return {n: replace(each, settings=each.settings | cold) if n in PERSONAL else each for n, each in found.items()}

@@ -7,6 +7,7 @@ import time
 import numpy as np
 
 from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommender.evaluation.compare import clearly_better
 from dgl_dgcnhn.recommender.records.search import StageResult
 from dgl_dgcnhn.recommender.search.fit_search import FitSearch
@@ -21,9 +22,13 @@ _CLEAR = 2  # standard errors
 _FEW_EVENTS = 100  # of an item
 _MOST_EPOCHS = 24
 _FEWEST_EPOCHS = 0.5
+_ON = {"sequence": 1}
+_WIDE = {"sequence_dim": 128, "sequence_lr": 0.003}
 # Of the time that is free, the encoder gets this share and the followers' gain, up to the most.
 _LEAST_SHARE = 0.4
 _MOST_SHARE = 0.8
+_SCORINGS = 6  # twice as many as this stage makes
+_NO_TIME = "There is no time to train an encoder. Raise --minutes to have one."
 
 
 def _results(search: FitSearch, config: Config) -> np.ndarray:
@@ -32,7 +37,11 @@ def _results(search: FitSearch, config: Config) -> np.ndarray:
 
 
 def _config(search: FitSearch, settings: Settings) -> Config:
-    return search.changed(search.config, in_blend(settings | {"sequence": 1}))
+    return search.changed(search.config, in_blend(settings | _ON))
+
+
+def _free_seconds(search: FitSearch) -> float:
+    return search.budget.left - search.forecast.cheapest_model()
 
 
 def _guess(search: FitSearch, share: float) -> Settings:
@@ -42,10 +51,10 @@ def _guess(search: FitSearch, share: float) -> Settings:
     """
     is_sparse = search.log.pairs.in_order.nnz / np.count_nonzero(search.log.degree) < _FEW_EVENTS
     narrow = {"sequence_dropout": 0.4 if is_sparse else 0.1, "sequence_epochs": _MOST_EPOCHS}
-    wide = narrow | {"sequence_dropout": 0.6 if is_sparse else 0.2, "sequence_dim": 128, "sequence_lr": 0.003}
+    wide = narrow | {"sequence_dropout": 0.6 if is_sparse else 0.2} | _WIDE
     settings = narrow
     if search.budget.seconds < math.inf and "sequence_epochs" not in search.fixed:
-        seconds = share * (search.budget.left - search.least_seconds()) / (1 + 2 * Context.fine_tuning)
+        seconds = share * _free_seconds(search) / (1 + 2 * Context.fine_tuning)
         for guess in (wide, narrow):
             epochs = seconds / max(search.runner.term_epoch_seconds(_config(search, guess)), 1e-3)
             settings = guess | {"sequence_epochs": round(min(epochs, _MOST_EPOCHS), 1)}
@@ -60,6 +69,9 @@ def try_the_encoder(search: FitSearch) -> StageResult:
     is_asked_for = search.fixed.get("sequence")
     if search.log.pairs.order is None or is_asked_for == 0:
         return without
+    if _free_seconds(search) < _SCORINGS * search.plan.costs.around_a_trial and not is_asked_for:
+        search.note(_NO_TIME)
+        return without
     all_terms = search.with_all_terms(search.config)
     unordered = _results(search, all_terms.changed({"blend.history_recency": 1.0, "blend.followers": 0}))
     ordered = _results(search, all_terms)
@@ -68,10 +80,18 @@ def try_the_encoder(search: FitSearch) -> StageResult:
     log.info(f"The order of events changes the score by {gain:+.1%}{'' if helps else ', which is too little'}.")
     if not (helps or is_asked_for):
         return without
+    search.load_training_data()
+    try:
+        search.runner.check_memory(search.changed(search.config_at(search.space.cheapest), in_blend(_WIDE | _ON)))
+    except UserError:
+        if is_asked_for:
+            raise
+        search.note("There is too little memory to train an encoder.")
+        return without
     settings = _guess(search, min(_LEAST_SHARE + max(gain, 0), _MOST_SHARE))
     if settings.get("sequence_epochs", math.inf) < _FEWEST_EPOCHS:
         if not is_asked_for:
-            search.note("There is no time to train an encoder. Raise --minutes to have one.")
+            search.note(_NO_TIME)
             return without
         settings["sequence_epochs"] = _FEWEST_EPOCHS
 

@@ -15,11 +15,11 @@ from dgl_dgcnhn.recommender.evaluation.compare import Result, Rival, Validator, 
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.records.runs import NewItems
 from dgl_dgcnhn.recommender.records.search import StageResult
-from dgl_dgcnhn.recommender.search.fit_search import FEWEST_USERS, FitSearch
+from dgl_dgcnhn.recommender.search.fit_search import FitSearch
+from dgl_dgcnhn.recommender.search.forecast import FEWEST_USERS
 from dgl_dgcnhn.recommender.search.stages import shown, whole
 from dgl_dgcnhn.recommender.settings import Config, in_blend
 from dgl_dgcnhn.recommender.terms.blend import Blend
-from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH
 from dgl_dgcnhn.trainer.validation.holdout import Holdout
 from dgl_dgcnhn.trainer.validation.topk import top_k
@@ -77,7 +77,7 @@ class _WithoutItems:
         self._config = config.without_ranker()
         self._search.runner.load(self._dataset, config)
         self._embeddings = self._search.train(config, FROM_SCRATCH, "without-items")
-        self._log = TrainingLog.of(self._dataset, self._search.device)
+        self._log = self._search.log_of(self._dataset)
 
     def _model(self, changes: Settings) -> Model:
         return self._search.model(self._config.changed(in_blend(changes)), self._embeddings, self._log)
@@ -133,6 +133,9 @@ class _WithoutItems:
 def add_new_item_settings(search: FitSearch) -> StageResult:
     config = search.config
     if search.dataset.features is None:
+        return StageResult(chosen=whole(config))
+    if "winner" in search.plan.results and not search.has_time_for(search.forecast.new_items(search.plan.winner.point)):
+        search.note("There is no time to hold out items, so new ones are scored by the default settings.")
         return StageResult(chosen=whole(config))
     trial = _WithoutItems(search, search.dataset.features.rows)
     if min(holdout.size for holdout in trial.holdouts) < FEWEST_USERS:

@@ -12,7 +12,8 @@ from dgl_dgcnhn.recommender.evaluation.next_event import as_fresh
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.records.runs import Comparison
 from dgl_dgcnhn.recommender.records.search import StageResult
-from dgl_dgcnhn.recommender.search.fit_search import FEWEST_USERS, FitSearch
+from dgl_dgcnhn.recommender.search.fit_search import FitSearch
+from dgl_dgcnhn.recommender.search.forecast import FEWEST_USERS
 from dgl_dgcnhn.recommender.search.stages import shown, whole
 from dgl_dgcnhn.recommender.settings import Config, in_blend, make_config
 from dgl_dgcnhn.recommender.terms.log import TrainingLog

@@ -1,13 +1,13 @@
 """The stages of a `fit` that need no training: the baselines, and the terms' own settings."""
 
 import logging
-import time
 from typing import Any
 
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.recommender.evaluation.compare import clear_best
 from dgl_dgcnhn.recommender.records.search import StageResult
 from dgl_dgcnhn.recommender.search.fit_search import WEIGHT_NAMES, FitSearch, without_weights
+from dgl_dgcnhn.recommender.search.memory import ease_bytes, has_room
 from dgl_dgcnhn.recommender.search.presets import baselines
 from dgl_dgcnhn.recommender.search.stages import shown, whole
 from dgl_dgcnhn.recommender.settings import Config, in_blend
@@ -30,15 +30,19 @@ _HISTORY = {
 
 
 def tune_baselines(search: FitSearch) -> StageResult:
-    names = baselines.available(search.log, search.dataset.repeats)
+    whole_log = search.whole
+    shape = whole_log.dataset.train.shape
+    names = baselines.available(whole_log.log, search.dataset.repeats)
     if baselines.EASE not in names:
         search.note("EASE is left out: the log has too many users and items for it.")
-    elif solving_seconds(search.dataset.train.shape) > search.budget.left / 12:
+    elif solving_seconds(shape) > min(whole_log.budget.left / 12, search.budget.left / 4):
         search.note("EASE is left out: it would take too much of the time. Raise --minutes to have it.")
         names.remove(baselines.EASE)
-    found = baselines.tune_all(
-        names, search.log.remembering(), search.on_a_sample, lambda: search.budget.share(_OF_A_BASELINE, _MOST_TRIALS)
-    )
+    elif not has_room(ease_bytes(shape)):
+        search.note("EASE is left out: it would take too much memory.")
+        names.remove(baselines.EASE)
+    share = _OF_A_BASELINE * search.tuning_time
+    found = baselines.tune_all(names, search.log, search.on_a_sample, lambda: search.budget.share(share, _MOST_TRIALS))
     search.plan.costs.baselines = sum(each.seconds for each in found.values())
     log.info("Baselines: %s.", ", ".join(f"{name} {each.score:.4f}" for name, each in found.items()))
     scores = {name: each.score for name, each in found.items()}
@@ -71,9 +75,8 @@ def _tune_term(search: FitSearch, term: type[Term[Any]], tuning: Tuning, shared:
         if baselines.BASELINES[name].axes is tuning.axes and not fixed.keys() & tuning.start:  # it is this very term
             return {key: settings[key] for key in tuning.start}
     alone = Tuning({"embeddings": 0.0, weight: 1.0} | tuning.start | fixed, axes)
-    best = baselines.tune(
-        alone, search.log.remembering(), search.on_a_sample, search.budget.share(_OF_A_TERM, _MOST_TRIALS)
-    )
+    go_on = search.budget.share(_OF_A_TERM * search.tuning_time, _MOST_TRIALS)
+    best = baselines.tune(alone, search.log, search.on_a_sample, go_on)
     better = [
         settings
         for name, settings in results["baselines"].items()
@@ -116,8 +119,5 @@ def tune_terms(search: FitSearch) -> StageResult:
         if term.tuning and search.log.provides(term.needs) and search.fixed.get(term.weights[0]) != 0:
             found |= _tune_term(search, term, term.tuning, shared)
     config = search.changed(search.config, in_blend(found))
-    search.log.fitted.clear()  # to time them
-    start = time.perf_counter()
-    search.model(search.with_all_terms(config), None)
-    search.plan.costs.terms = time.perf_counter() - start
+    search.fit_terms(config)
     return StageResult(terms=whole(_tune_history(search, config)))

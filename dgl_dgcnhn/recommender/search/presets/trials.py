@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,12 +14,15 @@ from dgl_dgcnhn.errors import OutOfMemory, UserError, explaining_memory
 from dgl_dgcnhn.recommender.climbing import Point
 from dgl_dgcnhn.recommender.evaluation.compare import clearly_better
 from dgl_dgcnhn.recommender.records.search import StageResult, Trial
-from dgl_dgcnhn.recommender.search.fit_search import FEWEST_USERS, FitSearch
+from dgl_dgcnhn.recommender.search.fit_search import FitSearch
+from dgl_dgcnhn.recommender.search.forecast import FEWEST_USERS
 from dgl_dgcnhn.recommender.search.presets.term_settings import keeps
+from dgl_dgcnhn.recommender.search.runner import Job
 from dgl_dgcnhn.recommender.search.stages import score_of, whole
 from dgl_dgcnhn.recommender.search.weights import choose_weights
 from dgl_dgcnhn.recommender.settings import Config, in_blend, make_config
 from dgl_dgcnhn.recommender.terms.blend import Blend
+from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH, Start
 from dgl_dgcnhn.trainer.training.trainer import Length, fine_tuning
@@ -37,38 +41,41 @@ _FEW_TRIALS = 3
 # Any other is dropped after this share of its steps, if it then has under that share of the best score.
 _EARLY_SHARE = 0.35
 _HOPELESS = 0.96
-_CHEAPER_START = "Time or memory ran short, so the search began with a cheaper model than it would have."
+_CHEAPER_START = "Time or memory ran short, so the first trial is of a cheaper model than it would have been."
 
 
-def first_guess(search: FitSearch) -> StageResult:
-    """Finds the best guess that fits the memory and the time, or else the cheapest."""
-    if search.can_validate:
-        search.time_ranking()
-    space = search.space
-    costs = search.plan.costs
-    guesses = list(space.guesses())
+def _largest_affordable(search: FitSearch) -> StageResult:
+    """Returns the best guess that fits the memory and the time, or else the cheapest."""
+    guesses = list(search.space.guesses())
+    has_one_trial = bool(search.plan.sample_pairs)
     warm = search.can_validate
     for point in guesses:
-        config = search.changed(search.config, space.settings(point))
         try:
-            search.runner.check_memory(config)
+            search.runner.check_memory(search.config_at(point))
             # Each guess that seems to fit is timed anew, since what a saving is worth depends on the machine.
-            if search.budget.seconds < math.inf and (not costs.unit_of_work or search.affordable(point, warm)):
-                costs.unit_of_work = search.runner.step_seconds(config) * space.steps(point) / space.work(point)
+            if search.budget.seconds < math.inf and (search.affordable(point, warm) or point is guesses[-1]):
+                search.time_steps(point)
         except UserError:
             if point is guesses[-1]:
                 raise
             continue
         # Refits from scratch are a little better, and are worth their time once some further trials fit too.
-        warm = search.can_validate and not search.affordable(point, False, 1 + _FEW_TRIALS * _FINE_TUNING_SHARE)
+        if not has_one_trial:
+            warm = search.can_validate and not search.affordable(point, False, 1 + _FEW_TRIALS * _FINE_TUNING_SHARE)
         if search.affordable(point, warm):
-            if point is not guesses[0]:
+            if point is not guesses[0] and search.whole is search:
                 search.note(_CHEAPER_START)
-            return StageResult(start=point, warm_refits=warm)
-    search.note(
-        "Time ran short: even the cheapest model may take longer than it allows. Raise --minutes.", logging.WARNING
-    )
+            longer = search.space.longer(point) if has_one_trial and search.budget.seconds < math.inf else []
+            return StageResult(start=next((x for x in longer if search.affordable(x, warm)), point), warm_refits=warm)
     return StageResult(start=guesses[-1], warm_refits=warm)
+
+
+def first_guess(search: FitSearch) -> StageResult:
+    """Finds where the trials start. A log that was searched on a sample gets one trial, as large as can be."""
+    if found := search.folder.of_the_sample.plan() if search.plan.sample_pairs else None:
+        search.space.start_from(found.winner.point)
+    search.load_training_data()
+    return _largest_affordable(search)
 
 
 def _weights_for_new_items(search: FitSearch, config: Config, embeddings: Embeddings) -> Settings | None:
@@ -111,29 +118,61 @@ def _stretches(search: FitSearch, number: int, point: Point, parent: Trial | Non
     return [(Start(Length(_EARLY_SHARE)), early), (Start(Length(1 - _EARLY_SHARE), embeddings=kept(early)), number)]
 
 
+def _trained_ahead(search: FitSearch, number: int, point: Point) -> bool:
+    """Where ranks train side by side, trains that trial with those that follow if it loses, unless that is done."""
+
+    def origin(point: Point) -> tuple[Point, int | None]:
+        parent = _parent(search, point)
+        return point, parent.number if parent else None
+
+    def jobs(number: int, point: Point) -> list[Job]:
+        stretches = _stretches(search, number, point, _parent(search, point))
+        return [search.job(search.config_at(point), start, name) for start, name in stretches]
+
+    if search.ahead.pop(number, None) == origin(point):
+        return True
+    search.ahead.clear()
+    points = [point]
+    most = min(search.runner.side_by_side, (search.plan.most_trials or math.inf) - len(search.plan.trials))
+    while search.plan.trials and len(points) < most and (following := next(_offered(search, points), None)):
+        points.append(following)
+    if len(points) == 1:
+        return False
+    log.info(f"Training {len(points)} trials side by side.")
+    search.runner.train_side_by_side([jobs(*each) for each in enumerate(points, number)])
+    search.ahead.update(enumerate(map(origin, points[1:]), number + 1))
+    return True
+
+
 def _trial(search: FitSearch, number: int, point: Point) -> Trial:
     """Trains at that point, and chooses the blend's weights for its embeddings."""
     plan = search.plan
     validator = search.validator
-    all_terms = search.with_all_terms(search.changed(search.config, search.space.settings(point)))
+    all_terms = search.config_at(point)
     parent = _parent(search, point)
     epochs = parent.epochs or 0 if parent else 0
     started = time.perf_counter()
+    if search.whole is search:
+        search.announce_memory(all_terms)
+    is_trained = _trained_ahead(search, number, point)
     for start, name in _stretches(search, number, point, parent):
         begun = time.perf_counter()
-        embeddings = search.train(all_terms, start, name)
+        is_stored = is_trained and search.folder.embeddings(name).exists()
+        embeddings = search.stored(name) if is_stored else search.train(all_terms, start, name)
         trained = time.perf_counter()
         epochs += start.length.steps * search.space.recipe(point).epochs
         config = search.with_best_weights(all_terms, embeddings, validator)
-        outcome = validator.holdout.rank(search.model(config, embeddings), items=validator.items)
+        outcome = search.scored(config, embeddings)
         results = outcome.values(search.metrics).mean(1)
-        if results.mean() < _HOPELESS * max(map(score_of, plan.trials), default=0):
+        if name != number and results.mean() < _HOPELESS * max(map(score_of, plan.trials)):
+            files.remove(search.folder.embeddings(number))  # which may have been trained ahead
             break
     search.folder.write_results(number, results)
     if "new_only" not in search.fixed and (of_new_items := _weights_for_new_items(search, all_terms, embeddings)):
         config = config.changed({"blend.new_only": of_new_items})
     if not plan.trials:  # the others' stretches are too short to tell
-        plan.costs.unit_of_work = (trained - begun) / search.space.work(point)
+        steps = max(trained - begun - search.forecast.tables(point), (trained - begun) / 2)
+        plan.costs.unit_of_work = steps / search.space.work(point)
     plan.costs.around_a_trial = time.perf_counter() - trained
     seconds = time.perf_counter() - started
     return Trial(number, point, whole(config), float(results.mean()), seconds, validator.holdout.score(outcome), epochs)
@@ -166,25 +205,30 @@ def _tied(search: FitSearch) -> list[Trial]:
     return [trial for trial in ended if not clearly_better(best, search.folder.results(trial.number))] or trials
 
 
+def _offered(search: FitSearch, losing: Sequence[Point] = ()) -> Iterator[Point]:
+    """Yields the points for which there is time, the most promising first."""
+    plan = search.plan
+    if plan.sample_pairs and plan.trials:
+        return
+    for point in search.next_points(search.space.axes, False, losing):
+        share = _steps_after(_parent(search, point), point)
+        if not plan.trials or search.affordable(point, plan.results["warm_refits"], share):
+            yield point
+
+
 def run_trials(search: FitSearch) -> StageResult:
     """Finds the simplest trial that validation can't tell from the best."""
     plan = search.plan
+    search.load_training_data()
 
-    def points() -> "filter[Point]":
+    def points() -> Iterator[Point]:
         if plan.trials:
-            search.folder.keep_embeddings_of(*(trial.number for trial in _tied(search)))
-        offered = search.next_points(search.space.axes, exhaustive=False)
+            search.folder.keep_embeddings_of(*(trial.number for trial in _tied(search)), ahead=search.ahead)
         unused = sum(trial.settings.get("blend.embeddings") == 0 for trial in plan.trials)
         if unused == len(plan.trials) >= _TRIALS_FOR_NO_USE and plan.most_trials is None:
             log.info("The graph's vectors add nothing to the other terms, so there are no more trials.")
-            offered = iter(())
-        return filter(
-            lambda point: (
-                not plan.trials
-                or search.affordable(point, plan.results["warm_refits"], _steps_after(_parent(search, point), point))
-            ),
-            offered,
-        )
+            return iter(())
+        return _offered(search)
 
     def cost(trial: Trial) -> tuple[float, float, float]:
         return search.space.work(trial.point), trial.point["train.strength"], -score_of(trial)
@@ -196,7 +240,7 @@ def run_trials(search: FitSearch) -> StageResult:
 def take_the_best(search: FitSearch) -> StageResult:
     """Takes the winning trial, or its network under the blend of a baseline that beats it beyond doubt."""
     results = search.plan.results
-    winner = search.plan.trials[results["winner"]]
+    winner = search.plan.winner
     name, score = max(results["baseline_scores"].items(), key=lambda entry: entry[1])
     # Its score is of a sample of the users.
     if score > _NEARLY * score_of(winner) and keeps(results["baselines"][name], search.fixed):
@@ -210,5 +254,6 @@ def take_the_best(search: FitSearch) -> StageResult:
                 f"Trial {winner.number + 1}'s embeddings are stored too."
             )
             return StageResult(best=whole(config), served_baseline=name)
-    log.info("Taking trial %d, the simplest that validation can't tell from the best.", winner.number + 1)
+    if not search.plan.sample_pairs:
+        log.info("Taking trial %d, the simplest that validation can't tell from the best.", winner.number + 1)
     return StageResult(best=winner.settings, served_baseline=None)

@@ -76,5 +76,4 @@ def _run_trials(axes: Mapping[str, Axis], search: Search) -> StageResult:
 
 def search_ranges(search: Search, axes: Mapping[str, Axis]) -> Trial:
     """Returns the best trial."""
-    plan = search.run([Stage("start", partial(_given_point, axes)), Stage("winner", partial(_run_trials, axes))])
-    return next(trial for trial in plan.trials if trial.number == plan.results["winner"])
+    return search.run([Stage("start", partial(_given_point, axes)), Stage("winner", partial(_run_trials, axes))]).winner
