@@ -1,4 +1,7 @@
-"""Reading, partitioning, step time, memory and traffic on a generated graph of a million nodes."""
+"""Reading, partitioning, time by stage, memory and traffic: on a real log, or on generated graphs.
+
+python -m benchmarks.scale --out SCRATCH (--log FILE.parquet | --variants | --nodes N)
+"""
 
 import argparse
 import json
@@ -16,7 +19,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import torch
 
-from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, peak_of_a_training, table
+from benchmarks.measure import MIB, Peak, hardware, in_a_new_process, table
 from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.recommender.jobs.stated import parse_assignments
@@ -31,19 +34,8 @@ SPLITS = DataConfig(validation=1e-4, test=1e-4)
 SHARDED = "runtime.parallel=sharded"
 HELD = "train.attention_gradient=false"
 Job = tuple[int, int, list[str]]  # ranks, parts, settings
-JOBS: list[Job] = [
-    (1, 1, []),
-    (2, 1, []),
-    (2, 2, []),
-    (2, 2, [SHARDED]),
-    (4, 1, []),
-    (4, 2, [SHARDED]),
-    (4, 4, [SHARDED]),
-    (1, 1, [HELD]),
-    (2, 1, [HELD]),
-    (2, 2, [SHARDED, HELD]),
-    (8, 1, [HELD]),
-]
+JOBS: list[Job] = [(1, 1, []), (2, 1, []), (2, 2, [SHARDED]), (4, 1, []), (4, 4, [SHARDED])]
+SMALL_BATCH = "train.batch_size=262144"
 VARIANTS = [
     [HELD],
     ["runtime.recompute=true"],
@@ -73,7 +65,6 @@ def _generate(folder: Path, nodes: int) -> None:
     events = pa.table({"user_id": users, "item_id": items})
     folder.mkdir(parents=True)
     pq.write_table(events, folder / "events.parquet")
-    pyarrow.csv.write_csv(events, folder / "events.csv")
     rng = np.random.default_rng(0)
     edge_data = {"time": rng.permutation(len(users)), "amount": rng.integers(1, 9, len(users))}
     pq.write_table(pa.table({"user_id": users, "item_id": items, **edge_data}), folder / "signals.parquet")
@@ -87,6 +78,13 @@ def _generate(folder: Path, nodes: int) -> None:
     for name, values in (("country", 100), ("segment", 40), ("device", 5)):
         people[name] = np.char.add(name, rng.integers(values, size=nodes * 7 // 10).astype(str))
     pq.write_table(pa.table(people), folder / "users.parquet")
+
+
+def _copy(folder: Path, log: Path, one_user_in: int) -> None:
+    events = pq.read_table(log)
+    users = events["user"].dictionary_encode().combine_chunks().indices.to_numpy()
+    folder.mkdir(parents=True)
+    pq.write_table(events.filter(users % one_user_in == 0), folder / "events.parquet")
 
 
 def _trees() -> str:
@@ -108,15 +106,16 @@ def _partition(file: Path, parts: int, method: str, out: Path) -> tuple[float, i
 class Bench:
     """Each measurement is kept in `folder`, so a second call runs only what is missing."""
 
-    def __init__(self, folder: Path, nodes: int) -> None:
-        self.folder = folder / str(nodes)
+    def __init__(self, folder: Path, nodes: int = 0, log: Path | None = None, one_user_in: int = 1) -> None:
+        """Of a generated graph of that many nodes, or of a share of the users of a log with a column `user`."""
+        self.folder = folder / (f"{log.stem}-{one_user_in}" if log else str(nodes))
         if not self.folder.exists():
-            in_a_new_process(_generate, self.folder, nodes)
+            in_a_new_process(*((_copy, self.folder, log, one_user_in) if log else (_generate, self.folder, nodes)))
 
-    def partition(self, parts: int, method: str, source: str = "parquet") -> tuple[Path, Manifest, list[float]]:
-        out = self.folder / f"{method}-{parts}-{source}"
+    def partition(self, parts: int, method: str) -> tuple[Path, Manifest, list[float]]:
+        out = self.folder / f"{method}-{parts}"
         if not out.exists():
-            cost = in_a_new_process(_partition, self.folder / f"events.{source}", parts, method, out)
+            cost = in_a_new_process(_partition, self.folder / "events.parquet", parts, method, out)
             out.with_suffix(".json").write_text(json.dumps(cost))
         return out, read_manifest(out), json.loads(out.with_suffix(".json").read_text())
 
@@ -144,7 +143,7 @@ class Bench:
             return self.around_the_graph(parts, settings)
         return self.partition(parts, "metis" if parts > 1 else "balanced")[0]
 
-    def job(self, ranks: int, parts: int, settings: list[str], steps: int = 3) -> dict[str, Any]:
+    def job(self, ranks: int, parts: int, settings: list[str], steps: int = 2) -> dict[str, Any]:
         result = self.folder / f"job {ranks} {parts} {' '.join(settings)}.json"
         if not result.exists():
             warm_up = Bench(self.folder.parent, _WARM_UP_NODES).parts_for(parts, settings)
@@ -159,7 +158,7 @@ class Bench:
                 str(warm_up),
                 str(steps),
             ]
-            command += ["train.batch_size=262144", *(each for each in settings if not each.startswith("data."))]
+            command += [each for each in settings if not each.startswith("data.")]
             if RANKER in settings:
                 command.append(f"ranker.trees={_trees()}")
             result.write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
@@ -168,19 +167,12 @@ class Bench:
 
 def _partition_table(bench: Bench) -> str:
     rows = []
-    for parts, method, source in (
-        (1, "balanced", "parquet"),
-        (1, "balanced", "csv"),
-        (4, "balanced", "parquet"),
-        (2, "metis", "parquet"),
-        (4, "metis", "parquet"),
-    ):
-        _, manifest, (seconds, peak) = bench.partition(parts, method, source)
+    for parts, method in ((1, "balanced"), (2, "metis"), (4, "metis"), (4, "balanced")):
+        _, manifest, (seconds, peak) = bench.partition(parts, method)
         total = sum(map(Counter, manifest.parts), Counter[str]())
         halo = (total["halo_users"] + total["halo_items"]) / (total["users"] + total["items"])
         rows.append(
             [
-                source,
                 parts,
                 method,
                 f"{seconds:.0f}",
@@ -189,13 +181,14 @@ def _partition_table(bench: Bench) -> str:
                 f"{halo:.2f}",
             ]
         )
-    return table(["file", "parts", "method", "seconds", "peak, GiB", "cut", "halo rows per owned row"], rows)
+    return table(["parts", "method", "seconds", "peak, GiB", "cut", "halo rows per owned row"], rows)
 
 
 def _job_table(bench: Bench, jobs: list[Job]) -> str:
     rows = []
     for ranks, parts, settings in jobs:
-        job, others = bench.job(ranks, parts, settings), " ".join(each for each in settings if each != SHARDED)
+        job = bench.job(ranks, parts, [SMALL_BATCH, *settings])
+        others = " ".join(each for each in settings if each != SHARDED)
         memory = f"{job['peak'] // MIB:,}", f"{job['estimate'] / job['peak'] - 1:+.0%}"
         sent = (
             (f"{job['sent'] / MIB:,.0f}", f"{job['sent_estimate'] / job['sent'] - 1:+.0%}") if ranks > 1 else ("", "")
@@ -205,10 +198,33 @@ def _job_table(bench: Bench, jobs: list[Job]) -> str:
     return table(["layout", "settings", "step, s", "peak, MiB", error, "sent, MiB", error], rows)
 
 
+def _stage_table(jobs: dict[str, dict[str, Any]]) -> str:
+    """Each stage has its seconds, and the peak of the largest whole process in GiB."""
+    stages = list(dict.fromkeys(stage for job in jobs.values() for stage in job["stages"]))
+    rows = []
+    for name, job in jobs.items():
+        costs = job["stages"] | {"steps": (job["step"], job["stages"]["steps"][1])}
+        cells = (f"{costs[x][0]:.1f}; {costs[x][1] / 2**30:.1f}" if x in costs else "" for x in stages)
+        rows.append([name, *cells, f"{job['estimate'] / job['peak'] - 1:+.0%}", f"{job['sent'] / MIB:,.0f}"])
+    return table(["", *stages, "the memory estimate's error", "sent in a step, MiB"], rows)
+
+
+def _of_a_log(folder: Path, log: Path) -> None:
+    whole, tenth = (Bench(folder, log=log, one_user_in=share) for share in (1, 10))
+    print(f"{log.name}; {hardware(CPU)}\n\n{_partition_table(whole)}", flush=True)
+    jobs = {(job := whole.job(*each))["layout"]: job for each in JOBS}
+    alone = jobs["one rank"]
+    small = tenth.job(1, 1, [f"model.layers={alone['layers']}"])
+    print(f"{alone['layers']} layers\n\n{_stage_table(jobs | {'a tenth of the users': small})}")
+    reading = (bench.partition(1, "balanced")[2][0] for bench in (whole, tenth))
+    growth = {name: alone[name] / small[name] for name in ("step", "peak")} | {"reading": next(reading) / next(reading)}
+    print("From a tenth to all:", ", ".join(f"{name} {factor:.1f} times" for name, factor in growth.items()))
+
+
 def _small_tables(bench: Bench) -> str:
     variants = _job_table(bench, [(1, 1, settings) for settings in [[], *VARIANTS]])
     others = _job_table(bench, [*WITH_SIGNALS, *AROUND_THE_GRAPH])
-    return f"A tenth of the nodes and edges:\n\n{variants}\nWith more than the graph:\n\n{others}"
+    return f"{variants}\nWith more than the graph:\n\n{others}"
 
 
 def _stages(bench: Bench) -> str:
@@ -228,32 +244,17 @@ def _stages(bench: Bench) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--out", type=Path, required=True, help="a scratch folder with 5 GB free for each million nodes"
-    )
-    parser.add_argument("--nodes", type=int, default=1_000_000)
-    parser.add_argument("--stages", action="store_true", help="only a whole epoch on 2 column ranks, stage by stage")
-    parser.add_argument("--small", action="store_true", help="only the jobs on a tenth of the nodes")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True, help="a scratch folder with 5 GB for each million nodes")
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("--log", type=Path, help="its partitions, and short jobs on 1, 2 and 4 ranks")
+    what.add_argument("--variants", action="store_true", help="the memory of other settings, on 100,000 nodes")
+    what.add_argument("--nodes", type=int, help="a whole epoch on 2 column ranks, stage by stage")
     options = parser.parse_args()
-    if options.small:
-        print(_small_tables(Bench(options.out, options.nodes // 10)))
-        return
-    if options.stages:
-        print(_stages(Bench(options.out, options.nodes)))
-        return
-    large, small = Bench(options.out, options.nodes), Bench(options.out, options.nodes // 10)
-    summary = large.partition(1, "balanced")[1].summary
-    print(f"{options.nodes:,} nodes, {summary['interactions']:,} interactions; {hardware(CPU)}\n", flush=True)
-    print(_partition_table(large), flush=True)
-    print(_job_table(large, JOBS), flush=True)
-    brief = {f"data.{key}": value for key, value in SPLITS.model_dump(exclude_unset=True).items()}
-    brief |= {"train.attention_gradient": False, "train.epochs": 2, "train.eval_every": 1, "train.batch_size": 2**21}
-    whole = peak_of_a_training(large.folder / "events.parquet", brief)
-    print(f"A whole `train` process on the file, with {HELD}: {whole / 2**30:.2f} GiB\n", flush=True)
-    print(_small_tables(small))
-    growth = {name: large.job(1, 1, [])[name] / small.job(1, 1, [])[name] for name in ("step", "peak")}
-    print(f"Ten times the graph takes {growth['step']:.1f} times the time and {growth['peak']:.1f} times the memory.")
+    if options.log:
+        _of_a_log(options.out, options.log)
+    else:
+        print(_stages(Bench(options.out, options.nodes)) if options.nodes else _small_tables(Bench(options.out, 10**5)))
 
 
 if __name__ == "__main__":

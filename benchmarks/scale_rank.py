@@ -56,7 +56,7 @@ def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
             world.gather(None)
 
         lap("start")
-        source, config = read_source(parts, run, config, world, estimate_with_model)
+        source, config = read_source(parts, run, config, world, estimate_with_model, "model.layers" not in stated)
         share = source.workload(config)
         training = training_in(run, source, config, world, False, FROM_SCRATCH)
         progress = training.progress
@@ -90,6 +90,7 @@ def main(parts: str, warm_up: str, steps: str, *assignments: str) -> None:
     later_steps = list(pairwise(each for each in laps if each.stage == "steps"))
     figures = {
         "layout": str(share.layout),
+        "layers": config.model.layers,
         "step": median(now.clock - before.clock for before, now in later_steps),
         "sent": median(now.sent - before.sent for before, now in later_steps) / world.size,
         "peak": max(each.peak for each in laps),

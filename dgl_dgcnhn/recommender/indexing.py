@@ -167,10 +167,9 @@ class IndexBuilder:
         if not (usual.depth or sessions.depth):
             log.info(f"An index would not give {LEAST_AGREEMENT:.0%} of the exact lists, so the model has none.")
             return None
-        log.info(
-            f"The index gives a list's first {usual.depth} items from {usual.probes} of its clusters, "
-            f"and for a session {sessions.depth} from {sessions.probes}."
-        )
+        for whose, reach in (("a user's", usual), ("a session's", sessions)):
+            if reach.depth:
+                log.info(f"The index gives {whose} first {reach.depth} items from {reach.probes} of its clusters.")
         agreement = min(each.agreement for each in (usual, sessions) if each.depth)
         return Index(clusters, IndexInfo(usual.probes, agreement, usual.depth, sessions.probes, sessions.depth))
 

@@ -61,7 +61,9 @@ def test_a_log_of_hubs_gets_fewer_layers_and_stays_stable_with_stated_ones(cli, 
     pairs = zip(*planted_pairs(users=4000, items=60, draws=24_000, tastes=4), strict=True)
     (log := tmp_path / "log.csv").write_text("user,item\n" + "".join(f"{user},{item}\n" for user, item in pairs))
     small = flags({"model.dim": 16, "data.validation": 0})
-    assert "Taking model.layers=" in cli("train", log, "--out", tmp_path / "chosen", *small).err
+    limit = "--set", "runtime.memory_limit_gib=0.011"
+    assert "Taking model.layers=" in cli("train", log, "--out", tmp_path / "chosen", *small, *limit).err
+    cli("train", log, "--out", tmp_path / "stated", *small, *limit, "--set", "model.layers=8", fails="needs about")
     cli("train", log, "--out", tmp_path / "stated", *small, "--set", "model.layers=8")
     chosen, stated = FinishedRun(tmp_path / "chosen"), FinishedRun(tmp_path / "stated")
     assert chosen.config.model.layers < 4 and stated.config.model.layers == 8

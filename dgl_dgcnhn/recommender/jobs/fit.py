@@ -110,7 +110,7 @@ def _refit(dataset: Dataset | None, plan: Plan, run: RunFolder, world: World) ->
     if earlier:
         # The stored settings have as many epochs as the weights will have had, so that they give as good a model anew.
         epochs = config.train.epochs or 1
-        trained = ((winner and winner.epochs) or epochs) + 2 * REFIT_SHARE * epochs
+        trained = ((winner and winner.epochs) or epochs) + 2 * max(share, REFIT_SHARE) * epochs
         stored = plan.stated.get("train.epochs", max(round(trained), _FEWEST_STORED_EPOCHS))
         config = config.changed({"train.epochs": stored})
         length = fine_tuning(share * epochs / stored)

@@ -37,6 +37,7 @@ _FEWEST_USERS_FOR_A_RANKER = 200
 _OF_THE_USERS_FOR_SETTINGS = 4  # one in so many of the validation users tunes the baselines and the terms,
 _USERS_FOR_SETTINGS = 2048  # but no fewer than these
 _LEAST_REFIT_SHARE = 0.02
+_MOST_REFIT_SHARE = 0.5
 _NEARLY_IN_TIME = 0.9
 _NOTABLY_MORE = 1.1  # memory than was announced
 
@@ -180,7 +181,10 @@ class FitSearch(Search):
         in_time = (self.budget.left - without_steps) / max(in_full - without_steps, 1e-9)
         if in_time >= _NEARLY_IN_TIME and not self.plan.results["warm_refits"]:
             return 1
-        return min(max(in_time, _LEAST_REFIT_SHARE), REFIT_SHARE)
+        # With one trial, nothing else can use the time that the stages before have left over.
+        with_spare_time = min(_NEARLY_IN_TIME * in_time, _MOST_REFIT_SHARE)
+        most = max(with_spare_time, REFIT_SHARE) if self.plan.sample_pairs and self.plan.minutes else REFIT_SHARE
+        return min(max(in_time, _LEAST_REFIT_SHARE), most)
 
     def save(self) -> None:
         self.plan.spent = self.budget.spent

@@ -63,8 +63,11 @@ class Space:
         start = first | {"model.dim": 64, "train.attention_gradient": False, "train.epochs": 12, "train.negatives": 16}
         return replace(self, size=LogSize.of(sample.summary()), start=start, moves=moves)
 
-    def start_from(self, best_of_a_sample: Point) -> None:
-        self.start = {key: value for key, value in best_of_a_sample.items() if key not in _OF_SIZE}
+    def start_from(self, first: Point, best: Point) -> None:
+        """Takes over what a search on a sample found, but not what its first trial gave up to be quick."""
+        self.start = {}
+        usual = next(self.guesses())
+        self.start = {key: best[key] for key in usual if key not in _OF_SIZE and first[key] == usual[key]}
 
     def _is_open(self, key: str) -> bool:
         has_attention = self.stated.get("model.mixing", "attention") == "attention"

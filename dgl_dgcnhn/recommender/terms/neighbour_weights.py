@@ -104,9 +104,9 @@ def _add_up_shared(first: int, last: int, graph: _Graph, out: Array) -> None:
 @partial(_without_the_gil, fastmath={"reassoc"})
 def _descend(
     near: Array, shared: Array, graph: _Graph, own: Array, hub_of: Array, with_hubs: Array, ridge: np.float32,
-    fitted: Array,
+    lowest: np.float32, fitted: Array,
 ) -> Array:  # fmt: skip
-    """Returns one target's weights, by coordinate descent.
+    """Returns one target's weights, of which none is below `lowest`, by coordinate descent.
 
     What a hub shares with any source comes from the table. What two others share comes from a pass over the users of
     one of them: `fitted` is what all of those others predict for each user, times that user's weight.
@@ -136,7 +136,7 @@ def _descend(
                 explained += products[slot, at] * hub_weights[at]
             for entry in range(first, last):
                 explained += fitted[np.uint32(users_of[np.uint32(entry)])]
-            new = weights[slot] = np.maximum(_ZERO, (shared[slot] - explained + own[item] * old) / (own[item] + ridge))
+            new = weights[slot] = np.maximum(lowest, (shared[slot] - explained + own[item] * old) / (own[item] + ridge))
             if is_hub[slot]:
                 hub_weights[place[slot]] = new
             elif new != old:
@@ -146,11 +146,11 @@ def _descend(
                     user = np.uint32(users_of[np.uint32(entry)])
                     fitted[user] += (new - old) * user_weight[user]
             change = max(change, abs(new - old))
-            largest = max(largest, new)
+            largest = max(largest, abs(new))
         settled = change <= _TOLERANCE * largest
         if settled and everything:
             break
-        everything = settled  # in between, only the weights above zero are visited
+        everything = settled  # in between, only the weights that aren't zero are visited
     for item in near[~is_hub]:
         for entry in range(item_ptr[item], item_ptr[item + 1]):
             fitted[np.uint32(users_of[np.uint32(entry)])] = 0
@@ -159,16 +159,16 @@ def _descend(
 
 @_without_the_gil
 def _regress(
-    rows: Array, graph: _Graph, own: Array, hub_of: Array, with_hubs: Array, ridge: np.float32, links: _Links
-) -> None:
+    rows: Array, graph: _Graph, own: Array, hub_of: Array, with_hubs: Array, ridge: np.float32, lowest: np.float32,
+    links: _Links,
+) -> None:  # fmt: skip
     """Replaces what `_nearest` found that a source shares with its target by the source's weight."""
     fitted = np.zeros(len(graph.user_weight), np.float32)
     for row in rows:
         first = links.indptr[row]
         last = first + np.count_nonzero(links.weights[first : links.indptr[row + 1]])
-        found = _descend(
-            links.sources[first:last], links.weights[first:last], graph, own, hub_of, with_hubs, ridge, fitted
-        )
+        near = links.sources[first:last]
+        found = _descend(near, links.weights[first:last], graph, own, hub_of, with_hubs, ridge, lowest, fitted)
         for slot, weight in enumerate(found):
             links.weights[first + slot] = weight
 
@@ -209,7 +209,8 @@ def _shared_with_hubs(by_user: csr_array, graph: _Graph, degree: Array) -> tuple
     return hub_of, shared
 
 
-def _sparse_solver(by_user: csr_array, regress: bool, ridge: float) -> Solve:
+def _sparse_solver(by_user: csr_array, method: str, ridge: float) -> Solve:
+    regress = method != "cosine"
     by_item = by_user.T.tocsr()
     degree = np.diff(by_item.indptr).astype(np.float64)
     user_weight = (np.maximum(np.diff(by_user.indptr), 1) ** (-0.5 * regress)).astype(np.float32)
@@ -217,11 +218,12 @@ def _sparse_solver(by_user: csr_array, regress: bool, ridge: float) -> Solve:
     if not regress:
         return lambda rows, targets, links: _nearest(rows, targets, graph, degree, np.inf, float(ridge), True, links)
     own = by_item @ user_weight
+    lowest = np.float32(-np.inf if method == "signed" else 0)
     hub_of, with_hubs = _shared_with_hubs(by_user, graph, degree)
 
     def solve(rows: Array, targets: Array, links: _Links) -> None:
         _nearest(rows, targets, graph, degree, float(DEGREE_RATIO), 0.0, False, links)
-        _regress(rows, graph, own, hub_of, with_hubs, np.float32(ridge), links)
+        _regress(rows, graph, own, hub_of, with_hubs, np.float32(ridge), lowest, links)
 
     return solve
 
@@ -263,7 +265,7 @@ class Solver:
             del by_item
             by_user = with_long_histories_sampled(train)[np.argsort(clusters["user"], kind="stable")]
             self._cluster = clusters["item"]
-            self._solve = _sparse_solver(by_user, method == "regression", ridge)
+            self._solve = _sparse_solver(by_user, method, ridge)
 
     def toward(self, targets: Array) -> csr_array:
         """Returns targets x source items, before any scaling by degree."""

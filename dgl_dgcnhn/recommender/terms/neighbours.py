@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.settings import Count, Penalty, Power, Weight
-from dgl_dgcnhn.recommender.climbing import Ladder
+from dgl_dgcnhn.recommender.climbing import Choices, Ladder
 from dgl_dgcnhn.recommender.limits import WEIGHTS_AT_A_TIME, most_hubs, most_links
 from dgl_dgcnhn.recommender.terms.ease import Ease, check_ease
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
@@ -27,6 +27,7 @@ from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Scorer
 
 POWERS = Ladder([-0.75, -0.5, -0.375, -0.25, -0.125, 0.0, 0.125, 0.25, 0.5])
+_REGRESSIONS = ("regression", "signed")
 
 Options = tuple[str, int, float]  # the method, the count and the ridge
 
@@ -34,12 +35,12 @@ Options = tuple[str, int, float]  # the method, the count and the ridge
 class NeighbourSettings(SharedSettings):
     neighbours: Weight = 0.0
     """the weight of the item-neighbour score: the sum, over the user's items, of their weights toward the item"""
-    method: Literal["regression", "cosine", "ease"] = "regression"
+    method: Literal["regression", "signed", "cosine", "ease"] = "regression"
     """how the neighbours' weights are found: see [the blend](fit.md#the-blend)"""
     count: Count = 200
     """the most neighbours that an item has"""
     ridge: Penalty = 16.0
-    """the L2 penalty of `regression` and `ease`, and the shrinkage of `cosine`"""
+    """the L2 penalty of `regression`, `signed` and `ease`, and the shrinkage of `cosine`"""
     source_power: Power = 0.0
     """scales a neighbour's weight by this power of the degree of the item that the user has"""
     target_power: Power = 0.0
@@ -113,10 +114,11 @@ class Neighbours(Term[NeighbourSettings]):
     warm_starts = True
     weight_in_similar = 0.5
     tuning = Tuning(
-        {"source_power": -0.25, "target_power": -0.125, "ridge": 16.0, "count": 200},
+        {"source_power": -0.25, "target_power": -0.125, "method": "regression", "ridge": 16.0, "count": 200},
         {
             "source_power": POWERS,
             "target_power": POWERS,
+            "method": Choices(_REGRESSIONS),
             "ridge": Ladder([2.0**n for n in range(9)]),
             "count": Ladder([50, 100, 200, 400]),
         },
@@ -134,7 +136,7 @@ class Neighbours(Term[NeighbourSettings]):
         if self.settings.method != "ease":
             links = min(links, most_links(pairs) / items)
         weights = 8 * items * links
-        of_hubs = 4 * items * min(most_hubs(items, pairs), items) * (self.settings.method == "regression")
+        of_hubs = 4 * items * min(most_hubs(items, pairs), items) * (self.settings.method in _REGRESSIONS)
         fitting = max(weights, of_hubs) + 16 * pairs + 4 * load.width * load.owned
         return TermMemory(weights, fitting, links=links) if links and on_cpu else TermMemory(links=links)
 

@@ -1,6 +1,7 @@
 import io
 import re
 import shutil
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ from dgl_dgcnhn.recommender.jobs import fit as job
 from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.recommender.records.runs import RunFolder
 from dgl_dgcnhn.recommender.records.search import FitFolder
-from dgl_dgcnhn.recommender.search import fit_search, guesses, runner, stages
+from dgl_dgcnhn.recommender.search import fit_search, guesses
 from dgl_dgcnhn.recommender.search.fit_search import FitSearch
 from dgl_dgcnhn.recommender.search.guesses import Space
 from dgl_dgcnhn.recommender.search.presets import fit as preset
@@ -204,11 +205,13 @@ def test_an_interrupted_fit_resumes_to_the_same_model(cli, timed_events, fitted,
     assert "Refitting" not in cli(*fit, "--resume").err
 
 
-def test_two_ranks_choose_and_store_the_same_model(timed_events, fitted, tmp_path):
+def test_two_ranks_that_train_side_by_side_choose_and_store_the_same_model(timed_events, fitted, tmp_path):
+    """On so small a graph, one rank trains faster than two."""
     result = execute(
         torchrun(2, "-m", "dgl_dgcnhn", "fit", timed_events, "--out", tmp_path, "--trials", 3, *flags(QUICK_FIT))
     )
-    assert result.stdout.count("Verdict") == 1 and FinishedRun(tmp_path).model.ranks == 2
+    assert result.stdout.count("Verdict") == 1 and "Training 2 trials side by side" in result.stderr
+    assert [trial.settings for trial in plan_of(tmp_path).trials] == [x.settings for x in plan_of(fitted).trials]
     assert plan_of(tmp_path).results["chosen"] == plan_of(fitted).results["chosen"]
     assert_same_run(tmp_path, fitted, 1e-4)
 
@@ -216,15 +219,13 @@ def test_two_ranks_choose_and_store_the_same_model(timed_events, fitted, tmp_pat
 @pytest.mark.parametrize("minutes", [1, 4])
 def test_the_budget_is_kept_on_a_clock_that_only_steps_move(events, tmp_path, monkeypatch, minutes):
     clock, step = SimpleNamespace(now=0.0), Trainer.step
-    clock.perf_counter = lambda: clock.now
 
     def slow_step(trainer, number):
         clock.now += 0.1 + 0.1 * trainer.model.config.model.layers
         step(trainer, number)
 
     monkeypatch.setattr(Trainer, "step", slow_step)
-    for module in (stages, fit_search, runner, trials):
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
     job.fit(events, tmp_path, {"model.dim": 16, "runtime.device": "cpu"}, minutes, None, False, 0.0)
     assert 0.75 * minutes < clock.now / 60 <= minutes
 

@@ -30,4 +30,5 @@ def test_fit_loses_only_those_trials_on_one_rank_and_on_two(cli, events, tmp_pat
         assert [trial.score is None for trial in plan.trials] == [False, True, False]
         assert not plan.trials[0].point["train.attention_gradient"]  # the first guess but one
         assert output.count(LINE) == 2
+    assert dgl_dgcnhn.load(tmp_path / "two").metrics["ranks"] == 2
     assert_same_run(tmp_path / "two", tmp_path / "one", 1e-4)

@@ -2,10 +2,11 @@ import html
 import re
 
 from matplotlib.figure import Figure
-from support import QUICK
+from support import QUICK, QUICK_FIT
 
 import dgl_dgcnhn
 from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.recommender.search.presets import term_settings
 
 
 def test_the_report_is_self_contained_and_keeps_names_as_text(cli, events, run, tmp_path):
@@ -64,9 +65,11 @@ def test_a_fits_report_goes_from_the_verdict_to_titled_lists(cli, fitted, tmp_pa
     cli("report", fitted, "--out", tmp_path / "other.html", *options, fails="--title-column")
 
 
-def test_titles_come_from_the_catalogue_and_notes_from_the_search(cli, timed_events, tmp_path):
+def test_titles_come_from_the_catalogue_and_notes_from_the_search(cli, timed_events, tmp_path, monkeypatch):
     (items := tmp_path / "items.csv").write_text("item,name\n" + "".join(f"i{n},Big Hat {n}\n" for n in range(200)))
-    model = dgl_dgcnhn.fit(timed_events, tmp_path / "run", minutes=1e-4, settings={"data.item_features": items})
+    monkeypatch.setattr(term_settings, "has_room", lambda needed: False)
+    settings = QUICK_FIT | {"data.item_features": items}
+    model = dgl_dgcnhn.fit(timed_events, tmp_path / "run", trials=1, settings=settings)
     for spelled in ("Big Hat", "big hat"):
         cli("report", tmp_path / "run", "--out", tmp_path / "page.html", "--force")
         page = (tmp_path / "page.html").read_text(encoding="utf-8")
@@ -74,5 +77,5 @@ def test_titles_come_from_the_catalogue_and_notes_from_the_search(cli, timed_eve
             rf"Similar items.*?<h3>{spelled} (\d+)</h3><ol><li>{spelled} (\d+)", page, re.DOTALL
         ).groups()
         assert model.similar(f"i{query}", 1)["item"].to_pylist() == [f"i{first}"]
-        assert "Time ran short" in page and "EASE is left out" in page
+        assert "EASE is left out" in page
         items.unlink(missing_ok=True)

@@ -34,17 +34,22 @@ def nearest(similarity, target, count):
     return [item for item in order if item != target and similarity[item, target] > 0][:count]
 
 
+@pytest.mark.parametrize("method", ["regression", "signed"])
 @pytest.mark.parametrize(("count", "smallest_hub"), [(8, 64), (999, 999), (999, 7), (8, 1)])
-def test_the_regression_equals_a_dense_solvers(count, smallest_hub, monkeypatch):
+def test_the_regression_equals_a_dense_solvers(method, count, smallest_hub, monkeypatch):
     monkeypatch.setattr(neighbour_weights, "_SMALLEST_HUB", smallest_hub)
     rows = TRAIN * np.maximum(TRAIN.sum(1, keepdims=True), 1) ** -0.25
     degree = np.maximum(TRAIN.sum(0), 1)
-    similarity, found = rows.T @ rows / np.sqrt(np.outer(degree, degree)), weights_of(TRAIN, count=count, ridge=2)
+    similarity, found = (
+        rows.T @ rows / np.sqrt(np.outer(degree, degree)),
+        weights_of(TRAIN, method=method, count=count, ridge=2),
+    )
+    solve = nnls if method == "regression" else np.linalg.lstsq
     expected = np.zeros((ITEMS, ITEMS))
     for target in range(ITEMS - 1):
         near = nearest(similarity, target, count)
         penalty = 2**0.5 * np.eye(len(near))
-        expected[near, target] = nnls(np.vstack([rows[:, near], penalty]), np.pad(rows[:, target], (0, len(near))))[0]
+        expected[near, target] = solve(np.vstack([rows[:, near], penalty]), np.pad(rows[:, target], (0, len(near))))[0]
     assert reference.relative_error(found, expected) < 2e-3
 
 

@@ -17,7 +17,7 @@ from dgl_dgcnhn.recommender.settings import make_config
 
 log = logging.getLogger(__name__)
 
-_FEWEST_TRIALS = 6  # for which the first leaves time, unless it is the cheapest model
+_FEWEST_TRIALS = 6  # for which the first should leave time
 _MOST_FOR_THE_TERMS = 0.5  # of the time that is left, to fit them to the whole log
 
 
@@ -55,8 +55,11 @@ class SampleSearch(FitSearch):
         self._parent.note(text, level)
 
     def affordable(self, point: Point, warm_refits: bool, steps: float = 1) -> bool:
-        trials = 1 if self.plan.trials else _FEWEST_TRIALS
-        return trials * self.forecast.trial(point, min(steps, 1)) <= self.budget.left
+        if self.plan.trials:
+            return self.forecast.trial(point, steps) <= self.budget.left
+        # Where scoring takes most of a trial, a smaller model would teach less and save little.
+        is_small = self.forecast.steps(point) <= self.plan.costs.around_a_trial
+        return is_small or _FEWEST_TRIALS * self.forecast.trial(point) <= self.budget.left
 
 
 def search_a_sample(search: FitSearch, sample: SampleSearch) -> StageResult:

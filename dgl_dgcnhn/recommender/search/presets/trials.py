@@ -73,7 +73,7 @@ def _largest_affordable(search: FitSearch) -> StageResult:
 def first_guess(search: FitSearch) -> StageResult:
     """Finds where the trials start. A log that was searched on a sample gets one trial, as large as can be."""
     if found := search.folder.of_the_sample.plan() if search.plan.sample_pairs else None:
-        search.space.start_from(found.winner.point)
+        search.space.start_from(found.results["start"], found.winner.point)
     search.load_training_data()
     return _largest_affordable(search)
 
@@ -173,7 +173,8 @@ def _trial(search: FitSearch, number: int, point: Point) -> Trial:
     if not plan.trials:  # the others' stretches are too short to tell
         steps = max(trained - begun - search.forecast.tables(point), (trained - begun) / 2)
         plan.costs.unit_of_work = steps / search.space.work(point)
-    plan.costs.around_a_trial = time.perf_counter() - trained
+    scoring = time.perf_counter() - trained  # which varies, so the mean counts
+    plan.costs.around_a_trial += (scoring - plan.costs.around_a_trial) / (len(plan.trials) + 1)
     seconds = time.perf_counter() - started
     return Trial(number, point, whole(config), float(results.mean()), seconds, validator.holdout.score(outcome), epochs)
 
