@@ -32,8 +32,9 @@ from dgl_dgcnhn.trainer.training.trainer import Trainer
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 INPUTS = TESTS / "inputs"
-LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
-LOOPBACK["OMP_WAIT_POLICY"] = "passive"  # rank 0 takes all cores when it works alone, and other tests use them too
+LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+# One thread. A plain 1 would pass for torchrun's default, and rank 0 would take the cores of the other tests.
+LOOPBACK["OMP_NUM_THREADS"] = "1,1"
 LOOPBACK["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 LOOPBACK["PYTHONPATH"] = os.pathsep.join([str(TESTS / "startup"), str(TESTS)])
 COLD = {"WARM_PARENT": ""}  # for a process that must start by itself: see startup/warm_parent.py

@@ -44,7 +44,7 @@ def fit(
 
     Args:
         out: the run's folder
-        minutes: for the whole job; by default it follows the data's size
+        minutes: for the whole job; by default it follows the data's size. Too few are refused
         trials: at most; without --minutes, however long they take
         resume: continue the fit in --out
     """

@@ -180,7 +180,7 @@ def staged_files(folder: Path, names: Collection[str]) -> Iterator[Path]:
     with writing(folder):
         for name in names:
             remove(folder / name)
-        for name in names:
+        for name in (name for name in names if (whole / name).exists()):
             os.replace(whole / name, folder / name)
         whole.rmdir()
 

@@ -71,17 +71,17 @@ def test_every_output_has_one_writer_and_the_lock_leaves_no_trace(cli, events, r
 
 
 @pytest.mark.parametrize("place", ["its own folder", "no swapping", "among other files", "the working folder"])
-def test_an_export_is_replaced_whole_and_other_files_stay(cli, run, fitted, tmp_path, monkeypatch, place):
+def test_an_export_is_replaced_whole_and_other_files_stay(cli, run, ordered_run, tmp_path, monkeypatch, place):
     cli("export", run, "--out", tmp_path / "expected")
     (tmp_path / "found").mkdir()
     if place == "no swapping":
         monkeypatch.setattr(files.ctypes, "CDLL", lambda _: None)
     elif place == "among other files":
         for name in ("found", "expected"):
-            (tmp_path / name / "notes.txt").write_text("mine")
+            (tmp_path / name / "baskets.parquet").write_text("mine")
     elif place == "the working folder":
         monkeypatch.chdir(tmp_path / "found")
-    for source in (fitted, run):
+    for source in (ordered_run, run):  # of which only the first has followers.parquet
         cli("export", source, "--out", "." if place == "the working folder" else tmp_path / "found", "--force")
     found, expected = ({p.name: p.read_bytes() for p in (tmp_path / n).iterdir()} for n in ("found", "expected"))
     assert found == expected and sorted(os.listdir(tmp_path)) == ["expected", "found"] and os.listdir()

@@ -9,6 +9,7 @@ from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.trainer.recipe import LogSize, Recipe, resolved
 from dgl_dgcnhn.trainer.settings import TrainerConfig
+from dgl_dgcnhn.trainer.training import layouts
 
 SIZE = LogSize(users=30_000, items=40_000, pairs=800_000)
 
@@ -56,17 +57,18 @@ def test_an_automatic_run_is_repeated_by_its_config_and_extended_by_its_epochs(c
     assert FinishedRun(tmp_path / "first").history()[-1]["step"] == epochs + 3
 
 
-def test_a_log_of_hubs_gets_fewer_layers_and_stays_stable_with_stated_ones(cli, tmp_path):
+def test_a_log_of_hubs_gets_fewer_layers_and_stays_stable_with_stated_ones(cli, tmp_path, monkeypatch):
     """Each of 4,000 users has about five of 60 items."""
     pairs = zip(*planted_pairs(users=4000, items=60, draws=24_000, tastes=4), strict=True)
     (log := tmp_path / "log.csv").write_text("user,item\n" + "".join(f"{user},{item}\n" for user, item in pairs))
     small = flags({"model.dim": 16, "data.validation": 0})
-    limit = "--set", "runtime.memory_limit_gib=0.011"
-    assert "Taking model.layers=" in cli("train", log, "--out", tmp_path / "chosen", *small, *limit).err
-    cli("train", log, "--out", tmp_path / "stated", *small, *limit, "--set", "model.layers=8", fails="needs about")
+    checked, check = [], layouts.check
+    monkeypatch.setattr(layouts, "check", lambda load, *rest: checked.append(load.config.model) or check(load, *rest))
+    assert "Taking model.layers=" in cli("train", log, "--out", tmp_path / "chosen", *small).err
     cli("train", log, "--out", tmp_path / "stated", *small, "--set", "model.layers=8")
     chosen, stated = FinishedRun(tmp_path / "chosen"), FinishedRun(tmp_path / "stated")
     assert chosen.config.model.layers < 4 and stated.config.model.layers == 8
+    assert checked == [chosen.config.model, stated.config.model]  # for their memory
     assert chosen.metrics()["test"]["recall@10"] > 1.2 * chosen.metrics()["popular"]["recall@10"]
     assert all(record["loss"] < 1 for run in (chosen, stated) for record in run.history()[10:])
     assert f"rate of {chosen.config.train.lr:g} " in cli("plan", log, "--ranks", 1, *small).out

@@ -1,6 +1,7 @@
 """A model as Parquet files, written block by block."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -106,6 +107,18 @@ def _write_links(ids: pa.Array, weights: csr_array, path: Path) -> None:
             writer.write_table(pa.table(columns, schema=schema))
 
 
+def _earlier_links(model: StoredModel, out: Path) -> list[str]:
+    """Returns the files of weights that an earlier export left there. A user's own file may have such a name."""
+
+    def holds_links(path: Path) -> bool:
+        with suppress(OSError, pa.ArrowInvalid):
+            return pq.read_schema(path).names == links_schema(pa.string()).names
+        return False
+
+    names = [links_file(name) for term in model.config.blend.terms for name in term.stores]
+    return [name for name in names if holds_links(out / name)] if (out / BLEND_FILE).exists() else []
+
+
 def export(model: StoredModel, out: Path, force: bool) -> None:
     settings = model.config.blend
     links = {
@@ -116,7 +129,7 @@ def export(model: StoredModel, out: Path, force: bool) -> None:
     with locked_folder(out):
         for name in names:
             files.refuse_to_overwrite(out / name, force)
-        with files.staged_files(out, names) as staging:
+        with files.staged_files(out, [*_earlier_links(model, out), *names]) as staging:
             _write_rows(model, model.ids["user"], _of_users, staging / USERS_FILE)
             _write_rows(model, model.ids["item"], _of_items, staging / ITEMS_FILE)
             for name, matrix in links.items():

@@ -29,6 +29,10 @@ def weights_of(train, **settings):
     return term.fit(log, None)["neighbours"].toarray()
 
 
+def least_squares(inputs, target):
+    return torch.linalg.lstsq(torch.from_numpy(inputs), torch.from_numpy(target)[:, None]).solution.T.numpy()
+
+
 def nearest(similarity, target, count):
     order = np.argsort(-similarity[:, target].round(6), kind="stable")
     return [item for item in order if item != target and similarity[item, target] > 0][:count]
@@ -44,7 +48,7 @@ def test_the_regression_equals_a_dense_solvers(method, count, smallest_hub, monk
         rows.T @ rows / np.sqrt(np.outer(degree, degree)),
         weights_of(TRAIN, method=method, count=count, ridge=2),
     )
-    solve = nnls if method == "regression" else np.linalg.lstsq
+    solve = nnls if method == "regression" else least_squares
     expected = np.zeros((ITEMS, ITEMS))
     for target in range(ITEMS - 1):
         near = nearest(similarity, target, count)
