@@ -22,18 +22,26 @@ def _among(pairs: Pairs, has_item: np.ndarray) -> Pairs:
     return pairs.where(has_item[pairs.matrix.indices]).renumbered(number, int(has_item.sum()))
 
 
-def sample_of_users(dataset: Dataset, pairs: int) -> Dataset:
+def _draws(ids: np.ndarray) -> np.ndarray:
+    return mix(np.uint64(stream_key(0, Stream.SAMPLED_USERS)), ids.astype(np.uint64))
+
+
+def _some_of(count: int, share: float) -> np.ndarray:
+    """Returns about that share of so many ids, and at least one. A smaller share is part of a larger one."""
+    draws = _draws(np.arange(count))
+    return np.flatnonzero(draws <= max(share * 2.0**64, draws.min()))
+
+
+def sample_of_users(dataset: Dataset, pairs: int, wanted: np.ndarray | None = None) -> Dataset:
     """Returns random users who have about that many training pairs, with their items and no test split.
 
-    A smaller sample is part of a larger one. Baskets belong to no user, so as large a share of them is taken.
+    The `wanted` users come first, for up to half of the pairs. Baskets belong to no user, so they are drawn apart.
     """
+    degree = np.diff(dataset.train.indptr)
+    first = np.zeros(0, int) if wanted is None else wanted[np.argsort(_draws(wanted))]
+    first = first[degree[first].cumsum() <= pairs / 2]
     share = pairs / dataset.train.nnz
-
-    def drawn(count: int) -> np.ndarray:
-        draws = mix(np.uint64(stream_key(0, Stream.SAMPLED_USERS)), np.arange(count, dtype=np.uint64))
-        return np.flatnonzero(draws <= max(share * 2.0**64, draws.min()))
-
-    users = drawn(dataset.train.shape[0])
+    users = np.union1d(first, _some_of(len(degree), share * (1 - degree[first].sum() / pairs)))
     events = {split: dataset.events[split][users] for split in ("train", "valid")}
     has_item = np.zeros(dataset.train.shape[1], bool)
     for some in events.values():
@@ -45,7 +53,7 @@ def sample_of_users(dataset: Dataset, pairs: int) -> Dataset:
         ids={"user": dataset.ids["user"].take(users), "item": dataset.ids["item"].take(items)},
         events={split: _among(some, has_item) for split, some in events.items()},
         dislikes=dataset.dislikes and _among(dataset.dislikes[users], has_item),
-        baskets={split: csr_array(x[drawn(x.shape[0])][:, items]) for split, x in dataset.baskets.items()},
+        baskets={split: csr_array(x[_some_of(x.shape[0], share)][:, items]) for split, x in dataset.baskets.items()},
         features=_of_rows(dataset.features, items),
         attributes=_of_rows(dataset.attributes, users),
     )

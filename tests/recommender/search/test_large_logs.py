@@ -74,6 +74,8 @@ def test_a_sample_has_whole_users_in_their_order_and_no_test_pairs(timed_events)
         return dict(zip(dataset.ids["user"].to_pylist(), items, strict=True))
 
     assert in_turn(large).items() <= in_turn(data).items()
+    wanted = sample_of_users(data, 1200, np.arange(40))
+    assert wanted.ids["user"][:40] == data.ids["user"][:40] and 1000 < wanted.train.nnz < 1400
 
 
 def test_it_searches_on_a_sample_trains_once_on_everything_and_resumes(cli, timed_events, work, tmp_path, monkeypatch):

@@ -28,7 +28,11 @@ class SampleSearch(FitSearch):
 
     def __init__(self, parent: FitSearch) -> None:
         self._parent = parent
-        sample = sample_of_users(parent.dataset, parent.plan.sample_pairs)
+        pairs = parent.plan.sample_pairs
+        judged = parent.validator.holdout
+        # Under a split by time, few users have validation items, and a share of those could tell no trials apart.
+        has_enough = parent.validation.trained().size * pairs / parent.dataset.train.nnz >= judged.size
+        sample = sample_of_users(parent.dataset, pairs, None if has_enough else judged.ids)
         folder = parent.folder.of_the_sample
         plan = folder.plan() or replace(parent.plan, spent=0.0, trials=[], results={}, notes=[], sample_pairs=0)
         plan.stated = parent.plan.stated
