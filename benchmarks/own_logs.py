@@ -1,4 +1,4 @@
-"""`fit`, as a new user runs it, against tuned peers; what a log's further signals add; and the neighbours' cost.
+"""`fit`, as a new user runs it, against tuned peers, and what a log's further signals add.
 
     python -m benchmarks.own_logs DATASETS --out runs/own-logs
 
@@ -15,14 +15,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array, csr_matrix
+from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
 from benchmarks import signals
-from benchmarks.measure import MIB, Peak, figure, hardware, in_a_new_process, kept, seconds, table
+from benchmarks.measure import figure, hardware, kept, seconds, table
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.dataset import read_dataset
-from dgl_dgcnhn.data.demo import planted_pairs
 from dgl_dgcnhn.recommender.climbing import Ladder, Point, climb
 from dgl_dgcnhn.recommender.evaluation.compare import Validator
 from dgl_dgcnhn.recommender.model.model import Model
@@ -31,8 +30,6 @@ from dgl_dgcnhn.recommender.records.search import FitFolder
 from dgl_dgcnhn.recommender.search.presets import baselines
 from dgl_dgcnhn.recommender.settings import in_blend, make_config
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
-from dgl_dgcnhn.recommender.terms.neighbour_weights import Solver
-from dgl_dgcnhn.recommender.terms.neighbours import NeighbourSettings
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.trainer.run_folder import Scores
 from dgl_dgcnhn.trainer.validation.holdout import Holdout, Outcome
@@ -125,28 +122,6 @@ def accuracy_table(results: dict[str, tuple[dict[str, Any], dict[str, Scores]]])
     return table(header, rows) + "\nMean gain: {:+.1%} / {:+.1%}\n".format(*np.mean(gains, 0))
 
 
-def _neighbours_cost(users: int) -> tuple[int, float, int]:
-    def matrix(users: int) -> csr_array:
-        pairs = planted_pairs(users, users, 30 * users, tastes=max(users // 500, 2))
-        return csr_array((np.ones(len(pairs[0]), bool), pairs))
-
-    def solve(train: csr_array) -> None:
-        Solver(train, blend.method, blend.count, blend.ridge).toward(np.arange(train.shape[1]))
-
-    train = matrix(users)
-    blend = NeighbourSettings()
-    solve(matrix(100))  # compiles
-    peak = Peak(CPU)
-    return train.nnz, seconds(lambda: solve(train)), peak.bytes()
-
-
-def growth_table(users: int) -> str:
-    small, large = (in_a_new_process(_neighbours_cost, count) for count in (users, 10 * users))
-    rows = [[f"{pairs:,}", f"{took:.1f}", f"{peak / MIB:.0f}"] for pairs, took, peak in (small, large)]
-    ratios = [f"{b / a:.1f}x" for a, b in zip(small, large, strict=True)]
-    return table(["neighbour weights: pairs", "seconds", "peak MiB"], [*rows, ratios])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("datasets", type=Path)
@@ -154,7 +129,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="of the experiments' names")
     parser.add_argument("--minutes", help="for each fit, in place of its default")
     parser.add_argument("--peer-trials", type=int, default=20)
-    parser.add_argument("--users", type=int, default=30_000, help="of the smaller generated log; 0 for none")
     options, results = parser.parse_args(), {}
     fit = partial(fitted, options=["--minutes", options.minutes] if options.minutes else [])
 
@@ -178,8 +152,6 @@ def main() -> None:
     print(f"{hardware(CPU)}\n\n{accuracy_table(results) if results else ''}\n{signals.tables(further)}")
     if missing := [name for name in (*SPLITS, *signals.EXPERIMENTS) if name not in results and name not in further]:
         print(f"Not run: {', '.join(missing)}\n")
-    if options.users:
-        print(growth_table(options.users))
 
 
 if __name__ == "__main__":
