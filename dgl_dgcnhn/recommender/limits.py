@@ -3,6 +3,7 @@
 WEIGHTS_AT_A_TIME = 2**20  # of item kNN as a baseline
 # `train` tries the baselines that cost little beside it. Past this many pairs, that is only the popular list.
 MAX_PAIRS_FOR_BASELINES = 5_000_000
+LARGEST_WHOLE_LOG = 5_000_000  # training pairs. Past that, `fit` searches on a sample
 ITEMS_OF_A_CLUSTER = 256  # in an index, on average
 ITEMS_TO_PLACE_A_CLUSTER = 40
 RERANKED_AT_A_TIME = 512  # users

@@ -5,12 +5,11 @@ import torch
 from dgl_dgcnhn.common import memory
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommender.limits import most_hubs, most_links
+from dgl_dgcnhn.recommender.limits import LARGEST_WHOLE_LOG, most_hubs, most_links
 from dgl_dgcnhn.recommender.model.memory import estimate_with_model
 from dgl_dgcnhn.recommender.records.search import Plan
 from dgl_dgcnhn.recommender.search.guesses import Space
 from dgl_dgcnhn.recommender.search.runner import best_layout
-from dgl_dgcnhn.recommender.search.sizing import LARGEST_WHOLE_LOG, SAMPLE_PAIRS
 from dgl_dgcnhn.recommender.settings import in_blend, make_config
 from dgl_dgcnhn.recommender.terms.solutions import REMEMBERED
 from dgl_dgcnhn.trainer.distributed.world import World
@@ -24,7 +23,7 @@ _MOST_NEIGHBOURS = 1000  # of an item, in any trial
 def tuning_bytes(size: LogSize) -> int:
     """Returns those of the remembered solutions, and of the solver's tables."""
     items = size.items
-    pairs = size.pairs if size.pairs <= LARGEST_WHOLE_LOG else SAMPLE_PAIRS[1]
+    pairs = min(size.pairs, LARGEST_WHOLE_LOG)
     links = min(items * min(_MOST_NEIGHBOURS, items), most_links(pairs))
     return 8 * links * REMEMBERED + 4 * items * min(most_hubs(items, pairs), items) + 16 * pairs
 

@@ -8,6 +8,7 @@ from dgl_dgcnhn.common.progress import quietly
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.data.sample import sample_of_users
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.recommender.limits import LARGEST_WHOLE_LOG
 from dgl_dgcnhn.recommender.records.runs import RunFolder
 from dgl_dgcnhn.recommender.records.search import Costs, FitFolder, Plan
 from dgl_dgcnhn.recommender.search.fit_search import VALIDATION_USERS, FitSearch, may_learn_a_ranker
@@ -23,7 +24,6 @@ from dgl_dgcnhn.trainer.training.trainer import Length
 from dgl_dgcnhn.trainer.validation.topk import kernel_equals_a_sort
 
 # Training pairs.
-LARGEST_WHOLE_LOG = 5_000_000  # that is searched as it is
 SAMPLE_PAIRS = 100_000, 3_000_000
 _PROBE_PAIRS = 50_000, 300_000
 _PROBED_SHARE = 0.02
