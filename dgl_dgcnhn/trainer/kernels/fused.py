@@ -14,6 +14,8 @@ from dgl_dgcnhn.trainer.kernels.choice import kernels_for
 from dgl_dgcnhn.trainer.kernels.interface import POWERS, BatchKernels, Halfway, LayerOutputs, Pass, Shares
 from dgl_dgcnhn.trainer.settings import Norm
 
+_EDGES_AT_A_TIME = 2**20
+
 
 def padded(x: torch.Tensor, kernels: BatchKernels | None = None) -> torch.Tensor:
     """Zero columns change no sum, and let the kernels work in whole vectors."""
@@ -103,11 +105,16 @@ def _edge_weights(relation: Relation, norms: tuple[Norm, ...], backward: bool) -
     rows = relation.outgoing if backward else relation.incoming
 
     def build() -> torch.Tensor:
-        ends = (rows.row_of_each_edge(), rows.indices)
-        src, dst = ends if backward else ends[::-1]
-        src = relation.src_rsqrt[src]
-        dst = relation.dst_rsqrt[dst]
-        return torch.stack([src ** POWERS[norm][0] * dst ** POWERS[norm][1] for norm in norms]).mean(0)
+        weights = relation.src_rsqrt.new_empty(len(rows.indices))
+        # In blocks, since all at once would take eight times the weights' own memory.
+        for start in range(0, len(weights), _EDGES_AT_A_TIME):
+            edges = torch.arange(start, min(start + _EDGES_AT_A_TIME, len(weights)), device=weights.device)
+            ends = (torch.searchsorted(rows.indptr, edges, right=True) - 1, rows.indices[edges])
+            src, dst = ends if backward else ends[::-1]
+            src = relation.src_rsqrt[src]
+            dst = relation.dst_rsqrt[dst]
+            weights[edges] = torch.stack([src ** POWERS[norm][0] * dst ** POWERS[norm][1] for norm in norms]).mean(0)
+        return weights
 
     return rows.derived(("weights", norms, backward), build)
 
