@@ -17,3 +17,8 @@ def most_links(pairs: int) -> int:
 def most_hubs(items: int, pairs: int) -> int:
     """Returns for how many of the largest items the regression keeps a table of what they share with each item."""
     return min(2**27, 32 * pairs) // items
+
+
+def hub_table_bytes(items: int, pairs: int) -> int:
+    """Returns the most that this table takes."""
+    return 4 * items * min(most_hubs(items, pairs), items)

@@ -23,7 +23,7 @@ from dgl_dgcnhn.recommender.search.stages import Budget, Search, score_of
 from dgl_dgcnhn.recommender.search.weights import choose_weights
 from dgl_dgcnhn.recommender.settings import Config, in_blend, make_config
 from dgl_dgcnhn.recommender.terms.blend import TERMS
-from dgl_dgcnhn.recommender.terms.log import Context, TrainingLog
+from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.solutions import REMEMBERED, Solutions
 from dgl_dgcnhn.trainer.embeddings import Embeddings, StoredEmbeddings
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH, Start
@@ -111,10 +111,10 @@ class FitSearch(Search):
     def test(self) -> Holdout:
         return self.all_of_the_test.sampled(self.forecast.test_users())
 
-    def log_of(self, dataset: Dataset, context: Context | None = None, most_solutions: int = 0) -> TrainingLog:
+    def log_of(self, dataset: Dataset, most_solutions: int = 0) -> TrainingLog:
         """Returns the log of its training pairs, whose solves all ranks share."""
         solutions = Solutions(most_solutions, self.runner.solve)
-        return replace(TrainingLog.of(dataset, self.device), solutions=solutions, context=context or Context())
+        return replace(TrainingLog.of(dataset, self.device), solutions=solutions)
 
     def _holdout(self, trained: Dataset, split: str) -> Holdout:
         if self.of_sessions:

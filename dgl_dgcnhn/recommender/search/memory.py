@@ -5,7 +5,7 @@ import torch
 from dgl_dgcnhn.common import memory
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommender.limits import LARGEST_WHOLE_LOG, most_hubs, most_links
+from dgl_dgcnhn.recommender.limits import LARGEST_WHOLE_LOG, hub_table_bytes, most_links
 from dgl_dgcnhn.recommender.model.memory import estimate_with_model
 from dgl_dgcnhn.recommender.records.search import Plan
 from dgl_dgcnhn.recommender.search.guesses import Space
@@ -25,7 +25,7 @@ def tuning_bytes(size: LogSize) -> int:
     items = size.items
     pairs = min(size.pairs, LARGEST_WHOLE_LOG)
     links = min(items * min(_MOST_NEIGHBOURS, items), most_links(pairs))
-    return 8 * links * REMEMBERED + 4 * items * min(most_hubs(items, pairs), items) + 16 * pairs
+    return 8 * links * REMEMBERED + hub_table_bytes(items, pairs) + 16 * pairs
 
 
 def ease_bytes(shape: tuple[int, int]) -> int:

@@ -57,9 +57,9 @@ class Search:
     def save(self) -> None:
         self.store(self.plan)
 
-    def note(self, text: str, level: int = logging.INFO) -> None:
+    def note(self, text: str) -> None:
         """Says what the search had to do without, and keeps that for the report."""
-        log.log(level, "Warning: %s" if level == logging.WARNING else "%s", text)
+        log.info("%s", text)
         if text not in self.plan.notes:
             self.plan.notes.append(text)
 

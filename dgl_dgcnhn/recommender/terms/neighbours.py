@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.settings import Count, Penalty, Power, Weight
 from dgl_dgcnhn.recommender.climbing import Choices, Ladder
-from dgl_dgcnhn.recommender.limits import WEIGHTS_AT_A_TIME, most_hubs, most_links
+from dgl_dgcnhn.recommender.limits import WEIGHTS_AT_A_TIME, hub_table_bytes, most_links
 from dgl_dgcnhn.recommender.terms.ease import Ease, check_ease
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.term import (
@@ -136,7 +136,7 @@ class Neighbours(Term[NeighbourSettings]):
         if self.settings.method != "ease":
             links = min(links, most_links(pairs) / items)
         weights = 8 * items * links
-        of_hubs = 4 * items * min(most_hubs(items, pairs), items) * (self.settings.method in _REGRESSIONS)
+        of_hubs = hub_table_bytes(items, pairs) * (self.settings.method in _REGRESSIONS)
         fitting = max(weights, of_hubs) + 16 * pairs + 4 * load.width * load.owned
         return TermMemory(weights, fitting, links=links) if links and on_cpu else TermMemory(links=links)
 

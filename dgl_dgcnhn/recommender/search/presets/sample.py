@@ -55,8 +55,8 @@ class SampleSearch(FitSearch):
         self._parent.save()
         super().save()
 
-    def note(self, text: str, level: int = logging.INFO) -> None:
-        self._parent.note(text, level)
+    def note(self, text: str) -> None:
+        self._parent.note(text)
 
     def affordable(self, point: Point, warm_refits: bool, steps: float = 1) -> bool:
         if self.plan.trials:
