@@ -134,6 +134,16 @@ def test_a_machine_that_slows_down_gets_shorter_refits(timed_events, work, tmp_p
     assert plan.results["last_refit"] < 0.2 and work.now < 1.05 * 120
 
 
+def test_a_fit_that_cannot_keep_its_time_says_so(timed_events, work, tmp_path, monkeypatch):
+    def delayed(search, config, fit_terms=job.FitSearch.fit_terms):
+        work.now = 120.0 if search.plan.sample_pairs and search.plan.minutes else work.now
+        fit_terms(search, config)
+
+    monkeypatch.setattr(job.FitSearch, "fit_terms", delayed)
+    job.fit(timed_events, tmp_path, SETTINGS, 2, None, False, 0.0)
+    assert any("may not be ready in time" in note for note in FitFolder(RunFolder(tmp_path)).plan().notes)
+
+
 def test_the_memory_is_checked_before_any_work_and_announced_once(cli, timed_events, work, tmp_path, monkeypatch):
     fit = "fit", timed_events, "--trials", 1, *flags(QUICK_FIT), "--out", tmp_path
     cli(*fit, "--set", "runtime.memory_limit_gib=1e-4", fails="This job needs about")

@@ -67,6 +67,8 @@ def _largest_affordable(search: FitSearch) -> StageResult:
                 search.note(_CHEAPER_START)
             longer = search.space.longer(point) if has_one_trial and search.budget.seconds < math.inf else []
             return StageResult(start=next((x for x in longer if search.affordable(x, warm)), point), warm_refits=warm)
+    if search.whole is search:
+        search.note("Even the cheapest model may not be ready in time. Raise --minutes for a better one.")
     return StageResult(start=guesses[-1], warm_refits=warm)
 
 
@@ -243,8 +245,9 @@ def take_the_best(search: FitSearch) -> StageResult:
     results = search.plan.results
     winner = search.plan.winner
     name, score = max(results["baseline_scores"].items(), key=lambda entry: entry[1])
-    # Its score is of a sample of the users.
-    if score > _NEARLY * score_of(winner) and keeps(results["baselines"][name], search.fixed):
+    # Its score is of fewer users, and after a search on a sample, of that sample.
+    rival = (search.folder.of_the_sample.plan() if search.plan.sample_pairs else None) or search.plan
+    if score > _NEARLY * score_of(rival.winner) and keeps(results["baselines"][name], search.fixed):
         blend = in_blend(Blend.of(results["baselines"][name]).settings())
         config = search.changed(make_config(winner.settings), blend)
         if clearly_better(
