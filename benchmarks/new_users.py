@@ -17,12 +17,13 @@ from dgl_dgcnhn.data.pairs import Pairs
 from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.recommender.jobs.stated import parse_assignments
 from dgl_dgcnhn.recommender.records.published import FinishedRun
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.trainer.validation import metrics
 from dgl_dgcnhn.trainer.validation.scorers import DotProduct, Users
 from dgl_dgcnhn.trainer.validation.topk import top_k
 
 
-def _train(data: Any, out: Path, settings: Settings, init_from: Path | None = None) -> FinishedRun:
+def _train(data: Any, out: Path, settings: Settings, init_from: Location | None = None) -> FinishedRun:
     if not (out / "metrics.json").exists():
         dgl_dgcnhn.train(data, out, settings=settings, resume=out.exists(), init_from=init_from)
     return FinishedRun(out)

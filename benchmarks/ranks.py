@@ -29,7 +29,7 @@ from dgl_dgcnhn.trainer.training.trainer import Trainer
 _STEPS_IN_A_TURN = 5  # the first turn is not timed, and goes past the recording of a CUDA graph
 
 
-def _sources(data: str, settings: Settings, world: World) -> dict[Layout, Source]:
+def sources_by_layout(data: str, settings: Settings, world: World) -> dict[Layout, Source]:
     sources = {}
     with tempfile.TemporaryDirectory(dir=".") as folder:
         scratch = Path(world.gather(folder)[0]) / "parts"
@@ -90,7 +90,7 @@ def main() -> None:
     options = parser.parse_args()
     settings = {"data.validation": 0, "train.batch_size": 262_144} | parse_assignments(options.set)
     with joined(make_config(settings).runtime) as world:
-        sources = _sources(options.data, settings, world)
+        sources = sources_by_layout(options.data, settings, world)
         tables = [
             compare(sources, settings | {"train.attention_gradient": exact}, world, options.rounds)
             for exact in (True, False)

@@ -1,22 +1,21 @@
 """The commands as functions. Each imports only what it needs, since torch and DGL take seconds to load."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dgl_dgcnhn.common.progress import shown_in_a_notebook
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.settings import IN_MEMORY, TABLES
 from dgl_dgcnhn.recommender.jobs.stated import gather_settings
-from dgl_dgcnhn.storage.files import local_path
+from dgl_dgcnhn.storage.locations import Location, local_path, location
 
 if TYPE_CHECKING:
     from dgl_dgcnhn.recommender.lists.recommender import Recommender
 
-PathLike = str | Path
+PathLike = str | Location
 
 
 @contextmanager
@@ -47,7 +46,7 @@ def _trained(out: PathLike, stated: Settings) -> "Recommender":
     from dgl_dgcnhn.recommender.jobs.settings import runtime_of
     from dgl_dgcnhn.recommender.records.runs import RunFolder
 
-    return load(out, runtime_of(stated, RunFolder(local_path(out)).info().settings).device)
+    return load(out, runtime_of(stated, RunFolder(location(out)).info().settings).device)
 
 
 def train(
@@ -58,16 +57,21 @@ def train(
     settings: Mapping[str, Any] | None = None,
     resume: bool = False,
     init_from: PathLike | None = None,
+    callback: Callable[[Any], object] | None = None,
 ) -> "Recommender":
     """Trains into the folder `out`. Under torchrun, every rank makes the same call.
 
-    `data` is a path, "demo", an Arrow table, a DataFrame, or a SciPy sparse matrix of users x items. `config` is a
-    YAML file or a ready config's name, and `settings` override it, as in `{"train.epochs": 50}`.
+    `data` is a path, a URL, a glob, a list of those, "demo", an Arrow table, a DataFrame, or a SciPy sparse matrix of
+    users x items. `config` is a YAML file or a ready config's name, and `settings` override it, as in
+    `{"train.epochs": 50}`. On rank 0, `callback` gets each epoch's line of history.jsonl as a dict.
     """
     with _stated(config, settings) as stated:
         from dgl_dgcnhn.recommender.jobs import train as job
+        from dgl_dgcnhn.trainer.training.watching import Watchers
 
-        job.train(data, local_path(out), stated, resume, None if init_from is None else local_path(init_from))
+        job.train(
+            data, location(out), stated, resume, None if init_from is None else location(init_from), Watchers(callback)
+        )
     return _trained(out, stated)
 
 
@@ -90,7 +94,7 @@ def fit(
     with _stated(config, settings) as stated:
         from dgl_dgcnhn.recommender.jobs import fit as job
 
-        job.fit(data, local_path(out), stated, minutes, trials, resume, started)
+        job.fit(data, location(out), stated, minutes, trials, resume, started)
     return _trained(out, stated)
 
 
@@ -112,7 +116,7 @@ def evaluate(
     from dgl_dgcnhn.recommender.jobs import evaluate as job
 
     return job.evaluate(
-        [local_path(runs)] if isinstance(runs, str | Path) else list(map(local_path, runs)),
+        [location(runs)] if isinstance(runs, PathLike) else list(map(location, runs)),
         on,
         stated,
         minutes,
@@ -134,7 +138,7 @@ def publish(run: PathLike, to: PathLike, *, force: bool = False) -> str:
     """
     from dgl_dgcnhn.recommender.nightly import publish as job
 
-    return job.publish(local_path(run), local_path(to), force)
+    return job.publish(location(run), local_path(to), force)
 
 
 def update(

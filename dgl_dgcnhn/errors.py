@@ -24,6 +24,10 @@ class NoTimes(BadTimes):
     """A log that has no times to be split by."""
 
 
+class StoreError(UserError):
+    """An object store has refused a request, or has failed it in every attempt."""
+
+
 class LostRank(UserError, RuntimeError):
     """Another rank has ended, or didn't answer in time."""
 

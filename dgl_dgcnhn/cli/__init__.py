@@ -20,6 +20,7 @@ from dgl_dgcnhn.cli import asking, commands
 from dgl_dgcnhn.common.progress import logging_to_stderr
 from dgl_dgcnhn.errors import LostRank, OutOfMemory, UserError, explaining_memory, first_line
 from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.locations import local_path
 
 _OF_SEVERAL_RANKS = ("train", "fit", "update")
 _COMMANDS: tuple[Callable[..., int | None], ...] = (
@@ -49,9 +50,9 @@ _COMMANDS: tuple[Callable[..., int | None], ...] = (
 
 
 def _refuse_urls(value: object) -> None:
-    """Checks every path in a command's arguments, which are also lists and groups of options."""
+    """Checks every local path in a command's arguments, which are also lists and groups of options."""
     if isinstance(value, Path):
-        files.local_path(value)
+        local_path(value)
     for each in vars(value).values() if is_dataclass(value) else value if isinstance(value, list) else ():
         _refuse_urls(each)
 

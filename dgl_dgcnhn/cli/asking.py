@@ -15,8 +15,11 @@ from dgl_dgcnhn.cli.options import (
     CountOption,
     Device,
     Force,
+    LocalRun,
     NewItemsOption,
+    OptionalPlace,
     Output,
+    Place,
     Port,
     RequestOptions,
     RuleOptions,
@@ -26,6 +29,7 @@ from dgl_dgcnhn.cli.options import (
 )
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommender.lists.request import rules_among
+from dgl_dgcnhn.storage.locations import Location, local_path
 from dgl_dgcnhn.trainer.settings import RuntimeConfig
 
 if TYPE_CHECKING:
@@ -34,7 +38,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _load(run: Path, device: str, new_items: Path | None) -> "Recommender":
+def _load(run: Location, device: str, new_items: Location | None) -> "Recommender":
     recommender = api.load(run, device)
     return recommender.with_items(new_items) if new_items else recommender
 
@@ -56,7 +60,7 @@ def recommend(
     /,
     *,
     user: Several | None = None,
-    users: Path | None = None,
+    users: OptionalPlace = None,
     all_users: bool = False,
     history: Several | None = None,
     request: RequestOptions = RequestOptions(),
@@ -77,7 +81,7 @@ def recommend(
     if history and user:
         options["fresh"] = {user[0]: history}
 
-    def write(recommender: "Recommender", ids: Any, out: Path | None) -> None:
+    def write(recommender: "Recommender", ids: Any, out: Location | None) -> None:
         tables: Any
         if history and not user:
             tables = [recommender.fold_in(history, **options)]
@@ -157,7 +161,7 @@ def score(
     *,
     pairs: str,
     fresh: str | None = None,
-    attributes: Path | None = None,
+    attributes: OptionalPlace = None,
     explain: bool = False,
     allow_unknown: bool = False,
     new_items: NewItemsOption = None,
@@ -181,7 +185,7 @@ def score(
 
 
 def serve(
-    run: RunArgument,
+    run: LocalRun,
     /,
     *,
     port: Port = 8000,
@@ -208,9 +212,18 @@ def serve(
     from dgl_dgcnhn.recommender.http.server import serve
     from dgl_dgcnhn.recommender.http.side_files import Beside
 
-    serve(run, host, port, no_auth, device, threads, workers, Beside(new_items, catalogue, fresh))
+    serve(
+        run,
+        host,
+        port,
+        no_auth,
+        device,
+        threads,
+        workers,
+        Beside(None if new_items is None else local_path(new_items), catalogue, fresh),
+    )
 
 
-def export(run: RunArgument, /, *, out: Path, new_items: NewItemsOption = None, force: Force = False) -> None:
+def export(run: RunArgument, /, *, out: Place, new_items: NewItemsOption = None, force: Force = False) -> None:
     """Write a folder of Parquet files: the vectors, and all else that repeats the ranking."""
     _load(run, "cpu", new_items).export(out, force=force)

@@ -13,11 +13,24 @@ from cyclopts import Parameter
 from dgl_dgcnhn import api
 from dgl_dgcnhn.cli import printing
 from dgl_dgcnhn.cli.lists import write_lists
-from dgl_dgcnhn.cli.options import CountOption, Data, Force, Json, RunArgument, Several, Spreadsheet, Stated
+from dgl_dgcnhn.cli.options import (
+    CountOption,
+    Data,
+    Force,
+    Json,
+    LocalRun,
+    OptionalPlace,
+    Place,
+    RunArgument,
+    Several,
+    Spreadsheet,
+    Stated,
+)
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommender.jobs.stated import config_of, parse_assignments
 from dgl_dgcnhn.recommender.records.runs import RunFolder
+from dgl_dgcnhn.storage.locations import location
 
 
 def leads() -> bool:
@@ -34,7 +47,7 @@ def fit(
     data: Data,
     /,
     *,
-    out: Path,
+    out: Place,
     minutes: float | None = None,
     trials: CountOption | None = None,
     resume: bool = False,
@@ -61,12 +74,12 @@ def train(
     data: Data,
     /,
     *,
-    out: Path,
-    init_from: Path | None = None,
+    out: Place,
+    init_from: OptionalPlace = None,
     resume: bool = False,
     debug: bool = False,
     steps: CountOption | None = None,
-    trace: Path | None = None,
+    trace: OptionalPlace = None,
     stated: Stated = Stated(),
 ) -> None:
     """Train and evaluate on data or its parts, alone or under torchrun.
@@ -76,24 +89,26 @@ def train(
         init_from: start from that run's rows, matched by id
         resume: continue from the newest checkpoint in --out
         debug: a few checked, deterministic steps in one process
-        steps: with --debug: how many, by default 5
-        trace: with --debug: write a torch profiler trace to this file
+        steps: with --debug or --trace: how many, by default 5
+        trace: write a torch profiler trace of some steps, on all ranks, to this file
     """
     settings = stated.settings()
-    if (steps or trace) and not debug:
-        raise UserError("--steps and --trace belong to --debug. Add it, or set train.epochs.")
+    if steps and not (debug or trace):
+        raise UserError("--steps belongs to --debug or --trace. Add one of them, or set train.epochs.")
     if resume and debug:
         raise UserError("--debug starts a run of its own, so it can't --resume one. Choose another --out.")
     from dgl_dgcnhn.recommender.jobs import train as job
-    from dgl_dgcnhn.trainer.training.debug import Debug
+    from dgl_dgcnhn.trainer.training.watching import Watchers
 
-    metrics = job.train(data, out, settings, resume, init_from, Debug(steps or 5, trace) if debug else None)
+    metrics = job.train(data, out, settings, resume, init_from, Watchers(None, trace, debug, steps or Watchers.steps))
     if leads():
         printing.print_training(metrics)
         printing.print_share_trained(RunFolder(out).info().summary)
 
 
-def partition(data: Data, /, *, parts: CountOption, out: Path, method: str = "auto", stated: Stated = Stated()) -> None:
+def partition(
+    data: Data, /, *, parts: CountOption, out: Place, method: str = "auto", stated: Stated = Stated()
+) -> None:
     """Split the data, and cut its graph into parts for the ranks.
 
     Args:
@@ -136,10 +151,10 @@ def plan(
 
 
 def evaluate(
-    runs: list[Path],
+    runs: list[str],
     /,
     *,
-    on: str,
+    on: Annotated[list[str], Parameter(consume_multiple=1, metavar="DATA")],
     next_event: Annotated[bool, Parameter(name="--next")] = False,
     minutes: float | None = None,
     as_json: Json = False,
@@ -160,7 +175,7 @@ def split(
     data: Data,
     /,
     *,
-    out: Path,
+    out: Place,
     format: Literal["parquet", "csv"] = "parquet",
     spreadsheet: Spreadsheet = None,
     stated: Stated = Stated(),
@@ -178,7 +193,7 @@ def tune(
     data: Data,
     /,
     *,
-    out: Path,
+    out: Place,
     trials: CountOption = 20,
     search: Annotated[list[str] | None, Parameter(metavar="KEY=RANGE")] = None,
     stated: Stated = Stated(),
@@ -207,7 +222,7 @@ def publish(run: RunArgument, /, *, to: Path, force: bool = False) -> None:
 
 
 def update(
-    live: RunArgument,
+    live: LocalRun,
     data: Data,
     /,
     *,
@@ -230,22 +245,22 @@ def update(
     return 0 if done["published"] else 3
 
 
-def forget(run: RunArgument, /, *, user: Several) -> None:
+def forget(run: LocalRun, /, *, user: Several) -> None:
     """Remove users from all that a folder holds, keep them out of its later models, and print its new version."""
     print(api.forget(run, user))
 
 
-def rollback(run: RunArgument, /) -> None:
+def rollback(run: LocalRun, /) -> None:
     """Bring back the model that a folder had before, and print its version."""
     print(api.rollback(run))
 
 
 def report(
-    runs: list[Path],
+    runs: list[str],
     /,
     *,
-    out: Path = Path("report.html"),
-    titles: Path | None = None,
+    out: Place = Path("report.html"),
+    titles: OptionalPlace = None,
     title_column: str | None = None,
     force: Force = False,
 ) -> None:
@@ -257,7 +272,7 @@ def report(
     """
     from dgl_dgcnhn.recommender.report.page import write_report
 
-    write_report(runs, out, force, titles, title_column)
+    write_report(list(map(location, runs)), out, force, titles, title_column)
     print(out)
 
 

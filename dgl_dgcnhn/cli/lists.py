@@ -6,7 +6,6 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from pathlib import Path
 from types import SimpleNamespace
 from typing import TextIO
 
@@ -16,6 +15,7 @@ import pyarrow.parquet as pq
 
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.locations import Location, local_copy, location
 from dgl_dgcnhn.storage.locks import locked_name
 
 log = logging.getLogger(__name__)
@@ -25,10 +25,11 @@ _FORMULA_START = r"^\s*[=+\-@]|^[\t\r\n]"
 _NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
 
 
-def read_id_list(path: Path) -> list[str]:
+def read_id_list(path: str | Location) -> list[str]:
     """Returns the ids of a file that has one in each line, and no header."""
     try:
-        return [line for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
+        with local_copy(location(path)) as copy:
+            return [line for line in copy.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
     except (OSError, UnicodeError) as error:
         raise UserError(f"Can't read {path}: {first_line(error)}. Give a UTF-8 file with one id a line.") from None
 
@@ -64,7 +65,7 @@ def _write_csv(tables: Iterator[pa.Table], file: TextIO, spreadsheet: bool | Non
         writer.writerows(zip(*(column.to_pylist() for column in columns.values()), strict=True))
 
 
-def write_lists(tables: Iterable[pa.Table], out: Path | None, spreadsheet: bool | None) -> None:
+def write_lists(tables: Iterable[pa.Table], out: Location | None, spreadsheet: bool | None) -> None:
     """To Parquet or CSV by the name of `out`, or as CSV to standard output.
 
     Unless `spreadsheet` is False, no id of a CSV reads as a formula. If it is True, a file also starts with the mark

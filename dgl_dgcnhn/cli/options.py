@@ -25,6 +25,7 @@ from dgl_dgcnhn.recommender.lists.request import (
 )
 from dgl_dgcnhn.recommender.model.lookup import Ids
 from dgl_dgcnhn.storage.files import refuse_to_overwrite
+from dgl_dgcnhn.storage.locations import Location, location
 
 
 def _whole_number(lowest: int, highest: float = float("inf")) -> Parameter:
@@ -38,16 +39,25 @@ def _whole_number(lowest: int, highest: float = float("inf")) -> Parameter:
     return Parameter(converter=convert, metavar="N")
 
 
+def _as_location(_: type, tokens: Sequence[Token]) -> Location:
+    return location(tokens[-1].value)
+
+
 CountOption = Annotated[int, _whole_number(1)]
 Port = Annotated[int, _whole_number(0, 65535)]
 Several = Annotated[list[str], Parameter(consume_multiple=1, metavar="ID")]
 Switch = Annotated[bool | None, Parameter(negative_bool="no-")]
-Data = Annotated[str, Parameter(help="`demo`, a file, a folder of part files, or a folder of train and test files")]
-RunArgument = Annotated[Path, Parameter(help="the --out folder of `fit` or `train`")]
+Data = Annotated[list[str], Parameter(help="`demo`, or files, folders and globs, on a disk or in an object store")]
+_in_a_store_too = Parameter(converter=_as_location, n_tokens=1, accepts_keys=False, metavar="PATH")
+Place = Annotated[Location, _in_a_store_too]
+OptionalPlace = Annotated[Location | None, _in_a_store_too]
+_of_a_run = Parameter(help="the --out folder of `fit` or `train`")
+RunArgument = Annotated[Place, _of_a_run]
+LocalRun = Annotated[Path, _of_a_run]
 Json = Annotated[bool, Parameter(name="--json", help="print JSON")]
 Force = Annotated[bool, Parameter(help="replace existing output files")]
 Spreadsheet = Annotated[Switch, Parameter(help="whether a CSV puts ' before ids that would read as formulas; it does")]
-NewItemsOption = Annotated[Path | None, Parameter(help="the features of items added since training")]
+NewItemsOption = Annotated[OptionalPlace, Parameter(help="the features of items added since training")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Parameter(help="where to score")]
 flat = Parameter(name="*")  # each field of a dataclass is an option of its own
 
@@ -55,7 +65,7 @@ flat = Parameter(name="*")  # each field of a dataclass is an option of its own
 @flat
 @dataclass(frozen=True, kw_only=True)
 class Stated:
-    config: Path | None = None
+    config: OptionalPlace = None
     """a YAML file, or a ready config's name"""
     set: Annotated[Sequence[str], Parameter(metavar="KEY=VALUE", show_default=False)] = ()
     """one setting; may be repeated"""
@@ -67,7 +77,7 @@ class Stated:
 @flat
 @dataclass(frozen=True, kw_only=True)
 class Output:
-    out: Path | None = None
+    out: OptionalPlace = None
     """a .csv or .parquet file, instead of standard output"""
     spreadsheet: Spreadsheet = None
     force: Force = False
@@ -81,11 +91,11 @@ class Output:
 
 # For each kind of option that is no plain value: how it is typed, what that looks like, and how it is read.
 _FORMS: dict[Any, tuple[Any, str, Callable[[Any], Any]]] = {
-    Ids | None: (Path, "FILE", read_id_list),
+    Ids | None: (str, "FILE", read_id_list),
     Where | None: (list[str], "CONDITION", list),
     Amounts | None: (list[str], "RULE", list),
-    ItemTable | None: (Path, "FILE", Path),
-    UserTable | None: (Path, "FILE", Path),
+    ItemTable | None: (str, "FILE", location),
+    UserTable | None: (str, "FILE", location),
     ByUser | None: (str, "TABLE", str),
 }
 

@@ -76,17 +76,6 @@ def print_parts(manifest: "Manifest") -> None:
     print(f"cut: {cut:,} of {edges:,} training interactions ({cut / edges:.1%}), by {manifest.method}")
 
 
-def _print_best_by_rates(forecast: "Forecast", measured: list[str]) -> None:
-    """`train` goes by the assumed rates, so it must be told of a better layout."""
-    best = forecast.options[0]
-    print(
-        f"Measured rates: {', '.join(measured)}. By them, a step of {best.layout} takes {1e3 * best.seconds:,.1f} ms."
-    )
-    if best.fits and best.layout != forecast.taken:
-        mode = f" --set runtime.parallel={best.layout.mode}" if best.layout.mode else ""
-        print(f"For that layout, train with --set runtime.column_ranks={best.layout.columns}{mode}, on raw data.")
-
-
 def print_plan(forecast: "Forecast") -> None:
     fastest = min(option.seconds for option in forecast.options)
     width = max(len(name) for name in (*(str(option.layout) for option in forecast.options), *forecast.refused))
@@ -100,8 +89,10 @@ def print_plan(forecast: "Forecast") -> None:
         f"A {forecast.device} rank has {forecast.limit / 2**30:.3g} GiB; runtime.memory_limit_gib states another size."
     )
     print(f"Halos are {forecast.halos}.")
-    if measured := [_RATES[name] for name, rate in vars(forecast.measured).items() if rate]:
-        _print_best_by_rates(forecast, measured)
+    if measured := [_RATES[name] for name in _RATES if getattr(forecast.measured, name)]:
+        best = forecast.options[0]
+        step = f"a step of {best.layout} takes {1e3 * best.seconds:,.1f} ms"
+        print(f"Measured rates: {', '.join(measured)}. By them, {step}.")
     taken = next(option for option in forecast.options if option.layout == forecast.taken)
     if taken.fits:
         print(f"`train` would take {taken.layout}.")

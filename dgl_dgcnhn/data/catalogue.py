@@ -8,7 +8,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.stored_features import Vocabulary
 from dgl_dgcnhn.data.values import normalize, read_numbers
 from dgl_dgcnhn.errors import UserError, first_line
+from dgl_dgcnhn.storage.locations import Location
 
 log = logging.getLogger(__name__)
 
@@ -198,7 +198,7 @@ def read_catalogue(
 ) -> Catalogue:
     """`known` are the log's ids, and `names` those of their column. New items' table needs the `run`'s columns."""
     known = known.cast(TEXT)
-    what = str(source) if isinstance(source, str | Path) else f"The table of {ntype}s"
+    what = str(source) if isinstance(source, str | Location) else f"The table of {ntype}s"
     stated = getattr(config, f"{ntype}_id_column")
     in_the_log = getattr(config, f"{ntype}_column")
     expected = [name for name in (*names, in_the_log, stated, run and run.id_column) if name]
@@ -255,7 +255,7 @@ def title_column(names: Sequence[str], stated: str | None) -> str | None:
 
 
 def read_titles(
-    path: Path, items: Iterable[str], known: pa.Array, config: DataConfig, column: str | None
+    path: Location, items: Iterable[str], known: pa.Array, config: DataConfig, column: str | None
 ) -> dict[str, str]:
     """Returns the titles of those `items` that it has, by id as text. `known` are all ids of the run."""
     asked = pa.array(items, TEXT)

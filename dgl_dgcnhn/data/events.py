@@ -1,7 +1,6 @@
 """A log's events under dense numbers, each labelled with its split."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import pyarrow as pa
 from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
 from dgl_dgcnhn.data.baskets import BASKET, basket_numbers
 from dgl_dgcnhn.data.feedback import CHANGE, LIKE
+from dgl_dgcnhn.data.files.folders import name_of
 from dgl_dgcnhn.data.ids import doubts, number, refuse_lists, spread_sample
 from dgl_dgcnhn.data.pairs import PLACE, SECONDS, TIMES, WEIGHTS, starts_of_pairs
 from dgl_dgcnhn.data.reading import Reading
@@ -102,7 +102,7 @@ def read_sorted(
     split = table["split"].to_numpy()
     liked = table[CHANGE].to_numpy() == LIKE
     if not np.any(liked & (split == _TRAIN)):
-        raise no_events(data if isinstance(data, str | Path) else "The table", reading)
+        raise no_events(name_of(data) or "The table", reading)
     users, user_ids = number(table["user"])
     items, item_ids = number(table["item"])
     ids = {"user": user_ids, "item": item_ids}

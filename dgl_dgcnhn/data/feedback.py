@@ -190,7 +190,7 @@ class _Rows:
         rows = np.flatnonzero(mask)
         moments = np.where(self.like[rows], -np.inf, np.inf)
         if self._times and len(rows):
-            order, seconds = (each[rows] for each in self._times())
+            order, seconds, _ = self._times().where(rows)
             moments = np.where(np.isnan(seconds), moments, np.unique(order, return_inverse=True)[1])
         split = self._table["split"].to_numpy()[rows]
         return rows[np.lexsort((-self.sizes(rows), ~self.like[rows], moments, split, self.pair[rows]))]

@@ -22,7 +22,7 @@ from dgl_dgcnhn.data.ids import shape
 from dgl_dgcnhn.data.settings import IN_MEMORY, DataConfig
 from dgl_dgcnhn.data.sources import check_readable, explaining, is_parquet
 from dgl_dgcnhn.errors import UserError, first_line
-from dgl_dgcnhn.storage.files import local_path
+from dgl_dgcnhn.storage.locations import Location, local_copy, location
 
 Named = list[tuple[str, pa.ChunkedArray]]  # an index has the empty name, and names may recur
 
@@ -36,6 +36,8 @@ def table_of(config: DataConfig, ntype: str) -> Any:
     """Returns the path or the table that `data.item_features` or `data.user_features` stands for."""
     key = f"data.{ntype}_features"
     if (setting := getattr(config, f"{ntype}_features")) != IN_MEMORY:
+        if not location(setting).exists():
+            raise UserError(f"{setting} does not exist. Name the table of {ntype}s with --set {key}=FILE.")
         return setting
     if key not in in_memory.get({}):
         raise UserError(f"These settings had a table in memory as {key}. Give it again, or name its file.")
@@ -142,14 +144,14 @@ def read_item_table(
     source: Any, ntype: str, encoding: str, known: pa.Array, is_name: Callable[[str], bool], dropped: Counter[str]
 ) -> Named:
     """`known` are the log's ids of that type, and `is_name` tells a word that is likely to stand in a header."""
-    if isinstance(source, str | Path):
-        if not local_path(source).exists():
+    if isinstance(source, str | Location):
+        if not (path := location(source)).exists():
             raise UserError(
-                f"{source} does not exist. Give a table with the {ntype}s' ids, and a column for each feature."
+                f"{path} does not exist. Give a table with the {ntype}s' ids, and a column for each feature."
             )
         config = DataConfig(encoding=encoding)
-        with explaining(Path(source), config):
-            named = _of_file(Path(source), config, known, is_name, dropped)
+        with local_copy(path) as copy, explaining(copy, config):
+            named = _of_file(copy, config, known, is_name, dropped)
     else:
         try:
             source = _of_records(source) if isinstance(source, list) else source

@@ -1,10 +1,10 @@
 """Distinct user-item pairs, with what a log knows of each."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 
 from dgl_dgcnhn.data.order import PLACES, in_time_order, only, order_of, order_of_rows
 
@@ -96,6 +96,14 @@ class Pairs:
     def of_events(users: np.ndarray, items: np.ndarray, edge_data: EdgeData, shape: tuple[int, int]) -> "Pairs":
         order = np.argsort(users.astype(np.int64) << 32 | items, kind="stable")
         return Pairs.of_sorted(users[order], items[order], {name: x[order] for name, x in edge_data.items()}, shape)
+
+    @staticmethod
+    def stacked(pieces: Sequence["Pairs"]) -> "Pairs":
+        """Returns the rows of one after those of another."""
+        first = pieces[0]
+        edge_data = {name: np.concatenate([each.edge_data[name] for each in pieces]) for name in first.edge_data}
+        order = None if first.order is None else vstack([each.order for each in pieces], format="csr")
+        return Pairs(vstack([each.matrix for each in pieces], format="csr"), edge_data, order)
 
     @staticmethod
     def none(shape: tuple[int, int]) -> "Pairs":

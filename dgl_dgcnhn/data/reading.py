@@ -28,6 +28,7 @@ class Reading:
     attributes: dict[str, str] = field(default_factory=dict)  # and of data.user_features
     warnings: list[str] = field(default_factory=list)
     conventions: dict[str, Any] = field(default_factory=dict)  # what a later log is to be read by
+    may_have_other_days: bool = False  # than those from data.since to data.until, by the files' paths
 
     def took(self, names: Sequence[str], found: dict[str, int]) -> None:
         """Notes the columns of the roles that have one candidate. The others are ignored until they are chosen."""
@@ -48,7 +49,8 @@ class Reading:
         self.chose(role, [], self.columns.pop(role, []))
 
     def decisions(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("dropped", "names", "conventions")}
+        internal = "dropped", "names", "conventions", "may_have_other_days"
+        return {key: value for key, value in vars(self).items() if key not in internal}
 
     def warn(self) -> None:
         for warning in dict.fromkeys(self.warnings):

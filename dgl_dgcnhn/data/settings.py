@@ -1,13 +1,24 @@
 """The `data.*` settings."""
 
-from typing import Annotated, Any, Literal
+from datetime import date
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from dgl_dgcnhn.common.settings import Listed, NamedWeights, Proportion, Section, Seed, TableName
 
 IN_MEMORY = "<a table in memory>"  # what the settings store for a DataFrame
 TABLES = ("data.item_features", "data.user_features")  # the settings that name one
+
+
+def _as_day(value: Any) -> date:
+    try:
+        return date.fromisoformat(str(value).strip().removesuffix(" 00:00:00"))
+    except ValueError:
+        raise ValueError("write a day, such as 2024-01-31") from None
+
+
+Day = Annotated[date, BeforeValidator(_as_day)]
 
 
 class DataConfig(Section):
@@ -19,6 +30,10 @@ class DataConfig(Section):
     """`random`, `time` or `leave_last`"""
     seed: Seed = 0
     """of the random split"""
+    since: Day | None = None
+    """the first [day to read](data.md#several-files-and-days), such as 2024-01-01"""
+    until: Day | None = None
+    """the last day to read"""
     format: Literal["auto", "table", "adjacency", "parquet", "jsonl"] = "auto"
     """`table`, `adjacency`, `parquet` or `jsonl`; `auto` recognizes it"""
     user_column: str | None = None
@@ -96,6 +111,20 @@ class DataConfig(Section):
     @property
     def uses_times(self) -> bool:
         return self.split != "random" or self.wants_times
+
+    @property
+    def has_period(self) -> bool:
+        return bool(self.since or self.until)
+
+    @property
+    def reads_times(self) -> bool:
+        return self.uses_times or self.has_period
+
+    @model_validator(mode="after")
+    def _period_has_days(self) -> Self:
+        if self.since and self.until and self.since > self.until:
+            raise ValueError("data.since is after data.until. Swap them")
+        return self
 
     @property
     def has_weights(self) -> bool:

@@ -1,5 +1,6 @@
 """Reads the files behind a DATA argument, or an in-memory table, into tables of events."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from dgl_dgcnhn.data.demo import demo_events
 from dgl_dgcnhn.data.event_types import Kind, kind_of, read_types, type_names
 from dgl_dgcnhn.data.feedback import as_ratings
 from dgl_dgcnhn.data.files.columns import FLAG, find_columns, roles_needed, roles_of
-from dgl_dgcnhn.data.files.folders import ALL, find_files, path_keys
+from dgl_dgcnhn.data.files.folders import ALL, find_files, name_of, path_keys, paths_in
 from dgl_dgcnhn.data.files.layout import COMPRESSED, UNREADABLE, FileLayout, plain_suffix, recognize
 from dgl_dgcnhn.data.files.records import Choose, read_records
 from dgl_dgcnhn.data.files.text import read_text
@@ -27,13 +28,16 @@ from dgl_dgcnhn.data.flags import as_flags
 from dgl_dgcnhn.data.histories import with_histories
 from dgl_dgcnhn.data.ids import is_forgotten
 from dgl_dgcnhn.data.pairs import SECONDS
+from dgl_dgcnhn.data.period import OUTSIDE, Days, days_of_files
 from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.rivals import check_losses, settled
 from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.summary import NODE_TYPES, SPLITS
 from dgl_dgcnhn.data.times import Times, read_times
 from dgl_dgcnhn.errors import NoEvents, NoTimes, UserError, first_line
-from dgl_dgcnhn.storage.files import local_path
+from dgl_dgcnhn.storage.locations import Location, local_copy
+
+log = logging.getLogger(__name__)
 
 MAX_ROWS = 2**31 - 1
 
@@ -73,8 +77,10 @@ def is_parquet(path: Path, config: DataConfig) -> bool:
         return plain_suffix(path) in (".parquet", ".pq") or file.read(5) == b"PAR1\x15"
 
 
-def _stated_rows(path: Path, config: DataConfig) -> int:
-    """Only Parquet tells before it is read."""
+def _stated_rows(path: Location, config: DataConfig) -> int:
+    """Only Parquet on a disk tells before it is read."""
+    if not isinstance(path, Path):
+        return 0
     with explaining(path, config):
         return pq.read_metadata(path).num_rows if is_parquet(path, config) else 0
 
@@ -189,15 +195,15 @@ def no_events(what: object, reading: Reading) -> NoEvents:
 
 
 class _Reader:
-    def __init__(self, source: Path, config: DataConfig, reading: Reading) -> None:
+    def __init__(self, source: str, config: DataConfig, reading: Reading) -> None:
         self.source = source
         self.config = config
         self.reading = reading
         self.rows = 0
         self.lists: dict[str, str] = {}  # by suffix, the delimiter of the adjacency lists so far
-        self.headers: dict[frozenset[str], Path] = {}
+        self.headers: dict[frozenset[str], Location] = {}
 
-    def _layout(self, path: Path, split: bool) -> FileLayout | None:
+    def _layout(self, path: Path, original: Location, split: bool) -> FileLayout | None:
         config = self.config
         suffix = plain_suffix(path)
         # A test file with the same number of items on each line is ambiguous alone, but not beside its train file.
@@ -212,7 +218,7 @@ class _Reader:
             self.reading.warnings.append(
                 f"a file has no header, and is read as {','.join(layout.names)}. If not, set data.columns."
             )
-        self.headers.setdefault(frozenset(map(values.normalize, layout.names)), path)
+        self.headers.setdefault(frozenset(map(values.normalize, layout.names)), original)
         if len(self.headers) > 1:
             first, second = self.headers.values()
             raise UserError(
@@ -220,9 +226,10 @@ class _Reader:
             )
         return layout
 
-    def _tables(self, path: Path, split: bool) -> Iterator[pa.Table]:
+    def _tables(self, path: Path, original: Location, split: bool) -> Iterator[pa.Table]:
+        """`path` is a local copy of the `original`."""
         check_readable(path)
-        keys = path_keys(path)
+        keys = path_keys(original)
         constants = {}
 
         def choose(stored: Sequence[str]) -> dict[str, int]:
@@ -237,7 +244,7 @@ class _Reader:
         if is_parquet(path, self.config):
             file = pq.ParquetFile(path, page_checksum_verification=True)
             tables = _of_arrow(file.schema_arrow, file.read, choose)
-        elif layout := self._layout(path, split):
+        elif layout := self._layout(path, original, split):
             tables = read_text(path, layout, self.config, choose, self.reading.dropped)
         for table in tables:
             self.rows += len(table)
@@ -247,12 +254,12 @@ class _Reader:
             # A partition may hold one id, as it is.
             yield _clean(table, self.config, str(path), self.reading, unquote=not keys)
 
-    def read(self, files: list[Path], split: bool) -> pa.Table:
+    def read(self, files: list[Location], split: bool) -> pa.Table:
         tables: list[pa.Table] = []
         self.headers.clear()
         for file in files:
-            with explaining(file, self.config):
-                tables += self._tables(file, split)
+            with local_copy(file) as copy, explaining(copy, self.config):
+                tables += self._tables(copy, file, split)
         if not any(len(table) for table in tables):
             check_losses(0, self.config, self.reading, self.source)
             raise no_events(self.source if files[1:] else files[0], self.reading)
@@ -324,18 +331,47 @@ def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
     return _concatenate(_clean(table, config, source, reading) for table in tables)
 
 
+def _in_the_period(files: list[Location], config: DataConfig, reading: Reading, source: str) -> list[Location]:
+    period = Days.of(config)
+    days = {file: its for file, its in zip(files, days_of_files(files), strict=True) if period.meet(its)}
+    if not days:
+        raise NoEvents(f"No file of {source} is of a day from data.since to data.until. Change those.")
+    if len(days) < len(files):
+        log.info(f"Passing over {len(files) - len(days):,} of {len(files):,} files, which are of other days.")
+    reading.may_have_other_days |= not all(map(period.cover, days.values()))
+    return list(days)
+
+
 def _read_splits(data: Any, config: DataConfig, reading: Reading) -> dict[str, pa.Table]:
     """Returns a table for "train", and for each other split that DATA fixes."""
-    if not isinstance(data, str | Path) or data == "demo":
-        table = _from_memory(demo_events() if isinstance(data, str) else data, config, reading)
+    if not (paths := paths_in(data)):
+        table = _from_memory(demo_events() if name_of(data) else data, config, reading)
         if not len(table):
             check_losses(0, config, reading, "the table")
             raise NoEvents(f"The table is empty: no row has a usable {' and '.join(roles_needed(config))}. Check it.")
+        reading.may_have_other_days = True
         return {"train": table}
-    found = find_files(local_path(data), reading)
-    reader = _Reader(Path(data), config, reading)
-    _check_size(sum(_stated_rows(file, config) for files in found.values() for file in files), data)
+    source = name_of(data)
+    found = find_files(paths, reading)
+    if config.has_period:
+        found = {split: _in_the_period(files, config, reading, source) for split, files in found.items()}
+    root = f"{paths[0]}/" if len(paths) == 1 else ""
+    reading.files = {split: [str(file).removeprefix(root) for file in files] for split, files in found.items()}
+    reader = _Reader(source, config, reading)
+    _check_size(sum(_stated_rows(file, config) for files in found.values() for file in files), source)
     return {"train" if split == ALL else split: reader.read(files, split != ALL) for split, files in found.items()}
+
+
+def _of_other_days(times: Times | None, config: DataConfig, reading: Reading, source: str) -> np.ndarray | None:
+    """Returns a mask of the rows, unless only the files' paths tell their days."""
+    if times and times.are_dates:
+        return Days.of(config).exclude(times.seconds) | (np.isnan(times.seconds) & reading.may_have_other_days)
+    if reading.may_have_other_days:
+        raise UserError(
+            f"{source} has no dates for data.since and data.until. Name their column with data.time_column, "
+            "or keep each day in a folder such as date=2024-01-31."
+        )
+    return None
 
 
 def read_events(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
@@ -343,7 +379,7 @@ def read_events(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
 
     A row's split is the place in SPLITS of its file's. Only a row that is no like may lack its SECONDS.
     """
-    source = str(data) if isinstance(data, str | Path) else "the table"
+    source = name_of(data) or "the table"
     table = _concatenate(
         rows.append_column("split", pa.repeat(pa.scalar(SPLITS.index(name), pa.int8()), len(rows)))
         for name, rows in _read_splits(data, config, reading).items()
@@ -358,10 +394,18 @@ def read_events(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
         table = with_histories(table, reading)
 
     @cache
+    def all_times(rows: pa.Table = table) -> Times:
+        return read_times(settled(rows, "time", config, reading, source)["time"], config, reading)
+
     def times() -> Times:
-        return read_times(settled(table, "time", config, reading, source)["time"], config, reading)
+        return all_times() if outside is None else all_times().where(~outside)
 
     has_times = "time" in table.column_names
+    outside = _of_other_days(all_times() if has_times else None, config, reading, source) if config.has_period else None
+    if outside is not None:
+        table = _drop(table, pa.array(outside), OUTSIDE, reading.dropped)
+        if not len(table):
+            raise no_events(source, reading)
     is_timed = has_times and config.uses_times and not np.isnan(times().seconds).all()
     if config.split != "random" and not is_timed:
         raise NoTimes(f"No row of {source} has a time. Check data.time_column, or use data.split=random")

@@ -1,7 +1,6 @@
 """The features of items or users as tf-idf rows, and what makes such a row of a later one's features."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 import pyarrow as pa
@@ -10,6 +9,7 @@ from scipy.sparse import csr_array
 
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.storage.arrays import ArrayFile, write_arrays
+from dgl_dgcnhn.storage.locations import Location, local_copy
 
 # The stems of their files.
 OF_ITEMS = "features"
@@ -48,28 +48,29 @@ class Features:
     values: pa.Table  # to filter by. `item`, a global id; `column`; `value`, a whole value or tag in lower case
 
 
-def read_vocabulary(folder: Path, stem: str = OF_ITEMS) -> Vocabulary:
+def read_vocabulary(folder: Location, stem: str = OF_ITEMS) -> Vocabulary:
     return files.read_record(folder / f"{stem}.json", Vocabulary)
 
 
-def read_values(folder: Path, stem: str = OF_ITEMS) -> pa.Table:
-    with files.reading(path := folder / f"{stem}.parquet"):
-        return pq.ParquetFile(path, page_checksum_verification=True).read()
+def read_values(folder: Location, stem: str = OF_ITEMS) -> pa.Table:
+    with files.reading(path := folder / f"{stem}.parquet"), local_copy(path) as copy:
+        return pq.ParquetFile(copy, page_checksum_verification=True).read()
 
 
-def write_all_but_rows(features: Features, folder: Path, stem: str = OF_ITEMS) -> None:
+def write_all_but_rows(features: Features, folder: Location, stem: str = OF_ITEMS) -> None:
     files.write_record(folder / f"{stem}.json", features.vocabulary)
     values = features.values.replace_schema_metadata(files.VERSION_TAG)
-    pq.write_table(values, folder / f"{stem}.parquet", write_page_checksum=True)
+    with files.staged(folder / f"{stem}.parquet") as staging:
+        pq.write_table(values, staging, write_page_checksum=True)
 
 
-def write_features(folder: Path, features: Features, stem: str = OF_ITEMS) -> None:
+def write_features(folder: Location, features: Features, stem: str = OF_ITEMS) -> None:
     write_all_but_rows(features, folder, stem)
     arrays = {name: getattr(features.rows, name) for name in ("data", "indices", "indptr")}
     write_arrays(folder / f"{stem}.arrow", arrays)
 
 
-def read_features(folder: Path, stem: str = OF_ITEMS) -> Features:
+def read_features(folder: Location, stem: str = OF_ITEMS) -> Features:
     vocabulary = read_vocabulary(folder, stem)
     file = ArrayFile(folder / f"{stem}.arrow")
     data, indices, indptr = (file[name].copy() for name in ("data", "indices", "indptr"))

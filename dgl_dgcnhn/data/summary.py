@@ -1,6 +1,5 @@
 """What both parts and runs record of their data: its summary and its raw ids."""
 
-from pathlib import Path
 from typing import Any, NotRequired, Protocol
 
 import pyarrow as pa
@@ -8,6 +7,7 @@ import pyarrow.parquet as pq
 from typing_extensions import TypedDict
 
 from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.locations import Location, local_copy
 
 NODE_TYPES = ("user", "item")
 SPLITS = ("train", "valid", "test")
@@ -58,20 +58,20 @@ def same_data(one: OfData, other: OfData) -> bool:
     return one.fingerprint == other.fingerprint and longer.startswith(shorter)
 
 
-def ids_file(folder: Path, ntype: str) -> Path:
+def ids_file(folder: Location, ntype: str) -> Location:
     return folder / f"{ntype}-ids.parquet"
 
 
-def write_ids(folder: Path, ids: dict[str, pa.Array]) -> None:
+def write_ids(folder: Location, ids: dict[str, pa.Array]) -> None:
     for ntype, values in ids.items():
         with files.staged(ids_file(folder, ntype)) as staging:
             pq.write_table(pa.table({"id": values}, metadata=files.VERSION_TAG), staging, write_page_checksum=True)
 
 
-def read_ids(folder: Path, ntype: str) -> pa.Array:
+def read_ids(folder: Location, ntype: str) -> pa.Array:
     """The raw id of each node, by global id."""
     path = ids_file(folder, ntype)
-    with files.reading(path):
-        table = pq.ParquetFile(path, page_checksum_verification=True).read()
+    with files.reading(path), local_copy(path) as copy:
+        table = pq.ParquetFile(copy, page_checksum_verification=True).read()
         files.check_version(path, table.schema.metadata[b"format_version"])
         return table["id"].combine_chunks()

@@ -83,6 +83,10 @@ def nanoseconds_into_the_day(texts: pa.Array) -> np.ndarray:
 class Times(NamedTuple):
     order: np.ndarray  # int64, in the order of the times. None has passed through a float, so no two have merged
     seconds: np.ndarray  # Unix seconds, by which two logs compare, or a counter's own numbers. NaN where it is missing
+    are_dates: bool
+
+    def where(self, kept: np.ndarray) -> "Times":
+        return Times(self.order[kept], self.seconds[kept], self.are_dates)
 
 
 def _misfit(text: str, form: str) -> BadTimes:
@@ -144,7 +148,8 @@ def _of_any_form(texts: pa.Array, config: DataConfig, reading: Reading) -> pa.Ar
     day_first = config.conventions.get("day_first")
     if day_first not in readings:
         (day_first, times), *others = readings.items()
-        if any(pc.sort_indices(times) != pc.sort_indices(other) for _, other in others):
+        told_apart_by = (lambda x: x) if config.has_period else pc.sort_indices
+        if any(told_apart_by(times) != told_apart_by(other) for _, other in others):
             raise _either_order(texts)
         if not np.array_equal(starts[True], starts[False]):
             reading.conventions["day_first"] = day_first
@@ -227,6 +232,7 @@ def read_times(column: pa.ChunkedArray, config: DataConfig, reading: Reading) ->
     numbers = times.cast(pa.float64(), safe=False).to_numpy()
     is_exact = pa.types.is_signed_integer(times.type)
     order = (times.fill_null(0) if is_exact else pc.rank(times, tiebreaker="dense")).to_numpy().astype(np.int64)
+    found = None
     if pa.types.is_timestamp(kind):
         seconds = numbers / 1000.0 ** list(_UNITS).index(kind.unit)
         seconds[_strays(seconds)] = np.nan
@@ -243,4 +249,4 @@ def read_times(column: pa.ChunkedArray, config: DataConfig, reading: Reading) ->
     if len(strays := column.filter(np.isnan(seconds)).drop_null()):
         example = strays[:1].cast(pa.string())[0].as_py()[:80]
         reading.warnings.append(f"times far from all others count as missing: {len(strays):,}, such as {example!r}.")
-    return Times(order, seconds)
+    return Times(order, seconds, pa.types.is_timestamp(kind) or found is not None)

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +23,7 @@ from dgl_dgcnhn.recommender.model.index import DEPTH, Index, candidates, like_se
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.records.model import INDEX_FILE, IndexInfo, write_piece
 from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.trainer.distributed.folder import seen_by_all
 from dgl_dgcnhn.trainer.distributed.recovery import surviving_memory
 from dgl_dgcnhn.trainer.distributed.rows import all_pairs, all_values
@@ -212,7 +212,7 @@ def as_judged(model: Model, embeddings: TrainedEmbeddings, builder: IndexBuilder
     return model.ranking_through(embeddings.with_all_items(), index) if index else model
 
 
-def _store(builder: IndexBuilder, folder: Path, model: str) -> None:
+def _store(builder: IndexBuilder, folder: Location, model: str) -> None:
     world = builder.world
     if (piece := builder.piece) is None:
         return
@@ -223,7 +223,7 @@ def _store(builder: IndexBuilder, folder: Path, model: str) -> None:
     seen_by_all(folder / INDEX_FILE, world)
 
 
-def add_index(builder: IndexBuilder, folder: Path, model: str) -> None:
+def add_index(builder: IndexBuilder, folder: Location, model: str) -> None:
     """A collective. `folder` holds the model whose id is `model`."""
     log.info("The model is stored. Building its index.")
     builder.world.doing = "building the index, after the model was stored"

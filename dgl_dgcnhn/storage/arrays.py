@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.storage.files import VERSION_TAG, check_version, reading, sync
+from dgl_dgcnhn.storage.locations import Location, StorePath, local_copy
 
 Make = Callable[[], list[np.ndarray]]
 
@@ -21,8 +22,11 @@ def checksum(arrays: Iterable[np.ndarray]) -> int:
     return crc
 
 
-def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def write_arrays(path: Location, arrays: Mapping[str, np.ndarray]) -> None:
     """An Arrow IPC file of one row, with a list column for each array."""
+    if isinstance(path, StorePath):
+        with files.staged(path) as staging:
+            return write_arrays(staging, arrays)
     flat = {name: np.ascontiguousarray(array).reshape(-1) for name, array in arrays.items()}
     columns = {name: pa.LargeListArray.from_arrays([0, len(values)], values) for name, values in flat.items()}
     layout = {name: {"shape": arrays[name].shape, "crc32": checksum([values])} for name, values in flat.items()}
@@ -35,12 +39,12 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 class ArrayFile:
     """Read-only arrays, each checked against its checksum when it is first used."""
 
-    def __init__(self, path: Path, mapped_above: int = 0) -> None:
+    def __init__(self, path: Location, mapped_above: int = 0) -> None:
         """A file of at most that many bytes is copied to memory, where nothing that happens to the file reaches it."""
         self.path = path
         self._checked: dict[str, np.ndarray] = {}
-        with reading(path):
-            source = pa.memory_map(str(path)) if path.stat().st_size > mapped_above else pa.py_buffer(path.read_bytes())
+        with reading(path), local_copy(path) as file:
+            source = pa.memory_map(str(file)) if file.stat().st_size > mapped_above else pa.py_buffer(file.read_bytes())
             self._batch = pa.ipc.open_file(source).get_batch(0)
             self._batch.validate()
             check_version(path, self._batch.schema.metadata[b"format_version"])
@@ -61,6 +65,14 @@ class ArrayFile:
                     raise ValueError(f"the checksum of {name} is wrong")
                 self._checked[name] = values.reshape(self.layout[name]["shape"])
         return self._checked[name]
+
+
+def layout_of(path: Location) -> object:
+    """Returns each array's shape and checksum, without fetching the arrays."""
+    if isinstance(path, Path):
+        return ArrayFile(path).layout
+    with reading(path):
+        return json.loads(path.arrow_schema().metadata[b"arrays"])
 
 
 class SharedArrays:

@@ -3,8 +3,8 @@
 import ctypes
 import json
 import os
-import re
 import shutil
+import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -17,11 +17,13 @@ from pydantic import TypeAdapter
 
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.storage import upgrade
+from dgl_dgcnhn.storage.locations import Location, StorePath, download_folder
 
 FORMAT_VERSION = 4
 VERSION_TAG = {"format_version": str(FORMAT_VERSION)}
 
 Record = TypeVar("Record")
+Place = TypeVar("Place", bound=Location)
 _adapter: Callable[[type], TypeAdapter] = cache(TypeAdapter)
 
 
@@ -29,18 +31,8 @@ class DamagedFile(UserError):
     pass
 
 
-def local_path(name: str | Path) -> Path:
-    """Returns it as a path. A URL is refused, since it would name a local folder such as `s3:`."""
-    if url := re.match(r"([A-Za-z][\w+.:-]+):(?:/+|$)(.*)", str(name)):  # a Path has only one of the two slashes left
-        raise UserError(
-            f"{url[1]}://{url[2]} is a URL, and only local or mounted paths work. "
-            "Name such a path, and copy the files to or from the store yourself."
-        )
-    return Path(name)
-
-
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Location) -> Iterator[None]:
     try:
         yield
     except UserError:
@@ -65,7 +57,7 @@ def read_now(read: Callable[[], Record]) -> Callable[[], Record]:
     return lambda: content
 
 
-def check_version(path: Path, version: Any) -> None:
+def check_version(path: Location, version: Any) -> None:
     if int(version) > FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {int(version)}, and this release reads up to {FORMAT_VERSION}. "
@@ -73,21 +65,52 @@ def check_version(path: Path, version: Any) -> None:
         )
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
+def remove(path: Location) -> None:
+    if isinstance(path, StorePath):
+        path.remove()
+    elif path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
-def staging_path(path: Path) -> Path:
-    path = path.resolve()
-    return path.with_name(f".{path.name}.partial")
+def staging_path(path: Place) -> Place:
+    real: Any = path.resolve()
+    return real.with_name(f".{real.name}.partial")
 
 
-def unfinished_in(folder: Path) -> list[Path]:
+def start_folder(path: Location) -> Location:
+    """Returns an empty folder that `publish` turns into `path`. In a store, a new one is written in its place."""
+    staging = path if isinstance(path, StorePath) and not path.exists() else staging_path(path)
+    if isinstance(staging, StorePath):
+        staging.start_folder()
+    else:
+        remove(staging)
+        staging.mkdir(parents=True)
+    return staging
+
+
+def copy_file(source: Location, to: Location) -> None:
+    """Both are on disks, or in one bucket."""
+    to.copy_from(source) if isinstance(to, StorePath) else shutil.copyfile(source, to)  # type: ignore[arg-type]
+
+
+def copy_folder(source: Location, to: Path) -> None:
+    if isinstance(source, StorePath):
+        download_folder(source, to)
+    else:
+        shutil.copytree(source, to, copy_function=shutil.copyfile)
+
+
+def modified_at(path: Location) -> float:
+    """Returns Unix seconds."""
+    return path.info().mtime_ns / 1e9 if isinstance(path, StorePath) else path.stat().st_mtime
+
+
+def unfinished_in(folder: Location) -> list[Location]:
     """What writers that were killed left behind."""
-    return list(folder.glob(".*.partial"))
+    marked = [path for path in folder.iterdir() if not path.exists()] if isinstance(folder, StorePath) else []
+    return [*folder.glob(".*.partial"), *marked]
 
 
 def _sync_names(folder: Path) -> None:
@@ -99,8 +122,10 @@ def _sync_names(folder: Path) -> None:
             os.close(descriptor)
 
 
-def sync(path: Path) -> None:
-    """Brings a file, or a folder's files, to the disk."""
+def sync(path: Location) -> None:
+    """Brings a file, or a folder's files, to the disk. In a store, a folder is whole from then on."""
+    if isinstance(path, StorePath):
+        return path.finish_folder()
     for file in path.iterdir() if path.is_dir() else [path]:
         with open(file, "r+b") as handle:
             os.fsync(handle.fileno())
@@ -121,13 +146,31 @@ def _swap(one: Path, other: Path) -> None:
         aside.rename(one)
 
 
-def publish(staging: Path, path: Path, replacing: bool = False) -> None:
+def _records_last(name: Any) -> tuple[bool, str]:
+    """A key for files. Other programs take a folder's manifest for the sign that the rest is there."""
+    return name.suffix == ".json", str(name)
+
+
+def rename_folder(folder: Any, to: Location) -> None:
+    """In a store it takes many steps, after each of which one of the two is whole."""
+    if not isinstance(to, StorePath):
+        return folder.rename(to)
+    to.start_folder()
+    for name in sorted(folder.listing(), key=_records_last):
+        (to / name).copy_from(folder / name)
+    to.finish_folder()
+    folder.remove()
+
+
+def publish(staging: Any, path: Location, replacing: bool = False) -> None:
     """Gives a complete file or folder its name. It reaches the disk first, so a crash tears nothing.
 
     A folder that holds anything is replaced only if `replacing`.
     """
     path = path.resolve()
     sync(staging)
+    if isinstance(path, StorePath):
+        return None if staging == path else rename_folder(staging, path)
     if replacing and path.exists():
         _swap(staging, path)
         remove(staging)
@@ -137,7 +180,7 @@ def publish(staging: Path, path: Path, replacing: bool = False) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -145,8 +188,37 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
+def _scratch(path: StorePath) -> Iterator[Path]:
+    with writing(path), tempfile.TemporaryDirectory(prefix="dgcnhn-") as folder:
+        yield Path(folder)
+
+
+def _upload_files(folder: Path, to: StorePath) -> None:
+    for file in sorted(folder.iterdir(), key=_records_last):
+        (to / file.name).upload(file)
+
+
+@contextmanager
+def mirrored(folder: Location) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """Yields a local folder for another library to write to, and what brings its files to `folder` as they are then."""
+    if isinstance(folder, Path):
+        yield folder, lambda: None
+        return
+    with _scratch(folder) as local:
+        yield local, lambda: _upload_files(local, folder)
+
+
+@contextmanager
+def staged(path: Location, replacing: bool = False) -> Iterator[Path]:
     """Where to write a file or folder that becomes `path` only if the block completes."""
+    if isinstance(path, StorePath):
+        with _scratch(path) as scratch:
+            yield (local := scratch / "new")
+            if local.is_file():
+                return path.upload(local)
+            path.start_folder()
+            _upload_files(local, path)
+            return path.finish_folder()
     staging = staging_path(path)
     with writing(path):
         staging.parent.mkdir(parents=True, exist_ok=True)
@@ -159,11 +231,17 @@ def staged(path: Path, replacing: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def staged_files(folder: Path, names: Collection[str]) -> Iterator[Path]:
+def staged_files(folder: Location, names: Collection[str]) -> Iterator[Path]:
     """Yields where to write the files that replace those `names` of a folder, whose lock the caller holds.
 
     A folder that holds nothing else is replaced in one step. From another, the old files go before the new ones come.
     """
+    if isinstance(folder, StorePath):
+        with _scratch(folder) as scratch:
+            yield scratch
+            for old in sorted((folder / name for name in names), key=_records_last, reverse=True):
+                remove(old)
+            return _upload_files(scratch, folder)
     folder = folder.resolve()
     is_ours = all(path.name in names or path.name.startswith(".lock") for path in folder.iterdir())
     can_move = os.access(folder.parent, os.W_OK) and not (folder == Path.cwd() or folder.is_mount())
@@ -185,25 +263,25 @@ def staged_files(folder: Path, names: Collection[str]) -> Iterator[Path]:
         whole.rmdir()
 
 
-def refuse_to_overwrite(path: Path, force: bool) -> None:
+def refuse_to_overwrite(path: Location, force: bool) -> None:
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file.")
     if path.exists() and not force:
         raise UserError(f"{path} already exists. Choose another --out, or pass --force to replace it.")
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Location, text: str) -> None:
     with staged(path) as staging:
         staging.write_text(text, encoding="utf-8")
 
 
-def write_record(path: Path, record: Any) -> None:
+def write_record(path: Location, record: Any) -> None:
     """A dataclass or a TypedDict, as a JSON document."""
     content = record if isinstance(record, dict) else asdict(record)
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1) + "\n")
 
 
-def read_record(path: Path, kind: type[Record]) -> Record:
+def read_record(path: Location, kind: type[Record]) -> Record:
     with reading(path):
         content = json.loads(path.read_bytes())
         check_version(path, content["format_version"])

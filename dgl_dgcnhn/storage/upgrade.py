@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from dgl_dgcnhn.common.settings import Settings, flatten, nested
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.storage.locations import Location
 
 # By setting: the version that brought it, and the value that does what was done before.
 _BEFORE: dict[str, tuple[int, Any]] = {
@@ -65,7 +65,7 @@ def record(kind: str, content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
-def companions_folder(model: Path, run: Path) -> Path:
+def companions_folder(model: Location, run: Location) -> Location:
     """Returns where a model's ids, history and run.json are. Version 1 has no copies in the model's own folder."""
     return model if (model / "run.json").exists() else run
 
@@ -85,7 +85,7 @@ def trained_at(stored: str | None, written_at: float) -> float:
     return datetime.fromisoformat(stored).timestamp() if stored else written_at
 
 
-def index_files(pieces: list[Path], folder: Path) -> list[Path]:
+def index_files(pieces: list[Location], folder: Location) -> list[Location]:
     """Version 3 lists no pieces, and has its index among rank 0's rows."""
     return pieces or [folder / "rows-0.arrow"]
 
@@ -96,7 +96,7 @@ def trial_of_tune(chosen: Settings, searched: Settings) -> Settings:
     return {"train.schedule_epochs": length or None} | chosen
 
 
-def refuse_a_journal(search: Path) -> None:
+def refuse_a_journal(search: Location) -> None:
     """Version 1 kept the trials of `tune` in Optuna's journal. New ones would be numbered like its refits."""
     if (search / "trials.log").exists() and not (search / "trials.json").exists():
         raise UserError(

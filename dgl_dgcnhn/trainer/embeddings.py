@@ -6,7 +6,6 @@ from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count, takewhile
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +16,7 @@ from torch import Tensor
 from dgl_dgcnhn.data.summary import read_ids
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.storage import files, upgrade
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.trainer.fold_in import FoldIn
 from dgl_dgcnhn.trainer.rows import Column, RankFiles, dense_name
 from dgl_dgcnhn.trainer.run_folder import Rows
@@ -99,7 +99,7 @@ class Embeddings(ABC):
 class StoredEmbeddings(Embeddings):
     """It opens all of its files at once, so it stays the same when the folder is replaced."""
 
-    def __init__(self, folder: Path, ranks: int, config: ModelConfig, mapped_above: int = 0) -> None:
+    def __init__(self, folder: Location, ranks: int, config: ModelConfig, mapped_above: int = 0) -> None:
         self.config = config
         self.folder = folder
         self.device: Any = "cpu"
@@ -110,7 +110,7 @@ class StoredEmbeddings(Embeddings):
         self.items: NodeRows[Column] = self.rows.record("item", NodeRows)
 
     @staticmethod
-    def load(folder: Path) -> "StoredEmbeddings":
+    def load(folder: Location) -> "StoredEmbeddings":
         info = files.read_record(folder / EMBEDDINGS_FILE, EmbeddingsInfo)
         return StoredEmbeddings(folder, info.ranks, ModelConfig(**info.model))
 
@@ -178,7 +178,7 @@ class StoredEmbeddings(Embeddings):
 class EarlierRun(NamedTuple):
     """What a training on other data can start from."""
 
-    path: Path
+    path: Location
     fingerprint: str
     ids: dict[str, pa.Array]
     embeddings: StoredEmbeddings

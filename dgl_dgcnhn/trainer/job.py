@@ -5,7 +5,6 @@ import logging
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,18 +17,19 @@ from dgl_dgcnhn.data.dataset import Dataset, describe
 from dgl_dgcnhn.data.pairs import Pairs
 from dgl_dgcnhn.data.summary import NODE_TYPES, same_data, write_ids
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.storage.locks import Job
 from dgl_dgcnhn.trainer.distributed.folder import claimed, seen_by_all, shared_folder
 from dgl_dgcnhn.trainer.distributed.joining import joined
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.embeddings import EarlierRun, StoredEmbeddings
 from dgl_dgcnhn.trainer.parallel.grid import Grid
-from dgl_dgcnhn.trainer.parts import Part, holds_parts
+from dgl_dgcnhn.trainer.parts import Part, parts_in
 from dgl_dgcnhn.trainer.recipe import ConfigT, LogSize, resolved, with_automatic_depth
 from dgl_dgcnhn.trainer.run_folder import Origin, RunInfo, TrainingFolder
 from dgl_dgcnhn.trainer.settings import TrainerConfig
 from dgl_dgcnhn.trainer.training import checkpoints, layouts
-from dgl_dgcnhn.trainer.training.debug import Debug, debug_fit
+from dgl_dgcnhn.trainer.training.debug import debug_fit
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.loop import Loop
 from dgl_dgcnhn.trainer.training.memory import Estimate, estimate
@@ -38,6 +38,7 @@ from dgl_dgcnhn.trainer.training.source import Admit, Source, agree_on_parts, ag
 from dgl_dgcnhn.trainer.training.trained import TrainedEmbeddings
 from dgl_dgcnhn.trainer.training.trainer import FULL, Length, Trainer
 from dgl_dgcnhn.trainer.training.warm_start import WarmStart, copy_weights, without_leaks
+from dgl_dgcnhn.trainer.training.watching import UNWATCHED, Watchers
 from dgl_dgcnhn.trainer.training.work import note_a_wasteful_batch
 from dgl_dgcnhn.trainer.validation.holdout import Holdout, Ranking
 from dgl_dgcnhn.trainer.validation.scorers import Bias, Users
@@ -52,7 +53,7 @@ class Start:
 
     length: Length = FULL
     run: EarlierRun | None = None  # whose weights are matched by raw id
-    embeddings: Path | None = None  # or a folder of some under the same global ids
+    embeddings: Location | None = None  # or a folder of some under the same global ids
 
 
 FROM_SCRATCH = Start()
@@ -75,10 +76,12 @@ class Training:
     """Making one is a collective, and so is each method."""
 
     def __init__(
-        self, source: Source, config: TrainerConfig, world: World, start: Start, run: TrainingFolder | None = None
-    ) -> None:
+        self, source: Source, config: TrainerConfig, world: World, start: Start, run: TrainingFolder | None = None,
+        watchers: Watchers = UNWATCHED,
+    ) -> None:  # fmt: skip
+        self._debug_steps = watchers.steps if watchers.debug else None
         self.local = LocalModel(source.part, config, world, source.layout)
-        self.loop = Loop(Trainer(self.local, LogSize.of(source.summary), start.length), run)
+        self.loop = Loop(Trainer(self.local, LogSize.of(source.summary), start.length), run, watchers)
         self.progress = self.loop.progress
         if start.embeddings:
             seen_by_all(start.embeddings, world)
@@ -104,16 +107,14 @@ class Training:
         log.info("Resuming after step %d.", loop.progress.step)
         return True
 
-    def fit(
-        self, ranking: Callable[[TrainedEmbeddings], Ranking] = ByDotProduct, debug: Debug | None = None
-    ) -> TrainedEmbeddings:
+    def fit(self, ranking: Callable[[TrainedEmbeddings], Ranking] = ByDotProduct) -> TrainedEmbeddings:
         """Returns the embeddings of the epoch whose `ranking` did best on validation data, or else of the last."""
         holdout = self.validation
         local = self.local
         if holdout.size:
             self.loop.validation_scores = lambda: holdout.score(holdout.rank(ranking(TrainedEmbeddings(local))))
-        if debug:
-            debug_fit(self.loop, debug)
+        if self._debug_steps:
+            debug_fit(self.loop, self._debug_steps)
         else:
             self.loop.fit()
         dropped = weakref.ref(self.loop.trainer)
@@ -136,7 +137,9 @@ def read_source(
     """A collective: returns this rank's part and the config with its depth, unless that needs too much memory."""
     source = open_source(data, config, world, run.scratch_parts, estimate, admit, choose_depth)
     release_free_pages()  # of reading and partitioning
-    if not (holds_parts(data) or isinstance(data, Dataset)):  # whoever made those has described them
+    if world.from_leader(
+        lambda: not (isinstance(data, Dataset) or parts_in(data))
+    ):  # whoever made those has described them
         describe(source.summary)
     size = LogSize.of(source.summary)
     note_a_wasteful_batch(config, size)
@@ -191,15 +194,16 @@ def _warm_start(
 
 
 def training_in(
-    run: TrainingFolder, source: Source, config: TrainerConfig, world: World, resumed: bool, start: Start
-) -> Training:
+    run: TrainingFolder, source: Source, config: TrainerConfig, world: World, resumed: bool, start: Start,
+    watchers: Watchers = UNWATCHED,
+) -> Training:  # fmt: skip
     """A collective: returns a training that keeps its history and its checkpoints in that folder."""
     world.doing = "building the model"
     check_drawable(source.part)
     config = resolved(config, LogSize.of(source.summary))
     info = world.from_leader(lambda: _describe_run(run, source, config, resumed, start.run, world.job))
     part, warm = _warm_start(source, run, world, Grid(world, source.layout, config.model.dim).across, start.run)
-    training = Training(replace(source, part=part), config, world, start, run)
+    training = Training(replace(source, part=part), config, world, start, run, watchers)
     if not (resumed and training.restore(run)) and warm and start.run:
         copy_weights(start.run.embeddings, training.local, warm.old_ids)
     world.from_leader(lambda: run.describe(info) if resumed else None)
@@ -213,7 +217,7 @@ def training_in(
     return training
 
 
-def train(data: Any, out: Path, settings: Settings) -> StoredEmbeddings:
+def train(data: Any, out: Location, settings: Settings) -> StoredEmbeddings:
     """Trains on a log or its parts, and returns the embeddings that it stores in `out`. Every rank calls it."""
     config = TrainerConfig.of(settings)
     run = TrainingFolder(out)

@@ -101,4 +101,5 @@ class Workload:
     @property
     def fetched(self) -> float:
         """Item rows for a batch, at most."""
-        return min(self.summary["items"], self.drawn_items)
+        items = self.summary["items"]
+        return items if self.recipe.reaches_most_items(items, self.layout.parts) else min(items, self.drawn_items)

@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 from typing_extensions import TypedDict
 
 from dgl_dgcnhn.data.dataset import Dataset
+from dgl_dgcnhn.data.files.folders import paths_in
 from dgl_dgcnhn.data.order import as_arrays, order_of_rows
 from dgl_dgcnhn.data.pairs import STORED_EDGE_DATA, EdgeData, Pairs
 from dgl_dgcnhn.data.stored_features import OF_USERS, Features, read_features
@@ -18,6 +19,7 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.storage.arrays import ArrayFile, checksum, write_arrays
 from dgl_dgcnhn.storage.contents import Contents
+from dgl_dgcnhn.storage.locations import Location
 
 MANIFEST_FILE = "parts.json"
 BASKETS_FILE = "baskets.arrow"
@@ -189,13 +191,14 @@ class Manifest:
     has_counts: bool = True  # whether its pairs know the number of their events
 
 
-def holds_parts(data: Any) -> bool:
-    if not isinstance(data, str | Path) or data == "demo":
-        return False
-    return (Path(data) / MANIFEST_FILE).exists() or (Path(data) / _LOOKUP_FILE).exists()
+def parts_in(data: Any) -> Location | None:
+    """Returns the folder, if DATA is one of parts."""
+    paths = paths_in(data)
+    is_one = len(paths) == 1 and any((paths[0] / name).exists() for name in (MANIFEST_FILE, _LOOKUP_FILE))
+    return paths[0] if is_one else None
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     return files.read_record(folder / MANIFEST_FILE, Manifest)
 
 
@@ -211,14 +214,14 @@ def write_baskets(folder: Path, baskets: csr_array) -> None:
     write_arrays(folder / BASKETS_FILE, {"indptr": baskets.indptr, "items": baskets.indices})
 
 
-def _read_baskets(folder: Path, manifest: Manifest) -> csr_array | None:
+def _read_baskets(folder: Location, manifest: Manifest) -> csr_array | None:
     if BASKETS_FILE not in manifest.contents:
         return None
     file = ArrayFile(folder / BASKETS_FILE)
     return Pairs.of_rows(file["indptr"].copy(), file["items"].copy(), manifest.summary["items"]).matrix
 
 
-def read_side_tables(folder: Path, manifest: Manifest) -> SideTables:
+def read_side_tables(folder: Location, manifest: Manifest) -> SideTables:
     return SideTables(
         read_features(folder) if manifest.data.get("item_features") else None,
         read_features(folder, OF_USERS) if manifest.data.get("user_features") else None,
@@ -226,13 +229,13 @@ def read_side_tables(folder: Path, manifest: Manifest) -> SideTables:
     )
 
 
-def _part_file(folder: Path, index: int) -> Path:
+def _part_file(folder: Location, index: int) -> Location:
     return folder / f"part-{index}.arrow"
 
 
-def contents_read_for(index: int, manifest: Manifest, with_ids: bool) -> Contents:
-    """Returns the digests of the files that a rank of that part reads."""
-    unread = {_part_file(Path(), other).name for other in range(len(manifest.parts)) if other != index}
+def contents_read_for(parts: range, manifest: Manifest, with_ids: bool) -> Contents:
+    """Returns the digests of the files that a rank reads, if it needs those parts."""
+    unread = {_part_file(Path(), other).name for other in range(len(manifest.parts)) if other not in parts}
     unread |= set() if with_ids else {ids_file(Path(), ntype).name for ntype in NODE_TYPES}
     return {name: digest for name, digest in manifest.contents.items() if name not in unread}
 
@@ -251,7 +254,7 @@ def write_part(folder: Path, index: int, part: Part) -> None:
     write_arrays(_part_file(folder, index), arrays)
 
 
-def read_part(folder: Path, index: int, manifest: Manifest, side: SideTables | None = None) -> Part:
+def read_part(folder: Location, index: int, manifest: Manifest, side: SideTables | None = None) -> Part:
     """A caller that has already read the folder's side tables passes them on."""
     side = side or read_side_tables(folder, manifest)
 

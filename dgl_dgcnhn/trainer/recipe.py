@@ -177,6 +177,10 @@ class Recipe:
     def items_in_a_slot(self) -> int:
         return self.positives + self.rivals * self.negatives
 
+    def reaches_most_items(self, items: int, parts: int) -> bool:
+        """Returns whether a part's share of a batch has so many that it may as well fetch all."""
+        return self.slots * self.items_in_a_slot >= 2 * items * parts
+
     def __str__(self) -> str:
         damped = f", damping {self.damping:g}" if self.damping else ""
         return (

@@ -6,7 +6,6 @@ same class filled with `Column`s, so a field's name is spelled only where the re
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from dgl_dgcnhn.data import order
 from dgl_dgcnhn.data.pairs import STORED_EDGE_DATA, Pairs, entries_of
 from dgl_dgcnhn.storage.arrays import ArrayFile
 from dgl_dgcnhn.storage.files import DamagedFile, Record
+from dgl_dgcnhn.storage.locations import Location
 
 Arrays = dict[str, np.ndarray]
 Places = list[tuple[int, np.ndarray, np.ndarray]]  # for each rank that holds some of the ids: which, and in which rows
@@ -24,7 +24,7 @@ ROWS = "rows"
 _ROWS_AT_A_TIME = 2**16
 
 
-def rank_file(folder: Path, rank: int, stem: str) -> Path:
+def rank_file(folder: Location, rank: int, stem: str) -> Location:
     return folder / f"{stem}-{rank}.arrow"
 
 
@@ -52,8 +52,10 @@ def as_arrays(group: str, record: Any, ids: np.ndarray | None = None) -> Arrays:
 
 
 class RankFiles:
-    def __init__(self, folder: Path, ranks: int, stem: str = ROWS, mapped_above: int = 0) -> None:
-        self.files = [ArrayFile(rank_file(folder, rank, stem), mapped_above) for rank in range(ranks)]
+    def __init__(self, folder: Location, ranks: int | range, stem: str = ROWS, mapped_above: int = 0) -> None:
+        """`ranks` is their number, or those whose files are to be read."""
+        ranks = range(ranks) if isinstance(ranks, int) else ranks
+        self.files = [ArrayFile(rank_file(folder, rank, stem), mapped_above) for rank in ranks]
         self._places: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def record(self, group: str, kind: type[Record]) -> Record:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Generic, NotRequired, TypeVar
@@ -17,6 +17,7 @@ from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.storage.arrays import ArrayFile, write_arrays
 from dgl_dgcnhn.storage.contents import digest_of
+from dgl_dgcnhn.storage.locations import Location, location
 from dgl_dgcnhn.storage.locks import Job
 from dgl_dgcnhn.storage.settings_files import store_texts, with_texts, write_config
 from dgl_dgcnhn.trainer.parts import MANIFEST_FILE
@@ -36,6 +37,13 @@ class Epoch(TypedDict):
     seconds: float
     step: int
     lr: float
+    # Of the seconds, the mean over the ranks. Before format version 4, an epoch lacks these six.
+    compute_seconds: NotRequired[float]
+    waiting_seconds: NotRequired[float]
+    bytes_sent: NotRequired[int]  # by all ranks
+    peak_memory_bytes: NotRequired[int]  # of any rank's device, so far
+    slowest_rank: NotRequired[int]
+    slowest_compute_seconds: NotRequired[float]
     validation: NotRequired[dict[str, float]]
 
 
@@ -46,6 +54,8 @@ class Progress:
     step: int = 0
     epoch_loss: float = 0.0  # summed over the steps of the unfinished epoch
     epoch_seconds: float = 0.0
+    epoch_waiting_seconds: float = 0.0
+    epoch_bytes_sent: int = 0
     history: list[Epoch] = field(default_factory=list)
     best_epoch: int | None = None
     best_score: float | None = None
@@ -68,16 +78,16 @@ class Parameter(Generic[Rows]):
     best: Rows | None  # at the best validation so far
 
 
-def checkpoint_path(folder: Path, step: int) -> Path:
+def checkpoint_path(folder: Location, step: int) -> Location:
     return folder / f"step-{step:09d}"
 
 
-def set_aside_path(checkpoint: Path) -> Path:
+def set_aside_path(checkpoint: Location) -> Location:
     return checkpoint.with_name(f"damaged-{checkpoint.name}")
 
 
-def newest_first(folder: Path) -> list[Path]:
-    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+def newest_first(folder: Location) -> list[Location]:
+    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and path.exists()]
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
 
 
@@ -104,8 +114,8 @@ class RunInfo:
 
 
 class TrainingFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Location) -> None:
+        self.path = location(path)
         self.info_file = self.path / "run.json"
         self.config_file = self.path / "config.yaml"
         self.history_file = self.path / "history.jsonl"
@@ -118,7 +128,7 @@ class TrainingFolder:
     def exists(self) -> bool:
         return self.info_file.exists()
 
-    def check_unused(self, *others: Path) -> None:
+    def check_unused(self, *others: Location) -> None:
         if self.exists():
             raise UserError(f"{self.path} already holds a run. Choose another --out, or continue it with --resume.")
         ours = self.config_file, self.history_file, self.checkpoints, self.model_folder, self.path / MANIFEST_FILE
@@ -147,13 +157,13 @@ class TrainingFolder:
     def inherited(self) -> np.ndarray | None:
         return ArrayFile(self.inherited_file)["pairs"] if self.inherited_file.exists() else None
 
-    def write_history(self, records: Iterable[Epoch], mode: str = "w") -> None:
-        lines = "".join(json.dumps(record) + "\n" for record in records)
-        if mode == "w":
-            files.write_text(self.history_file, lines)
-            return
-        with files.writing(self.history_file), open(self.history_file, mode) as file:
-            file.write(lines)
+    def write_history(self, records: Sequence[Epoch], stored: int = 0) -> None:
+        """The file has the first `stored` of them already."""
+        if stored and isinstance(self.history_file, Path):
+            with files.writing(self.history_file), open(self.history_file, "a") as file:
+                file.writelines(json.dumps(record) + "\n" for record in records[stored:])
+        else:
+            files.write_text(self.history_file, "".join(json.dumps(record) + "\n" for record in records))
 
     def history(self) -> list[Epoch]:
         with files.reading(self.history_file):

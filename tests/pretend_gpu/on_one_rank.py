@@ -197,7 +197,7 @@ def test_the_doctor_times_each_launch_setting_and_names_a_quicker_one(tmp_path, 
         work()
         return {"stored": 2e-3, "length": 1e-3}[cuda.tiles.runtime.gpu_row_order]
 
-    vars(rates).update(GRAPH={"users": 6, "items": 8, "draws": 20, "tastes": 2}, _TURNS=1, _seconds=seconds)
+    vars(rates).update(PAIRS=100, _TURNS=1, mean_seconds=seconds)
     monkeypatch.setattr(rates, "SETTINGS", rates.SETTINGS | {"model.layers": 1, "model.dim": 4, "train.rivals": 1})
     status, finding = worker.outcome("row order", Bench(World(pretend_cuda.GPU), GPU, tmp_path))
     assert status == "passed" and finding.text.endswith("1.00 ms with length; use --set runtime.gpu_row_order=length")
@@ -211,8 +211,8 @@ def test_it_catches_a_table_left_on_the_host(events, tmp_path, monkeypatch):
 
 
 def test_it_catches_a_kernels_argument_left_on_the_host(events, tmp_path, monkeypatch):
-    draw = sampler.Sampler.draw
-    monkeypatch.setattr(sampler.Sampler, "draw", lambda self, step: draw(self, step.cpu()))
+    pieces = sampler.Sampler.pieces
+    monkeypatch.setattr(sampler.Sampler, "pieces", lambda self, step, fewest: pieces(self, step.cpu(), fewest))
     with pytest.raises(ValueError, match="_draw_from is a CPU tensor"):
         dgl_dgcnhn.train(events, tmp_path, settings=SMALLEST)
 

@@ -6,6 +6,7 @@ It needs TRITON_INTERPRET=1, and `install()` lasts for the process. It can't see
 import contextlib
 import functools
 import gc
+import time
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -124,6 +125,25 @@ class Stream:
 
     def record_event(self):
         return SimpleNamespace(synchronize=functools.partial(wait, "An event", device.replays))
+
+
+class Event:
+    def __init__(self, enable_timing):
+        assert enable_timing
+
+    def record(self):
+        assert not device.capturing
+        self.at, self.replays = time.perf_counter(), device.replays
+
+    def query(self):
+        return self.replays <= device.awaited
+
+    def synchronize(self):
+        wait("An event", self.replays)
+
+    def elapsed_time(self, end):
+        assert end.query(), "Both events must be completed before calculating elapsed time"
+        return 1000 * (end.at - self.at)
 
 
 def check_gpu_operation(func, args, kwargs):
@@ -251,12 +271,14 @@ def patch_runtime():
         device_count=lambda: 1,
         synchronize=lambda *_: wait("synchronize()"),
         Stream=Stream,
+        Event=Event,
         current_stream=lambda *_: Stream(),
         is_current_stream_capturing=Stream().is_capturing,
         CUDAGraph=Graph,
         graph=capture,
         memory_reserved=int,
         memory_allocated=int,
+        max_memory_allocated=int,
         mem_get_info=lambda: (2**36, 2**36),
         get_device_name=lambda _: "pretend",
         get_device_properties=lambda _: SimpleNamespace(name="pretend", total_memory=2**36, major=9, minor=0),

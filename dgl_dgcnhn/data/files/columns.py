@@ -86,7 +86,7 @@ def _roles_read(config: DataConfig) -> list[str]:
     is_read = dict.fromkeys(("rating", "quantity", "status", "event", "time"), config.negative_feedback)
     is_read["rating"] |= config.min_rating is not None
     is_read["event"] |= config.event_weights is not None
-    is_read["time"] |= config.uses_times
+    is_read["time"] |= config.reads_times
     is_read |= {"step": config.uses_times, "basket": not config.is_later}
     return [role for role in _NAMES if is_read.get(role, True)]
 
@@ -163,4 +163,4 @@ def find_columns(names: Sequence[str], config: DataConfig, source: str) -> dict[
         found |= {FLAG + names[at]: at for at in _flags(names, config, source) if at not in taken}
     # Only rows that may be no likes need their order, unless the model does.
     has_feedback = any(role.startswith(("rating", "quantity", "status", "event", "weight", FLAG)) for role in found)
-    return {role: at for role, at in found.items() if config.uses_times or has_feedback or not role.startswith("time")}
+    return {role: at for role, at in found.items() if config.reads_times or has_feedback or not role.startswith("time")}

@@ -1,15 +1,19 @@
-"""Which files of a folder hold interactions, and of which split."""
+"""Which files of a folder, a glob or several paths hold interactions, and of which split."""
 
 import os
 import re
 from collections import defaultdict
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import chain, takewhile
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from dgl_dgcnhn.data.files.layout import UNREADABLE, plain_suffix
 from dgl_dgcnhn.data.reading import Reading, a_few
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.errors import StoreError, UserError
+from dgl_dgcnhn.storage.locations import Location, location
 
 ALL = "all"  # in place of a split, for files that are still to be split
 
@@ -21,23 +25,47 @@ _SPLIT_KEYS = {"split", "set", "subset", "dataset", "fold", "partition"}  # as i
 _SHARD = r"[-_.]?(\d+-of-\d+(-[0-9a-f]{8,})?|(part|shard|chunk)[-_.]?\d+|(?<!\d)0\d\d+)"
 _PART_SUFFIXES = (".parquet", ".pq", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".inter")
 _TABLE_FORMATS = {"Delta Lake": "_delta_log", "Iceberg": "metadata/*.metadata.json*", "Hudi": ".hoodie"}
+_WILDCARD = re.compile(r"[*?[]")
 _NO_DATA = r"(?i)^(readme|licen[cs]e)|\.(md|py|sh|ipynb|ya?ml|toml|log|html|pdf|png|crc|md5)$"
 
 
-def path_keys(path: Path) -> dict[str, str | None]:
+def _names_in(data: Any) -> list[str | Location]:
+    names = list(data) if isinstance(data, list | tuple) else [data]
+    return names if all(isinstance(name, str | Location) for name in names) else []
+
+
+def paths_in(data: Any) -> list[Location]:
+    """Returns the paths and globs that DATA names, which is none for `demo` or a table in memory."""
+    return [] if (names := _names_in(data)) == ["demo"] else list(map(location, names))
+
+
+def name_of(data: Any) -> str:
+    """Returns DATA as a message names it, or nothing for a table in memory."""
+    return a_few([str(location(name)) for name in _names_in(data)])
+
+
+def path_keys(path: Location) -> dict[str, str | None]:
     """Hive-style folders keep some columns in the path: date=2024-01-31/part-0.parquet."""
     pairs = (part.split("=", 1) for part in path.parent.parts if "=" in part)
     return {unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs}
 
 
-def _visible(folder: Path) -> list[Path]:
-    """Relative paths. Names that start with a dot or an underscore are other tools' bookkeeping."""
-    found = []
+def _is_bookkeeping(folder: str) -> bool:
+    """Names that start with a dot or an underscore are other tools'."""
+    return folder.startswith(("_", ".")) and "=" not in folder
+
+
+def _walk(folder: Path) -> Iterator[Path]:
     for root, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(("_", ".")) or "=" in name]
-        files = (Path(root, name) for name in names if not name.startswith("."))
-        found += [f for f in files if f.is_file() and (f.name[0] != "_" or plain_suffix(f) in _PART_SUFFIXES)]
-    return sorted(file.relative_to(folder) for file in found)
+        folders[:] = [name for name in folders if not _is_bookkeeping(name)]
+        yield from (file.relative_to(folder) for name in names if (file := Path(root, name)).is_file())
+
+
+def _visible(folder: Location) -> list[Path]:
+    """Relative paths."""
+    found = _walk(folder) if isinstance(folder, Path) else map(Path, folder.listing())
+    found = (file for file in found if not (file.name.startswith(".") or any(map(_is_bookkeeping, file.parts[:-1]))))
+    return sorted(file for file in found if file.name[0] != "_" or plain_suffix(file) in _PART_SUFFIXES)
 
 
 def _words(name: str) -> list[str]:
@@ -56,7 +84,7 @@ def _split_word(file: Path) -> tuple[str, str] | None:
     return None
 
 
-def _part_files(folder: Path, files: list[Path]) -> list[Path]:
+def _part_files(folder: Location, files: list[Path]) -> list[Path]:
     """Files of one table: those with a table's suffix, or else all, if only numbers tell them apart."""
     parts = [file for file in files if plain_suffix(file) in _PART_SUFFIXES or file.name.startswith("part-")]
     if not parts and len({re.sub(r"\d+", "", file.name) for file in files}) != 1:
@@ -64,7 +92,7 @@ def _part_files(folder: Path, files: list[Path]) -> list[Path]:
     return parts or files
 
 
-def _one_of(folder: Path, split: str, rivals: dict[str, list[Path]], suffix: str | None) -> list[Path]:
+def _one_of(folder: Location, split: str, rivals: dict[str, list[Path]], suffix: str | None) -> list[Path]:
     """`suffix` is that of the training files."""
     suffixes = {name: plain_suffix(files[0]) for name, files in rivals.items()}
     for preferred in (
@@ -81,7 +109,7 @@ def _one_of(folder: Path, split: str, rivals: dict[str, list[Path]], suffix: str
     return _part_files(folder, *rivals.values())
 
 
-def _by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+def _by_split(folder: Location, files: list[Path]) -> dict[str, list[Path]]:
     named = {file: label for file in files if (label := _split_word(file))}
     rivals: dict[str, dict[str, list[Path]]] = {split: defaultdict(list) for split in _EXACT}
     for file, (word, bearer) in named.items():
@@ -97,17 +125,34 @@ def _by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
     return {ALL: parts}
 
 
-def _table_format(folder: Path) -> str | None:
+def _table_format(folder: Location) -> str | None:
     """Returns the name of the format whose table has its top in that folder."""
-    return next((name for name, pattern in _TABLE_FORMATS.items() if any(folder.glob(pattern))), None)
+
+    def has(pattern: str) -> bool:
+        if isinstance(folder, Path):
+            return any(folder.glob(pattern))
+        inner, _, name = pattern.partition("/")
+        try:
+            return bool((folder / inner).glob(name or "*"))
+        except StoreError:  # the credentials may be for the data's own prefix alone
+            return False
+
+    return next((name for name, pattern in _TABLE_FORMATS.items() if has(pattern)), None)
 
 
-def refuse_table_formats(path: Path) -> None:
+def _folders_in(path: Location) -> Iterator[Location]:
+    """Yields those that may be the top of a table."""
+    if isinstance(path, Path):
+        return (Path(root) for root, _, _ in os.walk(path, followlinks=True))
+    tops = {pattern.partition("/")[0] for pattern in _TABLE_FORMATS.values()}
+    return iter({path / inner.parent for name in path.listing() for inner in name.parents if inner.name in tops})
+
+
+def refuse_table_formats(path: Location) -> None:
     """Such a table keeps its superseded files, with the rows that were deleted. Only its log tells which they are."""
     if not path.is_dir():
         return
-    below = (Path(root) for root, _, _ in os.walk(path, followlinks=True))
-    for folder in chain(path.resolve().parents, below):
+    for folder in chain(path.resolve().parents, _folders_in(path)):
         if name := _table_format(folder):
             raise UserError(
                 f"{folder} is a table in the {name} format, whose files include rows that were deleted or replaced. "
@@ -115,22 +160,75 @@ def refuse_table_formats(path: Path) -> None:
             )
 
 
-def find_files(path: Path, reading: Reading) -> dict[str, list[Path]]:
-    """By the split that they fix, or under ALL."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist. Give a file, a folder with train.* and test.*, or `demo`.")
-    if path.is_file():
-        reading.files = {ALL: [str(path)]}
-        return {ALL: [path]}
-    if not path.is_dir():
-        raise UserError(f"{path} is a pipe or a device, which can be read only once. Save the data to a file first.")
-    refuse_table_formats(path)
-    visible = _visible(path)
+def _in_folder(folder: Location, reading: Reading) -> dict[str, list[Location]]:
+    refuse_table_formats(folder)
+    visible = _visible(folder)
     data = [file for file in visible if not re.search(_NO_DATA, file.name)]
-    found = _by_split(path, [file for file in data if not file.name.startswith("_")])
+    found = _by_split(folder, [file for file in data if not file.name.startswith("_")])
     read = {file for files in found.values() for file in files}
-    reading.files = {split: list(map(str, files)) for split, files in found.items()}
-    reading.skipped = [str(file) for file in visible if file not in read]
+    reading.skipped += [str(file) for file in visible if file not in read]
     if unread := [str(file) for file in data if file not in read]:
-        reading.warnings.append(f"in {path}, these files are not read: {a_few(unread, 8)}.")
-    return {split: [path / file for file in files] for split, files in found.items()}
+        reading.warnings.append(f"in {folder}, these files are not read: {a_few(unread, 8)}.")
+    return {split: [folder / file for file in files] for split, files in found.items()}
+
+
+def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    if not (parts and pattern):
+        return not (parts or pattern) or tuple(pattern) == ("**",)
+    if pattern[0] == "**":
+        return _fits(parts, pattern[1:]) or _fits(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
+
+
+def _matches(glob: Location) -> list[Location]:
+    """Returns the files that it names, and those of one table in each folder that it names."""
+    root = next(folder for folder in glob.parents if not _WILDCARD.search(str(folder)))
+    pattern = glob.parts[len(root.parts) :]
+    found: dict[Path, list[Path]] = defaultdict(list)  # by the match
+    for file in _visible(root):
+        match = next((each for each in (file, *file.parents[:-1]) if _fits(each.parts, pattern)), None)
+        if match and not re.search(_NO_DATA, file.name) and not file.name.startswith("_"):
+            found[match].append(file)
+    if not found:
+        raise UserError(f"No file matches {glob}. Check the pattern.")
+    for folder in {root / match.parent for match in found}:
+        refuse_table_formats(folder)
+    tables = (files if files == [match] else _part_files(root / match, files) for match, files in found.items())
+    return [root / file for files in tables for file in files]
+
+
+def _by_their_names(files: Sequence[Location]) -> dict[str, list[Location]]:
+    """For files that the user has chosen, all of which are read. Only what differs between their paths counts."""
+    levels = zip(*(file.parent.parts for file in files), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    words = [(_split_word(Path(*file.parts[shared:])) or ("",))[0] for file in files]
+    splits = [_SPLIT_OF.get(word) for word in words]
+    if "train" in splits and all(splits):
+        return {split: [x for x, own in zip(files, splits, strict=True) if own == split] for split in _EXACT}
+    if len(set(words)) > 1 and (odd := set(words) - _ONLY_BESIDE_TRAIN - {""}):
+        raise UserError(
+            f"{files[words.index(min(odd))]} is named like a split. Name a train file and the others for their splits, "
+            "or none of them."
+        )
+    return {ALL: list(files)}
+
+
+def _named_by(path: Location, reading: Reading) -> list[Location]:
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        return list(chain(*_in_folder(path, reading).values()))
+    if isinstance(path, Path) and path.exists():
+        raise UserError(f"{path} is a pipe or a device, which can be read only once. Save the data to a file first.")
+    if _WILDCARD.search(str(path)):
+        return _matches(path)
+    raise UserError(f"{path} does not exist. Give a file, a folder with train.* and test.*, or `demo`.")
+
+
+def find_files(paths: Sequence[Location], reading: Reading) -> dict[str, list[Location]]:
+    """By the split that they fix, or under ALL. A file that is named twice counts once."""
+    if len(paths) == 1 and paths[0].is_dir():
+        return _in_folder(paths[0], reading)
+    files = {file.resolve(): file for path in paths for file in _named_by(path, reading)}
+    found = _by_their_names(list(files.values())) if len(files) > 1 else {ALL: list(files.values())}
+    return {split: some for split, some in found.items() if some}

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.recommender.search.presets import baselines
 from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.trainer.distributed.devices import choose_device
 from dgl_dgcnhn.trainer.distributed.world import World
 
@@ -26,7 +26,7 @@ DEFAULT_MINUTES = 0.5
 
 
 def evaluate(
-    paths: Sequence[Path], data: Any, stated: Settings, minutes: float | None = None, next_event: bool = False
+    paths: Sequence[Location], data: Any, stated: Settings, minutes: float | None = None, next_event: bool = False
 ) -> dict[str, Any]:
     if not paths:
         raise UserError("There is no run to evaluate. Give at least one.")

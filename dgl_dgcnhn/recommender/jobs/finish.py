@@ -86,7 +86,7 @@ def finish(
     piece = embeddings.piece
     kept = progress.history[(progress.best_epoch or len(progress.history)) - 1]
     world.doing = "testing and storing the model"
-    with shared_folder(run.model_folder, world, lambda: publish_staged(run, metrics)) as out:
+    with shared_folder(run.model_folder, world, lambda staging: publish_staged(run, staging, metrics)) as out:
         attention = embeddings.save_inner_layers(out)
         release_free_pages()
         builder = index_builder(model, embeddings)
@@ -106,7 +106,7 @@ def finish(
             "device": torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu",
             "attention": attention,
             "trained_at": world.from_leader(lambda: datetime.now(UTC).isoformat(timespec="seconds")),
-            "model": world.from_leader(lambda: seal_model(run, world.size, model.config.settings())),
+            "model": world.from_leader(lambda: seal_model(run, out.staging, world.size, model.config.settings())),
         }
     embeddings.release_the_network()
     if builder:

@@ -4,7 +4,6 @@ import gc
 import logging
 import math
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from dgl_dgcnhn.common.settings import Settings
@@ -13,7 +12,7 @@ from dgl_dgcnhn.data.fit_split import is_of_sessions, read_for_fit
 from dgl_dgcnhn.data.settings import TABLES
 from dgl_dgcnhn.data.summary import SPLITS, same_data
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommender.jobs.settings import on_these_ranks, runtime_of
+from dgl_dgcnhn.recommender.jobs.settings import on_these_ranks, runtime_of, with_tables_found
 from dgl_dgcnhn.recommender.jobs.train import restarted, train_and_store
 from dgl_dgcnhn.recommender.model.model import check_blend
 from dgl_dgcnhn.recommender.records.published import FinishedRun, check_own_model, settle
@@ -29,13 +28,14 @@ from dgl_dgcnhn.recommender.search.sizing import size_the_search
 from dgl_dgcnhn.recommender.search.stages import Budget, default_minutes
 from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.recommender.terms.log import Context
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.trainer.distributed.folder import claimed, seen_by_all
 from dgl_dgcnhn.trainer.distributed.joining import joined
 from dgl_dgcnhn.trainer.distributed.leader import Leader
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.job import Start, check_tensorboard
 from dgl_dgcnhn.trainer.layout import ALONE
-from dgl_dgcnhn.trainer.parts import holds_parts
+from dgl_dgcnhn.trainer.parts import parts_in
 from dgl_dgcnhn.trainer.settings import deciding
 from dgl_dgcnhn.trainer.training.source import agree_on_settings
 from dgl_dgcnhn.trainer.training.trainer import FULL, fine_tuning
@@ -64,12 +64,12 @@ def _continued(run: RunFolder, resume: bool, stated: Settings, world: World) -> 
             f"The fit to resume has {key}={before[key]}, not {now[key]}. Keep that, or choose another --out."
         )
     may_change = {key: stated[key] for key in stated if key not in before or key in TABLES}
-    return replace(plan, stated=on_these_ranks(plan.stated, None, world.size) | may_change)
+    return replace(plan, stated=on_these_ranks(with_tables_found(plan.stated, run.path), None, world.size) | may_change)
 
 
 def _read(data: Any, stated: Settings, stored: Plan | None, run: RunFolder) -> tuple[Dataset, Plan]:
     """Returns the data, split three ways, and the stored plan or a new one."""
-    if holds_parts(data):
+    if parts_in(data):
         raise UserError("`fit` splits the data three ways, which parts can't be. Give it the original DATA.")
     config = make_config(stated | ({"data.split": stored.split} if stored else {}))
     found = read_for_fit(data, config.data, stored is not None or "data.split" in stated)
@@ -118,7 +118,8 @@ def _refit(dataset: Dataset | None, plan: Plan, run: RunFolder, world: World) ->
     resumed = world.from_leader(run.exists)
     start = Start(length, embeddings=earlier)
     context = _terms_start(dataset, folder, world)
-    metrics = train_and_store(dataset, run, config, world, resumed, start, context, None, results["tested"], validation)
+    found: Any = {"tested": results["tested"], "validation": validation}
+    metrics = train_and_store(dataset, run, config, world, resumed, start, context, **found)
     world.from_leader(folder.remove_scratch)
     return metrics
 
@@ -129,7 +130,7 @@ def _is_quicker_alone(dataset: Dataset | None, plan: Plan, world: World) -> bool
 
 
 def fit(
-    data: Any, out: Path, stated: Settings, minutes: float | None, trials: int | None, resume: bool, started: float
+    data: Any, out: Location, stated: Settings, minutes: float | None, trials: int | None, resume: bool, started: float
 ) -> Metrics:
     """Every rank calls it, and every rank gets the metrics. `started` is when the time began to count."""
     if not all(limit is None or 0 < limit < math.inf for limit in (minutes, trials)):
@@ -156,6 +157,7 @@ def fit(
             plan.minutes = minutes or plan.minutes
             plan.most_trials = trials or plan.most_trials
             plan.job = world.job
+            runner.measure_rates(make_config(plan.stated), space.size)
             if "baselines" not in plan.results:
                 check_memory(dataset, space, plan, world)
             if plan.validation_users is None and not plan.results:

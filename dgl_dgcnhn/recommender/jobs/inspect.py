@@ -1,6 +1,5 @@
 """One `inspect` command."""
 
-from pathlib import Path
 from typing import Any
 
 from dgl_dgcnhn.common.settings import Settings
@@ -10,14 +9,14 @@ from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.summary import Summary
 from dgl_dgcnhn.errors import BadTimes
 from dgl_dgcnhn.recommender.jobs.stated import config_of
-from dgl_dgcnhn.trainer.parts import holds_parts, read_manifest
+from dgl_dgcnhn.trainer.parts import parts_in, read_manifest
 
 
 def inspect(data: Any, stated: Settings) -> dict[str, Any]:
     """Returns the summary that `train` would print, how the data was read, and under "fit" the split of `fit`."""
     config = config_of(stated).data
-    if holds_parts(data):
-        return dict(read_manifest(Path(data)).summary)
+    if parts := parts_in(data):
+        return dict(read_manifest(parts).summary)
     summary: Summary | None
     try:
         found = read_for_fit(data, config, "data.split" in stated)

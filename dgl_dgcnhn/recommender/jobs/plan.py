@@ -17,11 +17,12 @@ from dgl_dgcnhn.recommender.settings import Config
 from dgl_dgcnhn.trainer.distributed.devices import choose_device
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.doctor_report import Rates, read_report
+from dgl_dgcnhn.trainer.graph import recut
 from dgl_dgcnhn.trainer.graph.assignment import MAX_PARTS
 from dgl_dgcnhn.trainer.graph.partition import Partitioner
 from dgl_dgcnhn.trainer.layout import ALONE, Layout, Workload
 from dgl_dgcnhn.trainer.parallel import all_layouts, layout_on
-from dgl_dgcnhn.trainer.parts import SideTables, Sizes, holds_parts, read_manifest, read_side_tables, side_tables_of
+from dgl_dgcnhn.trainer.parts import SideTables, Sizes, parts_in, read_manifest, read_side_tables, side_tables_of
 from dgl_dgcnhn.trainer.recipe import LogSize, Recipe, with_automatic_depth
 from dgl_dgcnhn.trainer.training import layouts, memory
 from dgl_dgcnhn.trainer.training.source import open_layouts
@@ -97,14 +98,18 @@ def plan(data: Any, ranks: int, stated: Settings, report: Path | None = None) ->
     limit = memory.available(config, World(device, local_size=ranks if device.type == "cpu" else 1))
     measured = _measured(report, device)
 
-    if holds_parts(data):
-        manifest = read_manifest(Path(data))
+    if parts := parts_in(data):
+        manifest = read_manifest(parts)
         stored = len(manifest.parts)
         summary = manifest.summary
-        known = {stored: manifest.parts}
-        side_tables = read_side_tables(Path(data), manifest)
+        allowed = [layout_on(stored, runtime, ranks)]
+        count = allowed[0].parts
+        known = {
+            count: [recut.sizes_of(index, count, manifest.parts) for index in range(count)],
+            stored: manifest.parts,
+        }
+        side_tables = read_side_tables(parts, manifest)
         halos = f"those of the given parts where there are {stored}, and else guessed"
-        allowed = [layout_on(data, stored, runtime, ranks)] if ranks % stored == 0 else open_layouts(config, ranks)
     elif isinstance(data, Counts):
         summary = _summary(data, config)
         known = {}
@@ -125,12 +130,9 @@ def plan(data: Any, ranks: int, stated: Settings, report: Path | None = None) ->
     def sizes_of(parts: int) -> list[Sizes]:
         return known.get(parts) or [layouts.projected_sizes(summary, parts)]
 
-    taken = layouts.options(config, summary, allowed, sizes_of, device, limit, side_tables, estimate_with_model)[
-        0
-    ].layout
-    ranked = layouts.options(
-        config, summary, possible, sizes_of, device, limit, side_tables, estimate_with_model, measured
-    )
+    costs = sizes_of, device, limit, side_tables, estimate_with_model, measured
+    taken = layouts.options(config, summary, allowed, *costs)[0].layout
+    ranked = layouts.options(config, summary, possible, *costs)
     refused = {str(layout): obstacle for layout in all_layouts(ranks) if (obstacle := layout.obstacle(config))}
     whole = Workload(config, layouts.projected_sizes(summary, 1), summary, ALONE)
     of_the_job = whole.recipe, whole.recipe.steps, memory.checkpoint(config, summary), memory.preparing(whole)

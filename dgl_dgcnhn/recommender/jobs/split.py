@@ -11,6 +11,7 @@ from dgl_dgcnhn.data.dataset import Dataset, describe, read_dataset
 from dgl_dgcnhn.data.pairs import COUNTS, TIMES, WEIGHTS
 from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.summary import SPLITS
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.storage.locks import new_folder
 
 _ROWS_AT_A_TIME = 2**18
@@ -43,7 +44,7 @@ def _dislikes_table(dataset: Dataset) -> pa.Table:
     return pa.table({"user": dataset.ids["user"].take(users), "item": dataset.ids["item"].take(items)})
 
 
-def split(data: Any, out: Path, config: DataConfig, write: Callable[[Iterable[pa.Table], Path], None]) -> None:
+def split(data: Any, out: Location, config: DataConfig, write: Callable[[Iterable[pa.Table], Path], None]) -> None:
     """`write` takes a file's tables, and its path without the suffix."""
     with new_folder(out) as staging:
         dataset = read_dataset(data, config)

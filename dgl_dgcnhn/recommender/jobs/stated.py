@@ -10,7 +10,7 @@ from dgl_dgcnhn.common.settings import Settings, flatten, is_long_text
 from dgl_dgcnhn.data.settings import IN_MEMORY, TABLES
 from dgl_dgcnhn.errors import UserError, first_line
 from dgl_dgcnhn.storage import upgrade
-from dgl_dgcnhn.storage.files import local_path
+from dgl_dgcnhn.storage.locations import Location, location
 from dgl_dgcnhn.trainer.settings import TrainerConfig
 
 
@@ -21,9 +21,9 @@ def ready_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def _config_file(name: str | Path) -> Path:
+def _config_file(name: str | Location) -> Location:
     """The user's own file comes first. A data folder of the same name, such as gowalla/, is no rival."""
-    path = local_path(name)
+    path = location(name)
     ready = ready_configs()
     if not path.exists() or path.is_dir():
         if str(path).removesuffix(".yaml") not in ready:
@@ -43,16 +43,18 @@ def parse_assignments(assignments: Iterable[str]) -> Settings:
     return settings
 
 
-def _with_trees(settings: Settings, folder: Path) -> Settings:
+def _with_trees(settings: Settings, folder: Location) -> Settings:
     """Returns the settings with the ranker's trees in place of their file's name, which is relative to `folder`."""
     name = settings.get("ranker.trees")
     if not isinstance(name, str | Path) or is_long_text(name):
         return settings
+    file = location(name)
+    file = folder / file if isinstance(file, Path) and not file.is_absolute() else file
     try:
-        return settings | {"ranker.trees": (folder / local_path(name)).read_text("utf-8", "replace")}
+        return settings | {"ranker.trees": file.read_text("utf-8", "replace")}
     except OSError as error:
         raise UserError(
-            f"Can't read ranker.trees from {str(folder / name)[:200]}: {first_line(error)}. "
+            f"Can't read ranker.trees from {str(file)[:200]}: {first_line(error)}. "
             "Copy that file from the run along with its config.yaml, or drop the setting."
         ) from None
 
@@ -70,7 +72,7 @@ def config_of(settings: Settings) -> TrainerConfig:
     return _config_class(settings).of(settings)
 
 
-def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None = None) -> Settings:
+def gather_settings(file: str | Location | None, overrides: Mapping[str, Any] | None = None) -> Settings:
     """Only what the user stated: a YAML file's values, then `overrides`, nested or dotted."""
     tree: Any = {}
     if file is not None:
@@ -87,5 +89,5 @@ def gather_settings(file: str | Path | None, overrides: Mapping[str, Any] | None
     for key in settings:
         _config_class(settings).check_key(key)
         if key in TABLES and isinstance(settings[key], str | Path) and settings[key] != IN_MEMORY:
-            settings[key] = str(local_path(settings[key]).absolute())  # so the stored settings work from any folder
+            settings[key] = str(location(settings[key]).absolute())  # so the stored settings work from any folder
     return settings

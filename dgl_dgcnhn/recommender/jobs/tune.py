@@ -2,7 +2,6 @@
 
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 from dgl_dgcnhn.common.settings import Settings
@@ -19,10 +18,11 @@ from dgl_dgcnhn.recommender.search.runner import TrialRunner
 from dgl_dgcnhn.recommender.search.stages import Search
 from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.storage import files, upgrade
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.storage.locks import is_unused, locked_folder
 from dgl_dgcnhn.storage.settings_files import write_config
 from dgl_dgcnhn.trainer.distributed.joining import join
-from dgl_dgcnhn.trainer.parts import holds_parts
+from dgl_dgcnhn.trainer.parts import parts_in
 from dgl_dgcnhn.trainer.settings import deciding, without_runtime
 
 log = logging.getLogger(__name__)
@@ -83,9 +83,9 @@ def _refit(data: Any, folder: TuneFolder, best: Trial, stated: Settings) -> Metr
     return train(data, run.path, winner.settings(), resume=run.exists())
 
 
-def tune(data: Any, out: Path, stated: Settings, ranges: Settings, most: int) -> Metrics:
+def tune(data: Any, out: Location, stated: Settings, ranges: Settings, most: int) -> Metrics:
     """Writes best.yaml, trains it on train plus validation into refit-N, and returns that run's metrics."""
-    if holds_parts(data) or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if parts_in(data) or int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("`tune` runs in one process on raw data. Start it without torchrun, on the original DATA.")
     folder = TuneFolder(out)
     with locked_folder(out):

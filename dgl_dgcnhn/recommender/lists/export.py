@@ -15,6 +15,7 @@ from dgl_dgcnhn.recommender.model.stored import ATTRIBUTES, MODEL, SOURCES, UNTR
 from dgl_dgcnhn.recommender.terms.term import ExportColumns, by_age_and_strength
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.storage.files import VERSION_TAG
+from dgl_dgcnhn.storage.locations import Location, local_copy
 from dgl_dgcnhn.storage.locks import locked_folder
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 
@@ -107,19 +108,19 @@ def _write_links(ids: pa.Array, weights: csr_array, path: Path) -> None:
             writer.write_table(pa.table(columns, schema=schema))
 
 
-def _earlier_links(model: StoredModel, out: Path) -> list[str]:
+def _earlier_links(model: StoredModel, out: Location) -> list[str]:
     """Returns the files of weights that an earlier export left there. A user's own file may have such a name."""
 
-    def holds_links(path: Path) -> bool:
-        with suppress(OSError, pa.ArrowInvalid):
-            return pq.read_schema(path).names == links_schema(pa.string()).names
+    def holds_links(path: Location) -> bool:
+        with suppress(OSError, pa.ArrowInvalid), local_copy(path) as copy:
+            return pq.read_schema(copy).names == links_schema(pa.string()).names
         return False
 
     names = [links_file(name) for term in model.config.blend.terms for name in term.stores]
     return [name for name in names if holds_links(out / name)] if (out / BLEND_FILE).exists() else []
 
 
-def export(model: StoredModel, out: Path, force: bool) -> None:
+def export(model: StoredModel, out: Location, force: bool) -> None:
     settings = model.config.blend
     links = {
         links_file(name): x for term in model.config.blend.terms for name, x in term.export_links(model.items).items()

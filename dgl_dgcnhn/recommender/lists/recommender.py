@@ -26,7 +26,7 @@ from dgl_dgcnhn.recommender.lists.shaping import Page, Shape
 from dgl_dgcnhn.recommender.model.lookup import Ids, listed
 from dgl_dgcnhn.recommender.model.stored import MODEL, POPULAR, SOURCES, UNKNOWN, StoredModel
 from dgl_dgcnhn.recommender.records.published import FinishedRun
-from dgl_dgcnhn.storage.files import local_path
+from dgl_dgcnhn.storage.locations import Location, location
 from dgl_dgcnhn.trainer.distributed.devices import choose_device
 from dgl_dgcnhn.trainer.validation.scorers import DotProduct, Users
 from dgl_dgcnhn.trainer.validation.topk import top_k
@@ -44,13 +44,13 @@ class Recommender:
     """
 
     def __init__(
-        self, run: str | Path, device: str = "auto", preload: bool = False, shared: Path | None = None
+        self, run: str | Location, device: str = "auto", preload: bool = False, shared: Path | None = None
     ) -> None:
         """With `preload`, it checks and readies all now, so that no later call waits for that or meets damage.
 
         Processes that name the same `shared` folder hold the model's large tables once.
         """
-        self._run = FinishedRun(local_path(run), _LARGEST_COPY * (preload and not shared))
+        self._run = FinishedRun(run, _LARGEST_COPY * (preload and not shared))
         self._catalogue: Any = None
         self._fresh_source: Any = None
         self._adopt(StoredModel(self._run, choose_device(device), shared=shared))
@@ -309,6 +309,6 @@ class Recommender:
         page = Shape(asked.k, asked.offset, np.arange(len(self.users))).of_scores(rows)
         return pa.table({"query": self.items.take(numbers[page.rows]), **self._columns(page, "user")})
 
-    def export(self, out: str | Path, *, force: bool = False) -> None:
+    def export(self, out: str | Location, *, force: bool = False) -> None:
         """Writes Parquet files from which the lists can be made."""
-        export(self._model, local_path(out), force)
+        export(self._model, location(out), force)

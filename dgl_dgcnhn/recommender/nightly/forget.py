@@ -14,6 +14,7 @@ from dgl_dgcnhn.recommender.records.published import AMENDS_MARK, FinishedRun, p
 from dgl_dgcnhn.recommender.records.runs import RunFolder
 from dgl_dgcnhn.recommender.records.updates import remove_names
 from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.locations import local_path
 from dgl_dgcnhn.storage.locks import locked_folder
 
 log = logging.getLogger(__name__)
@@ -47,10 +48,10 @@ def forget(path: Path, users: Iterable[Any] | str | int) -> str:
         settle(run)
         make_self_contained(run)
         _clean_the_previous(run, wanted)
-        staging = files.staging_path(run.model_folder)
+        staging = files.staging_path(local_path(run.model_folder))
         metrics = copy_model(FinishedRun(path), staging, wanted)
         (staging / AMENDS_MARK).touch()
-        publish_staged(run, metrics)
+        publish_staged(run, staging, metrics)
         remove_names(run, ids.to_pylist())
         for leftover in [*run.of_training(), *files.unfinished_in(path)]:
             files.remove(leftover)

@@ -1,6 +1,5 @@
 """Puts another finished model into a served folder, or the one before back."""
 
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -25,6 +24,7 @@ from dgl_dgcnhn.recommender.records.published import (
 )
 from dgl_dgcnhn.recommender.records.runs import Metrics, RunFolder
 from dgl_dgcnhn.storage import files, upgrade
+from dgl_dgcnhn.storage.locations import Location, local_path
 from dgl_dgcnhn.storage.locks import locked_folder
 
 
@@ -34,7 +34,7 @@ def copy_model(source: FinishedRun, staging: Path, forgotten: Sequence[str]) -> 
     metrics["model"] = source.version
     files.remove(staging)
     try:
-        shutil.copytree(source.opened_folder, staging, copy_function=shutil.copyfile)
+        files.copy_folder(source.opened_folder, staging)
         staging.chmod(staging.stat().st_mode | 0o700)  # the source may be read-only
         files.remove(staging / AMENDS_MARK)
         if source.model.index is None:  # another model's, or one that is being added just now
@@ -70,7 +70,7 @@ def _is_served(version: str, live: RunFolder) -> bool:
 
 def replace_model(source: FinishedRun, live: RunFolder, is_foreign: bool = True) -> str:
     """The caller holds the folder's lock. Users that the folder has forgotten don't come back."""
-    staging = files.staging_path(live.model_folder)
+    staging = files.staging_path(local_path(live.model_folder))
     with files.writing(live.model_folder):
         make_self_contained(live)
         metrics = copy_model(source, staging, _forgotten_by(live))
@@ -81,7 +81,7 @@ def replace_model(source: FinishedRun, live: RunFolder, is_foreign: bool = True)
         if not (live.checkpoints.exists() or live.plan_file.exists()):  # or these are those of its own training
             (copy := FinishedRun(staging)).write_companions(live)
             live.describe(copy.info())
-        publish_staged(live, metrics)
+        publish_staged(live, staging, metrics)
     return metrics["model"]
 
 
@@ -110,7 +110,7 @@ def _refuse_a_great_loss(source: FinishedRun, to: Path) -> None:
             )
 
 
-def publish(run: Path, to: Path, force: bool = False) -> str:
+def publish(run: Location, to: Path, force: bool = False) -> str:
     """Gives the version that is served from then on."""
     source = FinishedRun(run)
     live = RunFolder(to)

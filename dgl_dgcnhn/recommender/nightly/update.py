@@ -16,7 +16,7 @@ from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.data.summary import SPLITS
 from dgl_dgcnhn.errors import NoEvents, UserError
 from dgl_dgcnhn.recommender.evaluation.compare import untested
-from dgl_dgcnhn.recommender.jobs.settings import runtime_of
+from dgl_dgcnhn.recommender.jobs.settings import runtime_of, with_tables_found
 from dgl_dgcnhn.recommender.jobs.train import train_and_store
 from dgl_dgcnhn.recommender.model.stored import StoredModel
 from dgl_dgcnhn.recommender.nightly.candidate import Judgement, judge
@@ -77,7 +77,7 @@ def _config(served: FinishedRun, stated: Settings) -> Config:
     if served.summary["splits"]["valid"]:
         own["train.epochs"] = served.metrics()["kept_epoch"]
     always = {"data.validation": 0, "data.test": 0, "data.forgotten": own["data.forgotten"]}
-    return make_config(own | stated | always)
+    return make_config(with_tables_found(own, served.path) | {"data.until": None} | stated | always)
 
 
 def _renumbered(table: Table, old: np.ndarray) -> Table:
@@ -127,7 +127,6 @@ def _train_twice(data: Any, live: RunFolder, config: Config, world: World, skipp
     def train(name: str, splits: tuple[str, ...], start: Start, context: Context, found: Tested) -> FinishedRun:
         dataset = newer.dataset.training_on(*splits) if newer else None
         run = RunFolder(live.scratch_update / name)
-        world.from_leader(lambda: run.path.mkdir(parents=True))
         of_the_run = config if name == "final" else config.changed({"eval.index_items": 0})
         train_and_store(dataset, run, of_the_run, world, False, start, context, tested=found)
         return FinishedRun(run.path)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Generic
 
 import numpy as np
@@ -13,6 +12,7 @@ from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.storage import files, upgrade
 from dgl_dgcnhn.storage.arrays import ArrayFile, write_arrays
 from dgl_dgcnhn.storage.contents import Contents, check_contents, contents_of, digest_of
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.storage.settings_files import with_texts
 from dgl_dgcnhn.trainer.embeddings import StoredEmbeddings
 from dgl_dgcnhn.trainer.rows import Column, rank_file
@@ -37,7 +37,7 @@ class IndexInfo:
     contents: Contents = field(default_factory=dict)  # of its pieces, one from each rank
 
 
-def write_piece(folder: Path, rank: int, content: np.ndarray) -> tuple[str, str]:
+def write_piece(folder: Location, rank: int, content: np.ndarray) -> tuple[str, str]:
     """Returns the file's name and its digest."""
     path = rank_file(folder, rank, _STEM)
     with files.staged(path) as staging:
@@ -46,7 +46,7 @@ def write_piece(folder: Path, rank: int, content: np.ndarray) -> tuple[str, str]
 
 
 class StoredIndex:
-    def __init__(self, folder: Path, info: IndexInfo, mapped_above: int) -> None:
+    def __init__(self, folder: Location, info: IndexInfo, mapped_above: int) -> None:
         self.info = info
         check_contents(folder, info.contents)
         paths = [rank_file(folder, rank, _STEM) for rank in range(len(info.contents))]
@@ -56,7 +56,7 @@ class StoredIndex:
         return [file[_BYTES] for file in self._files]
 
 
-def open_index(folder: Path, model: str | None, of_the_model: Contents, mapped_above: int) -> StoredIndex | None:
+def open_index(folder: Location, model: str | None, of_the_model: Contents, mapped_above: int) -> StoredIndex | None:
     """Returns the index of that model, if it has one. One that another model left in the folder is passed over."""
     if not (folder / INDEX_FILE).exists():
         return None
@@ -95,7 +95,7 @@ class FeatureRowsOfItems(Generic[Rows]):
 class ModelFiles:
     """It opens all of its files at once, so it stays the same when the folder is replaced."""
 
-    def __init__(self, folder: Path, mapped_above: int = 0) -> None:
+    def __init__(self, folder: Location, mapped_above: int = 0) -> None:
         info = files.read_record(folder / INFO_FILE, ModelInfo)
         if info.contents and info.id != info.own_id():
             raise files.DamagedFile(f"{folder / INFO_FILE} is damaged (its id is wrong). Restore it from a copy.")

@@ -4,7 +4,6 @@ metrics.json is the pointer. It names its model by id, and replacing it is the s
 then, either in model/ or still in the staging folder, from where it moves to model/ next.
 """
 
-import shutil
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -19,6 +18,7 @@ from dgl_dgcnhn.recommender.records.model import INFO_FILE, ModelFiles, ModelInf
 from dgl_dgcnhn.recommender.records.runs import Metrics, RunFolder
 from dgl_dgcnhn.storage import files, upgrade
 from dgl_dgcnhn.storage.contents import contents_of
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.storage.settings_files import store_texts
 from dgl_dgcnhn.trainer.embeddings import EarlierRun
 from dgl_dgcnhn.trainer.run_folder import Epoch, RunInfo
@@ -27,15 +27,15 @@ PUBLISHED_MARK = "published"  # an empty file in a model that `publish` brought 
 AMENDS_MARK = "amends"  # one in a model that is the one before it with fewer users, or the very same
 
 
-def _folder_of(run: RunFolder, metrics: Metrics) -> Path:
+def _folder_of(run: RunFolder, metrics: Metrics) -> Location:
     for folder in (run.model_folder, files.staging_path(run.model_folder)):
         with suppress(files.DamagedFile):
-            if files.read_record(folder / INFO_FILE, ModelInfo).id == metrics.get("model"):
+            if folder.exists() and files.read_record(folder / INFO_FILE, ModelInfo).id == metrics.get("model"):
                 return folder
     return run.model_folder
 
 
-def previous_folder(run: RunFolder) -> Path:
+def previous_folder(run: RunFolder) -> Location:
     folder = run.model_folder.resolve()
     return folder.with_name(f".{folder.name}.previous")
 
@@ -48,28 +48,28 @@ def _move_in(run: RunFolder) -> None:
     if folder.exists():
         # Kept to go back to, and since on NFS a removed file vanishes even under a reader that has it open.
         files.remove(previous := previous_folder(run))
-        folder.rename(previous)
-    files.staging_path(folder).rename(folder)
+        files.rename_folder(folder, previous)
+    files.rename_folder(files.staging_path(folder), folder)
 
 
-def publish_staged(run: RunFolder, metrics: Metrics) -> None:
-    staging = files.staging_path(run.model_folder)
+def publish_staged(run: RunFolder, staging: Location, metrics: Metrics) -> None:
     files.write_record(RunFolder(staging).metrics_file, metrics)
     files.sync(staging)
     files.write_record(run.metrics_file, metrics)
-    _move_in(run)
+    if staging != run.model_folder:
+        _move_in(run)
 
 
-def seal_model(run: RunFolder, ranks: int, settings: Settings) -> str:
+def seal_model(run: RunFolder, folder: Location, ranks: int, settings: Settings) -> str:
     """Gives the model in the staging folder its own copy of all else that its readers need. Returns its id."""
-    staging = RunFolder(files.staging_path(run.model_folder))
+    staging = RunFolder(folder)
     with files.writing(run.model_folder):
         for ntype in NODE_TYPES:
-            shutil.copyfile(ids_file(run.path, ntype), ids_file(staging.path, ntype))
+            files.copy_file(ids_file(run.path, ntype), ids_file(staging.path, ntype))
         settings = store_texts(settings, staging.path)
         info = ModelInfo(ranks, settings, None, contents_of(staging.path.iterdir()), run.info().data_digest())
-        shutil.copyfile(run.info_file, staging.info_file)
-        shutil.copyfile(run.history_file, staging.history_file)
+        files.copy_file(run.info_file, staging.info_file)
+        files.copy_file(run.history_file, staging.history_file)
         files.write_record(staging.path / INFO_FILE, replace(info, id=info.own_id()))
     return info.own_id()
 
@@ -100,15 +100,23 @@ def _identity(path: Path) -> tuple[int, int] | None:
         return None
 
 
-def published_state(run: RunFolder) -> list[tuple[int, int] | None]:
+def _content(path: Location) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return path.read_bytes()
+    return None
+
+
+def published_state(run: RunFolder) -> list[object]:
     """It changes whenever a model is published."""
-    return [_identity(run.metrics_file), _identity(run.model_folder)]
+    if isinstance(run.metrics_file, Path) and isinstance(run.model_folder, Path):
+        return [_identity(run.metrics_file), _identity(run.model_folder)]
+    return [_content(run.metrics_file), _content(run.model_folder / INFO_FILE), run.model_folder.exists()]
 
 
 class FinishedRun(RunFolder):
     """One whole model, as it was when this was made."""
 
-    def __init__(self, path: str | Path, mapped_above: int = 0) -> None:
+    def __init__(self, path: str | Location, mapped_above: int = 0) -> None:
         """`path` is a run, or a model's own folder."""
         super().__init__(path)
         self._mapped_above = mapped_above
@@ -124,7 +132,7 @@ class FinishedRun(RunFolder):
         self._require(self.metrics_file)
         return files.read_record(self.metrics_file, Metrics)
 
-    def _require(self, path: Path) -> None:
+    def _require(self, path: Location) -> None:
         if not path.exists():
             command = "fit" if self.plan_file.exists() else "train"
             raise UserError(f"The run in {self.path} has not finished. Continue it with `dgcnhn {command} --resume`.")
@@ -138,7 +146,7 @@ class FinishedRun(RunFolder):
         self._require(folder)
         self.opened_folder = folder
         with files.reading(folder / INFO_FILE):
-            self._written_at = (folder / INFO_FILE).stat().st_mtime
+            self._written_at = files.modified_at(folder / INFO_FILE)
         self.model = ModelFiles(folder, self._mapped_above)
         own = RunFolder(upgrade.companions_folder(folder, self.path))
         self._info = own.info()

@@ -1,12 +1,12 @@
 """The files of a run folder."""
 
-from pathlib import Path
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.trainer.run_folder import Attention, RunInfo, Scores, TrainingFolder
 
 Intervals = dict[str, list[float]]  # by metric, the ends of a 95% interval
@@ -67,7 +67,7 @@ class Metrics(Tested):
 
 
 class RunFolder(TrainingFolder):
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Location) -> None:
         super().__init__(path)
         self.metrics_file = self.path / "metrics.json"
         self.search = self.path / "search"
@@ -76,7 +76,7 @@ class RunFolder(TrainingFolder):
         self.scratch_update = self.path / ".update"
         self.updates_file = self.path / "updates.jsonl"
 
-    def of_training(self) -> list[Path]:
+    def of_training(self) -> list[Location]:
         """Returns what only a resumed job would read, and has rows or results of users."""
         of_the_search = [path for path in self.search.glob("*") if path != self.plan_file]
         return [self.checkpoints, self.inherited_file, self.scratch_parts, self.scratch_update, *of_the_search]
@@ -84,7 +84,7 @@ class RunFolder(TrainingFolder):
     def finished(self) -> bool:
         return self.metrics_file.exists()
 
-    def check_unused(self, *others: Path) -> None:
+    def check_unused(self, *others: Location) -> None:
         if self.plan_file.exists():
             raise UserError(
                 f"{self.path} already holds a run. Choose another --out, or continue it with `dgcnhn fit --resume`."

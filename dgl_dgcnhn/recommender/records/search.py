@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from dgl_dgcnhn.recommender.climbing import Point
 from dgl_dgcnhn.recommender.records.runs import Comparison, NewItems, RankerVerdict, RunFolder, Tested
 from dgl_dgcnhn.storage import files, upgrade
 from dgl_dgcnhn.storage.arrays import ArrayFile, write_arrays
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.storage.locks import Job
 from dgl_dgcnhn.trainer.run_folder import Scores
 
@@ -47,7 +47,7 @@ class Identity:
 
 
 class TuneFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self.identity_file = path / "tune.json"
         self.best_file = path / "best.yaml"
@@ -137,7 +137,7 @@ class Plan:
 
 
 class FitFolder:
-    def __init__(self, run: RunFolder, path: Path | None = None) -> None:
+    def __init__(self, run: RunFolder, path: Location | None = None) -> None:
         self._run = run
         self.path = path or run.search
         self._plan_file = self.path / run.plan_file.name
@@ -194,15 +194,16 @@ class FitFolder:
     def examples(self, split: str) -> dict[str, np.ndarray]:
         return self._read(f"examples-{split}")
 
-    def embeddings(self, of: int | str) -> Path:
+    def embeddings(self, of: int | str) -> Location:
         """Returns where the embeddings are after that trial, or after a training on other data."""
         return self.path / f"embeddings-{of}"
 
     def keep_embeddings_of(self, *trials: int, ahead: Collection[int] = ()) -> None:
         """Of the trials that were trained `ahead`, it also keeps those from on the way."""
         kept: list[int | str] = [*trials, *ahead, *(f"{number}-early" for number in ahead)]
-        for path in set(self.path.glob("embeddings-*")) - set(map(self.embeddings, kept)):
-            files.remove(path)
+        for path in self.path.glob("embeddings-*"):
+            if path not in map(self.embeddings, kept):
+                files.remove(path)
 
     def remove_scratch(self) -> None:
         """Removes what only an unfinished fit needs."""

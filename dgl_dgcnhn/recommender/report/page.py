@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import resources
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +12,7 @@ from jinja2 import Environment, StrictUndefined
 from dgl_dgcnhn.common.settings import in_short
 from dgl_dgcnhn.data.catalogue import read_titles, title_column
 from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.recommender.jobs.settings import with_tables_found
 from dgl_dgcnhn.recommender.records.published import FinishedRun
 from dgl_dgcnhn.recommender.records.runs import RunFolder
 from dgl_dgcnhn.recommender.records.search import FitFolder, Plan
@@ -20,6 +20,7 @@ from dgl_dgcnhn.recommender.report import charts
 from dgl_dgcnhn.recommender.report.examples import examples, similar_items
 from dgl_dgcnhn.recommender.search.presets.baselines import EASE, POPULAR
 from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.locations import Location, location
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def _notes(run: FinishedRun, plan: Plan | None) -> list[str]:
     return [note] if POPULAR in compared and EASE not in compared else []
 
 
-def _read(number: int, path: Path) -> charts.Run:
+def _read(number: int, path: Location) -> charts.Run:
     run = FinishedRun(path)
     plan = FitFolder(run).plan() if RunFolder(path).info().fingerprint == run.info().fingerprint else None
     if plan and plan.sample_pairs and (sample := FitFolder(run).of_the_sample.plan()):  # which has the trials
@@ -53,7 +54,7 @@ def _read(number: int, path: Path) -> charts.Run:
     )
 
 
-def _titles(run: FinishedRun, items: list[str], file: Path | None, column: str | None) -> dict[str, str]:
+def _titles(run: FinishedRun, items: list[str], file: Location | None, column: str | None) -> dict[str, str]:
     """By default they are those of the run's catalogue; without its file, in the lower case that the model has."""
     if file:
         if not (named := read_titles(file, items, run.ids("item"), run.config.data, column)):
@@ -62,7 +63,8 @@ def _titles(run: FinishedRun, items: list[str], file: Path | None, column: str |
     if not run.config.data.item_features:
         return {}
     with suppress(UserError):
-        return read_titles(Path(run.config.data.item_features), items, run.ids("item"), run.config.data, column)
+        catalogue = location(with_tables_found(run.config.settings(), run.path)["data.item_features"])
+        return read_titles(catalogue, items, run.ids("item"), run.config.data, column)
     values = run.model.feature_values()
     name = title_column(values["column"].unique().cast(pa.string()).to_pylist(), column)
     rows = values.filter(pc.equal(values["column"], name or ""))
@@ -72,7 +74,9 @@ def _titles(run: FinishedRun, items: list[str], file: Path | None, column: str |
     return dict(zip(ids.filter(shown).to_pylist(), rows["value"].filter(shown).to_pylist(), strict=True))
 
 
-def write_report(paths: Sequence[Path], out: Path, force: bool, titles: Path | None, column: str | None) -> None:
+def write_report(
+    paths: Sequence[Location], out: Location, force: bool, titles: Location | None, column: str | None
+) -> None:
     files.refuse_to_overwrite(out, force)
     runs = [_read(number, path) for number, path in enumerate(paths, 1)]
     k = runs[0].config.eval.monitor_k

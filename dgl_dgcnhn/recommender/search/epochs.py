@@ -9,15 +9,12 @@ from dgl_dgcnhn.recommender.settings import Config
 from dgl_dgcnhn.recommender.terms.blend import Blend
 from dgl_dgcnhn.recommender.terms.log import Context, TrainingLog
 from dgl_dgcnhn.trainer.job import ByDotProduct, Training
-from dgl_dgcnhn.trainer.training.debug import Debug
 from dgl_dgcnhn.trainer.training.trained import TrainedEmbeddings
 
 _USERS_FOR_AN_INDEX = 2**15  # to rank fewer exactly takes less time than to build one
 
 
-def fit_with_terms(
-    training: Training, config: Config, context: Context, debug: Debug | None = None
-) -> tuple[TrainedEmbeddings, TrainingLog]:
+def fit_with_terms(training: Training, config: Config, context: Context) -> tuple[TrainedEmbeddings, TrainingLog]:
     """A collective: returns the embeddings of the best epoch, and this rank's log, with the terms' tables."""
     local = training.local
     log = TrainingLog.of_part(local.piece, local.world, replace(context, seed=config.train.seed))
@@ -33,4 +30,4 @@ def fit_with_terms(
 
     has_tables = config.data.item_features or config.data.user_features
     is_the_papers = config.blend == Blend.of({}) and not (has_tables or by_index)
-    return training.fit(ByDotProduct if is_the_papers else ranking, debug), log
+    return training.fit(ByDotProduct if is_the_papers else ranking), log

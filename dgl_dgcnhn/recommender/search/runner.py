@@ -3,12 +3,10 @@
 Where one device trains faster than all of them together, each rank gets the whole graph and trains by itself.
 """
 
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -26,6 +24,7 @@ from dgl_dgcnhn.recommender.terms.log import Context, TrainingLog
 from dgl_dgcnhn.recommender.terms.solutions import Solve
 from dgl_dgcnhn.recommender.terms.term import Tables
 from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.trainer.distributed.folder import shared_folder
 from dgl_dgcnhn.trainer.distributed.leader import Leader, Order, each_by_itself
 from dgl_dgcnhn.trainer.distributed.recovery import surviving_memory
@@ -40,12 +39,12 @@ from dgl_dgcnhn.trainer.run_folder import Progress
 from dgl_dgcnhn.trainer.training import layouts
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.memory import available
+from dgl_dgcnhn.trainer.training.probe import measure_rates, seconds_of_a_step
 from dgl_dgcnhn.trainer.training.sampler import check_drawable
 from dgl_dgcnhn.trainer.training.source import Source, open_layouts, open_source
 
 T = TypeVar("T")
 _SEARCHING = "rank 0's search"
-_TIMED_STEPS = {"cpu": (1, 2), "cuda": (5, 10)}  # before the clock starts, and on the clock
 
 
 class Job(NamedTuple):
@@ -53,7 +52,7 @@ class Job(NamedTuple):
 
     config: Config
     start: Start
-    out: Path
+    out: Location
     inner_layers: bool
 
 
@@ -68,14 +67,15 @@ def best_layout(dataset: Dataset, config: Config, world: World) -> Workload:
         return [layouts.projected_sizes(summary, parts)]
 
     limit = available(config, world)
-    best = layouts.options(config, summary, possible, sizes, world.device, limit, side_tables, estimate_with_model)[0]
+    costs = sizes, world.device, limit, side_tables, estimate_with_model, world.rates
+    best = layouts.options(config, summary, possible, *costs)[0]
     return Workload(config, sizes(best.layout.parts)[0], summary, best.layout, side_tables)
 
 
 class TrialRunner:
     """Every rank calls `lead`. Only its `work`, on rank 0, calls the other methods."""
 
-    def __init__(self, world: World, scratch: Path) -> None:
+    def __init__(self, world: World, scratch: Location) -> None:
         self.world = world
         self.data: Any = None  # that was loaded last, on rank 0
         self._leader = Leader(world)
@@ -115,6 +115,11 @@ class TrialRunner:
         if self._team is self.world:
             return self._on_all_ranks(task, *arguments)
         return surviving_memory(self._team, lambda: task(self, *arguments))
+
+    def measure_rates(self, config: Config, size: LogSize) -> None:
+        """Measures what `best_layout` goes by."""
+        if self.world.size > 1:
+            self._on_all_ranks(TrialRunner._measure_rates, config, size)
 
     def load(self, data: Any, config: Config) -> Source:
         """Readies the data for the trainings that follow."""
@@ -172,6 +177,9 @@ class TrialRunner:
         """Returns how long the terms that train take for a pass over the log."""
         return self._on_the_team(TrialRunner._term_epoch_seconds, config)
 
+    def _measure_rates(self, config: Config, size: LogSize) -> None:
+        measure_rates(config, size, self.world)
+
     def _unload(self) -> None:
         self._source = None
         collect_if_alive(self._last_model)
@@ -208,14 +216,7 @@ class TrialRunner:
         return training
 
     def _step_seconds(self, config: Config) -> float:
-        trainer = self._training(config).loop.trainer
-        clock = []
-        for steps in _TIMED_STEPS[self.world.device.type]:
-            for _ in range(steps):
-                trainer.step(0)
-            trainer.take_loss()
-            clock.append(time.perf_counter())
-        return (clock[1] - clock[0]) / steps
+        return seconds_of_a_step(self._training(config).loop.trainer)
 
     def _progress(self, config: Config) -> Progress:
         assert self._source is not None

@@ -28,7 +28,7 @@ from dgl_dgcnhn.storage.arrays import ArrayFile, write_arrays
 from dgl_dgcnhn.storage.contents import digest_of
 from dgl_dgcnhn.trainer.distributed.folder import seen_by_all
 from dgl_dgcnhn.trainer.training.adam import Adam
-from dgl_dgcnhn.trainer.training.signals import Stopped, agreed, deferred_signals
+from dgl_dgcnhn.trainer.training.signals import Decision, Stopped, voting
 
 log = logging.getLogger(__name__)
 
@@ -175,8 +175,6 @@ class EncoderTraining:
                 arrays = {"steps": np.array([steps])}
                 for key, weight in self._weights.items():
                     arrays[key] = torch.stack([weight.detach(), *self._adam.moments[key]]).cpu().numpy()
-                with files.writing(folder):
-                    folder.mkdir(parents=True, exist_ok=True)
                 with files.staged(folder / name) as staging:
                     write_arrays(staging, arrays)
 
@@ -218,22 +216,25 @@ class EncoderTraining:
         own_settings = {key: value for key, value in self._settings if key.startswith("sequence_")}
         name = f"encoder-{digest_of([own_settings, epochs, rate])}.arrow"
         steps = restored = self._restore(name)
-        saved_at = time.perf_counter()
         loss = torch.zeros((), device=world.device)
-        with deferred_signals() as signals, progress_bar(total=100, desc="encoder", unit="%") as bar:
+
+        def obey(decision: Decision) -> None:
+            if decision.save:
+                self._save(name, steps)
+                ballot.saved()
+            if decision.stop:
+                log.warning(f"Stopped after the encoder's step {steps}. The same command with --resume continues.")
+                raise Stopped(decision.stop)
+
+        bar = progress_bar(total=100, desc="encoder", unit="%")
+        with voting(world, self._context.checkpoint_minutes) as ballot, bar:
             for done, starts, lengths in islice(self._schedule(epochs, focus), restored, None):
                 world.doing = f"the encoder's step {steps + 1}"
                 loss += self._step(steps, starts, lengths, rate * min(0.1 + 45 * done, 1, 2 * (1 - done)))
                 steps += 1
                 bar.update(int(100 * done) - bar.n)
-                overdue = time.perf_counter() - saved_at > 60 * self._context.checkpoint_minutes
-                stop, due = agreed(signals, overdue, world)
-                if stop or due:
-                    self._save(name, steps)
-                    saved_at = time.perf_counter()
-                if stop:
-                    log.warning(f"Stopped after the encoder's step {steps}. The same command with --resume continues.")
-                    raise Stopped(stop)
+                obey(ballot.vote())
+            obey(ballot.vote(at_once=True))
         if not world.sum(loss).isfinite():
             raise UserError("The encoder's loss is not finite. Lower blend.sequence_lr.")
         if steps > restored:

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +12,7 @@ from scipy.sparse import csr_array
 from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.data.pairs import AGES, Pairs
 from dgl_dgcnhn.recommender.terms.solutions import REMEMBERED, Solutions, Solve
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.trainer.distributed.rows import all_pairs, all_rows
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.parts import Part, side_tables_of
@@ -63,7 +63,7 @@ class Context:
     """What a term that trains needs beside the events."""
 
     seed: int = 0
-    checkpoints: Path | None = None
+    checkpoints: Location | None = None
     checkpoint_minutes: float = 10.0
     learned: Mapping[str, Any] = field(default_factory=dict)  # tables from most of these events, for a warm start
     fine_tuning: float = 0.2  # the share of its epochs for which a term that trains is then fine-tuned

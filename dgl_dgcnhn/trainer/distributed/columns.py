@@ -1,20 +1,23 @@
 """Ranks that hold the same rows, each with some of their columns."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
 
-from dgl_dgcnhn.trainer.distributed.world import World
+from dgl_dgcnhn.trainer.distributed.world import Pending, World
 
 
-@dataclass(frozen=True)
+@dataclass
 class ColumnRanks:
     """Every method but `share` is a collective of `world`."""
 
     world: World
     dim: int  # on all ranks together
+    _deferred: list[tuple[Pending, Callable[[], None]]] | None = None
 
     def _bounds(self, count: int) -> list[int]:
         return [count * rank // self.world.size for rank in range(self.world.size + 1)]
@@ -26,13 +29,30 @@ class ColumnRanks:
         """This rank's, of that many columns or rows."""
         return slice(*self._bounds(count)[self.world.rank : self.world.rank + 2])
 
-    def total(self, partial: torch.Tensor) -> torch.Tensor:
-        """The sum over the ranks, in place, for a result from which all compute the same, such as the loss."""
-        return _Sum.apply(partial, self.world, False)
+    def after_sum(self, partial: torch.Tensor, then: Callable[[], None]) -> None:
+        """Sums over the ranks in place, and calls `then`: at once, or at the end of `overlapping`."""
+        arrival = self.world.start_sum(partial)
+        if self._deferred is None:
+            arrival()
+            then()
+        else:
+            self._deferred.append((arrival, then))
+
+    @contextmanager
+    def overlapping(self) -> Iterator[None]:
+        """Lets the sums of a block travel while the rest of it runs."""
+        deferred = self._deferred = []
+        try:
+            yield
+        finally:
+            self._deferred = None
+        for arrival, then in deferred:
+            arrival()
+            then()
 
     def row_means(self, table: torch.Tensor) -> torch.Tensor:
         """[rows, 1], for a result that each rank applies to its own columns."""
-        return _Sum.apply(table.sum(1, keepdim=True), self.world, True) / self.dim
+        return _Sum.apply(table.sum(1, keepdim=True), self.world) / self.dim
 
     def to_rows(self, table: torch.Tensor) -> torch.Tensor:
         """From this rank's columns of all rows, its share of the rows, whole."""
@@ -60,11 +80,11 @@ class ColumnRanks:
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, partial: torch.Tensor, world: World, gradients_differ: bool) -> torch.Tensor:
-        ctx.world = world if gradients_differ else None
+    def forward(ctx: Any, partial: torch.Tensor, world: World) -> torch.Tensor:
+        ctx.world = world
         ctx.mark_dirty(partial)
         return world.sum(partial)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return ctx.world.sum(grad.clone(memory_format=torch.contiguous_format)) if ctx.world else grad, None, None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.world.sum(grad.clone(memory_format=torch.contiguous_format)), None

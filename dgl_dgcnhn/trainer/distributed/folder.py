@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.errors import StoreError, UserError
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.storage.arrays import write_arrays
-from dgl_dgcnhn.storage.locks import folder_holder, locked_folder
+from dgl_dgcnhn.storage.locations import Location
+from dgl_dgcnhn.storage.locks import is_held_by, locked_folder
 from dgl_dgcnhn.trainer.distributed.leader import Leader
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.rows import ROWS, Arrays, rank_file
@@ -20,15 +21,17 @@ _NFS_CACHE_SECONDS = 65  # by default, a client trusts what it knows of a folder
 _NFS_LEASE_SECONDS = 120  # by default, a server keeps a dead client's locks for 90
 
 
-def seen_by_all(path: Path, world: World, is_current: Callable[[], bool] | None = None) -> None:
+def seen_by_all(path: Location, world: World, is_current: Callable[[], bool] | None = None) -> None:
     """A collective: waits until this machine sees what rank 0 has just written.
 
     NFS remembers that a name was missing, or which file had it, until the folder that holds it is opened again.
     """
-    end = time.monotonic() + min(_NFS_CACHE_SECONDS, world.timeout / 2)
+    if not (isinstance(path, Path) or is_current):  # a store shows everyone the same at once
+        return
+    end = time.monotonic() + min(_NFS_CACHE_SECONDS, world.timeout / 2) * isinstance(path, Path)
     with world.together():
         while not world.leads:
-            for folder in (*reversed(path.absolute().parents), path):
+            for folder in (*reversed(path.absolute().parents), path) if isinstance(path, Path) else ():
                 with suppress(OSError):
                     os.scandir(folder).close()
             if (is_current or path.exists)():
@@ -41,13 +44,13 @@ def seen_by_all(path: Path, world: World, is_current: Callable[[], bool] | None 
 
 
 @contextmanager
-def claimed(folder: Path, world: World) -> Iterator[None]:
+def claimed(folder: Location, world: World) -> Iterator[None]:
     """A collective. Rank 0 holds the folder's lock for the job."""
     with ExitStack() as held:
         # After a restart, a rank 0 that was cut off has it until its own timeout, and a dead one until its lease ends.
         patience = world.timeout + _NFS_LEASE_SECONDS
         holder = Leader(world).lead(lambda: held.enter_context(locked_folder(folder, world.job, patience)))
-        seen_by_all(folder, world, lambda: folder_holder(folder) == holder)
+        seen_by_all(folder, world, lambda: is_held_by(folder, holder))
         yield
 
 
@@ -55,39 +58,46 @@ def claimed(folder: Path, world: World) -> Iterator[None]:
 class SharedFolder:
     """All methods are collectives."""
 
-    path: Path
+    path: Location
+    staging: Location  # where it is written
     world: World
 
     def write_rows(self, arrays: Arrays, stem: str = ROWS) -> None:
         with self.world.together(), files.writing(self.path):
-            write_arrays(rank_file(files.staging_path(self.path), self.world.rank, stem), arrays)
+            write_arrays(rank_file(self.staging, self.world.rank, stem), arrays)
 
-    def write(self, writer: Callable[[Path], object]) -> None:
+    def write(self, writer: Callable[[Location], object]) -> None:
         """Rank 0 alone calls `writer` with the folder."""
         with self.world.together(), files.writing(self.path):
             if self.world.leads:
-                writer(files.staging_path(self.path))
+                writer(self.staging)
 
     def write_record(self, name: str, record: Any) -> None:
         self.write(lambda folder: files.write_record(folder / name, record))
 
 
 @contextmanager
-def shared_folder(path: Path, world: World, publish: Callable[[], None] | None = None) -> Iterator[SharedFolder]:
-    """The folder appears only if every rank wrote all of its share. Rank 0 then renames it, or calls `publish`."""
-    staging = files.staging_path(path)
-    with world.together(), files.writing(path):
-        if world.leads:
-            files.remove(staging)
-            staging.mkdir(parents=True)
+def shared_folder(
+    path: Location, world: World, publish: Callable[[Location], None] | None = None
+) -> Iterator[SharedFolder]:
+    """The folder appears only if every rank wrote all of its share. Rank 0 then publishes the staging folder."""
+
+    def start() -> Location:
+        with files.writing(path):
+            return files.start_folder(path)
+
+    def end() -> None:
+        with files.writing(path):
+            publish(staging) if publish else files.publish(staging, path)
+
+    # Each machine may have mounted the folder under a path of its own.
+    staging = path if world.from_leader(lambda: start() == path) else files.staging_path(path)
     seen_by_all(staging, world)
     try:
-        yield SharedFolder(path, world)
-    except UserError:
-        if world.leads:
+        yield SharedFolder(path, staging, world)
+    except UserError as error:
+        if world.leads and not isinstance(error, StoreError):
             files.remove(staging)
         raise
-    with world.together(), files.writing(path):
-        if world.leads:
-            publish() if publish else files.publish(staging, path)
+    Leader(world).lead(end)
     seen_by_all(path, world)

@@ -57,7 +57,7 @@ def fetching_rows(nodes: Nodes, owned: torch.Tensor, world: World) -> Iterator[C
 
     def exchanged(positions: np.ndarray) -> torch.Tensor:
         wanted = torch.from_numpy(positions).to(owned.device)
-        return owned[wanted] if world.size == 1 else Exchange(world, wanted, offsets).fetch(owned)
+        return owned[wanted] if world.size == 1 else Exchange(world, wanted, offsets).start_fetching(owned)()
 
     def any_rank_asks(asks: bool) -> bool:
         return bool(world.sum(torch.tensor([int(asks)])))

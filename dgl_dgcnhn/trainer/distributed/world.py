@@ -1,7 +1,7 @@
 """The ranks of one job. With a single rank, every collective is a no-op."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -13,9 +13,12 @@ from dgl_dgcnhn.errors import UserError, explaining_memory
 from dgl_dgcnhn.storage.locks import Job
 from dgl_dgcnhn.trainer.distributed.groups import group_of
 from dgl_dgcnhn.trainer.distributed.hosts import check_agreement, located
+from dgl_dgcnhn.trainer.distributed.meter import Meter
 from dgl_dgcnhn.trainer.distributed.rendezvous import Rendezvous
+from dgl_dgcnhn.trainer.doctor_report import Rates
 
 T = TypeVar("T")
+Pending = Callable[[], torch.Tensor]  # waits for a collective that is under way, and returns its result. Call it once
 
 # Numbers in a message. NCCL takes other algorithms and channels for a large one, and connects each at its first use.
 _WARM_UP_SIZES = {"cpu": (1,), "cuda": (1, 2**22)}
@@ -35,16 +38,34 @@ class World:
     job: Job | None = None  # under torchrun
     rendezvous: Rendezvous | None = None  # if the job has several ranks
     threads_alone: int | None = None  # for work of which its machine's other ranks have no share, if that is more
+    rates: Rates = field(default_factory=Rates)  # once they are measured
+    meter: Meter = field(default_factory=Meter)
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
+    def _pending(self, work: Any, result: torch.Tensor, bytes_sent: float) -> Pending:
+        self.meter.add_bytes(bytes_sent)
+
+        def wait() -> torch.Tensor:
+            # While the host waits for small values, its GPU works on.
+            with self.meter.waiting(self.device) if result.device == self.device else nullcontext():
+                work.wait()
+            return result
+
+        return wait
+
+    def start_sum(self, tensor: torch.Tensor) -> Pending:
+        """In place."""
+        if self.size == 1:
+            return lambda: tensor
+        work = dist.all_reduce(tensor, group=self.group, async_op=True)
+        return self._pending(work, tensor, 2 * tensor.nbytes * (1 - 1 / self.size))  # as a ring sends
+
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place."""
-        if self.size > 1:
-            dist.all_reduce(tensor, group=self.group)
-        return tensor
+        return self.start_sum(tensor)()
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small Python value, on every rank."""
@@ -76,8 +97,14 @@ class World:
             dist.broadcast(torch.from_numpy(piece), group=self.group, group_src=source)
         return whole
 
+    def start_all_to_all(
+        self, out: torch.Tensor, rows: torch.Tensor, out_counts: list[int], counts: list[int]
+    ) -> Pending:
+        work = dist.all_to_all_single(out, rows, out_counts, counts, self.group, async_op=True)
+        return self._pending(work, out, rows.nbytes * (1 - counts[self.rank] / max(len(rows), 1)))
+
     def all_to_all(self, out: torch.Tensor, rows: torch.Tensor, out_counts: list[int], counts: list[int]) -> None:
-        dist.all_to_all_single(out, rows, out_counts, counts, self.group)
+        self.start_all_to_all(out, rows, out_counts, counts)()
 
     def split(self, teams: tuple[range, ...]) -> "World":
         """A collective: this rank's team as a world. The teams are of one size."""

@@ -1,19 +1,15 @@
 """How fast a step and the link between ranks are. A time never fails a check, but wrong numbers do."""
 
-import time
-from collections.abc import Callable
-from functools import partial
+from functools import cache
 from itertools import count
 from statistics import median
 from typing import Any
 
-import pyarrow as pa
 import torch
 import torch.distributed as dist
 
 from dgl_dgcnhn.common.settings import Settings
-from dgl_dgcnhn.data.dataset import Dataset, read_dataset
-from dgl_dgcnhn.data.demo import planted_pairs
+from dgl_dgcnhn.data.dataset import Dataset
 from dgl_dgcnhn.trainer.doctor.check import Bench, Finding, Mismatch, NotApplicable, relative_error, within
 from dgl_dgcnhn.trainer.graph.partition import Partitioner
 from dgl_dgcnhn.trainer.kernels.choice import launch_as
@@ -22,10 +18,10 @@ from dgl_dgcnhn.trainer.parts import Part
 from dgl_dgcnhn.trainer.recipe import LogSize
 from dgl_dgcnhn.trainer.training.layouts import step_columns
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
+from dgl_dgcnhn.trainer.training.probe import describe_link, generated, link_rates, mean_seconds
 from dgl_dgcnhn.trainer.training.trainer import Trainer
 
-# Gowalla's users and items, and enough draws for its 810,000 training pairs.
-GRAPH = {"users": 29_858, "items": 40_981, "draws": 850_000, "tastes": 35}
+PAIRS = 850_000  # that are drawn, for about Gowalla's 810,000 distinct ones
 SETTINGS = {"data.validation": 0, "data.test": 0}
 
 _STEPS_IN_A_TURN = {"cpu": 1, "cuda": 10}
@@ -33,27 +29,15 @@ _TURNS = 3
 _CLEARLY = 0.97  # of a time
 _TOLERANCE = 1e-2  # over tens of Adam's steps, which magnify rounding
 _VALUES_SENT = 2**23
-_SMALL_COLLECTIVES = 50
-
-
-def _seconds(work: Callable[[], object], times: int, device: torch.device) -> float:
-    """Returns the mean over that many calls."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    for _ in range(times):
-        work()
-    wait()
-    return (time.perf_counter() - start) / times
 
 
 def _weights(model: LocalModel) -> torch.Tensor:
     return torch.cat(list(model.layer_zero().values()))
 
 
-def _generated(bench: Bench) -> tuple[Dataset, Part]:
-    users, items = planted_pairs(**GRAPH)
-    dataset = read_dataset(pa.table({"user": users, "item": items}), bench.config(SETTINGS).data)
+@cache
+def _generated(pairs: int) -> tuple[Dataset, Part]:
+    dataset = generated(pairs)
     return dataset, Partitioner(dataset, 1).part(0)
 
 
@@ -71,7 +55,7 @@ class _Contender:
         """Returns the seconds of a step."""
         device = self._model.world.device
         launch_as(self._model.config.runtime, device)
-        return _seconds(lambda: self._trainer.step(next(self._steps)), _STEPS_IN_A_TURN[device.type], device)
+        return mean_seconds(lambda: self._trainer.step(next(self._steps)), _STEPS_IN_A_TURN[device.type], device)
 
     def change(self) -> torch.Tensor:
         return _weights(self._model) - self._start
@@ -87,7 +71,7 @@ def quickest_value(bench: Bench, key: str, values: tuple[Any, ...]) -> Finding:
     bench.require_fused_kernels()
     if bench.device.type != "cuda":
         raise NotApplicable("only a GPU has this choice")
-    dataset, part = _generated(bench)
+    dataset, part = _generated(PAIRS)
     contenders = [_Contender(bench, dataset, part, {key: value}) for value in values]
     seconds = dict(zip(map(str, values), _in_turns(contenders), strict=True))
     usual, *others = (each.change() for each in contenders)
@@ -102,7 +86,7 @@ def quickest_value(bench: Bench, key: str, values: tuple[Any, ...]) -> Finding:
 def step_against_stock(bench: Bench) -> Finding:
     bench.require_fused_kernels()
     config = bench.config(SETTINGS)
-    dataset, part = _generated(bench)
+    dataset, part = _generated(PAIRS)
     ours, theirs = (_Contender(bench, dataset, part, {"runtime.kernel": kernel}) for kernel in ("fused", "stock"))
     fused, stock = _in_turns([ours, theirs])
     agreement = within(_TOLERANCE, {"the weights' change": relative_error(ours.change(), theirs.change())}, "stock")
@@ -127,19 +111,16 @@ def link(bench: Bench) -> Finding:
     counts = [_VALUES_SENT // world.size] * world.size
     sent = torch.full((sum(counts),), float(world.rank), device=device)
     received = torch.empty_like(sent)
-    exchange = partial(world.all_to_all, received, sent, counts, counts)
-    exchange()
+    world.all_to_all(received, sent, counts, counts)
     senders = torch.arange(world.size, device=device)[:, None]
     intact = bool((received.view(world.size, -1) == senders).all())
     adds_up = world.sum(torch.ones(1, device=device)).item() == world.size
     if not all(world.gather(intact and adds_up)):
         raise Mismatch("the ranks received other values than were sent")
 
-    bandwidth = 4 * sum(counts[1:]) / median(_seconds(exchange, 2, device) for _ in range(_TURNS))
-    all_reduce = partial(world.sum, torch.zeros(1, device=device))
-    delay = median(_seconds(all_reduce, _SMALL_COLLECTIVES, device) for _ in range(_TURNS))
+    rates = link_rates(world)
     backend = "NCCL" if dist.Backend.NCCL in world.backends else "Gloo"
-    text = f"a rank sends {bandwidth / 1e9:.3g} GB/s over {backend}, with a delay of {1e6 * delay:,.0f} microseconds"
+    text = f"{describe_link(rates)}, over {backend}"
     if device.type == "cuda" and world.size > torch.cuda.device_count():
         return Finding(f"{text}; the ranks share a GPU, so `plan` doesn't take that")
-    return Finding(text, {"rates": {"bytes_per_second": bandwidth, "delay_seconds": delay}})
+    return Finding(text, {"rates": {name: rate for name, rate in vars(rates).items() if rate}})

@@ -1,12 +1,13 @@
 """One rank's share of the graph, as a DGL block."""
 
+from collections import deque
 from typing import Any
 
 import torch
 
 from dgl_dgcnhn.trainer.distributed.columns import ColumnRanks
 from dgl_dgcnhn.trainer.distributed.exchange import Exchange
-from dgl_dgcnhn.trainer.distributed.world import World
+from dgl_dgcnhn.trainer.distributed.world import Pending, World
 from dgl_dgcnhn.trainer.graph.dgl_import import DGLBlock, dgl
 from dgl_dgcnhn.trainer.graph.relation import Adjacency, Relation
 from dgl_dgcnhn.trainer.parts import Part
@@ -39,9 +40,6 @@ class Shard(DGLBlock):
         view.feature_device = self.device
         view.relation = self.relations[view.canonical_etypes[0]]
         return view
-
-    def with_halo(self, h: ByNodeType, wire: torch.dtype) -> ByNodeType:
-        return {ntype: self.halos[ntype].append(x, wire) for ntype, x in h.items()} if self.halos else h
 
     @staticmethod
     def of(relations: dict[EdgeType, Relation], halos: dict[str, Exchange]) -> "Shard":
@@ -81,3 +79,31 @@ class Shard(DGLBlock):
             for ntype, nodes in part.nodes.items()
         }
         return Shard.of(relations, halos)
+
+
+class Sources:
+    """A queue of the rows that some layers gather: of one node type, the owned ones and then the halo's.
+
+    Rows travel from when they are put in. A layer takes its relations in that order, so the types take turns at being
+    first, and one's rows travel while the other's kernel runs.
+    """
+
+    def __init__(self, shard: Shard, h: ByNodeType, wire: torch.dtype, layers: int = 1) -> None:
+        self._shard = shard
+        self._wire = wire
+        self._still_needed = layers * len(h)
+        self._queue: deque[tuple[str, Pending]] = deque()
+        for ntype, rows in h.items():
+            self.put(ntype, rows)
+
+    def put(self, ntype: str, rows: torch.Tensor) -> None:
+        """A collective. The last layer's output goes nowhere."""
+        if self._still_needed:
+            self._still_needed -= 1
+            halo = self._shard.halos.get(ntype)
+            self._queue.append((ntype, halo.start_appending(rows, self._wire) if halo else lambda: rows))
+
+    def take(self) -> tuple[EdgeType, torch.Tensor]:
+        """Returns the next relation, and its sources' rows."""
+        ntype, arrival = self._queue.popleft()
+        return next(etype for etype in self._shard.relations if etype[0] == ntype), arrival()

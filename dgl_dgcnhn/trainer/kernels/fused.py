@@ -1,5 +1,6 @@
 """The fused operators with their hand-written backward passes, over the kernels of a tensor's device."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +14,9 @@ from dgl_dgcnhn.trainer.graph.relation import Relation
 from dgl_dgcnhn.trainer.kernels.choice import kernels_for
 from dgl_dgcnhn.trainer.kernels.interface import POWERS, BatchKernels, Halfway, LayerOutputs, Pass, Shares
 from dgl_dgcnhn.trainer.settings import Norm
+
+# From what is added to the destinations' own share of the gradient, and the table for that: the messages.
+Emit = Callable[[torch.Tensor | None, torch.Tensor], torch.Tensor]
 
 _EDGES_AT_A_TIME = 2**20
 
@@ -47,21 +51,21 @@ def hybrid_into(
     else:
         halfway = Halfway(base, buffers.empty(h))
     forward(to, shares, residual, bias, columns.dim, Pass.TO_SUMS, halfway)
-    columns.world.sum(to.alpha)
-    forward(to, shares, residual, bias, columns.dim, Pass.FROM_SUMS, halfway)
+    columns.after_sum(to.alpha, partial(forward, to, shares, residual, bias, columns.dim, Pass.FROM_SUMS, halfway))
     return to.rows
 
 
-def emit(
-    relation: Relation, grad: torch.Tensor, h: torch.Tensor, diff: torch.Tensor, alpha: torch.Tensor,
-    of_mean: torch.Tensor | None, residual: bool, dim: int, own: torch.Tensor,
-) -> torch.Tensor:  # fmt: skip
-    """`Kernels.emit`, over all ranks' columns."""
-    run = partial(kernels_for(grad.device).emit, relation, grad, h, diff, alpha, of_mean, residual)
+def start_emit(
+    relation: Relation, grad: torch.Tensor, h: torch.Tensor, diff: torch.Tensor, alpha: torch.Tensor, residual: bool,
+    dim: int,
+) -> Emit:  # fmt: skip
+    """Returns `Kernels.emit` over all ranks' columns. Their sums travel until it is called."""
+    run = partial(kernels_for(grad.device).emit, relation, grad, h, diff, alpha)
     if (columns := relation.columns) is None:
-        return run(dim, own, Pass.WHOLE, None)
-    run(columns.dim, own, Pass.TO_SUMS, sums := buffers.empty(alpha))
-    return run(columns.dim, own, Pass.FROM_SUMS, columns.world.sum(sums))
+        return lambda added, own: run(added, residual, dim, own, Pass.WHOLE, None)
+    run(None, residual, columns.dim, grad, Pass.TO_SUMS, sums := buffers.empty(alpha))
+    arrival = columns.world.start_sum(sums)
+    return lambda added, own: run(added, residual, columns.dim, own, Pass.FROM_SUMS, arrival())
 
 
 class _Hybrid(torch.autograd.Function):
@@ -85,10 +89,10 @@ class _Hybrid(torch.autograd.Function):
         grad_src = buffers.empty(grad, len(relation.outgoing), grad.shape[1])
         if diff is None:
             grad_dst = grad if residual else None
-            kernels.held_backward(relation, alpha, buffers.cast(grad, wire), None, None, 1, grad_src, None)
+            kernels.held_backward(relation, alpha, buffers.cast(grad, wire), None, None, grad_src, None)
         else:
-            messages = emit(relation, grad, h, diff, alpha, None, residual, dim, grad_dst := buffers.empty(h))
-            kernels.collect(relation, messages, 1, grad_src, 0)
+            messages = start_emit(relation, grad, h, diff, alpha, residual, dim)(None, grad_dst := buffers.empty(h))
+            kernels.collect(relation, messages, None, grad_src)
         return grad_src, grad_dst, None, None, None, None, None, None
 
 

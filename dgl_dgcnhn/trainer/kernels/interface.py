@@ -115,9 +115,9 @@ class Kernels(BatchKernels, Protocol):
 
     def held_backward(
         self, relation: Relation, alpha: Tensor, grad: Tensor, own: Tensor | None, of_mean: Tensor | None,
-        scale: float, out: Tensor, wire: Tensor | None,
+        out: Tensor, wire: Tensor | None,
     ) -> None:  # fmt: skip
-        """With the attention held constant: `scale` times the sources' gradient, into `out` and `wire`.
+        """With the attention held constant: the sources' gradient, into `out` and `wire`.
 
         The first sources, which are also destinations, add their rows of `own` and `of_mean`. `out` may be `own`.
         """
@@ -128,8 +128,8 @@ class Kernels(BatchKernels, Protocol):
     ) -> Tensor:  # fmt: skip
         """The exact gradient's messages. The destinations' own share, plus `of_mean`, goes to `own`, perhaps `grad`."""
 
-    def collect(self, relation: Relation, messages: Tensor, scale: float, out: Tensor, started: int) -> None:
-        """`scale` times the sources' gradient, into `out`, whose first `started` rows hold a share of it already."""
+    def collect(self, relation: Relation, messages: Tensor, start: Tensor | None, out: Tensor) -> None:
+        """The sources' gradient, into `out`. The first sources add their rows of `start`, which may lie in `out`."""
 
     def weighted_sum(self, rows: Adjacency, weights: Tensor, x: Tensor, start: Tensor | None) -> Tensor:
         """`start`, plus for each row the sum of its neighbours' rows of `x` times their edges' weights."""

@@ -8,7 +8,7 @@ from torch import nn
 
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.trainer.graph.foreign import as_shard, sampling_scale
-from dgl_dgcnhn.trainer.graph.shard import ByNodeType, EdgeType, Shard
+from dgl_dgcnhn.trainer.graph.shard import ByNodeType, EdgeType, Shard, Sources
 from dgl_dgcnhn.trainer.kernels.fused import padded, trimmed
 from dgl_dgcnhn.trainer.kernels.interface import POWERS, WIRE, LayerOutputs
 from dgl_dgcnhn.trainer.network.hetero import HeteroCall, current_call
@@ -82,21 +82,28 @@ class Layer(nn.Module):
         aggregates = [x if scale is None else x * scale for x in self._aggregates(shard, etype, src, dst)]
         return self._mixer(aggregates, dst, _means(shard, etype))
 
-    def forward(self, shard: Shard, features: tuple[ByNodeType, ByNodeType]) -> ByNodeType:
+    def forward(self, shard: Shard, features: tuple[Sources, ByNodeType]) -> ByNodeType:
         """From the rows of the sources and of the destinations, the destinations' next rows."""
-        src, dst = features
-        return {etype[2]: self._relation(shard, etype, src[etype[0]], dst[etype[2]]) for etype in shard.relations}
+        sources, h = features
+        out = dict(h)
+        for _ in h:
+            etype, src = sources.take()
+            ntype = etype[2]
+            out[ntype] = self._relation(shard, etype, src, h[ntype])
+            sources.put(ntype, out[ntype])
+        return out
 
     @torch.no_grad()
-    def output_and_weights(self, shard: Shard, sources: ByNodeType, h: ByNodeType) -> tuple[ByNodeType, ByNodeType]:
+    def output_and_weights(self, shard: Shard, h: ByNodeType) -> tuple[ByNodeType, ByNodeType]:
         """From one pass: what `forward` gives, and the [nodes, normalizations] weights with which it mixed."""
         config = self._config
-        out = {}
-        weights = {}
-        for etype in shard.relations:
+        sources = Sources(shard, h, self._wire)
+        out = dict(h)
+        weights = dict(h)
+        for _ in h:
+            etype, src = sources.take()
             ntype = etype[2]
-            src = sources[etype[0]]
-            dst = h[etype[2]]
+            dst = h[ntype]
             if self._mixer.is_average:
                 out[ntype] = self._relation(shard, etype, src, dst)
                 weights[ntype] = dst.new_full((len(dst), len(config.norms)), 1 / len(config.norms))

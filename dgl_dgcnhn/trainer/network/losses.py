@@ -1,8 +1,8 @@
 """The losses, as sums over a rank's share of the batch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,13 @@ from dgl_dgcnhn.trainer.kernels.fused import padded
 from dgl_dgcnhn.trainer.kernels.interface import BatchKernels
 from dgl_dgcnhn.trainer.settings import Kernel, Loss
 
-Total = Callable[[torch.Tensor], torch.Tensor]  # adds the other column ranks' terms to a sum
+
+class ColumnGroup(Protocol):
+    """The ranks that have the tables' other columns, and this one."""
+
+    size: int
+
+    def start_sum(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -87,20 +93,35 @@ def _of_scores(
     return value, items, grad
 
 
+def _scored(
+    pieces: Iterable[Batch], score: Callable[[Batch], torch.Tensor], columns: ColumnGroup | None
+) -> Iterator[tuple[Batch, torch.Tensor]]:
+    """Yields each piece with its scores. On column ranks, those are summed while the pieces around it are worked on."""
+    if columns is None:
+        yield from ((batch, score(batch)) for batch in pieces)
+        return
+    under_way = []
+    for batch in pieces:
+        under_way.append((batch, columns.start_sum(score(batch))))
+        if len(under_way) > 1:
+            earlier, arrival = under_way.pop(0)
+            yield earlier, arrival()
+    yield from ((batch, arrival()) for batch, arrival in under_way)
+
+
 class _RankingLoss(torch.autograd.Function):
     """Forward takes the gradient too, so that no piece of the batch is kept. It also counts each row's draws."""
 
     @staticmethod
     def forward(
-        ctx: Any, user_rows: torch.Tensor, item_rows: torch.Tensor, pieces: Iterable[Batch], loss: Loss, total: Total,
-        kernels: BatchKernels,
+        ctx: Any, user_rows: torch.Tensor, item_rows: torch.Tensor, pieces: Iterable[Batch], loss: Loss,
+        columns: ColumnGroup | None, kernels: BatchKernels,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:  # fmt: skip
         tables = user_rows, item_rows
         ctx.gradients = [buffers.empty(rows).zero_() for rows in tables]
         user_draws, item_draws = (rows.new_zeros(len(rows)) for rows in tables)
         summed = user_rows.new_zeros(())
-        for batch in pieces:
-            scores = total(kernels.pair_scores(*tables, batch.users, batch.items))
+        for batch, scores in _scored(pieces, lambda x: kernels.pair_scores(*tables, x.users, x.items), columns):
             value, items, grad = _of_scores(batch, scores, loss, kernels)
             summed += value
             kernels.add_gradients(*tables, batch.users, items, grad, *ctx.gradients)
@@ -122,16 +143,18 @@ def batch_loss(
     pieces: Iterable[Batch],
     l2: float,
     loss: Loss = "bpr",
-    total: Total = lambda x: x,
+    columns: ColumnGroup | None = None,
     kernel: Kernel = "auto",
 ) -> torch.Tensor:
     """The sum over slots of softplus(rival - score(u, i)) + l2 / 2 * (|e_u|^2 + |e_i|^2 + |e_j|^2).
 
     Each term is a mean over the slot's positives i, its rivals, and the negatives j that count. `norms` holds the
-    squared norms of the layer-0 rows.
+    squared norms of the layer-0 rows. On column ranks, the loss is the mean of their results.
     """
     kernels = batch_kernels(final["user"].device, kernel)
     tables = (padded(final[ntype], kernels) for ntype in ("user", "item"))
-    value, user_draws, item_draws = _RankingLoss.apply(*tables, pieces, loss, total, kernels)
+    value, user_draws, item_draws = _RankingLoss.apply(*tables, pieces, loss, columns, kernels)
     penalty = (norms["user"].flatten() * user_draws).sum() + (norms["item"].flatten() * item_draws).sum()
-    return value + l2 / 2 * total(penalty)
+    if columns:  # each rank has the whole `value`, but only its own columns' penalty. This spares an all-reduce
+        penalty = penalty + (columns.size - 1) * penalty.detach()
+    return value + l2 / 2 * penalty

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.common.hashing import Stream, keyed_uniform, stream_key
-from dgl_dgcnhn.trainer.graph.shard import ByNodeType, Shard
+from dgl_dgcnhn.trainer.graph.shard import ByNodeType, Shard, Sources
 from dgl_dgcnhn.trainer.kernels.interface import WIRE
 from dgl_dgcnhn.trainer.network.layer import Layer
 from dgl_dgcnhn.trainer.network.stack import is_stacked, stack
@@ -87,15 +87,16 @@ class Network(nn.Module):
         if self.stacked:
             return stack(shard, h, self.config)
         readout = Readout(h, self.holistic)
+        sources = Sources(shard, h, self.wire, len(self.layers))
         for layer in self.layers:
-            h = layer(shard, (shard.with_halo(h, self.wire), h))
+            h = layer(shard, (sources, h))
             readout.add(h)
         return readout.embeddings()
 
     def trace(self, shard: Shard, h: ByNodeType) -> Iterator[tuple[ByNodeType, ByNodeType]]:
         """Each layer's output in turn, with its weights for the normalizations."""
         for layer in self.layers:
-            h, weights = cast(Layer, layer).output_and_weights(shard, shard.with_halo(h, self.wire), h)
+            h, weights = cast(Layer, layer).output_and_weights(shard, h)
             yield h, weights
 
 
@@ -109,8 +110,9 @@ class RecomputingNetwork(Network):
         """The last of these layers' outputs, and the sum of them all."""
         h = dict(zip(("user", "item"), rows, strict=True))
         total: ByNodeType = {}
+        sources = Sources(shard, h, self.wire, len(layers))
         for layer in layers:
-            h = layer(shard, (shard.with_halo(h, self.wire), h))
+            h = layer(shard, (sources, h))
             if self.holistic:
                 accumulate(total, h)
         return h, total

@@ -2,15 +2,19 @@
 
 Each layer is still an `update_all` for each relation. Its kernel also adds to the mean over layers, and writes the copy
 that the next layer gathers. Backward mirrors that, and a table is overwritten as soon as nothing needs it.
+
+On several ranks, the node types take turns at being first: users, items; items, users. Since the graph is bipartite, no
+kernel then needs the result of the one before it, so that result travels meanwhile.
 """
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import once_differentiable
 
 from dgl_dgcnhn.common import buffers
-from dgl_dgcnhn.trainer.graph.shard import ByNodeType, EdgeType, Shard
+from dgl_dgcnhn.trainer.graph.shard import ByNodeType, Shard
 from dgl_dgcnhn.trainer.kernels import fused
 from dgl_dgcnhn.trainer.kernels.interface import WIRE, LayerOutputs, Shares
 from dgl_dgcnhn.trainer.network.messages import fused_message, reduce_into, update
@@ -31,6 +35,10 @@ class _Kept(NamedTuple):
     alpha: torch.Tensor
 
 
+def _nothing(*_: torch.Tensor) -> None:
+    """Stands for the end of an exchange where there are no halos."""
+
+
 class _Pass:
     """One forward pass over a shard, and its backward pass. Tables are padded past `width`."""
 
@@ -40,22 +48,32 @@ class _Pass:
         self.width = width
         self.keeps_tables = keeps_tables
         self.wire = WIRE[config.runtime.precision]
-        self.kept = list[dict[str, _Kept]]()
         self.narrow = self.wire != torch.float32
+        self.into = {etype[2]: etype for etype in shard.relations}
+        self.relations = {etype[2]: relation for etype, relation in shard.relations.items()}
+        self.owned = {ntype: shard.num_dst_nodes(ntype) for ntype in self.into}
+        self.kept: dict[str, list[_Kept]] = {ntype: [] for ntype in self.into}  # by layer
+        # The second type's kernel may overwrite its table, so it is the larger. Parts must all take the same order.
+        self.order = list(self.into) if shard.halos else sorted(self.into, key=self.owned.__getitem__)
 
-    def _relations(self, end: int) -> list[tuple[EdgeType, bool]]:
-        """The relations, and whether each is the last. That one may overwrite the table at its `end`, so it is the
-        larger table."""
-        etypes = sorted(self.shard.relations, key=lambda etype: self.shard.num_dst_nodes(etype[end]))
-        return [(etype, etype is etypes[-1]) for etype in etypes]
+    def _room(self, ntype: str, like: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Returns a table for the owned nodes and the halo."""
+        return buffers.empty(like, self.shard.num_src_nodes(ntype), like.shape[1], dtype=dtype)
 
-    def _room_for_sources(self, ntype: str, h: torch.Tensor) -> torch.Tensor:
-        return buffers.empty(h, self.shard.num_src_nodes(ntype), h.shape[1], dtype=self.wire)
+    def _start_filling_halo(self, ntype: str, x: torch.Tensor) -> Any:
+        if not self.shard.halos:
+            return _nothing
+        own, halo = x.tensor_split([self.owned[ntype]])
+        halo[:, self.width :] = 0
+        return self.shard.halos[ntype].start_receiving(own[:, : self.width], halo[:, : self.width], self.wire)
 
-    def _fill_halo(self, ntype: str, x: torch.Tensor, owned: int) -> None:
-        if self.shard.halos:
-            x[owned:, self.width :] = 0
-            self.shard.halos[ntype].receive(x[:owned, : self.width], x[owned:, : self.width], self.wire)
+    def _start_sending_home(self, ntype: str, grad: torch.Tensor) -> Any:
+        """Returns what adds the other parts' shares of the owned rows' gradient to some tables."""
+        if not self.shard.halos:
+            return _nothing
+        width = self.width
+        add_to = self.shard.halos[ntype].start_sending_home(grad[self.owned[ntype] :, :width], self.wire)
+        return lambda *totals: add_to(*(total[:, :width] for total in totals))
 
     def _shares(self, layer: int) -> Shares | None:
         """A kernel holds both a layer's input and its output, so only every second one has to touch the mean."""
@@ -67,102 +85,131 @@ class _Pass:
 
     def forward(self, h: ByNodeType) -> ByNodeType:
         model = self.model
-        copied = self.narrow or bool(self.shard.halos)
-        x = h
+        shard = self.shard
+        first, second = self.order
+        columns = None if shard.halos else self.relations[first].columns
+        copied = self.narrow or bool(shard.halos)
         total = {ntype: buffers.empty(rows) for ntype, rows in h.items() if model.holistic}
-        if copied:
-            x = {ntype: self._room_for_sources(ntype, rows) for ntype, rows in h.items()}
-            for ntype, rows in h.items():
-                x[ntype][: len(rows)] = rows
+        x = dict(h)
+        arrivals = dict.fromkeys(h, _nothing)
+        for ntype in (second, first) if copied else ():
+            x[ntype] = self._room(ntype, h[ntype], self.wire)
+            x[ntype][: self.owned[ntype]] = h[ntype]
+            arrivals[ntype] = self._start_filling_halo(ntype, x[ntype])
         for layer in range(1, model.layers + 1):
-            for ntype, rows in h.items():
-                self._fill_halo(ntype, x[ntype], len(rows))
             shares = self._shares(layer)
-            kept = {}
+            reduce = reduce_into(shares or (0, 0, 0), model.residual, model.left_bias, model.dim)
             next_h = dict(h)
             next_x = {}
-            reduce = reduce_into(shares or (0, 0, 0), model.residual, model.left_bias, model.dim)
-            for etype, last in self._relations(2):
-                ntype = etype[2]
-                rows = h[etype[2]]
-                # The copy serves backward in half the memory, unless it would keep its halo alive.
-                for_backward = (rows if self.shard.halos else x[ntype]) if self.keeps_tables else None
-                in_place = layer > 1 and for_backward is not rows and (copied or last)
-                if copied and layer < model.layers:
-                    next_x[ntype] = self._room_for_sources(ntype, rows)
-                to = LayerOutputs(
-                    rows=rows if in_place else buffers.empty(rows),
-                    alpha=buffers.empty(rows, len(rows)),
-                    diff=buffers.empty(rows, dtype=self.wire) if self.keeps_tables else None,
-                    wire=next_x[ntype][: len(rows)] if ntype in next_x else None,
-                    total=total[ntype] if shares else None,
-                )
-                next_h[ntype] = update(self.shard, etype, fused_message, reduce, x[etype[0]], rows, to)
-                kept[ntype] = _Kept(for_backward, to.diff, to.alpha)
-            self.kept.append(kept)
+            next_arrivals = dict.fromkeys(h, _nothing)
+            with columns.overlapping() if columns else nullcontext():
+                for dst, src in ((first, second), (second, first)):
+                    rows = h[dst]
+                    # The copy serves backward in half the memory, unless it would keep its halo alive.
+                    for_backward = (rows if shard.halos else x[dst]) if self.keeps_tables else None
+                    in_place = layer > 1 and for_backward is not rows and (copied or dst == second)
+                    if copied and layer < model.layers:
+                        next_x[dst] = self._room(dst, rows, self.wire)
+                    to = LayerOutputs(
+                        rows=rows if in_place else buffers.empty(rows),
+                        alpha=buffers.empty(rows, len(rows)),
+                        diff=buffers.empty(rows, dtype=self.wire) if self.keeps_tables else None,
+                        wire=next_x[dst][: len(rows)] if dst in next_x else None,
+                        total=total[dst] if shares else None,
+                    )
+                    arrivals.pop(src)()
+                    next_h[dst] = update(shard, self.into[dst], fused_message, reduce, x[src], rows, to)
+                    self.kept[dst].append(_Kept(for_backward, to.diff, to.alpha))
+                    if dst in next_x:
+                        next_arrivals[dst] = self._start_filling_halo(dst, next_x[dst])
             h = next_h
             x = next_x if copied else next_h
+            arrivals = next_arrivals
+            if shard.halos:
+                first, second = second, first
         return total or h
 
-    def _room_for_gradient(self, ntype: str, like: torch.Tensor) -> torch.Tensor:
-        return buffers.empty(like, self.shard.num_src_nodes(ntype), like.shape[1])
+    def _emitter(self, ntype: str, grad: torch.Tensor, add_shares: Any) -> fused.Emit:
+        """For the last layer that is still kept. Column sums start as soon as the gradient is complete."""
+        h, diff, alpha = self.kept[ntype].pop()
 
-    def _scale(self) -> float:
-        """Backward is linear, so the mean's share is left out until the first layer."""
-        return 1 / (self.model.layers + 1) if self.model.holistic and not self.kept else 1
+        def start() -> fused.Emit:
+            assert h is not None and diff is not None
+            add_shares(grad)
+            return fused.start_emit(self.relations[ntype], grad, h, diff, alpha, self.model.residual, self.model.dim)
 
-    def _sent_home(self, of_sources: ByNodeType) -> ByNodeType:
-        grad = dict(of_sources)
-        dim = self.width
-        for ntype, halo in self.shard.halos.items():
-            grad[ntype], theirs = grad[ntype].tensor_split([self.shard.num_dst_nodes(ntype)])
-            halo.send_home(theirs[:, :dim], grad[ntype][:, :dim], self.wire)
-        return grad
+        return (lambda added, own: start()(added, own)) if self.shard.halos else start()
 
     def _exact_backward(self, grad: ByNodeType, of_mean: ByNodeType) -> ByNodeType:
-        kernels = fused.kernels_for(self.shard.device)
-        model = self.model
-        relations = self.shard.relations
-        out = {ntype: self._room_for_gradient(ntype, rows) for ntype, rows in grad.items()}
-        while self.kept:
-            kept = self.kept.pop()
-            messages = {}
-            for (_, _, dst), relation in relations.items():
-                h, diff, alpha = kept.pop(dst)
-                assert h is not None and diff is not None
-                own = out[dst][: len(h)]
-                arguments = grad[dst], h, diff, alpha, of_mean.get(dst), model.residual, model.dim, own
-                messages[dst] = fused.emit(relation, *arguments)
-            for (src, _, dst), relation in relations.items():
-                kernels.collect(relation, messages.pop(dst), self._scale(), out[src], len(grad[src]))
-            grad = self._sent_home(out)
+        collect = fused.kernels_for(self.shard.device).collect
+        first, second = self.order
+        emit = {ntype: self._emitter(ntype, grad[ntype], _nothing) for ntype in self.order}
+        rooms = {first: self._room(first, grad[first])}
+        add_shares = {}
+        for layer in range(self.model.layers, 0, -1):
+            # The second type's gradient may still be under way, so the next one gets another table.
+            rooms[second] = self._room(second, grad[second])
+            grad = {ntype: room[: self.owned[ntype]] for ntype, room in rooms.items()}
+
+            messages = emit.pop(first)(of_mean.get(first), grad[first])
+            collect(self.relations[first], messages, of_mean.get(second), rooms[second])
+            del messages
+            add_shares[second] = self._start_sending_home(second, rooms[second])
+
+            messages = emit.pop(second)(grad[second], grad[second])
+            if layer > 1:
+                emit[second] = self._emitter(second, grad[second], add_shares.pop(second))
+            collect(self.relations[second], messages, grad[first], rooms[first])
+            del messages
+            add_shares[first] = self._start_sending_home(first, rooms[first])
+            if layer > 1:
+                emit[first] = self._emitter(first, grad[first], add_shares.pop(first))
+            first, second = second, first
+        for ntype, add_to in add_shares.items():
+            add_to(grad[ntype])
         return grad
 
     def _held_backward(self, grad: ByNodeType, of_mean: ByNodeType) -> ByNodeType:
-        kernels = fused.kernels_for(self.shard.device)
-        shard = self.shard
-        x = ByNodeType()
-        out = ByNodeType()
-        while self.kept:
-            # On several ranks, a gradient is complete only once its halo shares are home, and is rounded after that.
-            x = x or {ntype: buffers.cast(rows, self.wire) for ntype, rows in grad.items()}
-            kept = self.kept.pop()
-            next_x = {}
-            for (src, name, dst), last in self._relations(0):
-                if src not in out or not (self.narrow or last):
-                    out[src] = self._room_for_gradient(src, grad[src])
-                if self.narrow and self.kept and not shard.halos:
+        held_backward = fused.kernels_for(self.shard.device).held_backward
+        residual = self.model.residual
+        # On several parts, a gradient is complete only once its halo shares are home, and is rounded after that.
+        is_copied = self.narrow and not self.shard.halos
+        first, second = self.order
+        x = {ntype: buffers.cast(rows, self.wire) for ntype, rows in grad.items() if is_copied}
+        rooms = ByNodeType()
+        add_shares = dict.fromkeys(grad, _nothing)
+        for layer in range(self.model.layers, 0, -1):
+            next_grad = ByNodeType()
+            next_x = ByNodeType()
+            next_shares = {}
+            for src, dst in ((first, second), (second, first)):
+                # The first type's kernel has passed on its gradient without the shares that were still under way.
+                add_shares.pop(dst)(grad[dst], *([next_grad[dst]] if residual and dst == first else []))
+                if src not in rooms or not (is_copied or src == second):
+                    rooms[src] = self._room(src, grad[src])
+                if is_copied and layer > 1:
                     next_x[src] = buffers.empty(grad[src], dtype=self.wire)
-                own = grad[src] if self.model.residual else None
-                arguments = kept[dst].alpha, x[dst], own, of_mean.get(src), self._scale(), out[src], next_x.get(src)
-                kernels.held_backward(shard.relations[src, name, dst], *arguments)
-            grad = self._sent_home(out)
+                gathered = x[dst] if is_copied else buffers.cast(grad[dst], self.wire)
+                added = grad[src] if residual else None, of_mean.get(src)
+                alpha = self.kept[dst].pop().alpha
+                held_backward(self.relations[dst], alpha, gathered, *added, rooms[src], next_x.get(src))
+                next_grad[src] = rooms[src][: self.owned[src]]
+                next_shares[src] = self._start_sending_home(src, rooms[src])
+            grad = next_grad
             x = next_x
+            add_shares = next_shares
+            if self.shard.halos:
+                first, second = second, first
+        for ntype, add_to in add_shares.items():
+            add_to(grad[ntype])
         return grad
 
     def backward(self, grad: ByNodeType) -> ByNodeType:
         backward = self._exact_backward if self.keeps_tables else self._held_backward
-        return backward(grad, grad if self.model.holistic else {})
+        if not self.model.holistic:
+            return backward(grad, {})
+        # Backward is linear, so the mean's share is left out until the end.
+        return {ntype: rows.div_(self.model.layers + 1) for ntype, rows in backward(grad, grad).items()}
 
 
 class _HybridStack(torch.autograd.Function):

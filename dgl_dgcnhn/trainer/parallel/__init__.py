@@ -45,16 +45,10 @@ def layouts_for(runtime: RuntimeConfig, ranks: int) -> list[Layout]:
     return found
 
 
-def layout_on(folder: object, parts: int, runtime: RuntimeConfig, ranks: int) -> Layout:
-    """The one that given parts leave open."""
-    columns = max(ranks // parts, 1) if runtime.column_ranks == "auto" else runtime.column_ranks
-    if parts * columns != ranks:
-        stated = "" if runtime.column_ranks == "auto" else f" and runtime.column_ranks is {columns}"
-        running = "1 rank is" if ranks == 1 else f"{ranks} ranks are"
-        other = "drop that setting" if ranks % parts == 0 else f"partition again with --parts {ranks}"
-        raise UserError(
-            f"{folder} holds {parts} part{'s' if parts > 1 else ''}{stated}, but {running} running. "
-            f"Use torchrun --nproc-per-node {parts * columns}, or {other}."
-        )
+def layout_on(parts: int, runtime: RuntimeConfig, ranks: int) -> Layout:
+    """Returns the one for that many stored parts. Where they don't fit the ranks, they are cut anew."""
+    columns = runtime.column_ranks
+    if columns == "auto":
+        columns = 1 if ranks % parts else ranks // parts
     mode = "ddp" if runtime.parallel == "auto" else runtime.parallel
-    return Layout(parts, columns, mode if parts > 1 else None)
+    return layouts_for(runtime.model_copy(update={"parallel": mode, "column_ranks": columns}), ranks)[0]

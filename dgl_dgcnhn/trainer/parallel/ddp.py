@@ -3,6 +3,9 @@
 import numpy as np
 import torch
 
+from dgl_dgcnhn.common import buffers
+from dgl_dgcnhn.trainer.distributed.exchange import Exchange
+from dgl_dgcnhn.trainer.distributed.world import Pending
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.parallel.grid import Grid
@@ -17,6 +20,9 @@ class Replicated(Mode):
         device = self.world.device
         self._owned = {t: torch.from_numpy(nodes.owned_ids).long().to(device) for t, nodes in part.nodes.items()}
         self._tables = self.synchronized(self.tables)
+        self._all_nodes = {t: Exchange.of_all(self.world, nodes.offsets.tolist()) for t, nodes in part.nodes.items()}
+        ids = {ntype: self.world.concatenate(nodes.owned_ids) for ntype, nodes in part.nodes.items()}
+        self._positions = {ntype: torch.from_numpy(np.argsort(each)).to(device) for ntype, each in ids.items()}
 
     def _held(self, nodes: Nodes) -> np.ndarray:
         return np.arange(nodes.total)
@@ -24,8 +30,9 @@ class Replicated(Mode):
     def owned_rows(self, ntype: str, table: torch.Tensor) -> torch.Tensor:
         return table.index_select(0, self._owned[ntype])
 
-    def held_rows(self, ntype: str, owned: torch.Tensor) -> torch.Tensor:
-        return self.world.sum(torch.zeros_like(self.tables.weight[ntype]).index_copy_(0, self._owned[ntype], owned))
+    def start_holding(self, ntype: str, owned: torch.Tensor) -> Pending:
+        arrival = self._all_nodes[ntype].start_fetching(owned)
+        return lambda: torch.index_select(rows := arrival(), 0, self._positions[ntype], out=buffers.empty(rows))
 
     def layer_zero(self) -> ByNodeType:
         return {ntype: self.owned_rows(ntype, table) for ntype, table in self._tables().items()}
@@ -38,6 +45,5 @@ class Replicated(Mode):
 
     @classmethod
     def traffic(cls, load: Workload) -> float:
-        all_reduces = 3 if load.recipe.damping else 1
-        table = 4 * load.width * load.nodes
-        return super().traffic(load) + all_reduces * 2 * table * (1 - 1 / load.layout.parts)
+        tables = 2 + bool(load.recipe.damping)  # an all-reduce, and an all-gather of the damped update
+        return super().traffic(load) + tables * 4 * load.width * load.nodes * (1 - 1 / load.layout.parts)

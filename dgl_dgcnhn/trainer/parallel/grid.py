@@ -48,6 +48,6 @@ class Grid:
         """In a step, within the part and across the parts."""
         layers = load.config.model.layers
         layout = load.layout
-        within = 2 * layers * cls._sums_in_a_layer(load.config) + 2
-        across = 4 * layers + 7
+        within = 2 * layers * cls._sums_in_a_layer(load.config) + 4
+        across = 4 * (layers + bool(load.recipe.damping)) + 5
         return within * (layout.columns > 1) + across * (layout.parts > 1)

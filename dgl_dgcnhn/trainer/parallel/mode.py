@@ -1,14 +1,18 @@
 """What every parallel mode provides, and the exchanges that they all make."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dgl_dgcnhn.trainer.distributed.exchange import Exchange
+from dgl_dgcnhn.trainer.distributed.world import Pending, World
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType
 from dgl_dgcnhn.trainer.kernels.interface import WIRE
 from dgl_dgcnhn.trainer.layout import Workload
@@ -17,6 +21,15 @@ from dgl_dgcnhn.trainer.network.tables import EmbeddingTables
 from dgl_dgcnhn.trainer.parallel.grid import Grid
 from dgl_dgcnhn.trainer.parts import Nodes, Part
 from dgl_dgcnhn.trainer.settings import TrainerConfig
+
+Fetch = Callable[[torch.Tensor], Pending]  # from a table of the owned items, one of a batch's items
+
+
+def _summed(world: World, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP would average, but each rank has a share of the loss. Its bucket is the last thing that backward fills."""
+    done = torch.futures.Future[torch.Tensor]()
+    done.set_result(world.sum(bucket.buffer()))
+    return done
 
 
 class Mode(ABC):
@@ -44,12 +57,12 @@ class Mode(ABC):
         """Of any tensor that is laid out like the table."""
 
     @abstractmethod
-    def held_rows(self, ntype: str, owned: torch.Tensor) -> torch.Tensor:
+    def start_holding(self, ntype: str, owned: torch.Tensor) -> Pending:
         """The inverse of `owned_rows`, and a collective."""
 
     @abstractmethod
     def layer_zero(self) -> ByNodeType:
-        """The owned rows, for a step that ends in `backward`."""
+        """The owned rows, for a step whose backward pass leaves every held row with the whole loss's gradient."""
 
     @classmethod
     @abstractmethod
@@ -57,36 +70,33 @@ class Mode(ABC):
         """Rows held from step to step: weights, Adam's moments, and what synchronizing them needs."""
 
     def synchronized(self, module: nn.Module) -> nn.Module:
-        """`module`, whose weights every rank holds, with their gradients averaged in backward."""
+        """`module`, whose weights every rank holds, with their gradients summed in backward."""
         if self.world.size == 1 or not list(module.parameters()):
             return module
         # Initial values are keyed by id, so the ranks already agree.
-        return DistributedDataParallel(
+        wrapped = DistributedDataParallel(
             module, process_group=self.world.group, gradient_as_bucket_view=True, init_sync=False
         )
+        wrapped.register_comm_hook(self.world, _summed)
+        return wrapped
 
-    def with_items(self, batch: Batch, *tables: torch.Tensor) -> tuple[Batch, list[torch.Tensor]]:
-        """From tables of the owned items, tables of the batch's items, and the batch renumbered as their rows."""
+    @cached_property
+    def _all_items(self) -> Exchange:
+        return Exchange.of_all(self.world, self._items.offsets.tolist())
+
+    def items_of(self, pieces: Iterator[Batch], fetches_all: bool) -> tuple[Fetch, Iterator[Batch]]:
+        """A collective: returns what fetches a batch's item rows, and the batch with its items numbered as those."""
         if self.world.size == 1:
-            return batch, list(tables)
+            return lambda table: lambda: table, pieces
+        if fetches_all:
+            return self._all_items.start_fetching, pieces
+        batches = list(pieces)
         wanted = torch.zeros(self._items.total, dtype=torch.bool, device=self.world.device)
-        wanted[batch.items] = True
+        for batch in batches:
+            wanted[batch.items] = True
         row = wanted.cumsum(0, dtype=torch.int32).sub_(1)
         exchange = Exchange(self.world, wanted.nonzero().flatten().int(), self._items.offsets.tolist())
-        return replace(batch, items=row[batch.items]), [exchange.fetch(table) for table in tables]
-
-    def all_items(self, *tables: torch.Tensor) -> list[torch.Tensor]:
-        """From tables of the owned items, tables of all items by position."""
-        if self.world.size == 1:
-            return list(tables)
-        wanted = torch.arange(self._items.total, dtype=torch.int32, device=self.world.device)
-        exchange = Exchange(self.world, wanted, self._items.offsets.tolist())
-        return [exchange.fetch(table) for table in tables]
-
-    def backward(self, loss: torch.Tensor) -> None:
-        """From this rank's share of the loss, leaves every held weight with the gradient of the whole loss."""
-        # DDP averages over ranks, and the shares of the loss must add up.
-        (loss * self.world.size).backward()
+        return exchange.start_fetching, (replace(batch, items=row[batch.items]) for batch in batches)
 
     @classmethod
     def exchange_rows(cls, load: Workload) -> float:

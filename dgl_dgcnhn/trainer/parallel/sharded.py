@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from dgl_dgcnhn.trainer.distributed.world import Pending
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType
 from dgl_dgcnhn.trainer.layout import Workload
 from dgl_dgcnhn.trainer.parallel.mode import Mode
@@ -16,17 +17,11 @@ class Sharded(Mode):
     def owned_rows(self, ntype: str, table: torch.Tensor) -> torch.Tensor:
         return table
 
-    def held_rows(self, ntype: str, owned: torch.Tensor) -> torch.Tensor:
-        return owned
+    def start_holding(self, ntype: str, owned: torch.Tensor) -> Pending:
+        return lambda: owned
 
     def layer_zero(self) -> ByNodeType:
         return self.tables()
-
-    def backward(self, loss: torch.Tensor) -> None:
-        super().backward(loss)
-        if self.world.size > 1:  # no all-reduce has averaged these
-            for table in self.tables.weight.values():
-                table.grad.div_(self.world.size)
 
     @classmethod
     def state_rows(cls, load: Workload) -> int:

@@ -1,13 +1,14 @@
 """Atomic checkpoints, with rows under their global ids so that any rank count can resume them."""
 
 import logging
-from pathlib import Path
 
 import numpy as np
 import torch
+from torch.profiler import record_function
 
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.storage import files
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.trainer.distributed.folder import seen_by_all, shared_folder
 from dgl_dgcnhn.trainer.rows import Arrays, Column, RankFiles, as_arrays
 from dgl_dgcnhn.trainer.run_folder import (
@@ -19,7 +20,7 @@ from dgl_dgcnhn.trainer.run_folder import (
     newest_first,
     set_aside_path,
 )
-from dgl_dgcnhn.trainer.training.local_model import Parameters
+from dgl_dgcnhn.trainer.training.local_model import LocalModel, Parameters
 from dgl_dgcnhn.trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,8 @@ log = logging.getLogger(__name__)
 KEPT = 2
 
 
-def save(folder: Path, trainer: Trainer, progress: Progress, best: Parameters | None) -> None:
+@record_function("checkpoint")
+def save(folder: Location, trainer: Trainer, progress: Progress, best: Parameters | None) -> None:
     model = trainer.model
     world = trainer.model.world
     world.doing = f"the checkpoint after step {progress.step}"
@@ -46,10 +48,20 @@ def save(folder: Path, trainer: Trainer, progress: Progress, best: Parameters | 
                 files.remove(stale)
 
 
-def _load(path: Path, trainer: Trainer) -> tuple[Progress, Parameters | None]:
+def _files_to_read(path: Location, ranks: int, model: LocalModel) -> RankFiles:
+    """A rank that holds the rows that it wrote needs no other's file."""
+    rank = model.world.rank
+    if ranks == model.world.size > 1 and sum(map(len, model.mode.held_ids.values())) < sum(model.part.shape):
+        own = RankFiles(path, range(rank, rank + 1))
+        if all(np.array_equal(own.files[0][f"{ntype}.ids"], ids) for ntype, ids in model.mode.held_ids.items()):
+            return own
+    return RankFiles(path, ranks)
+
+
+def _load(path: Location, trainer: Trainer) -> tuple[Progress, Parameters | None]:
     model = trainer.model
     state = files.read_record(path / STATE_FILE, State)
-    stored = RankFiles(path, state.ranks)
+    stored = _files_to_read(path, state.ranks, model)
     best = {}
 
     def read(column: Column, ids: np.ndarray | None, *columns: slice) -> torch.Tensor:
@@ -65,11 +77,11 @@ def _load(path: Path, trainer: Trainer) -> tuple[Progress, Parameters | None]:
     return state.progress, best or None
 
 
-def restore(folder: Path, trainer: Trainer) -> tuple[Progress, Parameters | None] | None:
+def restore(folder: Location, trainer: Trainer) -> tuple[Progress, Parameters | None] | None:
     """From the newest whole checkpoint, or None if there never was one."""
     world = trainer.model.world
     world.doing = "restoring a checkpoint"
-    candidates = world.gather(newest_first(folder))[0]
+    candidates = world.from_leader(lambda: newest_first(folder))
     for tried, path in enumerate(candidates):
         seen_by_all(path, world)
         try:

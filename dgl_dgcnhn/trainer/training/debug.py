@@ -2,27 +2,18 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType
 from dgl_dgcnhn.trainer.training.local_model import LocalModel
 from dgl_dgcnhn.trainer.training.loop import Loop
 
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
-
-
-@dataclass(frozen=True)
-class Debug:
-    steps: int
-    trace: Path | None = None
 
 
 def _cross_check(model: LocalModel) -> None:
@@ -111,17 +102,13 @@ def _deterministic() -> Iterator[None]:
         torch.use_deterministic_algorithms(before)
 
 
-def debug_fit(loop: Loop, debug: Debug) -> None:
+def debug_fit(loop: Loop, steps: int) -> None:
     with _deterministic():
         _watch(loop)
         with torch.no_grad():  # if values overflow from the start, name the layer rather than blame a kernel
             loop.model.network(loop.model.shard, loop.model.layer_zero())
         if loop.config.runtime.kernel != "stock":  # which may be chosen because the fused kernels can't run
             _cross_check(loop.model)
-        with torch.profiler.profile() if debug.trace else nullcontext() as profiler:
-            loop.fit(debug.steps)
-        if debug.trace and profiler is not None:
-            with files.staged(debug.trace) as staging:
-                profiler.export_chrome_trace(str(staging))
+        loop.fit(steps)
         print(f"after {loop.progress.step} steps: loss {loop.progress.history[-1]['loss']:.6f}")
         _describe_layers(loop.model)

@@ -15,20 +15,23 @@ from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.doctor_report import Rates
 from dgl_dgcnhn.trainer.graph.assignment import MAX_PARTS
 from dgl_dgcnhn.trainer.kernels.choice import batch_kernels
-from dgl_dgcnhn.trainer.layout import Layout, Workload
+from dgl_dgcnhn.trainer.layout import ALONE, Layout, Workload
 from dgl_dgcnhn.trainer.parallel import MODES, all_layouts, traffic
 from dgl_dgcnhn.trainer.parallel.grid import Grid
 from dgl_dgcnhn.trainer.parts import SideTables, Sizes
 from dgl_dgcnhn.trainer.settings import TrainerConfig
 from dgl_dgcnhn.trainer.training.memory import GIB, Estimate, available, beside_a_gpu, computed_width
+from dgl_dgcnhn.trainer.training.replay import replays_steps
 from dgl_dgcnhn.trainer.training.work import ROW_OVERHEAD, step_work
 
 log = logging.getLogger(__name__)
 
 MIB = 2**20
 # In the order of `Rates`. docs/scaling.md says where they come from.
-_ASSUMED_RATES = {"cpu": (11e9, 5e8, 1e-3), "cuda": (2e12, 25e9, 3e-5)}
+_ASSUMED_RATES = {"cpu": (11e9, 5e8, 1e-3, 0), "cuda": (2e12, 25e9, 3e-5, 4e-4)}
 NOTHING_MEASURED = Rates()
+_OVERLAPPED = 0.6  # of the computing or the sending, whichever is shorter
+_CLEARLY_FASTER = 1.1
 _PRODUCTS_IN_A_COLUMN = 2.3  # that ranking makes, in the time that a step takes for a column
 
 
@@ -52,12 +55,20 @@ def step_columns(load: Workload, device: torch.device) -> float:
     return rows * (computed_width(load, device) + ROW_OVERHEAD)
 
 
+def launched_layers(config: TrainerConfig) -> int:
+    """Returns a step's launches, counted in layers."""
+    return config.model.layers + 4
+
+
 def step_seconds(load: Workload, device: torch.device, measured: Rates = NOTHING_MEASURED) -> float:
     """Returns a step's time, by the measured rates where there are any."""
-    columns, link, delay = _ASSUMED_RATES[device.type]
+    columns, link, delay, launch = _ASSUMED_RATES[device.type]
     computing = step_columns(load, device) / (measured.columns_per_second or columns)
+    if not replays_steps(load.config, load.layout.ranks, device):
+        computing = max(computing, launched_layers(load.config) * (measured.launch_seconds or launch))
     sending = traffic(load) / (measured.bytes_per_second or link)
-    return computing + sending + Grid.collectives(load) * (measured.delay_seconds or delay)
+    waiting = sending + Grid.collectives(load) * (measured.delay_seconds or delay)
+    return computing + waiting - _OVERLAPPED * min(computing, sending)
 
 
 def ranking_seconds(load: Workload, device: torch.device, measured: Rates) -> float:
@@ -166,8 +177,24 @@ def check(load: Workload, world: World, estimate: Estimate) -> int:
     return needed
 
 
+def _compare_with_one_device(load: Workload, world: World, estimate: Estimate) -> None:
+    """A collective: says so if one device would have room for the job, and be faster."""
+    rates = world.rates
+    seconds = max(world.gather(step_seconds(load, world.device, rates)))
+    whole = replace(load, sizes=projected_sizes(load.summary, 1), layout=ALONE)
+    # One process would have the cores and the memory that this machine's ranks share.
+    shares = world.local_size if world.device.type == "cpu" else 1
+    gain = seconds / step_seconds(whole, world.device, rates) * (shares if world.threads_alone else 1)
+    limit = available(load.config, world) * (1 if load.config.runtime.memory_limit_gib else shares)
+    if world.leads and gain >= _CLEARLY_FASTER and estimate(whole, world.device) <= limit:
+        one = "One GPU" if world.device.type == "cuda" else "One process"
+        log.warning(f"{one} has room for this job, and should be {gain:.1f} times as fast as {world.size} ranks.")
+
+
 def announce(load: Workload, world: World, estimate: Estimate) -> None:
     """`check`, and a line about the estimates."""
     needed, sent = map(max, zip(*world.gather((check(load, world, estimate), traffic(load))), strict=True))
     sends = f" Each sends about {sent / MIB:,.1f} MiB a step." if world.size > 1 else ""
     log.info("Estimated peak memory: %.2f GiB a rank, beside the libraries.%s", needed / GIB, sends)
+    if world.size > 1:
+        _compare_with_one_device(load, world, estimate)

@@ -55,7 +55,7 @@ class LocalModel:
         """A collective."""
         for name, values in snapshot.items():
             if name not in self.dense:
-                values = self.mode.held_rows(name, self.columns.from_rows(values, self.part.nodes[name].owned))
+                values = self.mode.start_holding(name, self.columns.from_rows(values, self.part.nodes[name].owned))()
             self.parameters[name].data.copy_(values)
 
     def layer_zero(self) -> ByNodeType:

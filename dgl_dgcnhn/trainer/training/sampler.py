@@ -66,7 +66,6 @@ class Sampler:
         self.user_key, self.item_key = (stream_key(config.train.seed, s) for s in (Stream.USERS, Stream.ITEMS))
         self.alone = world.size == 1
         self.kernels = batch_kernels(world.device, config.runtime.kernel)
-        self.in_one_piece = recipe.slots * recipe.items_in_a_slot <= ITEMS_IN_A_PIECE * world.size
 
     def _users(self, step: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns this rank's slots, and their users as its rows."""
@@ -99,8 +98,8 @@ class Sampler:
         """Users as this rank's rows, and items as positions. `step` is on the device, where a CUDA graph reads it."""
         return self._filled(step, *self._users(step))
 
-    def pieces(self, step: torch.Tensor) -> Iterator[Batch]:
-        """Yields the same batch a piece at a time."""
-        size = math.ceil(ITEMS_IN_A_PIECE / self.recipe.items_in_a_slot)
-        for slots, users in zip(*(each.split(size) for each in self._users(step)), strict=True):
-            yield self._filled(step, slots, users)
+    def pieces(self, step: torch.Tensor, fewest: int = 1) -> Iterator[Batch]:
+        """Returns the same batch in pieces. The users are drawn now, and a piece's items when it is needed."""
+        slots, users = self._users(step)
+        size = math.ceil(min(ITEMS_IN_A_PIECE / self.recipe.items_in_a_slot, len(slots)) / fewest) or 1
+        return (self._filled(step, *piece) for piece in zip(slots.split(size), users.split(size), strict=True))

@@ -2,19 +2,22 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.summary import NODE_TYPES, Summary, read_ids
+from dgl_dgcnhn.errors import StoreError
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.storage.contents import check_contents, digest_of
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.trainer.distributed.folder import seen_by_all
 from dgl_dgcnhn.trainer.distributed.leader import Leader
 from dgl_dgcnhn.trainer.distributed.world import World
+from dgl_dgcnhn.trainer.graph import recut
 from dgl_dgcnhn.trainer.graph.partition import Partitioner, write_parts
 from dgl_dgcnhn.trainer.layout import ALONE, Layout, Workload
 from dgl_dgcnhn.trainer.parallel import layout_on, layouts_for
@@ -23,7 +26,7 @@ from dgl_dgcnhn.trainer.parts import (
     Manifest,
     Part,
     contents_read_for,
-    holds_parts,
+    parts_in,
     read_manifest,
     read_part,
     read_side_tables,
@@ -33,6 +36,7 @@ from dgl_dgcnhn.trainer.recipe import LogSize, with_automatic_depth
 from dgl_dgcnhn.trainer.settings import TrainerConfig, deciding
 from dgl_dgcnhn.trainer.training import layouts, memory
 from dgl_dgcnhn.trainer.training.memory import Estimate
+from dgl_dgcnhn.trainer.training.probe import measure_rates
 
 log = logging.getLogger(__name__)
 
@@ -56,20 +60,31 @@ class Source:
 
 
 def _from_parts(
-    folder: Path, config: TrainerConfig, world: World, admit: Callable[[Workload], object], layout: Layout | None = None
+    folder: Location,
+    config: TrainerConfig,
+    world: World,
+    admit: Callable[[Workload], object],
+    layout: Layout | None = None,
 ) -> Source:
     world.doing = "loading the parts"
     with world.together():
         manifest = read_manifest(folder)
-        layout = layout or layout_on(folder, len(manifest.parts), config.runtime, world.size)
+        layout = layout or layout_on(len(manifest.parts), config.runtime, world.size)
         index = layout.part_of(world.rank)
         side_tables = read_side_tables(folder, manifest)
+    stored = manifest.parts
+    if layout.parts != len(stored):
+        log.info(f"Running the {len(stored)} stored part{'s' * (len(stored) > 1)} as {layout}.")
     Grid(world, layout, config.model.dim).warm_up()  # before the free memory is measured
-    admit(Workload(config, manifest.parts[index], manifest.summary, layout, side_tables))
+    admit(Workload(config, recut.sizes_of(index, layout.parts, stored), manifest.summary, layout, side_tables))
+    world.doing = "loading the parts"
     with world.together():
         ids = {t: read_ids(folder, t) for t in NODE_TYPES} if world.leads else {}
-        part = read_part(folder, index, manifest, side_tables)
-        check_contents(folder, contents_read_for(index, manifest, with_ids=world.leads))
+        part = recut.recut_part(
+            index, layout.parts, stored, lambda each: read_part(folder, each, manifest, side_tables)
+        )
+        read = recut.stored_parts_of(index, layout.parts, len(stored))
+        check_contents(folder, contents_read_for(read, manifest, with_ids=world.leads))
     return Source(part, manifest.fingerprint, manifest.event_digest, manifest.summary, ids, layout)
 
 
@@ -82,8 +97,8 @@ def open_layouts(config: TrainerConfig, ranks: int) -> list[Layout]:
 
 
 def open_source(
-    data: Any, config: TrainerConfig, world: World, scratch: Path, estimate: Estimate, check: Admit = lambda *_: None,
-    choose_depth: bool = False,
+    data: Any, config: TrainerConfig, world: World, scratch: Location, estimate: Estimate,
+    check: Admit = lambda *_: None, choose_depth: bool = False,
 ) -> Source:  # fmt: skip
     """Raw data for several ranks is partitioned by rank 0 into `scratch`, which all ranks must see."""
 
@@ -91,10 +106,14 @@ def open_source(
         return with_automatic_depth(config, LogSize.of(summary)) if choose_depth else config
 
     def admit(load: Workload) -> None:
+        if world.size > 1:
+            measure_rates(config, LogSize.of(load.summary), world)
         check(replace(load, config=as_trained(load.summary)), world, estimate)
 
-    if holds_parts(data):
-        return _from_parts(Path(data), config, world, admit)
+    with world.together():
+        parts = parts_in(data)
+    if parts:
+        return _from_parts(parts, config, world, admit)
     with world.together():
         possible = open_layouts(config, world.size)
     if world.size == 1:
@@ -110,33 +129,41 @@ def open_source(
             dict(dataset.ids),
             ALONE,
         )
-    limit = min(world.gather(memory.available(config, world)))
+    partitioner: Any = None  # on rank 0
+
+    def read() -> Summary:
+        nonlocal partitioner
+        log.info("Preparing the data for %d ranks.", world.size)
+        partitioner = Partitioner(read_dataset(data, config.data), 1)
+        return partitioner.dataset.summary()
 
     def partition() -> Layout:
-        log.info("Preparing the data for %d ranks.", world.size)
         layout = possible[0]
-        partitioner = Partitioner(dataset := read_dataset(data, config.data), 1)
         if len(possible) > 1:
-            summary = dataset.summary()
-            side_tables = side_tables_of(dataset)
-            ranked = layouts.options(
-                as_trained(summary), summary, possible, partitioner.try_out, world.device, limit, side_tables, estimate
-            )
+            side_tables = side_tables_of(partitioner.dataset)
+            costs = partitioner.try_out, world.device, limit, side_tables, estimate, world.rates
+            ranked = layouts.options(as_trained(summary), summary, possible, *costs)
             log.info(f"Layout: {(layout := ranked[0].layout)}, because {layouts.reason(ranked)}.")
         partitioner.assign(layout.parts)
+        files.remove(scratch)  # a killed job's
         with files.staged(scratch) as staging:
-            files.remove(scratch)  # a killed job's
             write_parts(partitioner, config.data, staging)
         return layout
 
+    limit = min(world.gather(memory.available(config, world)))
+    world.doing = "rank 0's reading"
+    summary = Leader(world).lead(read)
+    measure_rates(config, LogSize.of(summary), world)
     try:
         world.doing = "rank 0's partitioning"
         layout = Leader(world).lead(partition)
+        partitioner = None
         seen_by_all(scratch, world)
         return _from_parts(scratch, config, world, admit, layout)
     finally:
-        if world.leads:
-            files.remove(scratch)
+        with suppress(StoreError):  # which would hide the error that came first
+            if world.leads:
+                files.remove(scratch)
 
 
 def _described(manifest: Manifest) -> dict[str, str]:
@@ -152,7 +179,7 @@ def _described(manifest: Manifest) -> dict[str, str]:
 def agree_on_parts(data: Any, world: World) -> None:
     """A collective. Raw data needs no comparison, since rank 0 alone reads it."""
     with world.together():
-        manifest = read_manifest(Path(data)) if holds_parts(data) else None
+        manifest = read_manifest(parts) if (parts := parts_in(data)) else None
     way_out = "Copy one folder of parts to every machine, or share it"
     world.agree({"PARTS": "there" if manifest else "missing"}, way_out)
     if manifest:

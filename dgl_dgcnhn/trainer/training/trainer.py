@@ -1,15 +1,17 @@
 """The training step."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from typing import NamedTuple
 
 import torch
+from torch.profiler import record_function
 
 from dgl_dgcnhn.common import buffers
 from dgl_dgcnhn.common.memory import release_free_pages
-from dgl_dgcnhn.trainer.network.losses import Batch, batch_loss, squared_norms
+from dgl_dgcnhn.trainer.network.losses import batch_loss, squared_norms
 from dgl_dgcnhn.trainer.recipe import LogSize, Recipe
 from dgl_dgcnhn.trainer.settings import Schedule
 from dgl_dgcnhn.trainer.training.adam import Adam
@@ -27,6 +29,8 @@ class Length(NamedTuple):
 
 
 FULL = Length()
+
+_PIECES_ON_COLUMN_RANKS = 4  # of a batch, so that the scores of one travel while the others are worked on
 
 # The share of the rate, by the share of the steps that is done.
 _SCHEDULES: dict[Schedule, Callable[[float], float]] = {
@@ -52,6 +56,7 @@ class Trainer:
         self.total_steps = math.ceil(length.steps * recipe.steps)
         self._length = length
         self.sampler = Sampler(model.part, config, recipe, model.mode.world)
+        self._fetches_all_items = recipe.reaches_most_items(size.items, model.layout.parts)
         self._network = model.mode.synchronized(model.network)
         self._pool = buffers.Pool()
         self._replay = Replay() if replays_steps(config, world.size, world.device) else None
@@ -77,14 +82,22 @@ class Trainer:
         """Train on batch number `step`."""
         self._step.fill_(step)
         self.adam.rate.fill_(self.rate(step))
-        with self._pool.active():
+        with record_function("step"), self._pool.active():
             self._replay(self._descend) if self._replay else self._descend()
 
-    def take_loss(self) -> float:
-        """A collective: the sum of the steps' losses since the last call. It waits for the device."""
-        total = self.model.world.sum(self._loss_sum).item() / self.model.layout.columns
+    def take_own_loss(self) -> torch.Tensor:
+        """Returns this rank's share of the sum of the steps' losses since the last call."""
+        own = self._loss_sum.clone()
         self._loss_sum.zero_()
-        return total
+        return own
+
+    def whole_losses(self, shares: Sequence[torch.Tensor]) -> list[float]:
+        """A collective, which waits for the device."""
+        return (self.model.world.sum(torch.stack(list(shares))) / self.model.layout.columns).tolist()
+
+    def take_loss(self) -> float:
+        """A collective: returns the sum of the steps' losses since the last call."""
+        return self.whole_losses([self.take_own_loss()])[0]
 
     def free_buffers(self) -> None:
         """Makes room for other work between two steps."""
@@ -101,27 +114,33 @@ class Trainer:
         """This part's share of the batch's mean."""
         mode = self.model.mode
         config = self.model.config
-        base = mode.layer_zero()
-        # First, so that its backward is the last, and its table doesn't wait through the network's.
-        norms = {ntype: squared_norms(rows) for ntype, rows in base.items()}
-        final = dict(self._network(self.model.shard, base))
-        if self.sampler.in_one_piece:
-            batch = self.sampler.draw(self._step)
-            batch, (final["item"], norms["item"]) = mode.with_items(batch, final["item"], norms["item"])
-            pieces: Iterable[Batch] = [batch]
-        else:
-            final["item"], norms["item"] = mode.all_items(final["item"], norms["item"])
-            pieces = self.sampler.pieces(self._step)
-        total = self.model.columns.total
-        loss = batch_loss(final, norms, pieces, self.recipe.l2, config.train.loss, total, config.runtime.kernel)
+        columns = self.model.columns.world if self.model.layout.columns > 1 else None
+        # First, since on several parts it waits for the device, which costs least while nothing is queued there.
+        with record_function("draw"):
+            pieces = self.sampler.pieces(self._step, _PIECES_ON_COLUMN_RANKS if columns else 1)
+            fetch, pieces = mode.items_of(pieces, self._fetches_all_items)
+        with record_function("forward"):
+            base = mode.layer_zero()
+            base = self._damping.in_backward(base) if self._damping else base
+            # Before the network, so that its backward is the last, and its table doesn't wait through the network's.
+            norms = {ntype: squared_norms(rows) for ntype, rows in base.items()}
+            item_norms = fetch(norms["item"])
+            final = dict(self._network(self.model.shard, base))
+        with record_function("loss"):
+            item_rows = fetch(final.pop("item"))
+            pieces = chain(iter([next(pieces)]), pieces)  # drawn while those rows travel
+            norms["item"] = item_norms()
+            final["item"] = item_rows()
+            loss = batch_loss(final, norms, pieces, self.recipe.l2, config.train.loss, columns, config.runtime.kernel)
         return loss / self.recipe.slots
 
     def _descend(self) -> None:
         loss = self._loss()
         if self._on_loss:
             self._on_loss(loss)
-        self.model.mode.backward(loss)
-        with self._damping.around_update() if self._damping else nullcontext():
+        with record_function("backward"):
+            loss.backward()
+        with record_function("update"), self._damping.around_update() if self._damping else nullcontext():
             self.adam.step()
         if self._on_update:
             self._on_update()

@@ -8,7 +8,6 @@ import torch
 from support import LOOPBACK
 
 import dgl_dgcnhn
-from dgl_dgcnhn.recommender.jobs import doctor_checks as job_checks
 from dgl_dgcnhn.recommender.jobs import doctor_worker as worker
 from dgl_dgcnhn.trainer.distributed.world import World
 from dgl_dgcnhn.trainer.doctor import full, overview, rates, task
@@ -81,7 +80,7 @@ def with_wrong(position, change):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_check_passes_and_then_fails_with_a_wrong_kernel(bench, monkeypatch, module, function, wrong, checks):
-    monkeypatch.setattr(rates, "GRAPH", job_checks.GRAPH)
+    monkeypatch.setattr(rates, "PAIRS", 9000)
     assert [worker.outcome(name, bench)[0] for name in checks] == ["passed"] * len(checks)
     shutil.rmtree(bench.scratch / "resumed-0", ignore_errors=True)
     monkeypatch.setattr(module, function, wrong(getattr(module, function)))

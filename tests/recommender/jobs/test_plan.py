@@ -68,6 +68,7 @@ def test_ranking_takes_no_time_where_nothing_is_held_out_and_a_gpu_spares_main_m
 def test_given_parts_fix_the_layout_and_a_variant_can_rule_some_out(cli, events, tmp_path):
     cli("partition", events, "--parts", 2, "--out", tmp_path / "parts")
     assert "would take 2 parts (ddp) x 3 column ranks." in cli("plan", tmp_path / "parts", "--ranks", 6).out
+    assert "would take 3 parts (ddp)." in cli("plan", tmp_path / "parts", "--ranks", 3).out
     learned = planned(cli, events, "--ranks", 2, "--set", "model.mixing=learned")
     assert list(learned["refused"]) == ["2 column ranks"] and learned["taken"]["parts"] == 2
 
@@ -91,14 +92,12 @@ def test_bad_requests(cli, arguments, words):
 
 def test_ranks_that_fit_no_grid_are_refused(cli, events, tmp_path):
     cli("train", events, "--out", tmp_path, "--set", "runtime.column_ranks=2", fails="doesn't fit 1 rank.")
-    with pytest.raises(UserError, match=r"holds 2 parts, but 3 ranks .* --parts 3"):
-        layout_on("parts", 2, make_config({}).runtime, 3)
-    with pytest.raises(UserError, match=r"column_ranks is 3, but 4 ranks .* 6, or drop"):
-        layout_on("parts", 2, make_config({"runtime.column_ranks": 3}).runtime, 4)
+    with pytest.raises(UserError, match="column_ranks=3 doesn't fit 4 ranks"):
+        layout_on(2, make_config({"runtime.column_ranks": 3}).runtime, 4)
     assert list(map(str, open_layouts(make_config({"runtime.parallel": "ddp"}), 4))) == ["4 parts (ddp)"]
 
 
-def test_measured_rates_give_the_times_and_train_is_told_of_a_better_layout(cli, tmp_path):
+def test_measured_rates_give_the_times_and_the_layout(cli, tmp_path):
     def report(device="cpu", **rates):
         files.write_record(tmp_path / "doctor.json", DoctorReport(True, {}, device, [], Rates(**rates)))
         return *SIZES, "--ranks", 2, "--set", "runtime.device=cpu", "--rates", tmp_path
@@ -107,8 +106,8 @@ def test_measured_rates_give_the_times_and_train_is_told_of_a_better_layout(cli,
     assert all(option["seconds"] == pytest.approx(option["traffic"] / 1e6) for option in by_link.values())
     free_link = report(bytes_per_second=1e30, delay_seconds=1e-30)
     printed = cli("plan", *free_link).out
-    assert "Measured rates: bandwidth, delay." in printed and "`train` would take 2 column ranks." in printed
-    assert "--set runtime.column_ranks=1 --set runtime.parallel=" in printed
+    assert "Measured rates: bandwidth, delay." in printed and "`train` would take 2 parts" in printed
+    assert "`train` would take 2 column ranks." in cli("plan", *report(bytes_per_second=1e6)).out
     cli("plan", *report("cuda", delay_seconds=1), fails="--set runtime.device=cuda")
     cli("plan", *report(delay_seconds=0), fails="no report")
     cli("plan", *SIZES, "--ranks", 2, "--rates", tmp_path / "nothing", fails="no report")

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from dgl_dgcnhn.recommender.settings import Config, in_blend
 from dgl_dgcnhn.recommender.terms.blend import TERMS
 from dgl_dgcnhn.recommender.terms.log import Context, TrainingLog
 from dgl_dgcnhn.recommender.terms.term import Tables
+from dgl_dgcnhn.storage.locations import Location
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH, Start
 from dgl_dgcnhn.trainer.training.trainer import fine_tuning
 
@@ -69,12 +69,12 @@ def search_and_test(search: FitSearch) -> Plan:
     return search.run(stages)
 
 
-def refit_start(folder: FitFolder, plan: Plan, share: float, *names: str) -> Path | None:
+def refit_start(folder: FitFolder, plan: Plan, share: float, *names: str) -> Location | None:
     """Returns the embeddings that a shortened refit starts from: those of one of these names, or else the winner's."""
     if share == 1:
         return None
     paths = [*map(folder.embeddings, names), folder.embeddings(plan.results["winner"])]
-    return next(filter(Path.exists, paths), None)
+    return next((path for path in paths if path.exists()), None)
 
 
 def changed_items(before: np.ndarray, after: np.ndarray) -> np.ndarray:

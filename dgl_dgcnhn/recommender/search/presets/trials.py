@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from dgl_dgcnhn.common.settings import Settings
-from dgl_dgcnhn.errors import OutOfMemory, UserError, explaining_memory
+from dgl_dgcnhn.errors import OutOfMemory, StoreError, UserError, explaining_memory
 from dgl_dgcnhn.recommender.climbing import Point
 from dgl_dgcnhn.recommender.evaluation.compare import clearly_better
 from dgl_dgcnhn.recommender.records.search import StageResult, Trial
@@ -190,7 +190,7 @@ def _attempt(search: FitSearch, number: int, point: Point) -> Trial:
     except UserError as error:  # it diverged, or needs too much memory
         guesses = list(search.space.guesses())
         can_fall_back = isinstance(error, OutOfMemory) and point in guesses[:-1]
-        if not (search.plan.trials or can_fall_back):
+        if isinstance(error, StoreError) or not (search.plan.trials or can_fall_back):
             raise
         log.info("%s", error)
     if search.plan.trials:

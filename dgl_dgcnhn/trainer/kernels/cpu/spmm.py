@@ -107,7 +107,7 @@ def _forward(
 @kernel
 def _held_backward(
     blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, dst_rsqrt: Array, alpha: Array, grad: Array,
-    own: Array, of_mean: Array, scale: np.float32, out: Array, wire: Array, lanes: Array,
+    own: Array, of_mean: Array, out: Array, wire: Array, lanes: Array,
 ) -> None:  # fmt: skip
     for block in prange(len(blocks) - 1):
         for v in range(blocks[block], blocks[block + 1]):
@@ -124,9 +124,9 @@ def _held_backward(
                     row += load(own, v, k, lanes)
                 if v < len(of_mean):
                     row += load(of_mean, v, k, lanes)
-                store(out, v, k, row * scale)
+                store(out, v, k, row)
                 if len(wire):
-                    store(wire, v, k, row * scale)
+                    store(wire, v, k, row)
 
 
 @kernel
@@ -158,8 +158,8 @@ def _emit(
 
 @kernel
 def _collect(
-    blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, messages: Array, scale: np.float32, out: Array,
-    started: int, k: int, lanes: Array,
+    blocks: Array, indptr: Array, indices: Array, src_rsqrt: Array, messages: Array, start: Array, out: Array,
+    k: int, lanes: Array,
 ) -> None:  # fmt: skip
     """The tile of `out` that starts at column k, from that tile's messages."""
     for block in prange(len(blocks) - 1):
@@ -168,6 +168,8 @@ def _collect(
             sym = zeros(lanes)
             (first, last, ahead) = _edges(indptr, v)
             prefetch(out, min(v + _ROWS_AHEAD, len(out) - 1), k, lanes)
+            if v + _ROWS_AHEAD < len(start):
+                prefetch(start, v + _ROWS_AHEAD, k, lanes)
             for e in range(first, last):
                 soon = _at(indices, e + ahead)
                 u = _at(indices, e)
@@ -176,7 +178,7 @@ def _collect(
                 left += load_shuffled(messages, u, 0, lanes)
                 sym += load_shuffled(messages, u, columns(lanes), lanes)
             row = unshuffled(messages, left + sym * src_rsqrt[v])
-            store(out, v, k, (row + load(out, v, k, lanes) if v < started else row) * scale)
+            store(out, v, k, row + load(start, v, k, lanes) if v < len(start) else row)
 
 
 @kernel
@@ -213,12 +215,12 @@ def hybrid_forward(
 
 def held_backward(
     relation: Relation, alpha: torch.Tensor, grad: torch.Tensor, own: torch.Tensor | None,
-    of_mean: torch.Tensor | None, scale: float, out: torch.Tensor, wire: torch.Tensor | None,
+    of_mean: torch.Tensor | None, out: torch.Tensor, wire: torch.Tensor | None,
 ) -> None:  # fmt: skip
     rows = relation.outgoing
     lanes = lanes_for(out.shape[1])
     graph = _blocks(rows), rows.indptr, rows.indices, relation.src_rsqrt, relation.dst_rsqrt
-    _held_backward(*graph, alpha, grad, *_given(out, own, of_mean), np.float32(scale), out, *_given(grad, wire), lanes)
+    _held_backward(*graph, alpha, grad, *_given(out, own, of_mean), out, *_given(grad, wire), lanes)
 
 
 def emit(
@@ -234,13 +236,13 @@ def emit(
     return messages.view(tiles, len(h), 2 * lanes.itemsize)
 
 
-def collect(relation: Relation, messages: torch.Tensor, scale: float, out: torch.Tensor, started: int) -> None:
+def collect(relation: Relation, messages: torch.Tensor, start: torch.Tensor | None, out: torch.Tensor) -> None:
     """One tile at a time over all rows, so that the messages in use are few enough to stay in cache."""
     rows = relation.outgoing
     lanes = lanes_for(out.shape[1])
     graph = _blocks(rows), rows.indptr, rows.indices, relation.src_rsqrt
     for tile, its_messages in enumerate(messages):
-        _collect(*graph, its_messages, np.float32(scale), out, started, tile * lanes.itemsize, lanes)
+        _collect(*graph, its_messages, *_given(out, start), out, tile * lanes.itemsize, lanes)
 
 
 def weighted_sum(rows: Adjacency, weights: torch.Tensor, x: torch.Tensor, start: torch.Tensor | None) -> torch.Tensor:

@@ -58,8 +58,8 @@ def _forward(
 @triton.jit
 def _held_backward(
     GRAD: tl.tensor, DST_RSQRT: tl.tensor, ALPHA: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
-    SRC_RSQRT: tl.tensor, OWN: tl.tensor, OF_MEAN: tl.tensor, OUT: tl.tensor, WIRE: tl.tensor, scale: tl.tensor,
-    owned: tl.tensor, count: tl.tensor, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
+    SRC_RSQRT: tl.tensor, OWN: tl.tensor, OF_MEAN: tl.tensor, OUT: tl.tensor, WIRE: tl.tensor, owned: tl.tensor,
+    count: tl.tensor, D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
     v, live, left, sym = row_sums(GRAD, DST_RSQRT, ALPHA, INDICES, PLAN, PARTIAL, count, ATTENDED, D, W, R)
     out = left + sym * tl.load(SRC_RSQRT + v)[:, None]
@@ -67,9 +67,9 @@ def _held_backward(
         out += load_rows(OWN, v, live & (v < owned), D, W)
     if OF_MEAN is not None:
         out += load_rows(OF_MEAN, v, live & (v < owned), D, W)
-    store_rows(OUT, v, live, out * scale, D, W)
+    store_rows(OUT, v, live, out, D, W)
     if WIRE is not None:
-        store_rows(WIRE, v, live, out * scale, D, W)
+        store_rows(WIRE, v, live, out, D, W)
 
 
 @triton.jit
@@ -102,12 +102,12 @@ def _emit(
 @triton.jit
 def _collect(
     MESSAGES: tl.tensor, SRC_RSQRT: tl.tensor, A: tl.tensor, INDICES: tl.tensor, PLAN: tl.tensor, PARTIAL: tl.tensor,
-    OUT: tl.tensor, scale: tl.tensor, started: tl.tensor, count: tl.tensor,
+    START: tl.tensor, OUT: tl.tensor, started: tl.tensor, count: tl.tensor,
     D: tl.constexpr, W: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
     v, live, left, sym = row_sums(MESSAGES, SRC_RSQRT, A, INDICES, PLAN, PARTIAL, count, BOTH_HALVES, D, W, R)
-    out = left + sym * tl.load(SRC_RSQRT + v)[:, None] + load_rows(OUT, v, live & (v < started), D, W)
-    store_rows(OUT, v, live, out * scale, D, W)
+    out = left + sym * tl.load(SRC_RSQRT + v)[:, None] + load_rows(START, v, live & (v < started), D, W)
+    store_rows(OUT, v, live, out, D, W)
 
 
 @triton.jit
@@ -134,13 +134,11 @@ def hybrid_forward(
 
 def held_backward(
     relation: Relation, alpha: torch.Tensor, grad: torch.Tensor, own: torch.Tensor | None,
-    of_mean: torch.Tensor | None, scale: float, out: torch.Tensor, wire: torch.Tensor | None,
+    of_mean: torch.Tensor | None, out: torch.Tensor, wire: torch.Tensor | None,
 ) -> None:  # fmt: skip
     owned = max((len(term) for term in (own, of_mean) if term is not None), default=0)
     sums = prepare(relation.outgoing, grad, relation.dst_rsqrt, ATTENDED, alpha)
-    launch(
-        _held_backward, len(out), out.shape[1], *sums, relation.src_rsqrt, own, of_mean, out, wire, float(scale), owned
-    )
+    launch(_held_backward, len(out), out.shape[1], *sums, relation.src_rsqrt, own, of_mean, out, wire, owned)
 
 
 def emit(
@@ -153,9 +151,10 @@ def emit(
     return messages
 
 
-def collect(relation: Relation, messages: torch.Tensor, scale: float, out: torch.Tensor, started: int) -> None:
+def collect(relation: Relation, messages: torch.Tensor, start: torch.Tensor | None, out: torch.Tensor) -> None:
     sums = prepare(relation.outgoing, messages, relation.src_rsqrt, BOTH_HALVES)
-    launch(_collect, len(out), out.shape[1], *sums, out, float(scale), started)
+    started = 0 if start is None else len(start)
+    launch(_collect, len(out), out.shape[1], *sums, start if started else out, out, started)
 
 
 def weighted_sum(rows: Adjacency, weights: torch.Tensor, x: torch.Tensor, start: torch.Tensor | None) -> torch.Tensor:
