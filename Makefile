@@ -34,6 +34,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/hadolint launch/Containerfile
 
 docs: install
 	$(BIN)/python docs/settings_tables.py

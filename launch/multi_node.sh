@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Several machines: run the same command on each, and on any that replaces one. All must share the storage of RUN.
+# Several machines: run the same command on each, and on any that replaces one. RUN is in a bucket, or on a shared disk.
 #
 #   NODES=2 RESTARTS=3 RENDEZVOUS=first-host:29400 launch/multi_node.sh PARTS --out RUN [more arguments of `dgcnhn train`]
 #
 # NODES           how many machines, or MIN:MAX for an elastic job
 # RENDEZVOUS      host:port of one of them, which must last as long as the job. Give each job its own port.
-# RANKS_PER_NODE  default: one for each GPU, or 1 without any. The number of parts must divide the number of all ranks.
+# RANKS_PER_NODE  default: one for each GPU, or 1 without any.
 # NODE_ADDRESS    this machine's address, if RENDEZVOUS has a name and the others can't resolve this one's
 # JOB_ID          the job's name at the rendezvous (default: dgcnhn)
 # RESTARTS        how often the job resumes after a failure or a lost machine (default: 0, or 3 for an elastic job)

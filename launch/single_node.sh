@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One machine. The number of parts must divide the number of ranks.
+# One machine.
 #
 #   launch/single_node.sh DATA_OR_PARTS --out RUN [more arguments of `dgcnhn train`]
 #

@@ -32,6 +32,8 @@ from dgl_dgcnhn.trainer.training.trainer import Trainer
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 INPUTS = TESTS / "inputs"
+# Even a test that names a store by mistake reaches nothing outside this machine.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL_S3": "http://127.0.0.1:1"}
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 # One thread. A plain 1 would pass for torchrun's default, and rank 0 would take the cores of the other tests.
 LOOPBACK["OMP_NUM_THREADS"] = "1,1"

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import reference
 import torch
+import yaml
 from support import LOOPBACK, QUICK, ROOT, assert_same_run, execute, flags, free_port
 
 import dgl_dgcnhn
@@ -76,6 +77,23 @@ def test_the_layer_example():
 def test_the_debug_script(events, tmp_path):
     output = execute([ROOT / "launch/debug.sh", events, "--out", tmp_path, "--steps", 2, *flags(QUICK)]).stdout
     assert "after 2 steps" in output
+
+
+def test_the_kubernetes_job_fits_its_schema_and_its_image():
+    validate = pytest.importorskip("kubernetes_validate").validate
+    service, job = yaml.safe_load_all((ROOT / "launch/kubernetes.yaml").read_text())
+    for resource in (service, job):
+        validate(resource, "1.30", strict=True)
+    pod = job["spec"]["template"]
+    env = {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+    assert job["spec"]["completions"] == job["spec"]["parallelism"] == int(env["NODES"])
+    assert env["RENDEZVOUS"].startswith(f"{job['metadata']['name']}-0.{service['metadata']['name']}.")
+    assert pod["spec"]["subdomain"] == service["metadata"]["name"]
+    assert service["spec"]["selector"] == pod["metadata"]["labels"]
+    assert int(env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) < pod["spec"]["terminationGracePeriodSeconds"]
+    copied = " ".join(re.findall(r"^COPY (.*) \S+$", (ROOT / "launch/Containerfile").read_text(), re.M)).split()
+    assert set(copied) == set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
+    assert all((ROOT / name).exists() for name in copied)
 
 
 def slurm_with(stand_ins, folder):

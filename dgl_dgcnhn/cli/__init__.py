@@ -76,6 +76,8 @@ def _run(arguments: Sequence[str]) -> int:
     try:
         command, bound, _ = app.parse_args(list(arguments), print_error=False, exit_on_error=False)
     except CycloptsError as error:
+        if isinstance(error.__cause__, UserError):  # of a path, which may hold what is not to be shown
+            raise error.__cause__ from None
         way_out = " ".join(["dgcnhn", *(error.command_chain or ()), "--help"])
         raise UserError(f"{str(error).rstrip('.')}{'' if str(error).endswith('?') else '.'} See `{way_out}`.") from None
     _refuse_urls(list(bound.arguments.values()))

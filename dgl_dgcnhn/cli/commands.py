@@ -112,7 +112,7 @@ def partition(
     """Split the data, and cut its graph into parts for the ranks.
 
     Args:
-        parts: the ranks, or a divisor of them
+        parts: best the ranks, or a divisor of them; parts run on any number
         out: the parts' folder
         method: metis, balanced (quick), or auto, which goes by the size
     """

@@ -25,8 +25,9 @@ def checksum(arrays: Iterable[np.ndarray]) -> int:
 def write_arrays(path: Location, arrays: Mapping[str, np.ndarray]) -> None:
     """An Arrow IPC file of one row, with a list column for each array."""
     if isinstance(path, StorePath):
-        with files.staged(path) as staging:
-            return write_arrays(staging, arrays)
+        with files.scratch_for(path) as scratch:
+            write_arrays(scratch / path.name, arrays)
+            return path.upload(scratch / path.name)
     flat = {name: np.ascontiguousarray(array).reshape(-1) for name, array in arrays.items()}
     columns = {name: pa.LargeListArray.from_arrays([0, len(values)], values) for name, values in flat.items()}
     layout = {name: {"shape": arrays[name].shape, "crc32": checksum([values])} for name, values in flat.items()}

@@ -188,7 +188,7 @@ def writing(path: Location) -> Iterator[None]:
 
 
 @contextmanager
-def _scratch(path: StorePath) -> Iterator[Path]:
+def scratch_for(path: StorePath) -> Iterator[Path]:
     with writing(path), tempfile.TemporaryDirectory(prefix="dgcnhn-") as folder:
         yield Path(folder)
 
@@ -204,7 +204,7 @@ def mirrored(folder: Location) -> Iterator[tuple[Path, Callable[[], None]]]:
     if isinstance(folder, Path):
         yield folder, lambda: None
         return
-    with _scratch(folder) as local:
+    with scratch_for(folder) as local:
         yield local, lambda: _upload_files(local, folder)
 
 
@@ -212,10 +212,10 @@ def mirrored(folder: Location) -> Iterator[tuple[Path, Callable[[], None]]]:
 def staged(path: Location, replacing: bool = False) -> Iterator[Path]:
     """Where to write a file or folder that becomes `path` only if the block completes."""
     if isinstance(path, StorePath):
-        with _scratch(path) as scratch:
+        with scratch_for(path) as scratch:
             yield (local := scratch / "new")
             if local.is_file():
-                return path.upload(local)
+                return path.replace_with(local)
             path.start_folder()
             _upload_files(local, path)
             return path.finish_folder()
@@ -237,7 +237,7 @@ def staged_files(folder: Location, names: Collection[str]) -> Iterator[Path]:
     A folder that holds nothing else is replaced in one step. From another, the old files go before the new ones come.
     """
     if isinstance(folder, StorePath):
-        with _scratch(folder) as scratch:
+        with scratch_for(folder) as scratch:
             yield scratch
             for old in sorted((folder / name for name in names), key=_records_last, reverse=True):
                 remove(old)

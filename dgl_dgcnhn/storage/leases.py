@@ -62,8 +62,10 @@ def leased(
         if living := _outlast(claims, path, is_obsolete):
             raise refusal(living)
         files.write_record(own, record)
-        if is_held():
+        if (listed := list(_renewed_at(claims))) == [own]:
             break
+        if own not in listed:
+            raise StoreError(f"The store doesn't list {own} once it is written, so it can't be locked. Use another.")
         own.remove()  # another came at the same moment
         time.sleep(random.uniform(0, LEASE_SECONDS / _LOOKS))
 

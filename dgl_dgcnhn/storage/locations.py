@@ -6,6 +6,7 @@ under a mark that is removed last, and until then it counts as missing.
 
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ _UNFINISHED = ".partial"
 ATTEMPTS = 5
 SILENT_SECONDS = 10  # after which a request is given up, and tried again
 _BYTES_AT_A_TIME = 2**26
+_IN_ONE_REQUEST = 2**22
 _LARGEST_COPY = 5 * 2**30  # that S3 makes by itself
 
 # For each folder that this process has locked: what raises an error if it has lost that lock.
@@ -177,20 +179,27 @@ class StorePath:
             return pa.ipc.open_file(file).schema
 
     def download(self, to: Path) -> None:
-        with self._request("read") as client:
-            ends = {"source_filesystem": client, "destination_filesystem": pyarrow.fs.LocalFileSystem()}
-            pyarrow.fs.copy_files(self.arrow_path, str(to.absolute()), **ends, chunk_size=_BYTES_AT_A_TIME)
+        with self._request("read") as client, client.open_input_file(self.arrow_path) as source, open(to, "wb") as file:
+            shutil.copyfileobj(source, file, _BYTES_AT_A_TIME)
 
     def upload(self, file: Path) -> None:
+        """If it fails, the object may be cut short. Arrow's own `copy_files` would not report that."""
+        with (
+            open(file, "rb") as source,
+            self._request("write") as client,
+            client.open_output_stream(self.arrow_path, compression=None) as sink,
+        ):
+            shutil.copyfileobj(source, sink, _BYTES_AT_A_TIME)
+
+    def replace_with(self, file: Path) -> None:
         """The object appears whole, or stays as it was."""
-        with self._request("write") as client:
-            # Arrow empties an Azure blob before it writes it.
-            first = self.with_name(f".{self.name}{_UNFINISHED}") if self.scheme.startswith("abfs") else self
-            ends = {"source_filesystem": pyarrow.fs.LocalFileSystem(), "destination_filesystem": client}
-            pyarrow.fs.copy_files(str(file.absolute()), first.arrow_path, **ends, chunk_size=_BYTES_AT_A_TIME)
-            if first != self:
-                client.copy_file(first.arrow_path, self.arrow_path)
-                client.delete_file(first.arrow_path)
+        # Arrow empties an Azure blob before it writes it.
+        if file.stat().st_size <= _IN_ONE_REQUEST and not self.scheme.startswith("abfs"):
+            return self.upload(file)
+        whole = self.with_name(f".{self.name}{_UNFINISHED}")
+        whole.upload(file)
+        self.copy_from(whole)
+        whole.remove()
 
     def copy_from(self, source: "StorePath") -> None:
         """Within one bucket."""

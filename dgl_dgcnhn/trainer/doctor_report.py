@@ -31,7 +31,7 @@ class Rates:
     columns_per_second: PositiveFloat | None = None  # that one rank works through
     bytes_per_second: PositiveFloat | None = None  # that one rank sends
     delay_seconds: PositiveFloat | None = None  # of a collective
-    launch_seconds: PositiveFloat | None = None  # for the host to launch a layer's work on a GPU
+    launch_seconds: PositiveFloat | None = None  # for the host to launch a layer's work
 
 
 @dataclass(frozen=True)

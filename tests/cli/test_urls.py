@@ -1,10 +1,11 @@
-"""A URL must never become a local folder such as `s3:`."""
+"""A URL must never become a local folder such as `ftp:`."""
 
 import pytest
 
 import dgl_dgcnhn
 
-URL = "s3://bucket/name"
+URL = "ftp://host/name"
+IN_A_STORE = "s3://bucket/name"
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +42,7 @@ def test_a_command_refuses_one(cli, run, line):
     cli(*words, fails=f"Error: {URL} is a URL")
 
 
-@pytest.mark.parametrize("url", [URL, "gs://bucket", "abfss://box@account.example/run", "simplecache::s3://bucket/run"])
+@pytest.mark.parametrize("url", [URL, "hdfs://node/run", "simplecache::s3://bucket/run"])
 def test_the_api_refuses_one(run, url):
     calls = [
         lambda: dgl_dgcnhn.train("demo", url),
@@ -59,3 +60,23 @@ def test_an_id_may_be_one_and_a_path_may_have_a_colon(cli, run, tmp_path_factory
     out = tmp_path_factory.mktemp("lists") / "at:/12:30.csv"
     cli("recommend", run, "--user", URL, "--out", out)
     assert URL in out.read_text()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "publish RUN --to URL",
+        "serve URL",
+        "update URL demo",
+        "forget URL --user u1",
+        "rollback URL",
+        "doctor --out URL",
+    ],
+)
+def test_a_served_folder_is_never_in_a_store(cli, run, line):
+    words = [run if word == "RUN" else word.replace("URL", IN_A_STORE) for word in line.split()]
+    cli(*words, fails=f"Error: {IN_A_STORE} is a URL, and only a local or mounted path works here")
+
+
+def test_credentials_in_a_url_are_refused_and_not_shown(cli):
+    assert "hidden" not in cli("inspect", "s3://key:hidden@bucket/log.csv", fails="variables").err

@@ -1,15 +1,19 @@
 """Hosts with their own address, name and disk: network namespaces on a switch, which is a namespace too."""
 
+import json
 import os
 import secrets
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 
+import bucket
 from support import COLD, LOOPBACK, TESTS, error_lines
 
-NUMBERS = (1, 2, 3)
+NUMBERS = (1, 2, 3, 4)
+SWITCH = 254
 _ENTER = 'hostname "$0" && mount --bind "$1" /etc/hosts && mount --bind "$2" "$3" && shift 3 && exec "$@"'
 
 
@@ -118,6 +122,26 @@ class Cluster:
         self.processes.append(Process(command, env, self._folder / f"log-{len(self.processes)}"))
         return self.processes[-1]
 
+    def serve_a_bucket(self):
+        """On the switch. Returns the hosts' variables for it, and what lists its requests."""
+        ip("-n", self._switch, "address", "add", f"{address(SWITCH)}/24", "dev", "bridge0")
+        requests = self._folder / "requests"
+        command = [
+            "ip",
+            "netns",
+            "exec",
+            self._switch,
+            sys.executable,
+            bucket.__file__,
+            address(SWITCH),
+            9000,
+            requests,
+        ]
+        self.processes.append(server := Process(command, LOOPBACK | COLD, self._folder / "log-bucket"))
+        until(lambda: "ready" in server.output)
+        variables = bucket.environment(f"http://{address(SWITCH)}:9000")
+        return variables, lambda: [bucket.Request(*json.loads(line)) for line in requests.read_text().splitlines()]
+
     def _kill_all_in(self, namespace):
         for process in ip("netns", "pids", namespace).split():
             with suppress(ProcessLookupError):
@@ -138,6 +162,6 @@ class Cluster:
         (self.shared / "next-hold").write_text(str(step))
         (self.shared / "next-hold").replace(self.shared / "hold")
 
-    def wait_until_held(self, *numbers):
+    def wait_until_held(self, *numbers, seconds=180):
         step = (self.shared / "hold").read_text()
-        until(lambda: all((self.shared / f"hold-{step}-host{number}").exists() for number in numbers))
+        until(lambda: all((self.shared / f"hold-{step}-host{number}").exists() for number in numbers), seconds)

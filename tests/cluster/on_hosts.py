@@ -1,14 +1,22 @@
 """Jobs on several hosts. `make cluster-test` runs these, as root and with iproute2."""
 
+import os
 import re
 import shutil
 import signal
 
 import pytest
+import yaml
 from namespaces import Cluster, address, until
-from support import QUICK, ROOT, assert_same_run, flags
+from reference import relative_error
+from support import QUICK, ROOT, assert_same_run, flags, stored_rows
 
-SETTINGS = flags(QUICK | {"train.checkpoint_every": 1})
+import dgl_dgcnhn
+from dgl_dgcnhn.recommender.records.published import FinishedRun
+
+QUICK_TO_SAVE = QUICK | {"train.checkpoint_every": 1}
+SETTINGS = flags(QUICK_TO_SAVE)
+ELASTIC = {"NODES": "2:3", "PET_RDZV_CONF": "read_timeout=600,last_call_timeout=10"}
 
 
 @pytest.fixture
@@ -49,6 +57,51 @@ def refusal(cluster, ranks):
     assert not any("Traceback" in rank.output for rank in ranks)
     assert not (cluster.shared / "run").exists()
     return ranks[0].errors[0]
+
+
+def pod(cluster, number, store, *more, **changes):
+    """Runs the container of launch/kubernetes.yaml, with this cluster's bucket and names."""
+    _, job = yaml.safe_load_all((ROOT / "launch/kubernetes.yaml").read_text())
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    fields = {"metadata.namespace": "default", "status.podIP": address(number)}
+    env = {x["name"]: x.get("value") or fields[x["valueFrom"]["fieldRef"]["fieldPath"]] for x in container["env"]}
+    env["RENDEZVOUS"] = env["RENDEZVOUS"].replace("dgcnhn-0.dgcnhn.$(NAMESPACE).svc.cluster.local", "host1")
+    words = [*container["command"], *container["args"]]
+    command = [word.replace("/opt/dgcnhn", str(ROOT)).replace("BUCKET", "bucket") for word in words]
+    return cluster.start(number, [*command, *more], **env | store | changes | {"TMPDIR": cluster.local})
+
+
+def test_two_hosts_share_only_a_bucket_and_after_the_loss_of_one_three_go_on(cluster, events, tmp_path):
+    """`make cluster-test DATA=PATH` runs it on that data, with the automatic settings."""
+    data = os.environ.get("DATA") or events
+    settings = {"runtime.device": "cpu", "train.checkpoint_every": 20} if data != events else QUICK_TO_SAVE
+    saved, held = (8, 9) if data == events else (60, 65)
+    store, requests = cluster.serve_a_bucket()
+    partition = cluster.start(4, ["dgcnhn", "partition", data, "--parts", 2, "--out", "s3://bucket/parts"], **store)
+    assert partition.status() == 0
+    cluster.hold_at(held)
+    first, _ = (pod(cluster, number, store, *flags(settings), **ELASTIC) for number in (1, 2))
+    cluster.wait_until_held(1, 2, seconds=600)
+    for number in (1, 2):
+        own = [each for each in requests() if each.client == address(number)]
+        assert {x.key for x in own if "/part-" in x.key} == {f"parts/part-{number - 1}.arrow"}
+        assert {x.key[-12:] for x in own if "/rows-" in x.key} == {f"rows-{number - 1}.arrow"}
+    cluster.kill(2)
+    cluster.hold_at(None)
+    others = [pod(cluster, number, store, *flags(settings), **ELASTIC) for number in (3, 4)]
+    assert [each.status(900) for each in (first, *others)] == [0, 0, 0]
+    assert re.findall(r"Training on (\d)", first.output) == ["2", "3"]
+    assert f"Resuming after step {saved}." in first.output and "2 stored parts as 3 parts" in first.output
+
+    assert (
+        cluster.start(3, ["dgcnhn", "publish", "s3://bucket/run", "--to", cluster.local / "live"], **store).status()
+        == 0
+    )
+    alone = dgl_dgcnhn.train(data, tmp_path / "alone", settings=settings).metrics["test"]
+    for ours, theirs in zip(*map(stored_rows, (cluster.disk(3) / "live", tmp_path / "alone")), strict=True):
+        print(f"Relative error against one rank: {(error := relative_error(ours, theirs)):.1e}")
+        assert error < (1e-5 if data == events else 1e-2)
+    assert FinishedRun(cluster.disk(3) / "live").metrics()["test"] == pytest.approx(alone, rel=1e-3)
 
 
 def test_a_cut_off_rank_0_ends_with_its_launcher_and_a_spare_machine_takes_over(cluster, parts, run):

@@ -197,7 +197,7 @@ def test_the_doctor_times_each_launch_setting_and_names_a_quicker_one(tmp_path, 
         work()
         return {"stored": 2e-3, "length": 1e-3}[cuda.tiles.runtime.gpu_row_order]
 
-    vars(rates).update(PAIRS=100, _TURNS=1, mean_seconds=seconds)
+    vars(rates).update(PAIRS=24, _TURNS=1, mean_seconds=seconds)
     monkeypatch.setattr(rates, "SETTINGS", rates.SETTINGS | {"model.layers": 1, "model.dim": 4, "train.rivals": 1})
     status, finding = worker.outcome("row order", Bench(World(pretend_cuda.GPU), GPU, tmp_path))
     assert status == "passed" and finding.text.endswith("1.00 ms with length; use --set runtime.gpu_row_order=length")

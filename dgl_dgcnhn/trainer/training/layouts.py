@@ -30,7 +30,7 @@ MIB = 2**20
 # In the order of `Rates`. docs/scaling.md says where they come from.
 _ASSUMED_RATES = {"cpu": (11e9, 5e8, 1e-3, 0), "cuda": (2e12, 25e9, 3e-5, 4e-4)}
 NOTHING_MEASURED = Rates()
-_OVERLAPPED = 0.6  # of the computing or the sending, whichever is shorter
+_OVERLAPPED = 0.3  # of the computing or the sending, whichever is shorter
 _CLEARLY_FASTER = 1.1
 _PRODUCTS_IN_A_COLUMN = 2.3  # that ranking makes, in the time that a step takes for a column
 
@@ -64,8 +64,11 @@ def step_seconds(load: Workload, device: torch.device, measured: Rates = NOTHING
     """Returns a step's time, by the measured rates where there are any."""
     columns, link, delay, launch = _ASSUMED_RATES[device.type]
     computing = step_columns(load, device) / (measured.columns_per_second or columns)
-    if not replays_steps(load.config, load.layout.ranks, device):
-        computing = max(computing, launched_layers(load.config) * (measured.launch_seconds or launch))
+    launching = launched_layers(load.config) * (measured.launch_seconds or launch)
+    if device.type == "cpu":
+        computing += launching
+    elif not replays_steps(load.config, load.layout.ranks, device):  # a GPU works while the host launches
+        computing = max(computing, launching)
     sending = traffic(load) / (measured.bytes_per_second or link)
     waiting = sending + Grid.collectives(load) * (measured.delay_seconds or delay)
     return computing + waiting - _OVERLAPPED * min(computing, sending)

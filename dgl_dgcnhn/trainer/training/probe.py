@@ -60,7 +60,7 @@ def seconds_of_a_step(trainer: Trainer) -> float:
 
 def generated(pairs: int) -> Dataset:
     """Returns a graph with Gowalla's degrees, and nothing held out."""
-    users, items = planted_pairs(users=pairs // 28, items=pairs // 20, draws=pairs, tastes=pairs // 24_000 + 1)
+    users, items = planted_pairs(pairs // 28 + 4, pairs // 20 + 8, draws=pairs, tastes=pairs // 24_000 + 1)
     return read_dataset(pa.table({"user": users, "item": items}), DataConfig(validation=0, test=0), Reading())
 
 
@@ -73,14 +73,13 @@ def _timed_step(config: TrainerConfig, pairs: int, world: World) -> tuple[float,
 
 def _step_rates(config: TrainerConfig, pairs: int, world: World) -> Rates:
     """A collective: returns the slowest rank's. All work at once, as they will in the job."""
-    launch = 0.0
     with world.together(), each_by_itself(world), quietly():
         seconds, load = _timed_step(config, pairs, world)
-        if world.device.type == "cuda":  # where a step on a tiny graph only waits for its launches
-            eager = config.changed({"runtime.cuda_graph": False})
-            launch = _timed_step(eager, _FEWEST_PAIRS, world)[0] / launched_layers(config)
-    seconds, launch = map(max, zip(*world.gather((seconds, launch)), strict=True))
-    return Rates(columns_per_second=step_columns(load, world.device) / seconds, launch_seconds=launch or None)
+        # On a tiny graph, a step only takes the time to launch its work, which more ranks don't shorten.
+        launching, _ = _timed_step(config.changed({"runtime.cuda_graph": False}), _FEWEST_PAIRS, world)
+    seconds, launching = map(max, zip(*world.gather((seconds, launching)), strict=True))
+    working = max(seconds - launching, seconds / 10) if world.device.type == "cpu" else seconds
+    return Rates(step_columns(load, world.device) / working, launch_seconds=launching / launched_layers(config))
 
 
 def link_rates(world: World) -> Rates:

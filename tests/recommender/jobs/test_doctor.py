@@ -58,12 +58,12 @@ def with_wrong(position, change):
     [
         (cpu, "hybrid_forward", with_wrong(6, lambda bias: bias + 0.5), task.ON_EACH_DEVICE[:5]),
         (cpu, "emit", scaled, ["layers", "layers, bfloat16", "layers, in halves", "training steps"]),
-        (cpu, "collect", with_wrong(2, lambda scale: 1.05 * scale), ["layers"]),
-        (cpu, "collect", with_wrong(4, lambda started: 0), [task.SPEED]),
+        (cpu, "collect", with_wrong(1, lambda messages: 1.05 * messages), ["layers"]),
+        (cpu, "collect", with_wrong(2, lambda start: None), [task.SPEED]),
         (
             cpu,
             "held_backward",
-            with_wrong(5, lambda x: 1.05 * x),
+            with_wrong(2, lambda grad: 1.05 * grad),
             ["layers, attention held", "layers, held and bfloat16"],
         ),
         (cpu, "weighted_sum", scaled, ["weighted sum"]),

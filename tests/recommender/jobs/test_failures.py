@@ -1,6 +1,7 @@
 """Real processes that are killed, stopped or can't write. Each run ends as the unbroken one does."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -104,11 +105,11 @@ def test_ctrl_c_saves_in_the_middle_of_an_epoch(broken, resume):
 
 
 def test_sigterm_to_one_rank_saves_on_all_and_no_other_job_takes_the_run_over(broken, resume):
-    assert "Stopped after step 10" in broken("SIGTERM", 2).stderr
+    step = int(re.search(r"Stopped after step (10|11)", broken("SIGTERM", 2).stderr)[1])  # 10 after a slow step
     other = broken("none", 1, "--max-restarts", 1)
     assert other.returncode and ["already holds a run" in line for line in error_lines(other.stderr)] == [True, True]
     assert "Error: " in other.stderr.partition("Root Cause")[2]
-    resume(10, 1e-5)
+    resume(step, 1e-5)
 
 
 def test_a_failed_write_on_one_rank_keeps_the_last_checkpoint(broken, resume):

@@ -216,8 +216,23 @@ def test_finishing_propagates_once_to_rank_and_once_to_store_the_layers(events, 
 def test_tensorboard_holds_the_history(events, tmp_path):
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     dgl_dgcnhn.train(events, tmp_path, settings=QUICK | {"runtime.tensorboard": True})
-    logged = accumulator.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
-    assert [event.value for event in logged] == pytest.approx([r["loss"] for r in FinishedRun(tmp_path).history()])
+    board = accumulator.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    for tag in ("train/loss", "ranks/compute_seconds", "ranks/peak_memory_bytes"):
+        stored = [record[tag.partition("/")[2]] for record in FinishedRun(tmp_path).history()]
+        assert [event.value for event in board.Scalars(tag)] == pytest.approx(stored)
+
+
+def test_a_moved_run_finds_its_catalogue_or_says_how_to_name_it(cli, shop, tmp_path):
+    (tmp_path / "old/data").mkdir(parents=True)
+    settings = QUICK | {"train.epochs": 1, "data.item_features": shutil.copy(shop.items, tmp_path / "old/data")}
+    dgl_dgcnhn.train(shop.log, tmp_path / "old/run", settings=settings)
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    resume = "train", shop.log, "--out", new / "run", "--resume"
+    assert f"is read from {new / 'data/items.csv'}" in cli(*resume).err
+    (new / "data/items.csv").unlink()
+    cli(*resume, fails="--set data.item_features=FILE")
+    cli("update", new / "run", shop.log, fails="--set data.item_features=FILE")
+    cli(*resume, "--set", f"data.item_features={shop.items}")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -4,20 +4,25 @@ import sys
 
 import numpy as np
 import pytest
-from support import QUICK, ROOT, assert_same_run, awkward_matrix, dataset_of, execute, flags
+from support import ORDERED, QUICK, ROOT, assert_same_run, awkward_matrix, dataset_of, execute, flags
 
+import dgl_dgcnhn
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.settings import DataConfig
-from dgl_dgcnhn.trainer.graph import assignment
+from dgl_dgcnhn.trainer.graph import assignment, recut
 from dgl_dgcnhn.trainer.graph.partition import Partitioner
 
 
 @pytest.mark.parametrize("method", ["metis", "balanced"])
-@pytest.mark.parametrize("count", [1, 2, 5, 100])
-def test_the_parts_put_together_are_the_graph(count, method):
+@pytest.mark.parametrize(("stored", "count"), [(1, 1), (2, 2), (5, 5), (100, 100), (4, 1), (4, 3), (2, 5), (100, 7)])
+def test_the_parts_put_together_are_the_graph(stored, count, method):
     matrix = awkward_matrix()
-    partitioner = Partitioner(dataset_of(matrix), count, method)
-    parts = [partitioner.part(index) for index in range(count)]
+    partitioner = Partitioner(dataset_of(matrix), stored, method)
+    sizes = [partitioner.part(index).sizes() for index in range(stored)]
+    parts = [recut.recut_part(index, count, sizes, partitioner.part) for index in range(count)]
+    for index, part in enumerate(parts):
+        foreseen, found = recut.sizes_of(index, count, sizes), part.sizes()
+        assert all(foreseen[t] == found[t] and foreseen[f"halo_{t}"] >= found[f"halo_{t}"] for t in ("users", "items"))
     for dst, src, expected in (("user", "item", matrix), ("item", "user", matrix.T)):
         rebuilt, by_position = np.zeros(expected.shape, int), np.concatenate([p.nodes[src].owned_ids for p in parts])
         assert sorted(by_position) == list(range(expected.shape[1]))
@@ -57,11 +62,20 @@ def test_parts_fix_the_data_settings_and_share_the_raw_fingerprint(cli, events, 
     assert "Resuming" in cli("train", events, "--out", tmp_path / "run", "--resume").err
 
 
+def test_one_process_trains_and_debugs_on_several_parts(cli, shop, ordered_run, tmp_path):
+    settings = flags(QUICK | shop.settings | ORDERED)
+    cli("partition", shop.log, "--parts", 3, "--out", tmp_path / "parts", *settings)
+    cli("train", tmp_path / "parts", "--out", tmp_path / "run", *settings, "--debug")
+    assert "3 stored parts as one rank" in cli("train", tmp_path / "parts", "--out", tmp_path / "run", "--resume").err
+    assert_same_run(tmp_path / "run", ordered_run)
+    scores = (dgl_dgcnhn.load(run).recommend()["score"].to_numpy() for run in (tmp_path / "run", ordered_run))
+    assert next(scores) == pytest.approx(next(scores), abs=1e-4)
+
+
 def test_refusals(cli, events, tmp_path, monkeypatch):
-    parts, other, run = tmp_path / "parts", tmp_path / "other", tmp_path / "run"
+    parts, other = tmp_path / "parts", tmp_path / "other"
     cli("partition", events, "--parts", 2, "--out", parts)
     cli("partition", events, "--parts", 3, "--out", parts, fails="already exists")
-    cli("train", parts, "--out", run, fails=["holds 2 parts", "--nproc-per-node 2", "--parts 1"])
     cli("partition", events, "--parts", 10**6, "--out", other, fails="1 to 4096")
     monkeypatch.setattr(assignment, "METIS_MAX_EDGES", 10)
     cli("partition", events, "--parts", 2, "--method", "metis", "--out", other, fails="--method balanced")

@@ -119,6 +119,7 @@ def runs(events, run, timed_events, shop, tmp_path_factory):
     timed = QUICK | BLENDED | {"data.split": "time", "blend.trend": 0.1}
     dgl_dgcnhn.train(**job("timed-1", timed, timed_events))
     write_parts(Partitioner(read_dataset(events, DataConfig()), 1), DataConfig(), folder / "one-part")
+    write_parts(Partitioner(read_dataset(events, DataConfig()), 5), DataConfig(), folder / "fifths")
     killed = "train", events, "--out", folder / "killed-3", *flags(QUICK | EVERY_EPOCH | {"runtime.column_ranks": 2})
     assert execute(
         torchrun(2, TESTS / "recommender/jobs/faulty.py", "SIGKILL", 1, 9, folder, *killed), check=False
@@ -143,6 +144,7 @@ def runs(events, run, timed_events, shop, tmp_path_factory):
             jobs.append(job("relay", {"train.epochs": 2 * ranks - 1, "runtime.column_ranks": 1} | mode, resume=True))
             jobs.append(job(f"warm-{ranks}", RESPLIT | mode, init_from=run))
             jobs.append(job(f"zero-{ranks}", QUICK | mode | {"train.epochs": 1, "train.batch_size": 101}, scale=0))
+        jobs.append(job(f"fifths-{ranks}", QUICK | mode | (columns if ranks == 4 else {}), folder / "fifths"))
         if ranks == 2:
             jobs += [job("chosen", QUICK), job("chosen-learned", QUICK | {"model.mixing": "learned"})]
             jobs.append(job("from-one-part", QUICK, folder / "one-part"))
@@ -208,6 +210,40 @@ def test_a_layout_is_chosen_with_a_reason_and_stored_as_auto(runs, run):
 def test_a_run_killed_on_column_ranks_resumes_in_another_layout(runs, run, ranks):
     assert "Resuming after step 8." in (runs / f"{ranks}.log").read_text()
     assert_same_run(runs / f"killed-{ranks}", run)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_five_parts_run_on_any_ranks(runs, run, ranks):
+    assert_same_run(runs / f"fifths-{ranks}", run)
+
+
+def test_the_link_is_measured_and_a_tiny_job_is_told_to_run_alone(runs):
+    said = (runs / "2.log").read_text()
+    assert re.search(r"Measured the link: a rank sends [\d.e-]+ GB/s", said) and "One process has room" in said
+
+
+def test_the_history_has_the_bytes_that_column_ranks_send(runs):
+    """In each of 4 steps, each of 2 ranks sums 256 x 2 scores, and 2 x 2 times a number for each of 220 nodes."""
+    sums = 4 * 2 * 4 * (256 * 2 + 2 * 2 * 220)
+    for record in FinishedRun(runs / "ddp-2-columns").history():
+        assert sums <= record["bytes_sent"] <= 1.01 * sums and record["waiting_seconds"] > 0
+        assert record["compute_seconds"] + record["waiting_seconds"] == pytest.approx(record["seconds"])
+
+
+def test_the_history_names_a_slow_rank_and_the_trace_shows_who_waited(events, tmp_path):
+    faulty = TESTS / "recommender/jobs/faulty.py", "busy", 1, 5, tmp_path
+    options = "--out", tmp_path / "run", "--trace", tmp_path / "trace.json", *flags(QUICK | SHARDED)
+    execute(torchrun(2, *faulty, "train", events, *options))
+    slow = FinishedRun(tmp_path / "run").history()[1]
+    assert slow["slowest_rank"] == 1 and slow["slowest_compute_seconds"] > 2.5 and slow["waiting_seconds"] > 1.2
+    assert slow["peak_memory_bytes"] > 10**8
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    ranks = {event["pid"]: event["args"]["name"][:6] for event in events if event["name"] == "process_name"}
+    for rank in ("rank 0", "rank 1"):
+        own = [event for event in events if ranks.get(event["pid"]) == rank]
+        names = [event["name"] for event in own]
+        assert [names.count(x) for x in ("step", "draw", "forward", "loss", "backward", "update")] == [5] * 6
+        assert rank == "rank 1" or max(event["dur"] for event in own if event["name"] == "waiting") > 2e6
 
 
 def test_a_grid_fits_the_same_model(runs, fitted):
