@@ -112,7 +112,8 @@ def _step(load: Workload, device: torch.device) -> float:
     config = load.config
     sizes = load.sizes
     per_item = 20 if config.train.loss == "bpr" else 32  # softmax has a gradient for each
-    batch = 24 * load.recipe.slots + per_item * min(load.drawn_items, ITEMS_IN_A_PIECE)
+    # A piece is made before the one before it is dropped.
+    batch = 24 * load.recipe.slots + per_item * min(load.drawn_items, 2 * ITEMS_IN_A_PIECE)
     on_heap = device.type == "cpu" and 4 * load.width * max(sizes["users"], sizes["items"]) < _LARGEST_HEAP_BLOCK
     rows = load.owned * _tables_in_a_step(load, on_heap) + mode_for(load.layout).exchange_rows(load)
     return 4 * computed_width(load, device) * rows + batch
