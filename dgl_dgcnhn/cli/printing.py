@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from dgl_dgcnhn.trainer.parts import Manifest
 
 
-_KINDS = {"new": "New to the user", "repeated": "Repeated"}
+_KINDS = {"new": "New to the user", "repeated": "Repeated", "reminded": "Known to the user"}
 _RATES = {"columns_per_second": "arithmetic", "bytes_per_second": "bandwidth", "delay_seconds": "delay"}
 
 
@@ -55,6 +55,7 @@ def print_summary(summary: dict[str, Any]) -> None:
         "last_second",
         "stray_seconds",
         "given_splits",
+        "target_event",
     ):  # the lines above and the log have told them
         summary.pop(name, None)
     for name, value in (summary | {f"{kind[:-1]} degrees": row for kind, row in degrees.items()}).items():
@@ -64,6 +65,10 @@ def print_summary(summary: dict[str, Any]) -> None:
         split = of_fit["split"]
         sizes = ", ".join(f"{name} {count:,}" for name, count in of_fit["splits"].items())
         print(f"{'split of fit':<20}{f'{split}: {sizes}. ' if split else ''}{of_fit['why']}")
+        if target := of_fit.get("target_event"):
+            print(
+                f"{'target of fit':<20}{target[:80]!r}. The other types are evidence; data.target_event changes that."
+            )
 
 
 def print_parts(manifest: "Manifest") -> None:

@@ -7,7 +7,7 @@ from scipy.sparse import csr_array
 
 BASKET = "basket"  # the column, and the attribute of an event: its basket's number, or -1
 MOST_LINES = 2**22  # the latest of a longer log are kept
-_PAUSE_SECONDS = 30 * 60
+VISIT_SECONDS = 30 * 60  # a longer pause ends a visit
 _LONGEST_VISIT = 50  # events, after which another basket begins
 
 
@@ -35,16 +35,21 @@ def _by_order(users: np.ndarray, orders: pa.ChunkedArray, rows: np.ndarray) -> t
 def _by_visit(users: np.ndarray, seconds: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rows by basket, and whether each starts one."""
     rows = rows[np.lexsort((seconds[rows], users[rows]))]
-    starts = _starts(users[rows]) | (np.diff(seconds[rows], prepend=-np.inf) > _PAUSE_SECONDS)
+    starts = _starts(users[rows]) | (np.diff(seconds[rows], prepend=-np.inf) > VISIT_SECONDS)
     place = np.arange(len(rows)) - np.flatnonzero(starts)[np.cumsum(starts) - 1]
     return rows, place % _LONGEST_VISIT == 0
 
 
-def basket_numbers(users: np.ndarray, orders: pa.ChunkedArray | None, seconds: np.ndarray | None) -> np.ndarray | None:
-    """Returns each event's basket, numbered from the oldest. Orders are passed over if none has two lines."""
-    latest = np.arange(max(len(users) - MOST_LINES, 0), len(users))
-    if seconds is not None and len(latest) < len(users):
-        latest = np.sort(np.argpartition(seconds, -MOST_LINES)[-MOST_LINES:])
+def basket_numbers(
+    users: np.ndarray, orders: pa.ChunkedArray | None, seconds: np.ndarray | None, lines: np.ndarray
+) -> np.ndarray | None:
+    """Returns each event's basket, numbered from the oldest. Only those at the places `lines` can be in one.
+
+    Orders are passed over if none has two lines.
+    """
+    latest = lines[-MOST_LINES:]
+    if seconds is not None and len(latest) < len(lines):
+        latest = lines[np.sort(np.argpartition(seconds[lines], -MOST_LINES)[-MOST_LINES:])]
     rows, starts = _by_order(users, orders, latest) if orders is not None else (latest, np.ones(1, bool))
     if starts.all():
         if seconds is None:

@@ -16,7 +16,21 @@ from scipy.sparse import csr_array
 from dgl_dgcnhn.data.baskets import BASKET, basket_matrix
 from dgl_dgcnhn.data.events import Events, dated, in_k_core, labelled, read_sorted, without_clock
 from dgl_dgcnhn.data.joins import ONLY_IN_FEATURES, Described, described
-from dgl_dgcnhn.data.pairs import AGES, COUNTS, SECONDS, SINCE, TIMES, WEIGHTS, Pairs
+from dgl_dgcnhn.data.pairs import (
+    AGES,
+    AGES_OF,
+    COUNTS,
+    COUNTS_OF,
+    NEVER,
+    SECONDS,
+    SINCE,
+    TARGET,
+    TIMES,
+    TIMES_OF,
+    TYPES,
+    WEIGHTS,
+    Pairs,
+)
 from dgl_dgcnhn.data.reading import Reading, a_few
 from dgl_dgcnhn.data.seen import end_and_strays
 from dgl_dgcnhn.data.settings import DataConfig
@@ -47,16 +61,15 @@ class Dataset:
     baskets: dict[str, csr_array] = field(default_factory=dict)  # by split, baskets x items, if the log has any
     attributes: Features | None = None  # of the users
     with_attributes: dict[str, int] = field(default_factory=dict)  # how their table's users meet the log's
+    target: str | None = None  # the type of event that counts, if the others are only evidence
 
     @cached_property
     def pairs(self) -> dict[str, Pairs]:
         """By split: those that it trains on, or is scored on."""
         pairs = dict(self.events)
-        for later, earlier in (
-            ((1, 0), (2, 0), (2, 1)) if COUNTS in pairs["train"].edge_data and not self.repeats else ()
-        ):
-            some = pairs[SPLITS[later]]
-            pairs[SPLITS[later]] = some.where(~some.among(self.events[SPLITS[earlier]].matrix))
+        for place, split in enumerate(SPLITS[1:], 1) if COUNTS in pairs["train"].edge_data else ():
+            earlier = [] if self.repeats else [self.events[each] for each in SPLITS[:place]]
+            pairs[split] = pairs[split].where(pairs[split].to_find(earlier))
         return pairs
 
     @property
@@ -79,17 +92,21 @@ class Dataset:
         """With ages in place of times: the share of the training pairs that were last seen later.
 
         That needs no unit, no outlier can skew it, and "now" is the end of the training data.
+        With a target, a held-out split keeps its other events, since they are evidence for the next.
         """
+        pairs = (self.events if self.target else self.pairs)[split]
+        ages_of_times = dict(zip((TIMES, *TIMES_OF), (AGES, *AGES_OF), strict=True))
         edge_data = {
             name: values.astype(np.float32)
-            for name, values in self.pairs[split].edge_data.items()
-            if name not in (TIMES, SECONDS)
+            for name, values in pairs.edge_data.items()
+            if name not in (SECONDS, *ages_of_times)
         }
         if self.has_times:
-            times = self.pairs[split].edge_data[TIMES]
             trained = np.sort(self.events["train"].edge_data[TIMES])
-            edge_data[AGES] = (1 - np.searchsorted(trained, times, "right") / len(trained)).astype(np.float32)
-        return replace(self.pairs[split], edge_data=edge_data)
+            for name in (name for name in ages_of_times if name in pairs.edge_data):
+                ages = (1 - np.searchsorted(trained, pairs.edge_data[name], "right") / len(trained)).astype(np.float32)
+                edge_data[ages_of_times[name]] = np.where(pairs.edge_data[name] == NEVER, np.inf, ages)
+        return replace(pairs, edge_data=edge_data)
 
     def training_on(self, first: str, *more: str) -> "Dataset":
         """With those splits as its training data, and nothing held out."""
@@ -120,7 +137,7 @@ class Dataset:
         for pairs in (*self.events.values(), *([self.dislikes] if self.dislikes else [])):
             digest.update(pairs.matrix.indptr.astype("<i8").data)
             digest.update(np.ascontiguousarray(pairs.matrix.indices, "<i4").data)
-            for name in (name for name in (COUNTS, WEIGHTS, SINCE) if name in pairs.edge_data):
+            for name in (name for name in (COUNTS, WEIGHTS, SINCE, *COUNTS_OF) if name in pairs.edge_data):
                 digest.update(pairs.edge_data[name].astype("<f4").data)
         if self.has_times:  # by their order alone, which is all that a model takes from them
             times = np.concatenate([pairs.edge_data[TIMES] for pairs in self.events.values()])
@@ -149,6 +166,8 @@ class Dataset:
             digest.update(self.attributes.rows.indices.astype("<i4").data)
         if self.repeats or WEIGHTS in self.events["train"].edge_data:
             digest.update(self.events["train"].edge_values(WEIGHTS).astype("<f4").data)
+        if self.target:
+            digest.update(self.events["train"].has(TARGET).data)
         return digest.hexdigest()
 
     def summary(self) -> Summary:
@@ -162,8 +181,8 @@ class Dataset:
             for split, x in self.events.items()
         }
         pairs = int(
-            (self.train + self.valid + self.test).nnz
-            if self.repeats
+            reduce(add, (each.matrix for each in self.events.values())).nnz
+            if self.repeats or self.target
             else self.train.nnz + self.valid.nnz + self.test.nnz
         )
         quantiles = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "p90": 0.9, "p99": 0.99, "max": 1}
@@ -184,6 +203,10 @@ class Dataset:
         }
         if self.repeats:
             summary["events"] = events
+        if self.target:
+            summary["target_event"] = self.target
+            totals = (sum(x.edge_values(name).sum(dtype=float) for x in self.events.values()) for name in COUNTS_OF)
+            summary["events_by_type"] = {name: int(total) for name, total in zip(TYPES, totals, strict=True) if total}
         if SECONDS in self.events["train"].edge_data:
             known = np.concatenate([self.events[split].edge_data[SECONDS] for split in ("train", "valid")])
             summary["last_second"], strays = end_and_strays(known)
@@ -272,10 +295,11 @@ def read_dataset(
         reading.announce()
         return dataset
     events, dislikes, ids = read_sorted(data, config, reading, with_clock=label is not None)
+    config = config.model_copy(update={"target_event": reading.target})
     _check_linked(events, config, reading)
     given = {SPLITS[place] for place in np.flatnonzero(np.bincount(events.split))}
     dropped = reading.dropped
-    counted = np.ones(len(events.users), bool) if config.repeats else events.first
+    counted = np.ones(len(events.users), bool) if config.repeats or reading.target else events.first
     dropped["repeated pair"] += int(np.sum(~counted))
     all_users = ids["user"]
     all_items = ids["item"]
@@ -296,7 +320,7 @@ def read_dataset(
         events, dislikes = (replace(some, users=users.renumbered[some.users]) for some in (events, dislikes))
         ids = ids | {"user": users.ids}
         reading.attributes = users.kinds
-    repeated = not events.first.all()
+    repeated = reading.target or not events.first.all()
     by_split = {}
     baskets = {}
     for place, split in enumerate(SPLITS):
@@ -318,6 +342,7 @@ def read_dataset(
         baskets=baskets,
         attributes=users.features if users else None,
         with_attributes=users.counts if users else {},
+        target=reading.target,
     )
     if config.item_features is not None:
         items = described("item", ids["item"], liked_items, config, reading)
@@ -340,7 +365,14 @@ def advise(summary: Summary) -> None:
             f"{dislikes:,} pairs were disliked or returned: they are not trained on, and never listed to their users. "
             "To take each row for a like, use --set data.negative_feedback=false"
         )
-    if (share := summary.get("repeat_share", 0)) >= MANY_REPEATS and "events" not in summary:
+    if target := summary.get("target_event"):
+        counts = summary["events_by_type"]
+        log.info(
+            f"The target is {target[:40]!r}: only those {counts['target']:,} events are held out and judged, and the "
+            f"other {sum(counts.values()) - counts['target']:,} are evidence. To count every type alike, use --set "
+            "data.target_event=none"
+        )
+    elif (share := summary.get("repeat_share", 0)) >= MANY_REPEATS and "events" not in summary:
         log.info(
             f"{share:.0%} of the events repeat a pair. To list items that a user has, use --set blend.repeats=true"
         )

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from dgl_dgcnhn.common.hashing import Stream, mix, stream_key
-from dgl_dgcnhn.data.baskets import BASKET, basket_numbers
+from dgl_dgcnhn.data.baskets import BASKET, VISIT_SECONDS, basket_numbers
 from dgl_dgcnhn.data.feedback import CHANGE, LIKE
 from dgl_dgcnhn.data.files.folders import name_of
 from dgl_dgcnhn.data.ids import doubts, number, refuse_lists, spread_sample
-from dgl_dgcnhn.data.pairs import PLACE, SECONDS, TIMES, WEIGHTS, starts_of_pairs
+from dgl_dgcnhn.data.pairs import PLACE, SECONDS, TARGET, TIMES, TYPE, WEIGHTS, starts_of_pairs
 from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.sources import no_events, read_events
@@ -22,12 +22,12 @@ from dgl_dgcnhn.errors import NoTimes, UserError
 _TRAIN, _VALID, _TEST = range(3)
 
 
-def _random(users: np.ndarray, items: np.ndarray, share: float, key: int) -> np.ndarray:
-    """`share` of each user's rows, but never the last one. The rows are sorted by user and item."""
+def _random(users: np.ndarray, items: np.ndarray, share: float, key: int, kept: int) -> np.ndarray:
+    """`share` of each user's rows, of which it always keeps that many. The rows are sorted by user and item."""
     counts = np.bincount(users)
     # Rounding a running total keeps the overall share even when every user has only a few items.
-    running = np.ceil(np.cumsum(np.where(counts > 1, counts, 0)) * share - 1e-6).astype(np.int64)
-    quota = np.minimum(np.diff(running, prepend=0), np.maximum(counts - 1, 0))
+    running = np.ceil(np.cumsum(np.where(counts > kept, counts, 0)) * share - 1e-6).astype(np.int64)
+    quota = np.minimum(np.diff(running, prepend=0), np.maximum(counts - kept, 0))
     keys = np.empty(len(users), np.uint64)
     if not (first := starts_of_pairs(users, items)).all():  # each event of a pair gets a draw of its own
         items = items + (np.arange(len(first)) - np.flatnonzero(first)[np.cumsum(first) - 1] << 32)
@@ -48,11 +48,11 @@ def _latest(times: np.ndarray, share: float) -> np.ndarray:
     return min(usable, key=lambda held: abs(int(held.sum()) - wanted), default=np.zeros(len(times), bool))
 
 
-def _last_of_each_user(users: np.ndarray, sequence: np.ndarray) -> np.ndarray:
+def _last_of_each_user(users: np.ndarray, sequence: np.ndarray, kept: int) -> np.ndarray:
     counts = np.bincount(users)
     last = np.full(len(counts), -1)
     np.maximum.at(last, users, sequence)
-    return (sequence == last[users]) & (counts > 1)[users]
+    return (sequence == last[users]) & (counts > kept)[users]
 
 
 def hold_out(
@@ -61,9 +61,10 @@ def hold_out(
     """`turn` tells the test draw from the validation draw. For leave_last, `times` holds no two equal values."""
     if share == 0 or not len(users):
         return np.zeros(len(users), bool)
+    kept = 0 if config.target_event else 1  # most buyers buy once, and their other events still tell of them
     if times is None:
-        return _random(users, items, share, stream_key(config.seed, Stream.SPLIT) ^ turn)
-    return _latest(times, share) if config.split == "time" else _last_of_each_user(users, times)
+        return _random(users, items, share, stream_key(config.seed, Stream.SPLIT) ^ turn, kept)
+    return _latest(times, share) if config.split == "time" else _last_of_each_user(users, times, kept)
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,15 @@ class Events:
     @property
     def first(self) -> np.ndarray:
         return starts_of_pairs(self.users, self.items)
+
+    @property
+    def is_target(self) -> np.ndarray:
+        return self.edge_data[TYPE] == TARGET if TYPE in self.edge_data else np.ones(len(self.users), bool)
+
+    def first_targets(self) -> "Events":
+        """Returns each pair's first target event, if it has one."""
+        targets = self[self.is_target]
+        return targets[targets.first]
 
 
 def _time_data(table: pa.Table) -> dict[str, np.ndarray]:
@@ -108,10 +118,14 @@ def read_sorted(
     ids = {"user": user_ids, "item": item_ids}
     edge_data = _time_data(table) if "time" in table.column_names else {}
     orders = table[BASKET] if BASKET in table.column_names else None
-    seconds = edge_data.get(SECONDS) if config.repeats or with_clock else edge_data.pop(SECONDS, None)
-    if not config.is_later and (baskets := basket_numbers(users, orders, seconds)) is not None:
+    if TYPE in table.column_names:
+        edge_data[TYPE] = table[TYPE].to_numpy()
+    keeps_clock = config.repeats or with_clock or TYPE in edge_data
+    seconds = edge_data.get(SECONDS) if keeps_clock else edge_data.pop(SECONDS, None)
+    lines = np.flatnonzero(edge_data[TYPE] == TARGET) if TYPE in edge_data else np.arange(len(users))
+    if not config.is_later and (baskets := basket_numbers(users, orders, seconds, lines)) is not None:
         edge_data[BASKET] = baskets
-    del orders, seconds
+    del orders, seconds, lines
     if "weight" in table.column_names:
         edge_data[WEIGHTS] = table["weight"].to_numpy()
     for (ntype, known), numbers in zip(ids.items(), (users, items), strict=True):
@@ -138,7 +152,10 @@ def read_sorted(
 
 def without_clock(events: Events, config: DataConfig) -> Events:
     """Returns the events with only the attributes that the settings need."""
-    needed = {SECONDS: config.repeats, PLACE: TIMES in events.edge_data or config.wants_order}
+    needed = {
+        SECONDS: config.repeats or TYPE in events.edge_data,
+        PLACE: TIMES in events.edge_data or config.wants_order,
+    }
     return replace(
         events, edge_data={name: values for name, values in events.edge_data.items() if needed.get(name, True)}
     )
@@ -201,7 +218,32 @@ def _after_their_pairs(events: Events, given: set[str], config: DataConfig) -> n
     return split
 
 
+def _around_the_targets(events: Events, given: set[str], config: DataConfig) -> np.ndarray:
+    """Only target events are drawn. Another is held out if it comes after the cut, or would give one of them away."""
+    is_target = events.is_target
+    targets = _labelled_alike(events[is_target], given, config)
+    split = events.split.copy()
+    split[is_target] = targets.split
+    split[~is_target] = dated(events[~is_target], targets, given, config).split
+    if SECONDS in events.edge_data and config.split != "time":
+        # No one cut keeps out the view and the cart of the same visit, which no list could have known of.
+        seconds = events.edge_data[SECONDS]
+        pairs = np.cumsum(events.first) - 1
+        for label in (label for label in (_VALID, _TEST) if SPLITS[label] not in given):
+            bought = np.full(pairs[-1] + 1, np.inf)
+            np.minimum.at(bought, pairs[held := is_target & (split == label)], seconds[held])
+            near = ~is_target & (seconds >= bought[pairs] - VISIT_SECONDS)
+            split[near] = np.maximum(split[near], label)
+    return split
+
+
 def labelled(events: Events, given: set[str], config: DataConfig) -> Events:
+    if TYPE in events.edge_data:
+        return replace(events, split=_around_the_targets(events, given, config))
+    return _labelled_alike(events, given, config)
+
+
+def _labelled_alike(events: Events, given: set[str], config: DataConfig) -> Events:
     alone = config.repeats or events.first.all()
     return replace(events, split=(_held_out if alone else _after_their_pairs)(events, given, config))
 

@@ -17,9 +17,21 @@ SECONDS = "seconds"  # its time on a clock that other logs share
 SINCE = "since"  # of a dislike: the place among the splits of the first that knows of it
 PLACE = "place"  # of an event only: its turn in the log. From those, its pairs get their order
 SAME_INSTANT = 1e-5  # seconds, by which the forms of one time may differ as floats
-STORED_EDGE_DATA = (AGES, COUNTS, WEIGHTS, SINCE)
 
-_JOINED = {TIMES: np.maximum, SECONDS: np.maximum, AGES: np.minimum, SINCE: np.minimum, COUNTS: np.add, WEIGHTS: np.add}
+# Under `data.target_event`, a pair has a count, a time and an age for each type. Without it, all is of the target.
+TYPES = ("target", "cart", "save", "view", "other")
+TARGET, CART, SAVE, VIEW, OTHER = range(len(TYPES))
+TYPE = "type"  # of an event only: its place in TYPES
+COUNTS_OF, TIMES_OF, AGES_OF = (tuple(f"{each}_{name}" for each in TYPES) for name in (COUNTS, TIMES, AGES))
+NEVER = np.iinfo(np.int64).min  # the time of a type that a pair has no event of. Its age is infinite
+
+STORED_EDGE_DATA = (AGES, COUNTS, WEIGHTS, SINCE, *COUNTS_OF, *AGES_OF)
+
+_JOINED = {
+    **dict.fromkeys((TIMES, SECONDS, *TIMES_OF), np.maximum),
+    **dict.fromkeys((AGES, SINCE, *AGES_OF), np.minimum),
+    **dict.fromkeys((COUNTS, WEIGHTS, *COUNTS_OF), np.add),
+}
 
 EdgeData = Mapping[str, np.ndarray]
 
@@ -62,6 +74,18 @@ def entries_of(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return (starts - ends + counts).repeat(counts) + np.arange(ends[-1] if len(ends) else 0)
 
 
+def _by_type(edge_data: EdgeData) -> EdgeData:
+    """Returns the counts and the times of some events, apart for the target and for each other type that occurs."""
+    types = edge_data[TYPE]
+    found = {}
+    for each in np.union1d(types, [TARGET]):
+        is_of_it = (types == each) & (edge_data.get(COUNTS, 1) > 0)
+        found[COUNTS_OF[each]] = is_of_it.astype(np.float32)
+        if TIMES in edge_data:
+            found[TIMES_OF[each]] = np.where(is_of_it, edge_data[TIMES], NEVER)
+    return found
+
+
 @dataclass(frozen=True)
 class Pairs:
     matrix: csr_array  # of booleans, users x items, with sorted rows
@@ -83,7 +107,8 @@ class Pairs:
     def of_sorted(users: np.ndarray, items: np.ndarray, edge_data: EdgeData, shape: tuple[int, int]) -> "Pairs":
         """From events in the order of user and item."""
         order = order_of(users, items, edge_data[PLACE], shape[0]) if PLACE in edge_data else None
-        edge_data = {name: values for name, values in edge_data.items() if name != PLACE}
+        by_type = _by_type(edge_data) if TYPE in edge_data else {}
+        edge_data = {name: values for name, values in {**edge_data, **by_type}.items() if name not in (PLACE, TYPE)}
         if not (first := starts_of_pairs(users, items)).all():
             starts = np.flatnonzero(first)
             edge_data = {name: _JOINED[name].reduceat(values, starts) for name, values in edge_data.items()}
@@ -144,7 +169,35 @@ class Pairs:
         """Where the log doesn't say, a pair is one event that has just happened, and weighs as much as its events."""
         if name in self.edge_data:
             return self.edge_data[name]
-        return self.edge_values(COUNTS) if name == WEIGHTS else np.full(self.matrix.nnz, name == COUNTS, np.float32)
+        if name in (WEIGHTS, COUNTS_OF[TARGET]):
+            return self.edge_values(COUNTS)
+        if name in AGES_OF:
+            return np.where(self.has(AGES_OF.index(name)), self.edge_values(AGES), np.inf)
+        if name in TIMES_OF:
+            return np.full(self.matrix.nnz, NEVER)
+        return np.full(self.matrix.nnz, name == COUNTS, np.float32)
+
+    @property
+    def has_types(self) -> bool:
+        return COUNTS_OF[TARGET] in self.edge_data
+
+    def has(self, event_type: int) -> np.ndarray:
+        """Returns whether each pair has an event of that type."""
+        return self.edge_values(COUNTS_OF[event_type]) > 0
+
+    def is_open(self, event_type: int) -> np.ndarray:
+        """Returns whether each pair has an event of that type, which no target event has followed."""
+        is_later = self.edge_values(AGES_OF[event_type]) < self.edge_values(AGES_OF[TARGET])
+        return self.has(event_type) & is_later
+
+    @property
+    def targets(self) -> csr_array:
+        """The pairs that have a target event."""
+        return Pairs(self.matrix).where(self.has(TARGET)).matrix if self.has_types else self.matrix
+
+    def to_find(self, earlier: Sequence["Pairs"]) -> np.ndarray:
+        """Returns a mask of the pairs that have a target event, and in the `earlier` ones have none."""
+        return np.all([self.has(TARGET), *(~self.among(each.targets) for each in earlier)], 0)
 
     def items_of(self, row: int) -> np.ndarray:
         return self.matrix.indices[self.matrix.indptr[row] : self.matrix.indptr[row + 1]]

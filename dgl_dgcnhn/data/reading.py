@@ -23,6 +23,7 @@ class Reading:
     ignored: list[str] = field(default_factory=list)
     examples: dict[str, list[str]] = field(default_factory=dict)  # of ids, by node type
     types: dict[str, dict[str, Any]] = field(default_factory=dict)  # of events: `rows`, and what they are `taken_for`
+    target: str | None = None  # the type that counts
     ties: dict[str, Any] = field(default_factory=dict)  # the `events` of one user and time, and how they are `taken`
     features: dict[str, str] = field(default_factory=dict)  # what each column of data.item_features is taken for
     attributes: dict[str, str] = field(default_factory=dict)  # and of data.user_features

@@ -18,6 +18,11 @@ def _as_day(value: Any) -> date:
         raise ValueError("write a day, such as 2024-01-31") from None
 
 
+def _as_type_name(value: Any) -> Any:
+    """Some logs number their types."""
+    return None if value == "none" else str(value) if type(value) is int else value
+
+
 Day = Annotated[date, BeforeValidator(_as_day)]
 
 
@@ -48,6 +53,9 @@ class DataConfig(Section):
     """likewise for a list of the user's [earlier items](data.md#nested-and-listed-ids)"""
     event_column: str | None = None
     """likewise for the [event type](data.md#event-types-and-flags)"""
+    target_event: Annotated[str | None, BeforeValidator(_as_type_name)] = None
+    """the [event type that counts](target.md), such as `purchase`; the others are evidence. `fit` finds a purchase
+    by its name, and with `none` does without"""
     flag_columns: Annotated[tuple[str, ...], Listed] | None = None
     """the [0/1 columns](data.md#event-types-and-flags) that say whether a row is a like; `[]` reads none"""
     rating_column: str | None = None
@@ -104,13 +112,14 @@ class DataConfig(Section):
     repeats: bool = Field(default=False, exclude=True)
     wants_times: bool = Field(default=False, exclude=True)
     wants_order: bool = Field(default=False, exclude=True)
+    finds_target: bool = Field(default=False, exclude=True)  # and `fit` this one, unless a target is stated
     # Nor this: what an earlier log showed of its ratings and dates, which a short one may not.
     conventions: dict[str, Any] = Field(default_factory=dict, exclude=True)
     is_later: bool = Field(default=False, exclude=True)  # than the log of a run, which has settled how to read it
 
     @property
     def uses_times(self) -> bool:
-        return self.split != "random" or self.wants_times
+        return self.split != "random" or self.wants_times or self.target_event is not None
 
     @property
     def has_period(self) -> bool:

@@ -27,12 +27,13 @@ from dgl_dgcnhn.data.files.text import read_text
 from dgl_dgcnhn.data.flags import as_flags
 from dgl_dgcnhn.data.histories import with_histories
 from dgl_dgcnhn.data.ids import is_forgotten
-from dgl_dgcnhn.data.pairs import SECONDS
+from dgl_dgcnhn.data.pairs import SECONDS, TYPE
 from dgl_dgcnhn.data.period import OUTSIDE, Days, days_of_files
 from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.rivals import check_losses, settled
 from dgl_dgcnhn.data.settings import DataConfig
 from dgl_dgcnhn.data.summary import NODE_TYPES, SPLITS
+from dgl_dgcnhn.data.target import types_of, with_settled_target
 from dgl_dgcnhn.data.times import Times, read_times
 from dgl_dgcnhn.errors import NoEvents, NoTimes, UserError, first_line
 from dgl_dgcnhn.storage.locations import Location, local_copy
@@ -145,6 +146,8 @@ def _typed(table: pa.Table, config: DataConfig, source: str, reading: Reading) -
         columns["amount"] = columns["weight"] = weights.values
         reading.conventions |= {"decimal": weights.decimal} if weights.decimal else {}
     if "event" in columns:
+        if config.target_event or config.finds_target:
+            columns[TYPE] = types_of(columns["event"], config)
         columns |= read_types(columns.pop("event"), config, reading)
     if config.event_weights and "amount" in columns:
         product = pc.multiply(columns["weight"], columns["amount"].fill_null(1))
@@ -375,7 +378,7 @@ def _of_other_days(times: Times | None, config: DataConfig, reading: Reading, so
 
 
 def read_events(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
-    """Returns the columns user, item, split and CHANGE, and time, SECONDS, step and weight if the settings use them.
+    """Returns the columns user, item, split and CHANGE, and where needed time, SECONDS, step, weight and TYPE.
 
     A row's split is the place in SPLITS of its file's. Only a row that is no like may lack its SECONDS.
     """
@@ -410,7 +413,7 @@ def read_events(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
     if config.split != "random" and not is_timed:
         raise NoTimes(f"No row of {source} has a time. Check data.time_column, or use data.split=random")
     kept = table.select(
-        [name for name in ("user", "item", "split", "step", "weight", BASKET) if name in table.column_names]
+        [name for name in ("user", "item", "split", "step", "weight", BASKET, TYPE) if name in table.column_names]
     )
     if is_timed:
         kept = kept.append_column("time", [times().order]).append_column(SECONDS, [times().seconds])
@@ -420,4 +423,4 @@ def read_events(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
     if is_timed:
         kept = _drop(kept, pc.and_(pc.is_nan(kept[SECONDS]), is_like), "missing time", reading.dropped)
     check_losses(likes - reading.dropped["missing time"], config, reading, source)  # the other rows count as dropped
-    return kept
+    return with_settled_target(kept, config, reading, source)

@@ -31,12 +31,14 @@ class Summary(TypedDict):
     degree_ratio: NotRequired[float]
     repeat_share: NotRequired[float]  # of the events, those of a pair that had one before
     events: NotRequired[dict[str, int]]  # by split, under blend.repeats
+    target_event: NotRequired[str]
+    events_by_type: NotRequired[dict[str, int]]  # with that
     item_features: NotRequired[dict[str, int]]  # how the features' items meet the log's
     user_features: NotRequired[dict[str, int]]  # how the attributes' users meet the log's
     dislikes: NotRequired[int]  # the pairs that no list may hold, since they were disliked or returned
     given_splits: NotRequired[list[str]]  # those of validation and test that came as files
     conventions: NotRequired[dict[str, Any]]  # what the log showed of its ratings and dates
-    last_second: NotRequired[float]  # under blend.repeats: the time of the latest event before the test split
+    last_second: NotRequired[float]  # with repeats or a target: the time of the latest event before the test split
     stray_seconds: NotRequired[list[float]]  # a few times far past that, which are then no part of it
 
 

@@ -69,7 +69,10 @@ class Config(TrainerConfig):
     def of(cls, settings: Settings) -> Self:
         """The data settings also learn what the blend needs of a log."""
         with_their_tables = [term for term in TERMS if term.is_on_with_its_table and settings.get(f"data.{term.needs}")]
-        config = super().of({f"blend.{term.weights[0]}": 1.0 for term in with_their_tables} | settings)
+        defaults = {term.weights[0]: 1.0 for term in with_their_tables}
+        if settings.get("data.target_event") not in (None, "none"):
+            defaults |= {name: weight for term in TERMS for name, weight in term.with_a_target.items()}
+        config = super().of(in_blend(defaults) | settings)
         repeats = config.blend.repeats
         wants_order = bool(config.blend.needing("order")) or config.ranker.is_timed
         wants_times = repeats or wants_order or bool(config.blend.needing("times"))

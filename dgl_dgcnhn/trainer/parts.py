@@ -134,6 +134,13 @@ class Part:
         names = (LEAKED, "valid") if split == "test" else (LEAKED,)
         return sum((pairs for name, pairs in self.held_out.items() if name in names), self.train_pairs())
 
+    def truth(self, split: str, repeats: bool) -> csr_array:
+        """Returns what the owned users' lists are to find in that split."""
+        pairs = self.held_out[split]
+        if not pairs.has_types:
+            return pairs.matrix
+        return Pairs(pairs.matrix).where(pairs.to_find([] if repeats else [self.history_before(split)])).matrix
+
     def dislikes_before(self, split: str) -> csr_array | None:
         """Returns the owned users' dislikes that lists for that split can know of."""
         return self.held_out[DISLIKES].known_before(SPLITS.index(split)) if DISLIKES in self.held_out else None

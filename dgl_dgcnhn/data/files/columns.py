@@ -73,7 +73,7 @@ def roles_needed(config: DataConfig) -> list[str]:
     further = {
         "time": config.split != "random",
         "rating": config.min_rating is not None,
-        "event": config.event_weights is not None,
+        "event": config.event_weights is not None or not (config.target_event is None or config.is_later),
     }
     return [role for role in _roles_read(config) if further.get(role) or _is_stated(role, config) or role in _ID_STEMS]
 
@@ -85,7 +85,7 @@ def _is_stated(role: str, config: DataConfig) -> bool:
 def _roles_read(config: DataConfig) -> list[str]:
     is_read = dict.fromkeys(("rating", "quantity", "status", "event", "time"), config.negative_feedback)
     is_read["rating"] |= config.min_rating is not None
-    is_read["event"] |= config.event_weights is not None
+    is_read["event"] |= config.event_weights is not None or config.target_event is not None
     is_read["time"] |= config.reads_times
     is_read |= {"step": config.uses_times, "basket": not config.is_later}
     return [role for role in _NAMES if is_read.get(role, True)]

@@ -10,7 +10,7 @@ import torch
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.pairs import COUNTS
 from dgl_dgcnhn.recommender.model.model import Model
-from dgl_dgcnhn.recommender.records.runs import Baseline, Comparison, Intervals, Tested
+from dgl_dgcnhn.recommender.records.runs import Baseline, Comparison, Intervals, NewOnly, Tested
 from dgl_dgcnhn.trainer.run_folder import Scores
 from dgl_dgcnhn.trainer.validation.holdout import Holdout, Outcome
 from dgl_dgcnhn.trainer.validation.scorers import Bias
@@ -68,26 +68,35 @@ def compared_metrics(k: int) -> list[str]:
 class Result:
     scores: Scores
     per_user: np.ndarray  # [users, compared metrics], of the same users as its rivals'
+    new_only: "Result | None" = None  # with a target: on the holdout's `of_new_items`
 
     @staticmethod
     def of(holdout: Holdout, outcome: Outcome, k: int) -> "Result":
         return Result(holdout.score(outcome), outcome.values(compared_metrics(k)))
+
+    def with_new_only(self, holdout: Holdout, model: Model, k: int, vectors: torch.Tensor | None = None) -> "Result":
+        """A collective. With a target, reminders alone score well, so discovery needs a figure of its own."""
+        if not holdout.history.has_types or not (of_new := holdout.of_new_items()).size:
+            return self
+        if vectors is not None:
+            vectors = vectors[torch.from_numpy(np.isin(holdout.rows, of_new.rows))]
+        return replace(self, new_only=Result.of(of_new, of_new.rank(model.for_new_items, vectors), k))
 
 
 def untested() -> Tested:
     return Tested(test={}, popular={}, by_degree={})
 
 
-def tested(holdout: Holdout, outcome: Outcome, item_degree: np.ndarray) -> Tested:
+def tested(holdout: Holdout, outcome: Outcome, item_counts: np.ndarray) -> Tested:
     """Returns a model's metrics on the test split: in all, by group, and beside those of the most popular items."""
-    popular = top_k([(1.0, Bias(item_degree.astype(np.float32)))], holdout.users(), holdout.ks[-1]).items
+    popular = top_k([(1.0, Bias(item_counts.astype(np.float32)))], holdout.users(), holdout.ks[-1]).items
     found = Tested(
         test=holdout.score(outcome),
         popular=holdout.score(holdout.outcome(popular)),
         by_degree=holdout.by_degree(outcome),
     )
     found["ranked"] = "exactly"
-    if holdout.repeats:
+    if holdout.repeats or holdout.history.has_types:
         found["by_kind"] = holdout.by_kind(outcome)
     return found
 
@@ -120,6 +129,9 @@ def in_words(ours: Scores, theirs: Scores, gain: Intervals, rival: str) -> str:
 
 def what_is_judged(holdout: Holdout) -> str:
     """Returns what lists must find to do well on it, and what that leaves out."""
+    if holdout.history.has_types:
+        what = "each user's next target event" if holdout.is_next_event else "a user's held-out target events"
+        return f"This is for finding {what}, also with items that it had viewed or carted."
     what = "each user's next item" if holdout.is_next_event else "a user's held-out items"
     if holdout.repeats:
         return f"This is for finding {what}, whether new to the user or repeated."
@@ -140,11 +152,21 @@ def compare(
     results = {}
     for rival in rivals:
         settings[rival.name] = rival.settings
-        results[rival.name] = Result.of(holdout, holdout.rank(rival.model, items=items), k)
+        result = Result.of(holdout, holdout.rank(rival.model, items=items), k)
+        results[rival.name] = result.with_new_only(holdout, rival.model, k) if models[0].new_only else result
         del rival  # before the next is fitted
     comparisons = _comparisons(models, results, settings, k)
     for comparison in comparisons if items is None else ():
         comparison["verdict"] += f" {what_is_judged(holdout)}"
+    rivals_new_only = {name: each.new_only for name, each in results.items() if each.new_only}
+    for model, comparison in zip(models, comparisons, strict=True):
+        if (ours := model.new_only) and rivals_new_only:
+            (found,) = _comparisons([ours], rivals_new_only, settings, k)
+            comparison["new_only"] = NewOnly(**found, test=ours.scores)
+            comparison["verdict"] += (
+                f" With --new-only, for the {found['users']:,} users who chose an item that they had not met, "
+                f"Recall@{k} is {ours.scores[f'recall@{k}']:.4f}. {found['verdict']}"
+            )
     return comparisons
 
 

@@ -13,8 +13,7 @@ from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.events import Events, read_sorted
 from dgl_dgcnhn.data.joins import MOST, SOME, Join, check_join
 from dgl_dgcnhn.data.later import later_config
-from dgl_dgcnhn.data.order import order_of
-from dgl_dgcnhn.data.pairs import COUNTS, PLACE, SECONDS, Pairs
+from dgl_dgcnhn.data.pairs import COUNTS, COUNTS_OF, PLACE, SECONDS, TARGET, TYPE, Pairs
 from dgl_dgcnhn.data.reading import Reading
 from dgl_dgcnhn.data.seen import is_covered
 from dgl_dgcnhn.errors import UserError
@@ -72,7 +71,7 @@ class LaterLog:
         vectors = model.vectors_of(users)
         if self.told:
             told = self.told[items[self.told.items] >= 0]
-            fresh = as_fresh(told.users, items[told.items], history.matrix.shape)
+            fresh = as_fresh(told.users, items[told.items], history.matrix.shape, told.edge_data.get(TYPE))
             now = with_fresh_events(model, Users.of(vectors, history, cold=degree == 0), users, fresh)
             history = now.history
             degree = np.where(now.cold, 0, history.sizes)
@@ -116,14 +115,18 @@ def seen_by(model: StoredModel, ids: dict[str, pa.Array], events: Events, repeat
     users = model.lookup["user"].numbers(ids["user"])
     items = model.lookup["item"].numbers(ids["item"])[events.items]
 
-    def values_in(pairs: Pairs) -> np.ndarray:
-        return pairs.valued(pairs.edge_values(COUNTS))[events.users, items.clip(min=0)] * (items >= 0)
+    def values_in(pairs: Pairs, name: str = COUNTS) -> np.ndarray:
+        return pairs.valued(pairs.edge_values(name))[events.users, items.clip(min=0)] * (items >= 0)
 
-    counts = values_in(model.history(users))
+    history = model.history(users)
+    counts = values_in(history)
     held_out = values_in(model.held_out(users)) > 0
     if held_out.all() and np.count_nonzero(events.first) == model.run.summary["splits"]["test"]:
         return np.zeros(len(items), bool), True
-    seen = _earlier_events(counts, model, events) if repeats else counts > 0
+    seen = _earlier_events(counts, model, events) if repeats or history.has_types else counts > 0
+    if history.has_types:
+        was_bought = values_in(history, COUNTS_OF[TARGET]) > 0
+        seen = np.where(events.is_target, was_bought & (seen | (not repeats)), seen)
     if held_out[~seen].all():
         return seen, True
     return seen if repeats else seen | held_out, False
@@ -132,7 +135,7 @@ def seen_by(model: StoredModel, ids: dict[str, pa.Array], events: Events, repeat
 def last_of_each_user(events: Events, is_known: np.ndarray, repeats: bool) -> tuple[Events, Events]:
     """Returns the last event of each user that is known or has earlier ones, and those earlier ones in turn."""
     events = events[np.lexsort((events.edge_data[PLACE], events.users))]
-    last, before = last_apart(order_of(events.users, events.items, events.edge_data[PLACE], len(is_known)), repeats)
+    last, before = last_apart(events.users, events.items, events.edge_data.get(TYPE), repeats)
     last &= (is_known | (np.bincount(events.users[before], minlength=len(is_known)) > 0))[events.users]
     return events[last], events[before]
 
@@ -149,7 +152,12 @@ def read_later_log(data: Any, models: Sequence[StoredModel], stated: Settings, n
         _check_joins(model, ids, events, next_event)
     masks, is_test_split = zip(*(seen_by(model, ids, events, repeats) for model in models), strict=True)
     seen = np.any(masks, 0)
-    if seen.all():
+    if not events.is_target.any():
+        raise UserError(
+            f"No event of the log is of data.target_event={config.target_event}, so it can't judge the lists. "
+            "Give a longer period."
+        )
+    if seen[events.is_target].all():
         path = models[int(np.argmax([mask.sum() for mask in masks]))].run.path
         raise UserError(
             f"The log holds only events that {path} has seen, so it can't judge the lists. "
@@ -158,7 +166,7 @@ def read_later_log(data: Any, models: Sequence[StoredModel], stated: Settings, n
     seen_pairs = [int(np.count_nonzero(events[mask].first)) for mask in masks]
     unseen = events[~seen]
     is_known = np.any([model.lookup["user"].numbers(ids["user"]) >= 0 for model in models], 0)
-    pairs, told = last_of_each_user(unseen, is_known, repeats) if next_event else (unseen[unseen.first], None)
+    pairs, told = last_of_each_user(unseen, is_known, repeats) if next_event else (unseen.first_targets(), None)
     if not len(pairs.users):
         raise UserError("No user of the log has an event before its last. Give a log with several events of each user.")
     return LaterLog(ids, pairs, told, int(seen.sum()), models, seen_pairs, list(is_test_split))

@@ -46,8 +46,10 @@ def evaluate(
         holdouts.append(holdout)
         judged = model if config.eval.by_index else model.exact
         outcome = holdout.rank(judged, vectors)
-        results.append(Result.of(holdout, outcome, k))
-        by_kind = {"by_kind": holdout.by_kind(outcome)} if holdout.repeats else {}
+        result = Result.of(holdout, outcome, k)
+        # Runs are compared on the same users, and which items are new to those depends on the run.
+        results.append(result if place else result.with_new_only(holdout, judged, k, vectors))
+        by_kind = {"by_kind": holdout.by_kind(outcome)} if holdout.repeats or holdout.history.has_types else {}
         ranked = "by index" if judged.index else "exactly"
         rows.append(
             {"run": str(model.run.path), "ranked": ranked, **results[-1].scores, **later.counts(place), **by_kind}
@@ -64,6 +66,8 @@ def evaluate(
         row["gain"] = comparison["baselines"][best]["gain"]
         row["gain_over_first"] = interval(resampled_means(result.per_user - results[0].per_user), k)
         row["verdict"] = comparison["verdict"]
+        if "new_only" in comparison:
+            row["new_only"] = comparison["new_only"]["test"]
     rivals = comparisons[0]["baselines"].items()
     return {
         **later.sizes(),

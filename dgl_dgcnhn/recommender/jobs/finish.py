@@ -16,7 +16,6 @@ from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.recommender.records.published import publish_staged, seal_model
 from dgl_dgcnhn.recommender.records.runs import Comparison, Metrics, RunFolder, Tested
 from dgl_dgcnhn.recommender.search.presets import baselines
-from dgl_dgcnhn.recommender.settings import Config
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.trainer.distributed.folder import shared_folder
 from dgl_dgcnhn.trainer.distributed.leader import Leader
@@ -29,12 +28,15 @@ from dgl_dgcnhn.trainer.validation.holdout import Holdout, Outcome
 
 
 def _against_cheap_baselines(
-    config: Config, log: TrainingLog, piece: Part, test: Holdout, outcome: Outcome
+    model: Model, log: TrainingLog, piece: Part, test: Holdout, outcome: Outcome
 ) -> Comparison:
     world = log.world
-    k = config.eval.monitor_k
-    own = compare.Result.of(test, outcome, k)
-    ours = compare.Result(own.scores, all_values(test.ids, own.per_user, world))
+    k = model.config.eval.monitor_k
+    own = compare.Result.of(test, outcome, k).with_new_only(test, model, k)
+    of_new = own.new_only
+    if of_new:
+        of_new = compare.Result(of_new.scores, all_values(test.of_new_items().ids, of_new.per_user, world))
+    ours = compare.Result(own.scores, all_values(test.ids, own.per_user, world), of_new)
     log = log.gathered()
     validation = Holdout.of_part(piece, "valid", [k], world, test.repeats).gathered()
     test = test.gathered()
@@ -59,12 +61,12 @@ def _test(model: Model, log: TrainingLog, embeddings: TrainedEmbeddings) -> tupl
     else:
         with embeddings.fetching() as fetched:
             outcome = test.rank(model.ranking_through(fetched))
-    tested = compare.tested(test, outcome, log.degree)
+    tested = compare.tested(test, outcome, model.items.successes)
     if model.index:
         tested["ranked"] = "by index"
     if log.degree.sum() <= MAX_PAIRS_FOR_BASELINES:
         release_free_pages()
-        tested["comparison"] = _against_cheap_baselines(config, log, piece, test, outcome)
+        tested["comparison"] = _against_cheap_baselines(model, log, piece, test, outcome)
     per_user = {name: np.full(piece.nodes["user"].owned, np.nan, np.float32) for name in outcome.per_user}
     for name, values in outcome.per_user.items():
         per_user[name][test.rows] = values.cpu().numpy()

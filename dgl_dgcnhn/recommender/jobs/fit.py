@@ -72,11 +72,12 @@ def _read(data: Any, stated: Settings, stored: Plan | None, run: RunFolder) -> t
     if parts_in(data):
         raise UserError("`fit` splits the data three ways, which parts can't be. Give it the original DATA.")
     config = make_config(stated | ({"data.split": stored.split} if stored else {}))
-    found = read_for_fit(data, config.data, stored is not None or "data.split" in stated)
+    found = read_for_fit(data, config.data, config.settings() if stored else stated)
     dataset, reading, split, _ = found
+    stated = stated | ({"data.target_event": dataset.target} if dataset.target else {})
     reading.announce()
     describe(dataset.summary())
-    check_blend(config, dataset.train.shape, dataset.has_times, has_order=True)
+    check_blend(make_config(stated), dataset.train.shape, dataset.has_times, has_order=True)
     plan = stored or Plan(dataset.fingerprint, stated, split, None, None, dataset.event_digest)
     if not same_data(plan, dataset):
         raise UserError(f"The fit in {run.path} is of other data. Give the same data, or choose another --out.")

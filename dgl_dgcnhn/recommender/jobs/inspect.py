@@ -19,14 +19,17 @@ def inspect(data: Any, stated: Settings) -> dict[str, Any]:
         return dict(read_manifest(parts).summary)
     summary: Summary | None
     try:
-        found = read_for_fit(data, config, "data.split" in stated)
+        found = read_for_fit(data, config, stated)
     except BadTimes as error:  # which `train` may not need
         summary = read_dataset(data, config, reading := Reading()).summary()
         of_fit: dict[str, Any] = {"split": None, "why": f"It would be refused. {error}", "splits": {}}
     else:
         reading = found.reading
         of_fit = {"split": found.split, "why": found.why, "splits": found.dataset.summary()["splits"]}
-        summary = found.dataset.summary() if found.split == config.split else None
+        if found.dataset.target:
+            of_fit["target_event"] = found.dataset.target
+        is_as_for_train = (found.split, found.dataset.target) == (config.split, config.target_event)
+        summary = found.dataset.summary() if is_as_for_train else None
         del found
     summary = summary or read_dataset(data, config, Reading()).summary()
     reading.warn()

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from dgl_dgcnhn.data.pairs import picked
+from dgl_dgcnhn.data.event_types import Kind, kind_of
+from dgl_dgcnhn.data.pairs import CART, SAVE, TARGET, VIEW, Pairs, picked
 from dgl_dgcnhn.recommender.model.model import Model
 from dgl_dgcnhn.trainer.validation.scorers import Users, summed
 from dgl_dgcnhn.trainer.validation.topk import WeightedSum
@@ -73,6 +74,18 @@ def _reasons(model: Model, users: Users, rows: np.ndarray, items: np.ndarray) ->
     return reasons, amounts
 
 
+def _states(history: Pairs, target: str, rows: np.ndarray, items: np.ndarray) -> pa.Array:
+    """Returns in words how far the user has gone with each of its items."""
+    masks = {
+        "in your cart": history.is_open(CART),
+        "saved": history.is_open(SAVE),
+        "bought" if kind_of(target) == Kind.ORDER else target: history.has(TARGET),
+        "viewed": history.has(VIEW),
+        "in your history": np.ones(history.matrix.nnz, bool),
+    }
+    return pa.array(list(masks)).take(np.argmax(list(masks.values()), 0)[history.entries(rows, items)])
+
+
 def explanations(
     model: Model,
     users: Users,
@@ -91,7 +104,10 @@ def explanations(
         shares["boost"] = boosts
     reasons, amounts = _reasons(model, users, rows, items)
     helped = amounts > 0
-    because = pa.StructArray.from_arrays([item_ids.take(reasons[helped]), amounts[helped]], ["item", "added"])
+    fields = {"item": item_ids.take(reasons[helped]), "added": amounts[helped]}
+    if target := model.config.data.target_event:
+        fields["state"] = _states(users.history, target, rows.repeat(helped.sum(1)), reasons[helped])
+    because = pa.StructArray.from_arrays(list(fields.values()), list(fields))
     return {
         "shares": pa.StructArray.from_arrays(list(shares.values()), list(shares)),
         "because": pa.ListArray.from_arrays(np.concatenate([[0], helped.sum(1).cumsum()]).astype(np.int32), because),

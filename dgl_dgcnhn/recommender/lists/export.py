@@ -45,6 +45,7 @@ def _of_users(model: StoredModel, numbers: np.ndarray) -> ExportColumns:
     users = model.users(numbers)
     history = users.history
     barred = model.barred(numbers, with_held_out=not settings.repeats)
+    barred = users.hidden if history.has_types else barred  # since `seen` then holds what may be listed too
     columns = {
         "embedding": stored.embedding.take(numbers),
         "base_embedding": stored.weight.take(numbers),
@@ -135,4 +136,5 @@ def export(model: StoredModel, out: Location, force: bool) -> None:
             _write_rows(model, model.ids["item"], _of_items, staging / ITEMS_FILE)
             for name, matrix in links.items():
                 _write_links(model.ids["item"], matrix, staging / name)
-            files.write_record(staging / BLEND_FILE, weights | {"repeats": settings.repeats})
+            lists_seen_items = settings.repeats or model.items.has_types
+            files.write_record(staging / BLEND_FILE, weights | {"repeats": lists_seen_items})

@@ -23,6 +23,7 @@ _EVERY_ROW = {
     "data.weight_column": None,
     "data.event_weights": None,
     "data.negative_feedback": False,
+    "data.target_event": None,
 }
 _COLUMNS = {"item": "item", "type": "event_type", "time": "time"}  # by the keys of an event
 _ROLES = ("user", "item", "time", "rating", "quantity", "weight", "event", "step", "history")
@@ -70,8 +71,8 @@ def _described(users: list[Any], events: list[Any], model: StoredModel, as_event
 def read_pairs(data: Any, model: StoredModel, as_events: bool, with_seconds: bool = False) -> EventColumns:
     """Returns the columns `user` and `item`, from anything that is DATA, or from a dict of each user's items or events.
 
-    Events mean what those of the model's own log did, and may have a `weight` and a CHANGE. If the model reads their
-    order, they are oldest first.
+    Events mean what those of the model's own log did, and may have a `weight`, a TYPE and a CHANGE. If the model reads
+    their order, they are oldest first.
     """
     if not isinstance(data, Mapping):
         return _read(data, model, {} if as_events else _EVERY_ROW, as_events, with_seconds)

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from dgl_dgcnhn.data.order import last_places
-from dgl_dgcnhn.data.pairs import COUNTS, PLACE, Pairs
+from dgl_dgcnhn.data.pairs import AGES_OF, COUNTS_OF, PLACE, TARGET, Pairs
 from dgl_dgcnhn.recommender.model.stored import StoredModel
+from dgl_dgcnhn.recommender.terms.popularity import conversion
 from dgl_dgcnhn.recommender.terms.term import Term, fading
 from dgl_dgcnhn.trainer.validation.scorers import Bias, DotProduct, ItemItem, Users, summed
 from dgl_dgcnhn.trainer.validation.topk import scores_of_one
@@ -30,11 +31,12 @@ def _having(model: StoredModel, items: np.ndarray) -> Users:
 
 
 def _telling_likeness(model: StoredModel) -> list[Term[Any]]:
-    return [term for term in model.config.blend.terms if term.weight_in_similar and term.weights[0] in model.scorers]
+    return [term for term in model.config.blend.terms if term.weight_in_similar and model.scorers.keys() & term.weights]
 
 
 def knows_only_vectors(model: StoredModel) -> bool:
-    return all(isinstance(model.scorers[term.weights[0]], DotProduct | Bias) for term in _telling_likeness(model))
+    names = {name for term in _telling_likeness(model) for name in term.weights}
+    return all(isinstance(model.scorers[name], DotProduct | Bias) for name in names & model.scorers.keys())
 
 
 def likeness(model: StoredModel, items: np.ndarray) -> np.ndarray:
@@ -48,6 +50,8 @@ def likeness(model: StoredModel, items: np.ndarray) -> np.ndarray:
         scores = term.likeness(model.items, model.scorers, query).copy()
         scores[items] = 0
         total += np.float32(term.weight_in_similar / max(scores.max(), 1e-9)) * scores.clip(min=-scores.max())
+    if model.items.has_types:  # what is only ever looked at is like everything, and leads to nothing
+        total *= np.where(total > 0, np.exp(conversion(model.items).clip(max=0)), 1)
     total[items] = -np.inf
     return total / np.float32(sum(term.weight_in_similar for term in terms))
 
@@ -79,14 +83,13 @@ class Audiences:
     @cached_property
     def _habits(self) -> np.ndarray:
         """[3, users]: the mean and the spread of a user's scores of items as they are usually had, and its activity."""
-        reach = np.cumsum(self._model.items.degree)
+        reach = np.cumsum(self._model.items.successes, dtype=float)
         usual = np.searchsorted(reach, (np.arange(_USUAL_ITEMS) + 0.5) / _USUAL_ITEMS * reach[-1])
         blocks = []
         for users, scores in self._blocks(usual):
             history = users.history
-            activity = history.valued(fading(history, _ACTIVITY_HALF_LIFE) * np.sqrt(history.edge_values(COUNTS))).sum(
-                1
-            )
+            faded = fading(history, _ACTIVITY_HALF_LIFE, AGES_OF[TARGET])
+            activity = history.valued(faded * np.sqrt(history.edge_values(COUNTS_OF[TARGET]))).sum(1)
             blocks.append([scores.mean(1), scores.std(1), activity])
         return np.concatenate(blocks, 1, dtype=np.float32)
 

@@ -13,7 +13,7 @@ from dgl_dgcnhn.data.features import encode
 from dgl_dgcnhn.data.feedback import CHANGE, DISLIKE, LIKE
 from dgl_dgcnhn.data.joins import SOME
 from dgl_dgcnhn.data.order import PLACES
-from dgl_dgcnhn.data.pairs import COUNTS, PLACE, SECONDS, WEIGHTS, Pairs
+from dgl_dgcnhn.data.pairs import COUNTS, COUNTS_OF, PLACE, SECONDS, TARGET, TYPE, WEIGHTS, Pairs
 from dgl_dgcnhn.data.seen import is_covered
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommender.lists.fresh import EventColumns, read_pairs
@@ -40,6 +40,8 @@ def _as_pairs(
     edge_data = {COUNTS: np.where(change == DISLIKE, -np.inf, change)[kept]}
     if "weight" in read:
         edge_data[WEIGHTS] = np.asarray(read["weight"], np.float32)[kept]
+    if TYPE in read:
+        edge_data[TYPE] = np.asarray(read[TYPE])[kept]
     if end:
         edge_data[PLACE] = np.arange(end - kept.sum(), end)
     return Pairs.of_events(rows[kept], items[kept].astype(np.int32), edge_data, shape)
@@ -80,7 +82,11 @@ class FreshLog:
         items = model.lookup["item"].find(pairs["item"])[1]
         is_old = np.zeros(len(rows), bool)
         if len(rows) and (SECONDS in pairs or not model.config.blend.repeats):
-            is_old = model.history(numbers).matrix[rows, items.clip(min=0)]
+            history = model.history(numbers)
+            types = np.asarray(pairs.get(TYPE, TARGET))
+            for each in np.unique(types):
+                counts = history.valued(history.edge_values(COUNTS_OF[each]))
+                is_old |= (types == each) & (counts[rows, items.clip(min=0)] > 0)
             if has_a_clock and SECONDS in pairs:
                 is_old &= is_covered(np.asarray(pairs[SECONDS]), model.run.summary)
             else:
@@ -131,7 +137,8 @@ def with_fresh_events(
     hides_only_its_history = hidden is history.matrix
     history += _weighed_as_usual(fresh, history)
     if new_only or not model.config.blend.repeats:
-        hidden = history.matrix if hides_only_its_history else hidden + fresh.matrix
+        had = fresh.matrix if new_only else fresh.targets
+        hidden = history.matrix if hides_only_its_history and had is fresh.matrix else hidden + had
     moved = vectors.moved(users.vectors) if model.for_lists(new_only).reads_vectors else users.vectors
     return Users(moved, history, hidden, vectors.cold, vectors.parts, users.attributes, is_new=users.cold)
 

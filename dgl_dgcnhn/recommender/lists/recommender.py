@@ -164,8 +164,8 @@ class Recommender:
     def recommend(self, users: Ids | None = None, k: int = 20, **options: Any) -> pa.Table:
         """Returns user, rank, item, score and source, for all users if none is given.
 
-        No list holds a dislike, nor without `blend.repeats` an item that its user has. A user of whom nothing is
-        known gets source "popular": the items with the most interactions, and their count as score.
+        No list holds a dislike, nor without `blend.repeats` an item that its user has, or with a target has bought.
+        A user of whom nothing is known gets source "popular": the items with the most users, and their count as score.
         """
         return pa.concat_tables(self.recommend_batches(users, k, **options))
 

@@ -61,7 +61,7 @@ class Request(Rules):
     fresh: ByUser | None = _option(None, "the users' events since training, oldest first")
     exclude: ByUser | None = _option(None, "pairs of a user and an item that its list must not hold")
     attributes: UserTable | None = _option(None, "rows like those of data.user_features, for new users or changed ones")
-    new_only: bool = _option(False, "under blend.repeats, only items that are new to the user")
+    new_only: bool = _option(False, "only items that the user has had no event with")
     exact: bool = _option(False, "rank all items, although the model has an approximate index")
     explain: bool = _option(False, "add each term's `shares` of a score, and `because`: the items that added most")
 
@@ -70,7 +70,7 @@ class Request(Rules):
 class ForUsers(Paging):
     """For an item's audience."""
 
-    new_only: bool = _option(False, "under blend.repeats, only users who haven't had the item")
+    new_only: bool = _option(False, "only users who have had no event with the item")
 
 
 class RequestOption(NamedTuple):

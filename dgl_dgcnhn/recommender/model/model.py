@@ -31,6 +31,7 @@ _WIDE_FILTER = 0.5  # of the items. Under a narrower one, lists are exact
 def check_blend(config: Config, shape: tuple[int, int], has_times: bool, has_order: bool) -> None:
     """Refuses before the training what would fail after it."""
     blend = config.blend
+    has_target = config.data.target_event is not None
     if config.ranker.is_timed and not (has_times and has_order):
         raise UserError(
             "ranker.trees read the times and the order of events, which DATA lacks. Name their column with "
@@ -46,6 +47,8 @@ def check_blend(config: Config, shape: tuple[int, int], has_times: bool, has_ord
             f"Settings such as blend.{blend.needing('order')[0]} need the order of the events, which these parts "
             "don't hold. Partition again with these settings."
         )
+    if (names := blend.widest().needing_a_target()) and not has_target:
+        raise UserError(f"blend.{names[0]} needs a type of event that counts. Name it with data.target_event.")
     for term in blend.terms:
         term.check(shape)
 
@@ -81,15 +84,15 @@ class Model:
 
     @cached_property
     def for_new_items(self) -> "Model":
-        """The model of the lists that leave out a user's own items. Trees that learned of repeats don't suit those."""
+        """The model of the lists that leave out a user's own items. Trees that learned of those don't suit it."""
         blend = self.config.blend
-        if not (blend.shared.new_only or (blend.repeats and self.ranker)):
+        if not (blend.shared.new_only or ((blend.repeats or self.items.has_types) and self.config.ranker.inputs)):
             return self
         return Model(self.config.without_ranker().changed(in_blend(blend.shared.new_only or {})), self.items)
 
     def as_arrays(self, piece: Part, world: World) -> Arrays:
         """A collective: returns what this rank stores beside its embeddings."""
-        test = piece.held_out["test"].matrix
+        test = piece.truth("test", self.config.blend.repeats)
         hides_test = any(world.gather(test.nnz)) and not piece.test_is_given
         dislikes = piece.held_out[DISLIKES].matrix if DISLIKES in piece.held_out else None
         users = HistoryRows(
@@ -153,13 +156,13 @@ class Model:
     def recent_counts(self) -> np.ndarray:
         """Of each item; without times, the number of its users."""
         counts = (term.recent_counts(self.items) for term in self.config.blend.terms)
-        return next((each for each in counts if each is not None), self.items.degree).astype(np.float32)
+        return next((each for each in counts if each is not None), self.items.successes).astype(np.float32)
 
     @cached_property
     def fallback(self) -> Bias:
         """The score for a user of whom nothing is known."""
         by_recency = self.config.blend.shared.cold == "recent"
-        return Bias(self.recent_counts if by_recency else self.items.degree.astype(np.float32))
+        return Bias(self.recent_counts if by_recency else self.items.successes.astype(np.float32))
 
     @cached_property
     def for_the_cold(self) -> WeightedSum:

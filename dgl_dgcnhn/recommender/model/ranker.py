@@ -97,6 +97,8 @@ class RankerInputs:
             inputs |= _of_ages(history) | _of_latest_events(self.scorers, items.degree, history, candidates)
             for term in self.blend.terms:
                 inputs |= term.ranker_inputs(items, users, candidates)
+        for term in self.blend.terms if items.has_types else ():
+            inputs |= term.inputs_by_type(items, users, candidates)
         return inputs
 
 

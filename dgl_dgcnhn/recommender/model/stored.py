@@ -190,7 +190,8 @@ class StoredModel(Model):
         """Returns them as they were stored."""
         repeats = self.config.blend.repeats and not new_only
         barred = self.barred(numbers, with_held_out=not repeats)
+        history = self.history(numbers)
+        if new_only and history.has_types:
+            barred = history.matrix if barred is None else history.matrix + barred
         cold = self.degree(numbers) == 0
-        return Users.of(
-            self.vectors_of(numbers), self.history(numbers), repeats, barred, cold, self.attributes(numbers)
-        )
+        return Users.of(self.vectors_of(numbers), history, repeats, barred, cold, self.attributes(numbers))

@@ -75,9 +75,9 @@ def _of_new_events(newer: NewerData, models: list[StoredModel]) -> Iterator[_Que
     """Known users are a question of their own, so that a flood of new accounts can't vouch for itself."""
     latest = newer.latest
     is_known = models[0].degree(models[0].lookup["user"].numbers(newer.ids["user"])) > 0
-    of_known = latest[is_known[latest.users]]
+    of_known = latest[is_known[latest.users]].first_targets()
     if len(of_known.users):
-        yield _Question("users' latest events", _of_later_events(newer, models, of_known[of_known.first], None))
+        yield _Question("users' latest events", _of_later_events(newer, models, of_known, None))
     # A user that the candidate knows would have its first events twice there, and never in the served model.
     is_new = models[1].degree(models[1].lookup["user"].numbers(newer.ids["user"])) == 0
     sessions = np.flatnonzero(is_new & ~is_known & (np.bincount(latest.users, minlength=len(is_new)) > 1))
@@ -102,7 +102,7 @@ def _judged(question: _Question, models: list[StoredModel]) -> Judgement | None:
     comparison = against(ours, theirs, "the model before", k)
     margin = _MARGIN if question.is_unseen else _MARGIN_ON_OLD_EVENTS
     is_worse = clearly_better((1 - margin) * theirs.per_user.mean(1), ours.per_user.mean(1), _CLEAR)
-    found = tested(holdouts[1], outcomes[1], models[1].items.degree) if question.is_unseen else None
+    found = tested(holdouts[1], outcomes[1], models[1].items.successes) if question.is_unseen else None
     if found:
         found["comparison"] = comparison.copy()
         found["comparison"]["verdict"] += f" {what_is_judged(holdouts[1])}"

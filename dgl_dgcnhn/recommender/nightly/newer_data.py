@@ -84,7 +84,8 @@ def read_newer(data: Any, served: StoredModel, config: DataConfig, refused: int)
 
     def label(events: Events, ids: dict[str, pa.Array]) -> np.ndarray:
         seen, _ = seen_by(served, ids, events, config.repeats)
-        latest = _later_half(events, ~seen, config.repeats)
+        each_counts = config.repeats or config.target_event is not None
+        latest = _later_half(events, ~seen, each_counts)
         timeline = _timeline(events, ids, seen, config.repeats)
         faults = _faults_of_old_events(served, events, ids, seen)
         faults |= _faults_of_new_events(timeline, config.repeats, refused)

@@ -25,6 +25,13 @@ class Comparison(TypedDict):
     baselines: dict[str, Baseline]
     best: str
     verdict: str
+    new_only: NotRequired["NewOnly"]  # with a target
+
+
+class NewOnly(Comparison):
+    """Of the lists that leave out all that a user has had an event with, and of the target events outside that."""
+
+    test: Scores
 
 
 class NewItems(Comparison):
@@ -48,7 +55,7 @@ class Tested(TypedDict):
     by_degree: dict[str, dict[str, int | float]]
     ranked: NotRequired[Literal["exactly", "by index"]]  # the model's lists
     comparison: NotRequired[Comparison]
-    by_kind: NotRequired[dict[str, dict[str, int | float]]]  # under blend.repeats: for new and for repeated pairs
+    by_kind: NotRequired[dict[str, dict[str, int | float]]]  # for new pairs, and for repeated or reminded ones
     new_items: NotRequired[NewItems]
     new_users: NotRequired[Comparison]  # of users that were held out whole, from their attributes
     ranker: NotRequired[RankerVerdict]

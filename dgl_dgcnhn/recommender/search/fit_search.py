@@ -159,6 +159,7 @@ class FitSearch(Search):
         others = (term for term in config.blend.terms[1:] if not term.trains)
         has_its_data = (term for term in others if term.needs != "repeats" or config.blend.repeats)
         on = {term.weights[0]: float(bool(term.spreads) and self.log.provides(term.needs)) for term in has_its_data}
+        on |= {name: 1.0 for term in TERMS for name in term.with_a_target if self.dataset.target}
         return self.changed(config.without_ranker(), in_blend(on | dict.fromkeys(self.plan.left_out, 0.0)))
 
     def with_best_weights(

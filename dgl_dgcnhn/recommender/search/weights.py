@@ -19,7 +19,8 @@ _PASSES = 3
 
 Weights = Mapping[str, float]  # by the name of its `blend.*` setting
 
-_SPREADS = {term.weights[0]: term.spreads for term in TERMS if term.spreads}  # of the weights that are chosen here
+# Of the weights that are chosen here.
+_SPREADS = {name: term.spreads for term in TERMS if term.spreads for name in (term.weights[0], *term.with_a_target)}
 _ANCHOR = TERMS[0].weights[0]  # to which the others are relative
 
 

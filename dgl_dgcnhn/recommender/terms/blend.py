@@ -48,7 +48,7 @@ class Blend:
         terms = tuple(term(term.Settings(**each)) for term, each in zip(TERMS, own, strict=True))
         of_terms = {key for each in own for key in each} - SharedSettings.model_fields.keys()
         blend = Blend(SharedSettings(**{key: x for key, x in settings.items() if key not in of_terms}), terms)
-        if not any(term.is_on for term in terms):
+        if not (any(term.is_on for term in terms) or blend.needing_a_target()):
             raise ValueError(f"Every weight of the blend is 0. Set one, such as blend.{TERMS[0].weights[0]}")
         if unknown := [name for name in blend.shared.new_only or () if name not in blend.weights]:
             raise ValueError(f"blend.new_only has no weight {unknown[0]!r}. Name some of {', '.join(blend.weights)}")
@@ -69,6 +69,9 @@ class Blend:
         """Returns it with every term on that some list needs."""
         more = {name: x for name, x in (self.shared.new_only or {}).items() if x and not self.weights[name]}
         return Blend.of(self.settings() | more) if more else self
+
+    def needing_a_target(self) -> list[str]:
+        return [name for term in self.terms for name in term.with_a_target if self.weights[name]]
 
     def needing(self, need: str) -> list[str]:
         """Returns the settings that are on, and need that of a log."""

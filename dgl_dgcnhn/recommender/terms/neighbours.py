@@ -1,5 +1,6 @@
 """Item neighbours: the sum, over a user's items, of their sparse weights toward the scored item."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -7,6 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.settings import Count, Penalty, Power, Weight
+from dgl_dgcnhn.data.pairs import TYPES, Pairs
 from dgl_dgcnhn.recommender.climbing import Choices, Ladder
 from dgl_dgcnhn.recommender.limits import WEIGHTS_AT_A_TIME, hub_table_bytes, most_links
 from dgl_dgcnhn.recommender.terms.ease import Ease, check_ease
@@ -21,10 +23,11 @@ from dgl_dgcnhn.recommender.terms.term import (
     by_age_and_strength,
     sizes,
 )
+from dgl_dgcnhn.recommender.terms.to_target import FROM_TYPE, LINKS, TO_TARGET, links_to_target
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.kernels.links import Links
 from dgl_dgcnhn.trainer.layout import Workload
-from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Scorer
+from dgl_dgcnhn.trainer.validation.scorers import ItemItem, Scorer, Users
 
 POWERS = Ladder([-0.75, -0.5, -0.375, -0.25, -0.125, 0.0, 0.125, 0.25, 0.5])
 _REGRESSIONS = ("regression", "signed")
@@ -35,6 +38,8 @@ Options = tuple[str, int, float]  # the method, the count and the ridge
 class NeighbourSettings(SharedSettings):
     neighbours: Weight = 0.0
     """the weight of the item-neighbour score: the sum, over the user's items, of their weights toward the item"""
+    to_target: Weight = 0.0
+    """with a target, the weight of the same sum over cosines between an item's users and another's buyers; then 1"""
     method: Literal["regression", "signed", "cosine", "ease"] = "regression"
     """how the neighbours' weights are found: see [the blend](fit.md#the-blend)"""
     count: Count = 200
@@ -106,10 +111,15 @@ def learned_weights(
     return weights if stale.all() else weights + csr_array(earlier.multiply(~stale))
 
 
+def _of_type(settings: NeighbourSettings, event_type: int, history: Pairs) -> csr_array:
+    return history.valued(by_age_and_strength(settings, history).data * history.has(event_type))
+
+
 class Neighbours(Term[NeighbourSettings]):
     Settings = NeighbourSettings
-    weights = ("neighbours",)
-    stores = ("neighbours",)
+    weights = ("neighbours", TO_TARGET)
+    with_a_target = {TO_TARGET: 1.0}
+    stores = ("neighbours", TO_TARGET, *FROM_TYPE)
     spreads = sizes(-6, 10)
     warm_starts = True
     weight_in_similar = 0.5
@@ -138,9 +148,15 @@ class Neighbours(Term[NeighbourSettings]):
         weights = 8 * items * links
         of_hubs = hub_table_bytes(items, pairs) * (self.settings.method in _REGRESSIONS)
         fitting = max(weights, of_hubs) + 16 * pairs + 4 * load.width * load.owned
-        return TermMemory(weights, fitting, links=links) if links and on_cpu else TermMemory(links=links)
+        tables = len(load.summary["events_by_type"]) + 1 if "events_by_type" in load.summary else 0
+        weights += 8 * tables * min(items * LINKS, most_links(pairs))
+        return TermMemory(weights, fitting, links=links) if weights and on_cpu else TermMemory(links=links)
 
     def fit(self, log: TrainingLog, embeddings: Embeddings | None) -> Tables:
+        of_the_target = links_to_target(log) if log.pairs.has_types and log.purpose != "rival" else {}
+        return {**of_the_target, **self._neighbours(log)}
+
+    def _neighbours(self, log: TrainingLog) -> Tables:
         if not self.settings.neighbours:
             return {}
         if log.purpose == "rival" and self.settings.method == "ease":  # of which a stored model keeps the largest
@@ -152,12 +168,23 @@ class Neighbours(Term[NeighbourSettings]):
         return {"neighbours": learned_weights(log, "neighbours", log.pairs.matrix, options, powers)}
 
     def scorers(self, items: Items) -> dict[str, Scorer]:
-        if "neighbours" not in items.learned:
-            return {}
-        weights = items.learned["neighbours"]
         weigh = partial(by_age_and_strength, self.settings)
-        return {"neighbours": weights if isinstance(weights, Scorer) else ItemItem(weights, weigh)}
+        tables = {name: items.learned[name] for name in self.weights if name in items.learned}
+        return {name: table if isinstance(table, Scorer) else ItemItem(table, weigh) for name, table in tables.items()}
+
+    def likeness(self, items: Items, scorers: Mapping[str, Scorer], query: Users) -> np.ndarray:
+        return scorers[TO_TARGET if TO_TARGET in scorers else "neighbours"].of_one(query)
+
+    def inputs_by_type(self, items: Items, users: Users, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        inputs = {}
+        for each in range(len(TYPES)) if TO_TARGET in items.learned else ():
+            name = FROM_TYPE[each]
+            links = ItemItem(items.learned[name], partial(_of_type, self.settings, each))
+            scores = links.at(users, candidates) if links.weights.nnz else np.zeros(candidates.shape)
+            inputs |= {name: scores, f"{name}_behind": scores - scores.max(1, keepdims=True)}
+        return inputs
 
     def export_links(self, items: Items) -> dict[str, csr_array]:
         none = csr_array((len(items.degree), len(items.degree)), dtype=np.float32)
-        return {"neighbours": self.settings.neighbours * items.learned.get("neighbours", none)}
+        of_the_target = {TO_TARGET: self.settings.to_target * items.learned[TO_TARGET]} if items.has_types else {}
+        return {"neighbours": self.settings.neighbours * items.learned.get("neighbours", none), **of_the_target}

@@ -7,7 +7,7 @@ from scipy.sparse import csr_array, identity
 
 from dgl_dgcnhn.common.settings import HalfLife, Weight
 from dgl_dgcnhn.data.order import in_time_order
-from dgl_dgcnhn.data.pairs import COUNTS, Pairs
+from dgl_dgcnhn.data.pairs import AGES_OF, CART, COUNTS_OF, OTHER, SAVE, TARGET, TYPES, VIEW, Pairs, picked
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.term import ExportColumns, Items, SharedSettings, Tables, Term, fading, sizes
 from dgl_dgcnhn.trainer.embeddings import Embeddings
@@ -17,20 +17,28 @@ _REPEAT_RATES = "repeat_rates"  # the share of an item's users that had it again
 _EVENTS = "log_events"  # up to the last one in training. An event's age is the share of them that came later
 _PAUSE = 5e-4  # of the log: a user's events that are closer than this are one visit
 _HALF_LIVES = (0.03, 0.12, 0.5)
+_TYPES_OF = {"own": (TARGET,), "viewed": (VIEW, OTHER), "carted": (CART, SAVE)}  # by weight
 _PRIOR = 3  # users who did not have it again, whom each item's rate is given
 
 
 class OwnSettings(SharedSettings):
     own: Weight = 6.0
     """with repeats, the weight of log(1 + the user's events with the item, faded since the last one)"""
+    viewed: Weight = 0.0
+    """with a target, the same for the user's views and other events that no target event has followed; then 1"""
+    carted: Weight = 0.0
+    """likewise, for what it has carted or saved; then 2"""
     own_half_life: HalfLife = 0.5
-    """of that fading, if the log has times"""
+    """of those fadings, if the log has times"""
 
 
-def _by_habit(settings: OwnSettings, history: Pairs) -> csr_array:
-    return history.valued(
-        np.log1p(history.edge_values(COUNTS) * fading(history, settings.own_half_life)).astype(np.float32)
-    )
+def _faded_events(settings: OwnSettings, weight: str, history: Pairs) -> csr_array:
+    """Returns the score of that weight for each pair."""
+    total = np.zeros(history.matrix.nnz)
+    for each in _TYPES_OF[weight]:
+        faded = history.edge_values(COUNTS_OF[each]) * fading(history, settings.own_half_life, AGES_OF[each])
+        total += faded if each == TARGET else faded * history.is_open(each)
+    return history.valued(np.log1p(total).astype(np.float32))
 
 
 def _habits(order: csr_array, events: int, candidates: np.ndarray) -> dict[str, np.ndarray]:
@@ -79,7 +87,8 @@ def _habits(order: csr_array, events: int, candidates: np.ndarray) -> dict[str, 
 
 class Own(Term[OwnSettings]):
     Settings = OwnSettings
-    weights = ("own",)
+    weights = tuple(_TYPES_OF)
+    with_a_target = {"viewed": 1.0, "carted": 2.0}
     needs = "repeats"
     stores = (_REPEAT_RATES,)
     stores_whole = (_EVENTS,)
@@ -92,16 +101,15 @@ class Own(Term[OwnSettings]):
     def fit(self, log: TrainingLog, embeddings: Embeddings | None) -> Tables:
         if not self.settings.repeats or log.pairs.order is None:
             return {}
-        again = log.pairs.matrix.indices[log.pairs.edge_values(COUNTS) > 1]
+        again = log.pairs.matrix.indices[log.pairs.edge_values(COUNTS_OF[TARGET]) > 1]
         rates = log.total(np.bincount(again, minlength=len(log.degree))) / (log.degree + _PRIOR)
         last = max(log.world.gather(int(log.pairs.order.indices.max(initial=0))))
         return {_REPEAT_RATES: rates.astype(np.float32), _EVENTS: np.array([last + 1])}
 
     def scorers(self, items: Items) -> dict[str, Scorer]:
-        if not self.settings.repeats:
-            return {}
-        to_itself = csr_array(identity(len(items.degree), np.float32))
-        return {"own": ItemItem(to_itself, partial(_by_habit, self.settings))}
+        names = ["own"] * self.settings.repeats + [*self.with_a_target] * items.has_types
+        to_itself = csr_array(identity(len(items.degree) if names else 0, np.float32))
+        return {name: ItemItem(to_itself, partial(_faded_events, self.settings, name)) for name in names}
 
     def ranker_inputs(self, items: Items, users: Users, candidates: np.ndarray) -> dict[str, np.ndarray]:
         if _EVENTS not in items.learned:
@@ -109,6 +117,31 @@ class Own(Term[OwnSettings]):
         habits = _habits(users.history.in_order, int(items.learned[_EVENTS][0]), candidates)
         return habits | {"repeat_rate": items.learned[_REPEAT_RATES][candidates]}
 
+    def inputs_by_type(self, items: Items, users: Users, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        history = users.history
+        rows = np.arange(len(users))[:, None]
+        entries = picked(history.valued(np.arange(1, history.matrix.nnz + 1)), rows, candidates)  # 0 if it has none
+
+        def own(values: np.ndarray, otherwise: float) -> np.ndarray:
+            return np.append(otherwise, values)[entries]
+
+        def of_each_user(mask: np.ndarray) -> np.ndarray:
+            return np.bincount(history.users[mask], minlength=len(users))[:, None]
+
+        inputs = {}
+        for each, name in enumerate(TYPES):
+            has = history.has(each)
+            inputs[f"own_{name}"] = own(history.edge_values(COUNTS_OF[each]), 0)
+            inputs[f"own_{name}_age"] = own(np.where(has, history.edge_values(AGES_OF[each]), np.nan), np.nan)
+            inputs[f"user_{name}"] = of_each_user(has)
+            if each != TARGET:  # whether this user's purchases go through that step at all
+                with_both = of_each_user(has & history.has(TARGET))
+                inputs[f"user_{name}_open"] = of_each_user(history.is_open(each))
+                inputs[f"user_{name}_first"] = (with_both + 0.5) / (inputs["user_target"] + 1)
+        return inputs
+
     def export_users(self, users: Users, items: Items) -> ExportColumns:
-        habits = _by_habit(self.settings, users.history).data
-        return {"seen_score": users.history.valued(habits * np.float32(self.settings.own * self.settings.repeats))}
+        scores = np.zeros(users.history.matrix.nnz, np.float32)
+        for name in self.scorers(items):
+            scores += np.float32(getattr(self.settings, name)) * _faded_events(self.settings, name, users.history).data
+        return {"seen_score": users.history.valued(scores)}

@@ -24,7 +24,9 @@ class Solutions:
         self._kept: dict[Hashable, tuple[csr_array, float]] = {}
 
     def get(self, key: Hashable, solve: Solve, by_user: csr_array, items: np.ndarray) -> csr_array:
-        """`key` holds all that the solution depends on."""
+        """`key` holds all that the solution depends on. One without a key is not kept."""
+        if key is None:
+            return self._solving(solve, by_user, items)
         if key in self._kept:
             rows, seconds = self._kept.pop(key)
             self.spared_seconds += seconds

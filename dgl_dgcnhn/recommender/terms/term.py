@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dgl_dgcnhn.common.settings import Fraction, HalfLife, NamedWeights, Section
 from dgl_dgcnhn.data.order import in_time_order
-from dgl_dgcnhn.data.pairs import AGES, Pairs
+from dgl_dgcnhn.data.pairs import AGES, TARGET, Pairs
 from dgl_dgcnhn.recommender.climbing import Axis, Point
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.trainer.embeddings import Embeddings
@@ -29,6 +29,8 @@ Tables = dict[str, Table]
 Need = Literal["times", "order", "repeats", "item_features", "user_features"]
 ExportColumns = dict[str, Any]  # of an export, by name. A sparse matrix stands for the lists of its rows' values
 
+
+USERS_BY_TYPE = "users_by_type"  # items x TYPES, of a log with a target
 
 _NEGLIGIBLE = 1e-3  # of the latest event: one that counts less is left out
 
@@ -80,7 +82,7 @@ class SharedSettings(Section):
     repeats: bool = False
     """a list may hold items that its user has, and [a repeated event](signals.md#repeats) is split and scored"""
     new_only: NamedWeights | None = None
-    """with repeats, other weights for the lists of `--new-only`, as in `neighbours:2,trend:0.5`"""
+    """with repeats or a target, other weights for the lists of `--new-only`, as in `neighbours:2,trend:0.5`"""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,15 @@ class Items:
     learned: Mapping[str, Table] = field(default_factory=dict)  # by the terms, under the names in their `stores`
     device: Any = "cpu"  # that ranks
     embeddings: Embeddings | None = None  # a baseline has none
+
+    @property
+    def has_types(self) -> bool:
+        return USERS_BY_TYPE in self.learned
+
+    @cached_property
+    def successes(self) -> np.ndarray:
+        """The number of each item's users that had a target event with it."""
+        return self.learned[USERS_BY_TYPE][:, TARGET] if self.has_types else self.degree
 
     @cached_property
     def new(self) -> np.ndarray:
@@ -150,6 +161,8 @@ class Term(ABC, Generic[S]):
 
     Settings: ClassVar[type[SharedSettings]]  # with a field and a description for each of its `blend.*` settings
     weights: ClassVar[tuple[str, ...]]  # those of them that weigh a scorer, the main one first
+    # Those of them that need `data.target_event`, each with its default then. `fit` chooses them by `spreads` too.
+    with_a_target: ClassVar[Mapping[str, float]] = {}
     needs: ClassVar[Need | None] = None  # of a log, for its main weight to be above 0
     is_on_with_its_table: ClassVar[bool] = False  # whether that weight is 1 by default where it has what it needs
     stores: ClassVar[tuple[str, ...]] = ()  # the names of the tables that it fits
@@ -226,6 +239,10 @@ class Term(ABC, Generic[S]):
         """Returns what the ranker reads of a log with times beside its scores: [users, candidates] or [users, 1]."""
         return {}
 
+    def inputs_by_type(self, items: Items, users: Users, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        """Likewise, of a log with a target."""
+        return {}
+
     def export_users(self, users: Users, items: Items) -> ExportColumns:
         """Returns its columns of users.parquet. A `Bias` needs none, since the export adds those up."""
         return {}
@@ -243,9 +260,9 @@ class Term(ABC, Generic[S]):
         return {}
 
 
-def fading(history: Pairs, half_life: float) -> np.ndarray:
+def fading(history: Pairs, half_life: float, ages: str = AGES) -> np.ndarray:
     """Returns for each pair a half to the power of its age in half-lives."""
-    return 0.5 ** (history.edge_values(AGES).astype(np.float64) / half_life)
+    return 0.5 ** (history.edge_values(ages).astype(np.float64) / half_life)
 
 
 def from_the_end(history: Pairs, recency: float, join: np.ufunc) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from dgl_dgcnhn.common.settings import HalfLife, Weight
+from dgl_dgcnhn.data.pairs import AGES_OF, TARGET
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.term import Items, SharedSettings, Tables, Term, TermMemory, sizes
 from dgl_dgcnhn.trainer.embeddings import Embeddings
@@ -24,8 +25,9 @@ class TrendSettings(SharedSettings):
     """in the recent count, a pair counts half once this share of the training pairs has come after it"""
 
 
-def _recent_counts(log: TrainingLog, half_life: float) -> np.ndarray:
+def _recent_counts(log: TrainingLog, half_life: float, of_the_target: bool = False) -> np.ndarray:
     weights, ages = log.without_bursts
+    ages = log.pairs.edge_values(AGES_OF[TARGET]).astype(float) if of_the_target else ages
     faded = np.rint(weights * 0.5 ** (ages / half_life) / _GRAIN) * _GRAIN
     matrix = log.pairs.matrix
     return log.total(np.bincount(matrix.indices, faded, matrix.shape[1]).astype(float))
@@ -48,7 +50,9 @@ class Trend(Term[TrendSettings]):
             return {}
         counts = np.stack([_recent_counts(log, half_life) for half_life in _HALF_LIVES], 1)
         shares = (counts * np.count_nonzero(log.degree) / counts.sum(0)).astype(np.float32)
-        return {_RECENT_COUNTS: _recent_counts(log, self.settings.half_life), _BY_HALF_LIFE: shares}
+        # The ranker's table counts every type, since a rise in views foretells one in purchases.
+        recent = _recent_counts(log, self.settings.half_life, log.pairs.has_types)
+        return {_RECENT_COUNTS: recent, _BY_HALF_LIFE: shares}
 
     def scorers(self, items: Items) -> dict[str, Scorer]:
         return {"trend": Bias(np.log1p(items.learned[_RECENT_COUNTS]))} if _RECENT_COUNTS in items.learned else {}

@@ -47,7 +47,7 @@ class Holdout:
 
     world: World
     ks: tuple[int, ...]  # the lengths of list that are scored
-    repeats: bool  # whether a list may hold its user's history
+    repeats: bool  # whether a list may hold what its user has had a target event with
     rows: np.ndarray  # the users' places among all of this rank's
     ids: np.ndarray  # their global ids
     degree: np.ndarray  # in training
@@ -96,7 +96,7 @@ class Holdout:
             world,
             ks,
             part.history_before(split),
-            part.held_out[split].matrix,
+            part.truth(split, repeats),
             repeats=repeats,
             degree=users.owned_degree,
             barred=part.dislikes_before(split),
@@ -117,6 +117,18 @@ class Holdout:
     def trained(self) -> "Holdout":
         """Returns it without the cold users, who tell no two models apart."""
         return self.only(self.degree > 0)
+
+    def _touched(self) -> csr_array:
+        """Returns the history, as wide as the truth."""
+        touched = self.history.matrix.copy()
+        touched.resize(self.truth.shape)
+        return touched
+
+    def of_new_items(self) -> "Holdout":
+        """Returns it for lists that leave out all of a user's history, and so must find what is new to it."""
+        truth = self.truth > self._touched()
+        barred = self.history.matrix if self.barred is None else self.history.matrix + self.barred
+        return replace(self, truth=truth, barred=barred, repeats=False).only(np.diff(truth.indptr) > 0)
 
     def sampled(self, most: int) -> "Holdout":
         """Returns it with at most that many users, chosen by their ids alone."""
@@ -176,11 +188,11 @@ class Holdout:
         return {name: {"users": sum(self.world.gather(int(x.sum())))} | self.score(outcome, x) for name, x in groups}
 
     def by_kind(self, outcome: Outcome) -> dict[str, dict[str, int | float]]:
-        """Returns how well the same lists find the items that are new to their user, and those that it has again."""
-        seen = self.history.matrix.copy()
-        seen.resize(self.truth.shape)
+        """Returns how well the same lists find the items that are new to their user, and those in its history."""
+        seen = self._touched()
+        known = "reminded" if self.history.has_types else "repeated"
         kinds: dict[str, dict[str, int | float]] = {}
-        for kind, truth in (("new", self.truth > seen), ("repeated", self.truth.multiply(seen).tocsr())):
+        for kind, truth in (("new", self.truth > seen), (known, self.truth.multiply(seen).tocsr())):
             among = np.diff(truth.indptr) > 0
             scores = self.score(self.outcome(outcome.lists, truth), among)
             users, pairs = np.sum(self.world.gather((among.sum(), truth.nnz)), 0).tolist()

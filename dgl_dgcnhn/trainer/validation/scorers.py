@@ -47,8 +47,8 @@ class Users:
         cold: np.ndarray | None = None,
         attributes: csr_array | None = None,
     ) -> "Users":
-        """Returns users from whom the `barred` pairs are hidden, and without `repeats` their histories too."""
-        hidden = csr_array(history.matrix.shape, dtype=bool) if repeats else history.matrix
+        """Returns users from whom the `barred` pairs are hidden, and without `repeats` what they have had too."""
+        hidden = csr_array(history.matrix.shape, dtype=bool) if repeats else history.targets
         if barred is not None and barred.nnz:
             hidden = hidden + barred
         cold = np.zeros(len(vectors), bool) if cold is None else cold

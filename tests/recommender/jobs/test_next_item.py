@@ -114,7 +114,7 @@ def test_without_a_gain_from_the_order_no_encoder_is_trained(fitted):
 
 
 def test_too_few_sessions_of_users_that_never_return_are_split_at_random():
-    *_, split, why = read_for_fit(sessions(500, 0), DataConfig(), False)
+    *_, split, why = read_for_fit(sessions(500, 0), DataConfig(), ())
     assert split == "random" and "too few returning users" in why
 
 

@@ -36,9 +36,18 @@ def term(request):
 
 
 @pytest.fixture(scope="module")
-def alone(term, shop, tmp_path_factory):
+def log(term, shop):
+    """With types, for a term that reads them."""
+    events = pd.read_csv(shop.log)
+    types = np.random.default_rng(0).choice(["view", "cart", "purchase"], len(events))
+    return events.assign(event=types) if term.with_a_target else events
+
+
+@pytest.fixture(scope="module")
+def alone(term, log, shop, tmp_path_factory):
     """A model with only this term, of a log that has every signal."""
     settings = {key: value for key, value in shop.settings.items() if key.startswith("data.")}
+    settings["data.target_event"] = "purchase" if term.with_a_target else None
     settings |= {f"blend.{name}": 1.5 * (name in term.weights) for name in WEIGHTS}
     settings |= {"blend.repeats": True, "blend.history_half_life": 0.5, "data.validation": 0, "data.test": 0}
     settings |= {"blend.sequence_epochs": 2, "blend.history_recency": 0.99}
@@ -46,7 +55,7 @@ def alone(term, shop, tmp_path_factory):
     people = run.with_suffix(".csv")  # of just the log's users
     people.write_text("user,likes,age\n" + "".join(f"u{user},c{user % 4},{user % 9}\n" for user in range(300)))
     settings["data.user_features"] = people
-    dgl_dgcnhn.train(shop.log, run, settings=QUICK | settings)
+    dgl_dgcnhn.train(log, run, settings=QUICK | settings)
     return StoredModel(FinishedRun(run), CPU)
 
 
@@ -75,8 +84,8 @@ def test_its_settings_are_its_own_and_it_is_off_by_default(term):
     assert len(set(WEIGHTS)) == len(WEIGHTS)
 
 
-def test_what_it_learns_is_stored(term, alone, shop):
-    dataset = read_dataset(shop.log, alone.config.data)
+def test_what_it_learns_is_stored(term, alone, log):
+    dataset = read_dataset(log, alone.config.data)
     log = TrainingLog.of_part(Partitioner(dataset, 1).part(0), World(CPU), Context())
     learned = alone.config.blend.terms[TERMS.index(term)].fit(log, None)
     assert set(learned) == {*term.stores, *term.stores_whole} <= set(alone.items.learned) or term.reads_embeddings
@@ -164,10 +173,10 @@ def test_its_export_repeats_its_scores(alone, scores, tmp_path):
     assert from_an_export(tmp_path) == pytest.approx(scores, abs=1e-4)
 
 
-def test_an_update_learns_new_users_and_items(term, alone, shop, tmp_path):
+def test_an_update_learns_new_users_and_items(term, alone, log, tmp_path):
     """Sixty users arrive, who each have five of the twelve items 100 to 111 in turn. Nobody had those before."""
     rows = [(f"new{n}", f"i{100 + (n + step) % 12}", 5000 + 5 * n + step, 1) for n in range(60) for step in range(5)]
-    log = pd.concat([before := pd.read_csv(shop.log), pd.DataFrame(rows, columns=before.columns)])
+    log = pd.concat([log, pd.DataFrame(rows, columns=log.columns[:4])]).fillna("purchase")
     people = pd.read_csv(alone.config.data.user_features)
     newcomers = pd.DataFrame({"user": [f"new{n}" for n in range(60)], "likes": "c9", "age": 4})
     settings = {"data.user_features": pd.concat([people, newcomers]), "train.epochs": 12}
@@ -184,8 +193,8 @@ def test_an_update_learns_new_users_and_items(term, alone, shop, tmp_path):
     assert mean_place(dgl_dgcnhn.load(tmp_path / "live")) <= best + max(5, (by_chance - best) / 3)
 
 
-def test_its_memory_covers_its_tables(term, alone, shop):
-    dataset = read_dataset(shop.log, alone.config.data)
+def test_its_memory_covers_its_tables(term, alone, log):
+    dataset = read_dataset(log, alone.config.data)
     part = Partitioner(dataset, 1).part(0)
     workload = Workload(alone.config, part.sizes(), dataset.summary(), ALONE, part.side_tables())
     estimate = alone.config.blend.terms[TERMS.index(term)].memory(workload, on_cpu=True)

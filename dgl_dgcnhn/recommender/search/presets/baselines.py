@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 POPULAR = "most popular"
 RECENT = "recently popular"
 OWN = "own recent items"
+OPEN = "own open items"
 KNN = "item kNN"
 FOLLOWERS = "what followed"
 EASE = "EASE"
@@ -48,6 +49,11 @@ BASELINES = {
     OWN: Tuning(  # popular items break its ties, and fill a list that would be short
         {"embeddings": 0.0, "repeats": True, "own": 1.0, "popularity": 1e-5, "own_half_life": 0.5},
         {"own_half_life": Ladder([2.0**n for n in range(-4, 3)])},
+    ),
+    OPEN: Tuning(  # carts come first, and the rate of the target breaks ties
+        {"embeddings": 0.0, "carted": 16.0, "viewed": 1.0, "conversion": 1e-2, "popularity": 1e-3}
+        | {"own_half_life": 0.5},
+        {"own_half_life": Ladder([2.0**n for n in range(-6, 3)])},
     ),
     KNN: Tuning(
         {"embeddings": 0.0, "neighbours": 1.0, "popularity": 1e-7, "method": "cosine"}
@@ -69,13 +75,14 @@ BASELINES = {
 }
 # Where most items have a user or two, their cosines are noise, and the usual start is far from any good one.
 _KNN_FOR_A_THIN_LOG = {"count": 1000, "ridge": 2500.0}
-PERSONAL = (OWN, KNN, FOLLOWERS, EASE)
+PERSONAL = (OWN, OPEN, KNN, FOLLOWERS, EASE)
 
 
 def available(log: TrainingLog, repeats: bool) -> list[str]:
     possible = {
         RECENT: log.has_times,
         OWN: repeats,
+        OPEN: log.pairs.has_types,
         FOLLOWERS: log.pairs.order is not None,
         EASE: ease_allowed(log.pairs.matrix.shape),
     }
@@ -129,7 +136,7 @@ def tune_all(
         tuning = BASELINES[name]
         if name == FOLLOWERS:
             tuning = replace(tuning, start=tuning.start | {"repeats": validator.holdout.repeats})
-        if name == OWN and RECENT in found:
+        if name in (OWN, OPEN) and RECENT in found:
             filling = {"trend": 1e-3, "half_life": found[RECENT].settings["half_life"]}
             tuning = replace(tuning, start=tuning.start | filling)
         if name == KNN and np.median(log.degree[log.degree > 0]) <= _THIN and len(log.degree) > _MANY_ITEMS:

@@ -144,16 +144,17 @@ def _test_once(search: FitSearch) -> StageResult:
         if keeps_links(search.plan):
             search.folder.write_links(_links(config, model), known.degree)
         outcome = holdout.rank(model)
+        k = config.eval.monitor_k
+        ours = Result.of(holdout, outcome, k).with_new_only(holdout, model, k)
+        found = tested(holdout, outcome, model.items.successes)
         if results.get("ranker_verdict", {"kept": False})["kept"]:
             keep_the_tests_examples(search, search.model(config.without_ranker(), embeddings, known, "known"))
         del embeddings, model  # before the baselines are fitted
         known = replace(known, context=Context())
-        found = tested(holdout, outcome, known.degree)
 
         usual = {name: baselines.BASELINES[name].start for name in baselines.available(known, holdout.repeats)}
         rivals = baselines.rivals(known, results.get("baselines", usual))
-        k = config.eval.monitor_k
-        (found["comparison"],) = compare([Result.of(holdout, outcome, k)], rivals, holdout, k)
+        (found["comparison"],) = compare([ours], rivals, holdout, k)
     else:
         log.info(f"There is no verdict, since fewer than {FEWEST_USERS} users have test items.")
     if "new_items" in results:

@@ -56,7 +56,7 @@ class _WithoutItems:
         valid = dataset.valid
         if search.of_sessions:  # then no user of the validation period was trained on
             is_valid = hold_out(train.users, train.matrix.indices, None, 0.1, DataConfig(), 0)
-            valid = train.where(is_valid).matrix
+            valid = train.where(is_valid).targets
             train = train.where(~is_valid)
         events = known.events | {"train": train.where(~held[train.matrix.indices])}
         baskets = {split: _only(lines, ~held) for split, lines in known.baskets.items()}
@@ -66,7 +66,7 @@ class _WithoutItems:
             holdout = Holdout.of_dataset(self._dataset, truth, search.eval.all_k, search.device)
             return Validator.of(holdout, search.metrics, search.most_users, items)
 
-        theirs = _only(dataset.train + valid, held)
+        theirs = _only(dataset.pairs["train"].targets + valid, held)
         chooses = _one_in(2, users, 1)[:, None]
         self._among_new = validator(_only(theirs, chooses), self.held_items)
         self._among_all = validator(_only(valid, chooses))

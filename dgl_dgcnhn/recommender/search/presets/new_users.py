@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dgl_dgcnhn.common.hashing import Stream, groups_of
-from dgl_dgcnhn.data.pairs import AGES, Pairs
+from dgl_dgcnhn.data.pairs import AGES, TYPES, Pairs
 from dgl_dgcnhn.recommender.evaluation.compare import Result, Validator, against, clear_best
 from dgl_dgcnhn.recommender.evaluation.next_event import as_fresh
 from dgl_dgcnhn.recommender.model.model import Model
@@ -38,7 +38,7 @@ def _choose_ridge(search: FitSearch, config: Config) -> tuple[Config, Comparison
     tokens = {"attribute_tokens": config.blend.settings()["attribute_tokens"]}
 
     def validator(number: int) -> Validator:
-        truth = pairs.where(fifth[pairs.users] == number).matrix
+        truth = pairs.where(fifth[pairs.users] == number).targets
         k = search.validator.k
         holdout = Holdout.of(others.world, [k], Pairs.none(truth.shape), truth, attributes=attributes)
         return Validator(holdout.sampled(search.most_users), search.metrics, k)
@@ -68,7 +68,9 @@ def _with_short_histories(holdout: Holdout) -> Holdout:
     users = history.users
     later = history.matrix.indptr[1:][users] - 1 - np.arange(len(users))
     kept = later < np.take(_SHORT_HISTORIES, users % len(_SHORT_HISTORIES))
-    short = as_fresh(users[kept], history.matrix.indices[in_time_order][kept], history.matrix.shape)
+    furthest = np.argmax([history.has(each) for each in range(len(TYPES))], 0)
+    types = furthest[in_time_order][kept] if history.has_types else None
+    short = as_fresh(users[kept], history.matrix.indices[in_time_order][kept], history.matrix.shape, types)
     barred = holdout.users().hidden
     return replace(holdout, history=short, barred=barred, degree=short.sizes, are_new=True)
 

@@ -112,8 +112,8 @@ def tune_terms(search: FitSearch) -> StageResult:
     """Chooses the `blend.*` settings that are no weights."""
     tuned = search.plan.results["baselines"]
     shared = baselines.cold_settings(tuned, search.plan.results["baseline_scores"])
-    if baselines.OWN in tuned:
-        shared["own_half_life"] = tuned[baselines.OWN]["own_half_life"]
+    for name in (name for name in (baselines.OWN, baselines.OPEN) if name in tuned):
+        shared["own_half_life"] = tuned[name]["own_half_life"]
     found = dict(shared)
     for term in TERMS:
         if term.tuning and search.log.provides(term.needs) and search.fixed.get(term.weights[0]) != 0:

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.errors import OutOfMemory, StoreError, UserError, explaining_memory
 from dgl_dgcnhn.recommender.climbing import Point
@@ -22,6 +20,7 @@ from dgl_dgcnhn.recommender.search.stages import score_of, whole
 from dgl_dgcnhn.recommender.search.weights import choose_weights
 from dgl_dgcnhn.recommender.settings import Config, in_blend, make_config
 from dgl_dgcnhn.recommender.terms.blend import Blend
+from dgl_dgcnhn.recommender.terms.own import Own
 from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.trainer.embeddings import Embeddings
 from dgl_dgcnhn.trainer.job import FROM_SCRATCH, Start
@@ -83,14 +82,12 @@ def first_guess(search: FitSearch) -> StageResult:
 def _weights_for_new_items(search: FitSearch, config: Config, embeddings: Embeddings) -> Settings | None:
     """Returns the weights that best find what is new to a user, where lists may also hold what it has."""
     holdout = search.validator.holdout
-    if not holdout.repeats:
+    if not (holdout.repeats or search.dataset.target):
         return None
-    truth = holdout.truth > holdout.history.matrix
-    has_some = np.diff(truth.indptr) > 0
-    if has_some.sum() < FEWEST_USERS:
+    validator = replace(search.validator, holdout=holdout.of_new_items())
+    if validator.holdout.size < FEWEST_USERS:
         return None
-    validator = replace(search.validator, holdout=replace(holdout, truth=truth, repeats=False).only(has_some))
-    model = search.model(config.changed({"blend.own": 0}), embeddings)
+    model = search.model(config.changed(in_blend(dict.fromkeys(Own.weights, 0))), embeddings)
     return choose_weights(model, search.fixed, validator)
 
 
