@@ -11,11 +11,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import matplotlib
 import torch
+from matplotlib.figure import Figure
 
 from benchmarks.measure import HELD, NARROW, STOCK, figure, hardware, in_turns, kept, table
 from benchmarks.peer import LIGHTGCN, TRIPLES, Peer
 from dgl_dgcnhn.common.settings import Settings
+from dgl_dgcnhn.recommender.report.charts import COLOURS, STYLE
 from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.trainer.distributed.joining import join
 from dgl_dgcnhn.trainer.job import ByDotProduct
@@ -37,6 +40,11 @@ TUNED_PEER: Settings = LIGHTGCN | TRIPLES | FEW_STEPS
 _EPOCHS = 20, 30, 40, 50, 60, 80, 120, 160, 240, 320, 480
 _EVALUATIONS = 13  # of the one run on minibatches
 _WARM_UP_STEPS = 5
+_DRAWN = {
+    "automatic": "dgcnhn train",
+    "minibatches on DGL's operators": "the same model, by minibatches on DGL's operators",
+    "PyTorch Geometric's LightGCN": "PyTorch Geometric's LightGCN",
+}
 
 
 class Contender(NamedTuple):
@@ -126,6 +134,19 @@ def report(found: dict[str, Curve], step_seconds: dict[str, float], targets: Seq
     return table(["", "step, ms", *(f"to Recall@20 {figure(target)}" for target in targets), "at its end"], rows)
 
 
+def draw(found: dict[str, Curve], step_seconds: dict[str, float], path: Path) -> None:
+    with matplotlib.rc_context(STYLE | {"svg.hashsalt": ""}):
+        picture = Figure(figsize=(6.4, 2.8), layout="constrained")
+        axes = picture.subplots()
+        for (name, label), colour in zip(_DRAWN.items(), COLOURS, strict=False):
+            steps, recall = zip(*found[name], strict=True)
+            axes.plot([each * step_seconds[name] for each in steps], recall, "o-", ms=3, color=colour, label=label)
+        axes.set(xscale="log", xlabel="seconds of training on 2 CPU cores", ylabel="test Recall@20, Gowalla")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.legend(loc="lower right", fontsize=8)
+        picture.savefig(path, metadata={"Date": None})
+
+
 def time_to_recall(part: Part, stated: Settings, out: Path, rounds: int) -> str:
     found = curves(part, stated, out)
     contenders = _contenders(part, stated)
@@ -134,4 +155,5 @@ def time_to_recall(part: Part, stated: Settings, out: Path, rounds: int) -> str:
             contender.step(step)
     step_seconds = in_turns({name: partial(each.step, _WARM_UP_STEPS) for name, each in contenders.items()}, rounds)
     by_name = {name: found[each.steps_of] for name, each in contenders.items()}
+    draw(by_name, step_seconds, out / "time-to-recall.svg")
     return f"{hardware(join(make_config(stated).runtime).device)}\n\n{report(by_name, step_seconds, TARGETS)}"

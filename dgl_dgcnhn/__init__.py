@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 from dgl_dgcnhn.errors import UserError
 
 if TYPE_CHECKING:
-    from dgl_dgcnhn.api import evaluate, fit, forget, inspect, load, publish, rollback, train, update
+    from dgl_dgcnhn.api import evaluate, fit, forget, inspect, load, partition, publish, rollback, train, update
+    from dgl_dgcnhn.common.dgl_import import dgl
     from dgl_dgcnhn.recommender.lists.recommender import Recommender
-    from dgl_dgcnhn.trainer.graph.dgl_import import dgl
+    from dgl_dgcnhn.trainer.graph_part import GraphPart, load_part
     from dgl_dgcnhn.trainer.network.layer import HybridConv
     from dgl_dgcnhn.trainer.network.paper import hybrid_message, hybrid_reduce
 
 __all__ = [
+    "GraphPart",
     "HybridConv",
     "Recommender",
     "UserError",
@@ -23,6 +25,8 @@ __all__ = [
     "hybrid_reduce",
     "inspect",
     "load",
+    "load_part",
+    "partition",
     "publish",
     "rollback",
     "train",
@@ -35,7 +39,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "dgl":
-        import dgl_dgcnhn.trainer.graph.dgl_import as dgl_import
+        import dgl_dgcnhn.common.dgl_import as dgl_import
 
         return dgl_import.dgl
     if name == "HybridConv":
@@ -46,6 +50,10 @@ def __getattr__(name: str) -> Any:
         from dgl_dgcnhn.trainer.network import paper
 
         return getattr(paper, name)
+    if name in ("GraphPart", "load_part"):
+        from dgl_dgcnhn.trainer import graph_part
+
+        return getattr(graph_part, name)
     if name == "Recommender":
         from dgl_dgcnhn.recommender.lists import recommender
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dgl_dgcnhn.common.progress import shown_in_a_notebook
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.data.settings import IN_MEMORY, TABLES
-from dgl_dgcnhn.recommender.jobs.stated import gather_settings
+from dgl_dgcnhn.recommender.jobs.stated import config_of, gather_settings
 from dgl_dgcnhn.storage.locations import Location, local_path, location
 
 if TYPE_CHECKING:
@@ -41,6 +41,25 @@ def inspect(data: Any, *, config: PathLike | None = None, settings: Mapping[str,
         return job.inspect(data, stated)
 
 
+def partition(
+    data: Any,
+    out: PathLike,
+    *,
+    parts: int,
+    method: str = "auto",
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> None:
+    """Splits the data, and cuts its graph into that many parts in the folder `out`. One process makes the call.
+
+    `method` is "metis", "balanced" or "auto". The other arguments are those of `train`.
+    """
+    with _stated(config, settings) as stated:
+        from dgl_dgcnhn.trainer import partition as job
+
+        job.partition(data, parts, location(out), config_of(stated).data, method)
+
+
 def _trained(out: PathLike, stated: Settings) -> "Recommender":
     """Returns the run on the device that the job took, which a resumed one has from its stored settings."""
     from dgl_dgcnhn.recommender.jobs.settings import runtime_of
@@ -61,8 +80,8 @@ def train(
 ) -> "Recommender":
     """Trains into the folder `out`. Under torchrun, every rank makes the same call.
 
-    `data` is a path, a URL, a glob, a list of those, "demo", an Arrow table, a DataFrame, or a SciPy sparse matrix of
-    users x items. `config` is a YAML file or a ready config's name, and `settings` override it, as in
+    `data` is a path, a URL, a glob, a list of those, "demo", a DGL heterograph, an Arrow table, a DataFrame, or a SciPy
+    sparse matrix of users x items. `config` is a YAML file or a ready config's name, and `settings` override it, as in
     `{"train.epochs": 50}`. On rank 0, `callback` gets each epoch's line of history.jsonl as a dict.
     """
     with _stated(config, settings) as stated:

@@ -40,7 +40,7 @@ spec:
         runAsUser: 10001
       containers:
         - name: trainer
-          image: dgl-dgcnhn:0.1.0
+          image: dgl-dgcnhn:0.4.0
           command: [/opt/dgcnhn/launch/multi_node.sh]
           args: [s3://BUCKET/parts, --out, s3://BUCKET/run, --resume]
           env:

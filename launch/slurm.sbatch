@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Slurm. Submit from the checkout, with the environment active; options of sbatch override those below.
+# Slurm. Submit from the folder that holds launch/, with the environment active; options of sbatch override those below.
 #
 #   sbatch --nodes 2 --gpus-per-node 4 launch/slurm.sbatch PARTS --out RUN [more arguments of `dgcnhn train`]
 #

@@ -1,6 +1,7 @@
-"""The guide and the launch scripts, run as a user would."""
+"""The tutorials and the launch scripts, run as a user would."""
 
 import csv
+import os
 import re
 import socket
 
@@ -10,7 +11,7 @@ import pytest
 import reference
 import torch
 import yaml
-from support import LOOPBACK, QUICK, ROOT, assert_same_run, execute, flags, free_port
+from support import LOOPBACK, QUICK, ROOT, assert_same_run, execute, flags, free_port, torchrun
 
 import dgl_dgcnhn
 from docs import settings_tables
@@ -32,23 +33,46 @@ def test_the_guide(tmp_path):
     assert set(together) == {"sku-25", "sku-35"}
     page = [int(sku) for sku in re.findall(r"^c7,[456],sku-(\d+)", output, re.MULTILINE)]
     assert len(page) == 3 and all(sku % 11 and sku % 20 < 9 for sku in page)
-    assert f"from faiss: {' '.join(monday.recommend('c7', 3)['item'].to_pylist())}" in output
     assert re.search(r"^a-stranger,1,sku-\d+,[\d.]+,popular$", output, re.MULTILINE)
     lists = pq.read_table(tmp_path / "lists.parquet").to_pylist()
     assert len(lists) == 400 * 10 and not {"sku-0", "sku-1"} & {row["item"] for row in lists}
     # The stand-in's customers buy only the SKUs that equal them modulo 5.
     assert sum(int(row["user"][1:]) % 5 == int(row["item"][4:]) % 5 for row in lists) > 0.95 * len(lists)
     with open(tmp_path / "events.csv") as file:
-        bought = {(row["Customer ID"], row["SKU"]) for row in csv.DictReader(file)}
-    since = {("c7", "sku-292"), ("c-new", "sku-5"), ("c-new", "sku-10")}
-    assert not (bought - since) & {(row["user"], row["item"]) for row in lists}
-    assert re.findall(r"Next: episode-(\d+), because you just viewed episode-(\d+)", output) == [
-        ("8", "7"),
-        ("9", "8"),
-        ("121", "120"),
-    ]
+        events = list(csv.DictReader(file))[:-3]  # without those that came since
+    bought = {(row["Customer ID"], row["SKU"]) for row in events if row["event"] == "purchase"}
+    carted = {(row["Customer ID"], row["SKU"]) for row in events if row["event"] == "add_to_cart"} - bought
+    listed = {(row["user"], row["item"]) for row in lists}
+    assert not bought & listed and len(carted & listed) > 0.9 * len(carted)
+    assert "sku-292 because sku-292 is in your cart" in output
     assert output.count("the best baseline") >= 2  # of `fit` and of `evaluate`
     assert tuesday.recommend("c-new", 1)["source"].to_pylist() == ["model"]
+
+
+def test_the_trainers_tutorial_and_a_model_of_ones_own_on_its_parts(tmp_path):
+    output = execute(["bash", "-euo", "pipefail", "-c", "\n".join(blocks("tutorial.md", "bash"))], cwd=tmp_path).stdout
+    assert float(re.search(r"relative difference: (\S+)", output)[1]) < 1e-4
+    assert "after 2 steps" in output and "8 column ranks" in output
+    for script in (ROOT / "launch").iterdir():
+        copy = tmp_path / "launch" / script.name
+        assert (copy.read_bytes(), os.access(copy, os.X_OK)) == (script.read_bytes(), os.access(script, os.X_OK))
+
+    (tmp_path / "own_model.py").write_text(blocks("dgl.md", "python")[1])
+    outputs = (execute(torchrun(ranks, "own_model.py", "parts"), cwd=tmp_path).stdout for ranks in (1, 2))
+    one, two = ([float(loss) for loss in re.findall(r"loss (\S+)", output)] for output in outputs)
+    assert len(one) == 20 and one[-1] < one[0] / 2
+    assert two == pytest.approx(one, rel=1e-3)
+
+
+def test_the_readmes_functions_are_the_layer():
+    names = {"torch": torch}
+    exec(blocks("../README.md", "python")[0], names)
+    links = reference.square(np.array([[1, 1, 1], [0, 1, 0]]))
+    graph = dgl_dgcnhn.dgl.graph(links.nonzero().unbind(1))
+    graph.ndata["h"] = h = torch.randn(5, 4, dtype=torch.float64)
+    graph.ndata["degree"] = graph.in_degrees().double()
+    graph.update_all(names["hybrid_message"], names["hybrid_reduce"])
+    assert reference.relative_error(h + graph.ndata["mixed"], reference.layer(links, h)) < 1e-12
 
 
 def test_the_settings_tables_are_those_of_the_definitions():
@@ -68,7 +92,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_the_layer_example():
     names = {}
-    exec(blocks("reference.md", "python")[-1], names)
+    exec(blocks("dgl.md", "python")[-1], names)
     links = reference.square(np.array([[1, 1], [0, 1]]))
     before, after = (torch.cat([names[name][ntype] for ntype in ("user", "item")]) for name in ("x", "h"))
     assert reference.relative_error(after, reference.layer(links, before.double())) < 1e-6

@@ -14,7 +14,7 @@ from dataclasses import is_dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
 from dgl_dgcnhn.cli import asking, commands
 from dgl_dgcnhn.common.progress import logging_to_stderr
@@ -23,30 +23,20 @@ from dgl_dgcnhn.storage import files
 from dgl_dgcnhn.storage.locations import local_path
 
 _OF_SEVERAL_RANKS = ("train", "fit", "update")
-_COMMANDS: tuple[Callable[..., int | None], ...] = (
-    commands.inspect,
-    commands.fit,
-    commands.train,
-    commands.evaluate,
-    asking.recommend,
-    asking.similar,
-    asking.together,
-    asking.audience,
-    asking.score,
-    asking.serve,
-    asking.export,
-    commands.publish,
-    commands.update,
-    commands.rollback,
-    commands.forget,
-    commands.report,
-    commands.tune,
-    commands.split,
-    commands.partition,
-    commands.plan,
-    commands.download,
-    commands.doctor,
-)
+_COMMANDS: dict[str, tuple[Callable[..., int | None], ...]] = {
+    "Train the graph model": (commands.partition, commands.train, commands.plan, commands.tune, commands.scripts),
+    "Find the best lists for a log": (commands.fit, commands.evaluate, commands.report),
+    "Get lists": (
+        asking.recommend,
+        asking.similar,
+        asking.together,
+        asking.audience,
+        asking.score,
+        asking.export,
+    ),
+    "Run a service": (asking.serve, commands.publish, commands.update, commands.rollback, commands.forget),
+    "Data and machines": (commands.inspect, commands.split, commands.download, commands.doctor),
+}
 
 
 def _refuse_urls(value: object) -> None:
@@ -62,15 +52,17 @@ def _run(arguments: Sequence[str]) -> int:
     app = App(
         name="dgcnhn",
         help="Train DGCN-HN, a deep graph recommender, and recommend with it.",
-        version=lambda: version("dgl-dgcnhn"),
+        version=lambda: f"{version('dgl-dgcnhn')} (format version {files.FORMAT_VERSION})",
         help_format="plaintext",
         # An id is text, even one that reads as JSON. Of an option that is given twice, the later counts.
         default_parameter=Parameter(
             negative_bool=(), negative_iterable=(), json_list=False, json_dict=False, allow_repeating=True
         ),
     )
-    for place, command in enumerate(_COMMANDS):
-        app.command(command, sort_key=place)
+    for turn, (title, of_the_group) in enumerate(_COMMANDS.items()):
+        group = Group(title, sort_key=turn)
+        for place, command in enumerate(of_the_group):
+            app.command(command, group=group, sort_key=place)
     if not arguments:
         raise UserError("A command is required. See `dgcnhn --help`.")
     try:

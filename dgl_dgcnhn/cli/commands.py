@@ -28,9 +28,10 @@ from dgl_dgcnhn.cli.options import (
 )
 from dgl_dgcnhn.common.settings import Settings
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.recommender.jobs.stated import config_of, parse_assignments
+from dgl_dgcnhn.recommender.jobs.stated import config_of, parse_assignments, shipped_folder
 from dgl_dgcnhn.recommender.records.runs import RunFolder
 from dgl_dgcnhn.storage.locations import location
+from dgl_dgcnhn.storage.locks import new_folder
 
 
 def leads() -> bool:
@@ -287,6 +288,17 @@ def download(name: str, /, *, out: Path | None = None, mirror: str | None = None
     from dgl_dgcnhn.data.download import download
 
     print(download(name, out, mirror))
+
+
+def scripts(*, out: Path = Path("launch")) -> None:
+    """Write the launch scripts for one machine, several, Slurm and Kubernetes into a new folder."""
+    with new_folder(out) as staging:
+        staging.mkdir()
+        for file in (file for file in shipped_folder("launch").iterdir() if file.is_file()):
+            (staging / file.name).write_bytes(content := file.read_bytes())
+            if content.startswith(b"#!"):  # which a wheel doesn't keep executable
+                (staging / file.name).chmod(0o755)
+    print(out)
 
 
 def _doctor_in_full(settings: Settings, out: Path | None, force: bool, timeout: int) -> None:

@@ -56,6 +56,7 @@ def print_summary(summary: dict[str, Any]) -> None:
         "stray_seconds",
         "given_splits",
         "target_event",
+        "graph",
     ):  # the lines above and the log have told them
         summary.pop(name, None)
     for name, value in (summary | {f"{kind[:-1]} degrees": row for kind, row in degrees.items()}).items():

@@ -62,6 +62,7 @@ class Dataset:
     attributes: Features | None = None  # of the users
     with_attributes: dict[str, int] = field(default_factory=dict)  # how their table's users meet the log's
     target: str | None = None  # the type of event that counts, if the others are only evidence
+    graph: dict[str, tuple[str, int]] = field(default_factory=dict)  # as `Reading` has it
 
     @cached_property
     def pairs(self) -> dict[str, Pairs]:
@@ -214,6 +215,8 @@ class Dataset:
                 summary["stray_seconds"] = strays
         if self.dislikes:
             summary["dislikes"] = int(self.dislikes.matrix.nnz)
+        if self.graph:
+            summary["graph"] = self.graph
         if self.given_splits:
             summary["given_splits"] = list(self.given_splits)
         if self.conventions:
@@ -308,7 +311,7 @@ def read_dataset(
         kept = in_k_core(events, config.k_core)
         dropped["outside data.k_core"] += int(np.sum(counted & ~kept))
         events = events[kept]
-    if config.k_core > 1 or len(dislikes.users):
+    if not reading.graph and (config.k_core > 1 or len(dislikes.users)):
         events, dislikes, ids = _without_unused_ids(events, dislikes, ids, config)
 
     if label:
@@ -343,6 +346,7 @@ def read_dataset(
         attributes=users.features if users else None,
         with_attributes=users.counts if users else {},
         target=reading.target,
+        graph=reading.graph,
     )
     if config.item_features is not None:
         items = described("item", ids["item"], liked_items, config, reading)
@@ -403,7 +407,8 @@ def describe(summary: Summary) -> None:
     if users or items:
         by_attributes = ", by their attributes" if "user_features" in summary else ""
         or_dislikes = " or in dislikes" if "dislikes" in summary else ""
+        or_nowhere = ", or have no edge" if "graph" in summary else ""
         log.info(
-            f"{users:,} users and {items:,} items occur only in held-out data{or_dislikes}. "
+            f"{users:,} users and {items:,} items occur only in held-out data{or_dislikes}{or_nowhere}. "
             f"They stay in the metrics, and those users get popular items{by_attributes}."
         )

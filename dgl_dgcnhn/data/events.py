@@ -88,10 +88,12 @@ class Events:
     def is_target(self) -> np.ndarray:
         return self.edge_data[TYPE] == TARGET if TYPE in self.edge_data else np.ones(len(self.users), bool)
 
-    def first_targets(self) -> "Events":
-        """Returns each pair's first target event, if it has one."""
-        targets = self[self.is_target]
-        return targets[targets.first]
+    @property
+    def is_first_target(self) -> np.ndarray:
+        """Whether each is its pair's first target event."""
+        mask = self.is_target
+        mask[mask] = starts_of_pairs(self.users[mask], self.items[mask])
+        return mask
 
 
 def _time_data(table: pa.Table) -> dict[str, np.ndarray]:
@@ -99,6 +101,14 @@ def _time_data(table: pa.Table) -> dict[str, np.ndarray]:
     if (missing := np.isnan(edge_data[SECONDS])).any():  # of dislikes, which then hold from the start
         edge_data = {name: np.where(missing, values[~missing].min(), values) for name, values in edge_data.items()}
     return edge_data
+
+
+def _numbered(table: pa.Table, ntype: str, reading: Reading) -> tuple[np.ndarray, pa.Array]:
+    """A graph's nodes keep their ids as their numbers, so those without an edge stay too."""
+    if not (reading.graph and pa.types.is_integer(table[ntype].type)):
+        return number(table[ntype])
+    numbers = table[ntype].to_numpy().astype(np.int32)
+    return numbers, pa.array(np.arange(max(reading.graph[ntype][1], numbers.max() + 1)))
 
 
 def read_sorted(
@@ -113,8 +123,8 @@ def read_sorted(
     liked = table[CHANGE].to_numpy() == LIKE
     if not np.any(liked & (split == _TRAIN)):
         raise no_events(name_of(data) or "The table", reading)
-    users, user_ids = number(table["user"])
-    items, item_ids = number(table["item"])
+    users, user_ids = _numbered(table, "user", reading)
+    items, item_ids = _numbered(table, "item", reading)
     ids = {"user": user_ids, "item": item_ids}
     edge_data = _time_data(table) if "time" in table.column_names else {}
     orders = table[BASKET] if BASKET in table.column_names else None

@@ -29,6 +29,7 @@ class Reading:
     attributes: dict[str, str] = field(default_factory=dict)  # and of data.user_features
     warnings: list[str] = field(default_factory=list)
     conventions: dict[str, Any] = field(default_factory=dict)  # what a later log is to be read by
+    graph: dict[str, tuple[str, int]] = field(default_factory=dict)  # if DATA is one: each side's node type and count
     may_have_other_days: bool = False  # than those from data.since to data.until, by the files' paths
 
     def took(self, names: Sequence[str], found: dict[str, int]) -> None:
@@ -50,7 +51,7 @@ class Reading:
         self.chose(role, [], self.columns.pop(role, []))
 
     def decisions(self) -> dict[str, Any]:
-        internal = "dropped", "names", "conventions", "may_have_other_days"
+        internal = "dropped", "names", "conventions", "graph", "may_have_other_days"
         return {key: value for key, value in vars(self).items() if key not in internal}
 
     def warn(self) -> None:
@@ -66,7 +67,11 @@ class Reading:
             + (f", such as {self.examples[role][0][:40]!r}" if role in self.examples else "")
             for role, names in self.columns.items()
         ]
-        log.info("Read %s: %s.", "; ".join(files) or "a table", "; ".join(roles))
+        log.info("Read %s: %s.", "; ".join(files) or ("a graph" if self.graph else "a table"), "; ".join(roles))
+        if self.graph:
+            log.info(
+                "The users are its nodes of type %r, and the items those of %r.", *(x for x, _ in self.graph.values())
+            )
         types = {name[:40]: each["taken_for"] for name, each in self.types.items()}
         lists = {"event types": types, "items' features": self.features, "users' attributes": self.attributes}
         for what, kinds in lists.items():

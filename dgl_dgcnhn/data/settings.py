@@ -41,6 +41,8 @@ class DataConfig(Section):
     """the last day to read"""
     format: Literal["auto", "table", "adjacency", "parquet", "jsonl"] = "auto"
     """`table`, `adjacency`, `parquet` or `jsonl`; `auto` recognizes it"""
+    relation: str | None = None
+    """in [a DGL graph](dgl.md#a-graph-as-data) with several relations, the one from users to items"""
     user_column: str | None = None
     """the user column's name, if it is not a usual one"""
     item_column: str | None = None

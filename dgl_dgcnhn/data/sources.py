@@ -25,6 +25,7 @@ from dgl_dgcnhn.data.files.layout import COMPRESSED, UNREADABLE, FileLayout, pla
 from dgl_dgcnhn.data.files.records import Choose, read_records
 from dgl_dgcnhn.data.files.text import read_text
 from dgl_dgcnhn.data.flags import as_flags
+from dgl_dgcnhn.data.graphs import edges_of, is_graph, is_graph_file, load_graph
 from dgl_dgcnhn.data.histories import with_histories
 from dgl_dgcnhn.data.ids import is_forgotten
 from dgl_dgcnhn.data.pairs import SECONDS, TYPE
@@ -244,7 +245,10 @@ class _Reader:
             return {role: at for role, at in found.items() if at < len(stored)}
 
         tables: Iterable[pa.Table] = ()
-        if is_parquet(path, self.config):
+        if is_graph_file(path):
+            edges = edges_of(load_graph(path), self.config, self.reading)
+            tables = _of_arrow(edges.schema, edges.select, choose)
+        elif is_parquet(path, self.config):
             file = pq.ParquetFile(path, page_checksum_verification=True)
             tables = _of_arrow(file.schema_arrow, file.read, choose)
         elif layout := self._layout(path, original, split):
@@ -307,6 +311,8 @@ def _of_frame(frame: Any, choose: Choose) -> Iterator[pa.Table]:
 
 
 def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
+    if is_graph(data):
+        data = edges_of(data, config, reading)
     if isinstance(data, Mapping):
         import pandas as pd
 
@@ -329,7 +335,7 @@ def _from_memory(data: Any, config: DataConfig, reading: Reading) -> pa.Table:
     except (TypeError, ValueError, AttributeError, KeyError) as error:
         raise UserError(
             f"Can't read a {type(data).__name__} ({first_line(error)}). "
-            "Pass a path, an Arrow table, a DataFrame or a SciPy sparse matrix."
+            "Pass a path, an Arrow table, a DataFrame, a DGL graph or a SciPy sparse matrix."
         ) from None
     return _concatenate(_clean(table, config, source, reading) for table in tables)
 

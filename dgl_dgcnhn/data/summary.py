@@ -36,6 +36,7 @@ class Summary(TypedDict):
     item_features: NotRequired[dict[str, int]]  # how the features' items meet the log's
     user_features: NotRequired[dict[str, int]]  # how the attributes' users meet the log's
     dislikes: NotRequired[int]  # the pairs that no list may hold, since they were disliked or returned
+    graph: NotRequired[dict[str, tuple[str, int]]]  # if DATA was one: each side's node type, and its number of nodes
     given_splits: NotRequired[list[str]]  # those of validation and test that came as files
     conventions: NotRequired[dict[str, Any]]  # what the log showed of its ratings and dates
     last_second: NotRequired[float]  # with repeats or a target: the time of the latest event before the test split

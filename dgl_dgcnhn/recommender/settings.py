@@ -21,7 +21,7 @@ def sealed(trees: str) -> str:
 
 class RankerConfig(Section):
     candidates: Annotated[int, Field(ge=0, le=1000)] = 100
-    """how many of the blend's best items [the ranker](ranker.md) puts into a new order; 0 turns it off"""
+    """how many of the blend's best items [the ranker](fit.md#the-ranker) puts into a new order; 0 turns it off"""
     trees: str | None = None
     """their file, such as the `ranker.trees.txt` of a run. `fit` learns them, and keeps them if they win"""
 

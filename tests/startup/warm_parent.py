@@ -56,7 +56,7 @@ def _next_order(listener):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         if "dgl" not in sys.modules:
-            for name in (*_LIBRARIES, "dgl_dgcnhn.trainer.graph.dgl_import"):
+            for name in (*_LIBRARIES, "dgl_dgcnhn.common.dgl_import"):
                 importlib.import_module(name)
             gc.freeze()
         connection, _ = listener.accept()

@@ -121,7 +121,7 @@ def seen_by(model: StoredModel, ids: dict[str, pa.Array], events: Events, repeat
     history = model.history(users)
     counts = values_in(history)
     held_out = values_in(model.held_out(users)) > 0
-    if held_out.all() and np.count_nonzero(events.first) == model.run.summary["splits"]["test"]:
+    if held_out.all() and np.count_nonzero(events.is_first_target) == model.run.summary["splits"]["test"]:
         return np.zeros(len(items), bool), True
     seen = _earlier_events(counts, model, events) if repeats or history.has_types else counts > 0
     if history.has_types:
@@ -166,7 +166,7 @@ def read_later_log(data: Any, models: Sequence[StoredModel], stated: Settings, n
     seen_pairs = [int(np.count_nonzero(events[mask].first)) for mask in masks]
     unseen = events[~seen]
     is_known = np.any([model.lookup["user"].numbers(ids["user"]) >= 0 for model in models], 0)
-    pairs, told = last_of_each_user(unseen, is_known, repeats) if next_event else (unseen.first_targets(), None)
+    pairs, told = last_of_each_user(unseen, is_known, repeats) if next_event else (unseen[unseen.is_first_target], None)
     if not len(pairs.users):
         raise UserError("No user of the log has an event before its last. Give a log with several events of each user.")
     return LaterLog(ids, pairs, told, int(seen.sum()), models, seen_pairs, list(is_test_split))

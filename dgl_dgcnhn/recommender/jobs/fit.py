@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -134,6 +135,11 @@ def fit(
     data: Any, out: Location, stated: Settings, minutes: float | None, trials: int | None, resume: bool, started: float
 ) -> Metrics:
     """Every rank calls it, and every rank gets the metrics. `started` is when the time began to count."""
+    if sys.platform == "darwin":
+        raise UserError(
+            "macOS is not supported: torch and LightGBM each load their own OpenMP there, which crashes `fit`. "
+            "Run it on Linux, or in a Linux container."
+        )
     if not all(limit is None or 0 < limit < math.inf for limit in (minutes, trials)):
         raise UserError("The minutes and the trials of a fit must be above 0. Leave them out for the default.")
     run = RunFolder(out)

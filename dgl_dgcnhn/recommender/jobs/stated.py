@@ -14,11 +14,14 @@ from dgl_dgcnhn.storage.locations import Location, location
 from dgl_dgcnhn.trainer.settings import TrainerConfig
 
 
-def ready_configs() -> dict[str, Path]:
-    """A wheel has them inside the package, and a checkout beside it."""
+def shipped_folder(name: str) -> Path:
+    """A wheel has it inside the package, and a checkout beside it."""
     package = Path(__file__).parents[2]
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def ready_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped_folder("configs").glob("*.yaml"))}
 
 
 def _config_file(name: str | Location) -> Location:

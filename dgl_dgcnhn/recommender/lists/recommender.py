@@ -13,6 +13,7 @@ import pyarrow as pa
 import torch
 
 from dgl_dgcnhn.data.pairs import Pairs
+from dgl_dgcnhn.data.summary import NODE_TYPES
 from dgl_dgcnhn.errors import UserError
 from dgl_dgcnhn.recommender.lists import item_lists
 from dgl_dgcnhn.recommender.lists.explanations import explanations, pair_scores
@@ -108,6 +109,24 @@ class Recommender:
     @property
     def items(self) -> pa.Array:
         return self._model.ids["item"]
+
+    @property
+    def embeddings(self) -> dict[str, torch.Tensor]:
+        """The final vectors by node type, on the CPU.
+
+        After a training on a DGL graph, the types and the order of the rows are the graph's. Otherwise the types are
+        "user" and "item", and the rows follow `users` and `items`.
+        """
+        tables = {}
+        for ntype in NODE_TYPES:
+            ids = self._run.ids(ntype)
+            rows = torch.from_numpy(self._run.model.embeddings.nodes(ntype).embedding.take(np.arange(len(ids))))
+            name, count = self._run.summary.get("graph", {}).get(ntype, (ntype, None))
+            if count:  # a forgotten user has left a gap, and a table of features may have added ids
+                places = self._model.lookup[ntype].numbers(pa.array(np.arange(count)))
+                rows = rows[places] * torch.from_numpy(places >= 0)[:, None]
+            tables[name] = rows
+        return tables
 
     @property
     def has_features(self) -> bool:

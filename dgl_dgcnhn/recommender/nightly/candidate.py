@@ -75,7 +75,7 @@ def _of_new_events(newer: NewerData, models: list[StoredModel]) -> Iterator[_Que
     """Known users are a question of their own, so that a flood of new accounts can't vouch for itself."""
     latest = newer.latest
     is_known = models[0].degree(models[0].lookup["user"].numbers(newer.ids["user"])) > 0
-    of_known = latest[is_known[latest.users]].first_targets()
+    of_known = latest[is_known[latest.users] & latest.is_first_target]
     if len(of_known.users):
         yield _Question("users' latest events", _of_later_events(newer, models, of_known, None))
     # A user that the candidate knows would have its first events twice there, and never in the served model.

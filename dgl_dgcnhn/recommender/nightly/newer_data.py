@@ -35,7 +35,8 @@ def _timeline(events: Events, ids: dict[str, pa.Array], seen: np.ndarray, repeat
     """Without `repeats`, a repeat is nothing new to the model, but a late one still belongs to the new period."""
     places = events.edge_data[PLACE]
     if not repeats and not seen.all():
-        seen = seen & (places <= places[seen & events.first].max(initial=-1))
+        is_no_repeat = events.is_first_target | ~events.is_target
+        seen = seen & (places <= places[seen & is_no_repeat].max(initial=-1))
     rows = np.lexsort((places, ~seen))
     seconds = events.edge_data[SECONDS][rows] if SECONDS in events.edge_data else None
     return Timeline(ids, {"user": events.users[rows], "item": events.items[rows]}, seconds, int(seen.sum()))

@@ -9,10 +9,10 @@ from typing import Annotated
 
 import numpy as np
 from pydantic import Field
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array
 
 from dgl_dgcnhn.common.settings import Penalty, Weight
-from dgl_dgcnhn.recommender.terms.followers import largest_of_rows
+from dgl_dgcnhn.recommender.terms.counting import cooccurrences
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.neighbours import learned_weights
 from dgl_dgcnhn.recommender.terms.term import Items, SharedSettings, Tables, Term, TermMemory, by_age_and_strength
@@ -25,7 +25,6 @@ SHARED = "shared_baskets"
 _HALF_LIFE = 0.3  # of the lines
 _SHRINKAGE = 10  # baskets
 _SOURCE_POWER = 0.75
-_SOURCES_AT_A_TIME = 1024
 
 
 class BasketSettings(SharedSettings):
@@ -48,15 +47,7 @@ def count_shared(most: int, baskets: csr_array, sources: np.ndarray) -> csr_arra
     weights = 0.5 ** ((1 - sizes.cumsum() / sizes.sum()) / _HALF_LIFE) / sizes
     weighted = csr_array(baskets.T.multiply((weights / weights.mean()).astype(np.float32)))
     counts = weighted.sum(1) + _SHRINKAGE
-    blocks = [csr_array((0, len(counts)), dtype=np.float32)]
-    for start in range(0, len(sources), _SOURCES_AT_A_TIME):
-        some = sources[start : start + _SOURCES_AT_A_TIME]
-        shared = weighted[some] @ baskets
-        source = np.repeat(some, np.diff(shared.indptr))
-        scale = counts[source] ** _SOURCE_POWER * counts[shared.indices] ** (1 - _SOURCE_POWER)
-        shared.data *= (source != shared.indices) / scale
-        blocks.append(largest_of_rows(shared, most).sorted_indices())
-    return vstack(blocks, format="csr")
+    return cooccurrences(weighted, baskets, sources, (counts**_SOURCE_POWER, counts ** (1 - _SOURCE_POWER)), most)
 
 
 def _links(items: Items, settings: BasketSettings) -> csr_array:

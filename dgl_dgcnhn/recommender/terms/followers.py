@@ -12,6 +12,7 @@ from dgl_dgcnhn.common.settings import Count, Fraction, Power, Weight
 from dgl_dgcnhn.data.order import first_times, in_time_order, latest
 from dgl_dgcnhn.data.pairs import Pairs, picked
 from dgl_dgcnhn.recommender.climbing import Ladder
+from dgl_dgcnhn.recommender.terms.counting import largest_of_rows
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.neighbours import scaled_by_degrees
 from dgl_dgcnhn.recommender.terms.term import (
@@ -62,15 +63,6 @@ _AXES = {
     "follower_decay": Ladder([0.3, 0.5, 0.7, 0.9]),
 }
 TUNING = Tuning({name: FollowerSettings.model_fields[name].default for name in _AXES}, _AXES)
-
-
-def largest_of_rows(counts: csr_array, most: int) -> csr_array:
-    """Returns each row's largest entries. Those that tie at the cut all go, so that no id decides."""
-    for row in np.flatnonzero(np.diff(counts.indptr) > most):
-        values = counts.data[counts.indptr[row] : counts.indptr[row + 1]]
-        values[values <= np.partition(values, -most - 1)[-most - 1]] = 0
-    counts.eliminate_zeros()
-    return counts
 
 
 def count_followers(settings: FollowerSettings, items: int, order: csr_array, sources: np.ndarray) -> csr_array:

@@ -3,17 +3,16 @@
 from functools import partial
 
 import numpy as np
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array
 
 from dgl_dgcnhn.data.pairs import TARGET, TYPES
-from dgl_dgcnhn.recommender.terms.followers import largest_of_rows
+from dgl_dgcnhn.recommender.terms.counting import cooccurrences
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 
 TO_TARGET = "to_target"  # the table from events of any type
 FROM_TYPE = tuple(f"{name}_to_target" for name in TYPES)
 LINKS = 200  # the most from one item, in each table
 _SHRINKAGE = 5  # users
-_SOURCES_AT_A_TIME = 1024
 
 
 def _with_any(bits: int, by_user: csr_array) -> csr_array:
@@ -30,16 +29,8 @@ def cosines(bits: int, by_user: csr_array, sources: np.ndarray) -> csr_array:
     by_user = with_long_histories_sampled(by_user)  # or the time would grow with the square of a user's items
     by_source = _with_any(bits, by_user).T.tocsr()
     targets = _with_any(1 << TARGET, by_user)
-    of_sources = (by_source.sum(1) + _SHRINKAGE) ** -0.5
-    of_targets = (targets.sum(0) + _SHRINKAGE) ** -0.5
-    blocks = [csr_array((0, by_user.shape[1]), dtype=np.float32)]
-    for start in range(0, len(sources), _SOURCES_AT_A_TIME):
-        some = sources[start : start + _SOURCES_AT_A_TIME]
-        shared = by_source[some] @ targets
-        source = np.repeat(some, np.diff(shared.indptr))
-        shared.data *= (source != shared.indices) * of_sources[source] * of_targets[shared.indices]
-        blocks.append(largest_of_rows(shared, LINKS).sorted_indices())
-    return vstack(blocks, format="csr")
+    norms = np.sqrt(by_source.sum(1) + _SHRINKAGE), np.sqrt(targets.sum(0) + _SHRINKAGE)
+    return cooccurrences(by_source, targets, sources, norms, LINKS)
 
 
 def links_to_target(log: TrainingLog) -> dict[str, csr_array]:

@@ -38,7 +38,7 @@ def _network() -> str:
 
 def _self_check(config: TrainerConfig, device: torch.device) -> float:
     """The larger relative error of one layer's output and gradient, against dense float64 algebra."""
-    from dgl_dgcnhn.trainer.graph.dgl_import import dgl
+    from dgl_dgcnhn.common.dgl_import import dgl
     from dgl_dgcnhn.trainer.network.layer import HybridConv
 
     generator = torch.Generator().manual_seed(0)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
+from dgl_dgcnhn.common.dgl_import import dgl
 from dgl_dgcnhn.errors import UserError
-from dgl_dgcnhn.trainer.graph.dgl_import import dgl
 from dgl_dgcnhn.trainer.graph.shard import LIKED_BY, LIKES
 
 METHODS = ("auto", "metis", "balanced")

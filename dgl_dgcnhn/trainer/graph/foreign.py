@@ -1,12 +1,13 @@
 """A user's own DGL graph as a Shard, built once for as long as its edges and degrees stay the same."""
 
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from dgl_dgcnhn.trainer.graph.dgl_import import dgl
+from dgl_dgcnhn.common.dgl_import import dgl
 from dgl_dgcnhn.trainer.graph.relation import Adjacency, Relation
 from dgl_dgcnhn.trainer.graph.shard import EdgeType, Shard
 
@@ -42,6 +43,22 @@ def sampling_scale(graph: Any, etype: EdgeType, with_all_relations: Any) -> torc
     sampled = torch.stack([with_all_relations.in_degrees(etype=each) for each in relations]).sum(0)
     scale = torch.where(sampled > 0, degrees[1].clamp(min=1) / sampled, 1)
     return None if (scale == 1).all() else scale[:, None]
+
+
+def edge_weights(graph: Any, etype: EdgeType, given: Any) -> torch.Tensor | None:
+    """Returns that relation's weights in the order of its Shard's edges. `given` is a tensor, or a dict by relation."""
+    if isinstance(given, Mapping):
+        if unknown := [key for key in given if key not in (*graph.etypes, *graph.canonical_etypes)]:
+            raise ValueError(f"edge_weight names {unknown[0]!r}, which is no relation of the graph.")
+        given = given.get(etype, given.get(etype[1]))
+    elif given is not None and len(graph.etypes) > 1:
+        raise ValueError("The graph has several relations. Pass edge_weight as a dict by relation.")
+    if given is None:
+        return None
+    if not given.numel() == len(given) == (edges := graph.num_edges(etype)):
+        raise ValueError(f"edge_weight must have one number for each of {edges} edges, not shape {list(given.shape)}.")
+    edge_ids = graph.adj_tensors("csc", etype=etype)[2]  # which DGL leaves empty if they are in order
+    return given.flatten()[edge_ids.to(given.device)] if len(edge_ids) else given.flatten()
 
 
 def _build(graph: Any, edges: dict[EdgeType, list[torch.Tensor]], device: torch.device) -> Shard:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from dgl_dgcnhn.common.dgl_import import DGLBlock, dgl
 from dgl_dgcnhn.trainer.distributed.columns import ColumnRanks
 from dgl_dgcnhn.trainer.distributed.exchange import Exchange
 from dgl_dgcnhn.trainer.distributed.world import Pending, World
-from dgl_dgcnhn.trainer.graph.dgl_import import DGLBlock, dgl
 from dgl_dgcnhn.trainer.graph.relation import Adjacency, Relation
 from dgl_dgcnhn.trainer.parts import Part
 

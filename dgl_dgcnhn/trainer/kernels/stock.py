@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from dgl_dgcnhn.common import hashing
 from dgl_dgcnhn.trainer.graph.relation import Adjacency, Relation
@@ -42,6 +43,12 @@ class _CsrSum(torch.autograd.Function):
 
 def csr_sum(relation: Relation, x: torch.Tensor) -> torch.Tensor:
     return _CsrSum.apply(x, relation)
+
+
+def weighted_sum(relation: Relation, x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Both get a gradient, and no row is made for an edge."""
+    rows = relation.incoming
+    return F.embedding_bag(rows.indices, x, rows.indptr[:-1].int(), mode="sum", per_sample_weights=weights.flatten())
 
 
 def padded_width(width: int) -> int:

@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from dgl_dgcnhn.trainer.graph.dgl_import import dgl
+from dgl_dgcnhn.common.dgl_import import dgl
 from dgl_dgcnhn.trainer.graph.shard import EdgeType
 
 _AGGREGATORS = ("sum", "mean", "max", "min", "stack")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from dgl_dgcnhn.common import buffers
-from dgl_dgcnhn.trainer.graph.foreign import as_shard, sampling_scale
+from dgl_dgcnhn.trainer.graph.foreign import as_shard, edge_weights, sampling_scale
 from dgl_dgcnhn.trainer.graph.shard import ByNodeType, EdgeType, Shard, Sources
 from dgl_dgcnhn.trainer.kernels.fused import padded, trimmed
 from dgl_dgcnhn.trainer.kernels.interface import POWERS, WIRE, LayerOutputs
@@ -20,6 +20,7 @@ from dgl_dgcnhn.trainer.network.messages import (
     reduce_into,
     stock_reduce,
     update,
+    weighted_sums,
 )
 from dgl_dgcnhn.trainer.network.mixing import Mixer, RowMeans, row_means
 from dgl_dgcnhn.trainer.settings import Kernel, Mixing, Norm, Precision, TrainerConfig
@@ -50,9 +51,11 @@ class Layer(nn.Module):
             return fused_reduce(config.residual, config.left_bias, self._wire, self._exact)
         return None
 
-    def _aggregates(self, shard: Shard, etype: EdgeType, src: torch.Tensor, dst: torch.Tensor) -> list[torch.Tensor]:
+    def _aggregates(
+        self, shard: Shard, etype: EdgeType, src: torch.Tensor, dst: torch.Tensor, weights: torch.Tensor | None = None
+    ) -> list[torch.Tensor]:
         norms = self._config.norms
-        if self._fused:
+        if self._fused and weights is None:
             reduces = [average_reduce((norm,), False, self._wire) for norm in norms]
             return [update(shard, etype, fused_message, reduce, src, dst) for reduce in reduces]
 
@@ -64,7 +67,9 @@ class Layer(nn.Module):
             src = src.to(self._wire).to(src.dtype)
         # All normalizations ride in one wide message.
         wide = torch.cat([scaled(src, relation.src_rsqrt, POWERS[norm][0]) for norm in norms], 1)
-        if len(relation.incoming.indices):
+        if len(relation.incoming.indices) and weights is not None:
+            sums = weighted_sums(shard, etype, wide, dst, weights.to(wide))
+        elif len(relation.incoming.indices):
             sums = update(shard, etype, copy_message, stock_reduce(shard.device), wide, dst)
         else:  # The stock operators fail without edges. The empty sum keeps this rank in the backward collectives.
             sums = wide[:0].sum(0).expand(len(dst), -1)
@@ -72,14 +77,20 @@ class Layer(nn.Module):
         return [scaled(x, relation.dst_rsqrt, POWERS[norm][1]) for x, norm in pairs]
 
     def _relation(
-        self, shard: Shard, etype: EdgeType, src: torch.Tensor, dst: torch.Tensor, scale: torch.Tensor | None = None
+        self,
+        shard: Shard,
+        etype: EdgeType,
+        src: torch.Tensor,
+        dst: torch.Tensor,
+        scale: torch.Tensor | None = None,
+        weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Returns the destinations' next rows. `scale` is [destinations, 1], and multiplies what they hear."""
         if src.dim() != 2 or src.shape[1:] != dst.shape[1:]:
             raise ValueError(f"Features must be [nodes, dim] of one dim, not {list(src.shape)} and {list(dst.shape)}.")
-        if scale is None and self._fused and (reduce := self._whole_layer_reduce()):
+        if scale is None and weights is None and self._fused and (reduce := self._whole_layer_reduce()):
             return update(shard, etype, fused_message, reduce, src, dst)
-        aggregates = [x if scale is None else x * scale for x in self._aggregates(shard, etype, src, dst)]
+        aggregates = [x if scale is None else x * scale for x in self._aggregates(shard, etype, src, dst, weights)]
         return self._mixer(aggregates, dst, _means(shard, etype))
 
     def forward(self, shard: Shard, features: tuple[Sources, ByNodeType]) -> ByNodeType:
@@ -135,6 +146,9 @@ class HybridConv(Layer):
     graph's degrees in `ndata["degree"]`. Where a block or a subgraph has only some of a node's edges, its sums are
     divided by the share that it has. The result has a row for each destination node.
 
+    `edge_weight` multiplies each edge's message and leaves the degrees as they are, as in `dgl.nn.GraphConv`. What is
+    called left normalization here is that layer's `norm="right"`. Under autocast, this layer computes in float32.
+
     Under `dgl.nn.HeteroGraphConv`, a node type that receives several relations gets the residual once.
 
     The arguments mean what the settings of those names do. Only learned mixing has parameters, and only it needs `dim`.
@@ -181,7 +195,7 @@ class HybridConv(Layer):
             )
         return aggregator == "sum"
 
-    def forward(self, graph: Any, features: Any) -> Any:
+    def forward(self, graph: Any, features: Any, edge_weight: Any = None) -> Any:
         src, dst = features if isinstance(features, tuple) else (features, None)
         typed = isinstance(src, dict)
         if not typed:
@@ -190,13 +204,19 @@ class HybridConv(Layer):
             src_type, _, dst_type = graph.canonical_etypes[0]
             src = {src_type: src}
             dst = None if dst is None else {dst_type: dst}
-        shard = as_shard(graph, next(iter(src.values())).device, self)
+        device = next(iter(src.values())).device
+        shard = as_shard(graph, device, self)
         dst = dst or {ntype: src[ntype][: shard.num_dst_nodes(ntype)] for ntype in shard.dsttypes}
         call = None if isinstance(graph, Shard) else current_call()
+        if torch.is_autocast_enabled(device.type):  # values double with each layer, and a hub's sums are long
+            src, dst = ({ntype: rows.float() for ntype, rows in side.items()} for side in (src, dst))
         out = {}
         for etype in shard.relations:
             own = dst[etype[2]]
             scale = sampling_scale(graph, etype, call.graph if call else graph)
-            rows = self._relation(shard, etype, src[etype[0]], own, None if scale is None else scale.to(own))
+            scale = None if scale is None else scale.to(own)
+            with torch.autocast(device.type, enabled=False):
+                weights = edge_weights(graph, etype, edge_weight)
+                rows = self._relation(shard, etype, src[etype[0]], own, scale, weights)
             out[etype[2]] = rows - own if call and self._repeats_the_residual(call, etype) else rows
         return out if typed else next(iter(out.values()))

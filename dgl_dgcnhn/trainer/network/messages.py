@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dgl_dgcnhn.trainer.graph.dgl_import import dgl, fn
+from dgl_dgcnhn.common.dgl_import import dgl, fn
 from dgl_dgcnhn.trainer.graph.shard import EdgeType, Shard
 from dgl_dgcnhn.trainer.kernels import fused, stock
 from dgl_dgcnhn.trainer.kernels.interface import LayerOutputs, Shares
@@ -18,6 +18,7 @@ from dgl_dgcnhn.trainer.kernels.interface import LayerOutputs, Shares
 # An edge carries its source's "h" with both ends' degrees; the destination's "h" steers the attention.
 fused_message = fn.message.BinaryMessageFunction("hybrid", fn.TargetCode.SRC, fn.TargetCode.DST, "h", "h", "m")
 copy_message = fn.copy_u("h", "m")
+weighted_message = fn.u_mul_e("h", "weight", "m")
 
 
 def update(
@@ -62,6 +63,15 @@ def reduce_into(shares: Shares, residual: bool, left_bias: float, dim: int) -> A
 
 def average_reduce(norms: tuple[str, ...], residual: bool, wire: torch.dtype) -> Any:
     return _lower(fused_message, fused.average, norms, residual, wire)
+
+
+def weighted_sums(
+    shard: Shard, etype: EdgeType, src: torch.Tensor, dst: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """One `update_all` with DGL's `u_mul_e`. The weights are in the order of the shard's edges."""
+    with shard.local_scope():
+        shard.edges[etype].data["weight"] = weights[:, None]
+        return update(shard, etype, weighted_message, _lower(weighted_message, stock.weighted_sum), src, dst)
 
 
 def stock_reduce(device: torch.device) -> Any:

@@ -59,7 +59,7 @@ class Source:
         return Workload(config, self.part.sizes(), self.summary, self.layout, self.part.side_tables())
 
 
-def _from_parts(
+def from_parts(
     folder: Location,
     config: TrainerConfig,
     world: World,
@@ -113,7 +113,7 @@ def open_source(
     with world.together():
         parts = parts_in(data)
     if parts:
-        return _from_parts(parts, config, world, admit)
+        return from_parts(parts, config, world, admit)
     with world.together():
         possible = open_layouts(config, world.size)
     if world.size == 1:
@@ -159,7 +159,7 @@ def open_source(
         layout = Leader(world).lead(partition)
         partitioner = None
         seen_by_all(scratch, world)
-        return _from_parts(scratch, config, world, admit, layout)
+        return from_parts(scratch, config, world, admit, layout)
     finally:
         with suppress(StoreError):  # which would hide the error that came first
             if world.leads:

@@ -60,7 +60,9 @@ def listed(table):
 
 
 def named(dataset, matrix):
-    users, items = (dataset.ids[ntype].take(x).to_pylist() for ntype, x in zip(dataset.ids, matrix.nonzero(), strict=True))
+    users, items = (
+        dataset.ids[ntype].take(x).to_pylist() for ntype, x in zip(dataset.ids, matrix.nonzero(), strict=True)
+    )
     return set(zip(users, items, strict=True))
 
 
@@ -149,7 +151,9 @@ def test_links_to_the_target_are_cosines_between_the_users_of_two_types():
 def test_the_baseline_lists_carts_then_views_and_no_purchase():
     kinds = {"a": ["view"], "b": ["view", "cart"], "c": ["cart", "purchase"], "d": ["view"]}
     rows = [("me", item, kind) for item in kinds for kind in kinds[item]] + [("you", x, "purchase") for x in "de"]
-    dataset = read_dataset(pd.DataFrame(rows, columns=COLUMNS[:3]), DataConfig(target_event="buy", validation=0, test=0))
+    dataset = read_dataset(
+        pd.DataFrame(rows, columns=COLUMNS[:3]), DataConfig(target_event="buy", validation=0, test=0)
+    )
     model = baselines.baseline(TrainingLog.of(dataset, CPU), baselines.BASELINES[baselines.OPEN].start)
     best = Holdout.of_dataset(dataset, dataset.train, [4], CPU).rank(model).lists[0]
     assert dataset.ids["item"].take(best.numpy()).to_pylist() == ["b", "d", "a", "e"]
@@ -159,7 +163,9 @@ def test_a_session_is_told_all_that_came_before_its_last_purchase_and_nothing_af
     rows = [("old", item, "purchase", time) for time, item in enumerate("abcdefghijklmnopqr")]
     session = [("d", "purchase"), ("a", "view"), ("b", "cart"), ("b", "purchase"), ("c", "view")]
     rows += [("new", *event, 20 + time) for time, event in enumerate(session)]
-    dataset = read_dataset(pd.DataFrame(rows, columns=COLUMNS), DataConfig(target_event="purchase", split="time", test=0))
+    dataset = read_dataset(
+        pd.DataFrame(rows, columns=COLUMNS), DataConfig(target_event="purchase", split="time", test=0)
+    )
     holdout = later_sessions(dataset, dataset.training_on("train", "valid").events["train"], (1,), CPU)
     assert holdout.truth.indices.tolist() == [1]
     assert holdout.history.matrix.indices.tolist() == [0, 1, 3]
@@ -189,7 +195,10 @@ def test_fresh_events_carry_their_types(shop):
 
     carted = rows({"item": fresh, "type": "add_to_cart"}, {"item": bought, "type": "buy"}, explain=True)
     assert carted[fresh]["rank"] <= 3 and bought not in carted
-    assert {key: carted[fresh]["because"][0][key] for key in ("item", "state")} == {"item": fresh, "state": "in your cart"}
+    assert {key: carted[fresh]["because"][0][key] for key in ("item", "state")} == {
+        "item": fresh,
+        "state": "in your cart",
+    }
     assert rows({"item": fresh, "type": "view"})[fresh]["rank"] > carted[fresh]["rank"]
     assert fresh not in rows(fresh)  # an event without a type is a purchase
     assert fresh not in rows({"item": fresh, "type": "view"}, new_only=True)
@@ -239,6 +248,8 @@ def test_parts_give_the_same_test_as_the_log(cli, tmp_path):
     of_log = dgl_dgcnhn.train(log, tmp_path / "a", settings=QUICK | settings).metrics
     of_parts = dgl_dgcnhn.train(tmp_path / "parts", tmp_path / "b", settings=QUICK).metrics
     assert of_parts["test"] == pytest.approx(of_log["test"], abs=1e-3)
-    assert of_parts["comparison"]["new_only"]["test"] == pytest.approx(of_log["comparison"]["new_only"]["test"], abs=1e-2)
+    assert of_parts["comparison"]["new_only"]["test"] == pytest.approx(
+        of_log["comparison"]["new_only"]["test"], abs=1e-2
+    )
     dataset = read_dataset(log, DataConfig(split="time", target_event="purchase"))
     assert sum(kind["pairs"] for kind in of_log["by_kind"].values()) == dataset.test.nnz

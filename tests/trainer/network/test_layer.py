@@ -34,6 +34,40 @@ class TestTheLayerOnUsersGraphs:
         assert calls == [{"fused": "u_hybrid_v", "stock": "copy_u"}[kernel]] * 2
         assert not graph.nodes["person"].data
 
+    @pytest.mark.parametrize(("ours", "dgls"), [("left", "right"), ("symmetric", "both"), ("right", "left")])
+    def test_edge_weights_and_their_gradient_are_those_of_graph_conv(self, ours, dgls):
+        edges = self.links.nonzero()
+        graph = dgl.graph(edges[torch.randperm(len(edges))].unbind(1), num_nodes=50)
+        peer = dgl.nn.GraphConv(5, 5, dgls, weight=False, bias=False, allow_zero_in_degree=True)
+        inputs = self.h.clone().requires_grad_(), torch.rand(len(edges), requires_grad=True)
+        results = []
+        for layer in (HybridConv(norms=[ours], residual=False), peer):
+            out = layer(graph, inputs[0], edge_weight=inputs[1])
+            results.append([out, *torch.autograd.grad(out.square().sum(), inputs)])
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+    def test_edge_weights_by_relation(self):
+        users, items = map(torch.tensor, np.nonzero(self.matrix))
+        edges = {("person", "buys", "book"): (users, items), ("book", "bought", "person"): (items, users)}
+        graph = dgl.heterograph(edges, {"person": 20, "book": 30})
+        x = {"person": self.h[:20], "book": self.h[20:]}
+        out = HybridConv()(graph, x, {"buys": torch.zeros(len(users), 1), "bought": torch.ones(len(users))})
+        assert torch.equal(out["book"], x["book"])
+        assert reference.relative_error(out["person"], self.expected[:20]) < 1e-6
+        for weights in (torch.ones(len(users)), {"sells": torch.ones(len(users))}, {"buys": torch.ones(3)}):
+            with pytest.raises(ValueError, match="edge_weight"):
+                HybridConv()(graph, x, weights)
+
+    @pytest.mark.parametrize("kernel", KERNELS)
+    def test_under_autocast_it_computes_in_float32(self, kernel):
+        before = torch.nn.Linear(5, 5)
+        with torch.autocast("cpu", torch.bfloat16):
+            out = HybridConv(kernel=kernel)(self.homogeneous(), h := before(self.h))
+        assert h.dtype == torch.bfloat16
+        assert reference.relative_error(out, reference.layer(self.links, h.double())) < 1e-6
+        (expected,) = torch.autograd.grad(reference.layer(self.links, h.double()).sum(), before.bias, retain_graph=True)
+        assert torch.autograd.grad(out.sum(), before.bias)[0] == pytest.approx(expected, rel=0.02)
+
     def test_a_homogeneous_graph_that_changes(self):
         graph, layer = self.homogeneous(), HybridConv()
         assert reference.relative_error(layer(graph, self.h), self.expected) < 1e-6
