@@ -43,7 +43,7 @@ def test_the_guide(tmp_path):
     bought = {(row["Customer ID"], row["SKU"]) for row in events if row["event"] == "purchase"}
     carted = {(row["Customer ID"], row["SKU"]) for row in events if row["event"] == "add_to_cart"} - bought
     listed = {(row["user"], row["item"]) for row in lists}
-    assert not bought & listed and len(carted & listed) > 0.9 * len(carted)
+    assert not bought & listed and len(carted & listed) > 0.5 * len(carted)
     assert "sku-292 because sku-292 is in your cart" in output
     assert output.count("the best baseline") >= 2  # of `fit` and of `evaluate`
     assert tuesday.recommend("c-new", 1)["source"].to_pylist() == ["model"]

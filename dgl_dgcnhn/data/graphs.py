@@ -46,7 +46,7 @@ def _are_reverses(graph: Any, one: Relation, other: Relation) -> bool:
     if one[::2] != other[::-2] or graph.num_edges(one) != graph.num_edges(other):
         return False
     keys = [np.sort(a << 32 | b) for a, b in (_ends(graph, one), _ends(graph, other)[::-1])]
-    return np.array_equal(*keys)
+    return np.array_equal(keys[0], keys[1])
 
 
 def _direction(relation: Relation, config: DataConfig) -> int:

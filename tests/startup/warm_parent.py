@@ -1,8 +1,8 @@
 """Forks the tests' Python processes from one that has imported the libraries, which spares each about 3 seconds.
 
 A new interpreter hands its command line, environment and streams over, passes its signals on, and ends as the fork
-does. So this works for any command, also one that a shell script or torchrun starts. The product itself is imported
-anew by each fork. A test about the start of a process, or about its id, sets ADDRESS to nothing.
+does. So this works for any command, also one that a shell script or torchrun starts. A fork with a planted fault
+imports the product anew. A test about the start of a process, or about its id, sets ADDRESS to nothing.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ import sys
 
 ADDRESS = "WARM_PARENT"
 _LIBRARIES = "pandas", "pyarrow.parquet", "scipy.sparse", "numba", "torch.distributed.launcher", "torch._dynamo"
+_LIBRARIES += "lightgbm", "dgl_dgcnhn.cli", "dgl_dgcnhn.recommender.jobs.fit", "dgl_dgcnhn.trainer.kernels.cpu"
 _READ_AT_THE_START = "NUMBA_", "TRITON_", "LD_PRELOAD", "MALLOC_", "PYTHONUTF8", "PYTHONCOERCECLOCALE"
 _PASSED_ON = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
 
@@ -56,8 +57,9 @@ def _next_order(listener):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         if "dgl" not in sys.modules:
-            for name in (*_LIBRARIES, "dgl_dgcnhn.common.dgl_import"):
+            for name in _LIBRARIES:
                 importlib.import_module(name)
+            sys.modules["numba.core.registry"].cpu_target.target_context.refresh()  # as loading any kernel does
             gc.freeze()
         connection, _ = listener.accept()
         if not os.fork():
@@ -88,6 +90,9 @@ def _run(order):
     first, *arguments = order["command"]
     here = {"-m": os.getcwd(), "-c": ""}.get(first, os.path.dirname(os.path.abspath(first)))
     sys.path[:] = [here] * (not order["safe_path"]) + order["path"]
+    sys.modules["dgl_dgcnhn.trainer.distributed.joining"]._ATTEMPT = os.urandom(8).hex()  # each process has its own
+    for name in [name for name in sys.modules if name.startswith("dgl_dgcnhn") and "PLANT" in os.environ]:
+        del sys.modules[name]
     sys.modules["sitecustomize"].plant()
     if first == "-c":
         sys.argv = ["-c", *arguments[1:]]

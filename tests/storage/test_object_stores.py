@@ -11,7 +11,7 @@ from contextlib import suppress
 import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
-from support import QUICK, QUICK_FIT, TESTS, assert_same_run, execute, flags, torchrun
+from support import QUICK, QUICK_FIT, ROOT, TESTS, assert_same_run, execute, flags, torchrun
 
 import dgl_dgcnhn
 from dgl_dgcnhn.errors import StoreError
@@ -126,13 +126,21 @@ def test_fit_takes_its_days_and_its_catalogue_from_a_bucket(bucket, timed_events
 
 
 def test_ranks_without_a_common_disk_stop_and_resume(cli, bucket, events, run, tmp_path):
-    script = TESTS / "recommender/jobs/faulty.py", "SIGTERM", 1, 7, tmp_path
+    # METIS doesn't always repeat its parts, and a rank with other rows would need both files.
+    (without_metis := tmp_path / "without_metis.py").write_text(
+        "import runpy, sys\n"
+        "from dgl_dgcnhn.trainer.graph import assignment\n"
+        "assignment.METIS_AUTO_EDGES = 0\n"
+        "del sys.argv[0]\n"
+        "runpy.run_path(sys.argv[0], run_name='__main__')\n"
+    )
+    script = without_metis, TESTS / "recommender/jobs/faulty.py", "SIGTERM", 1, 7, tmp_path
     train = "train", bucket.put(events, "log.csv"), "--out", f"{bucket.url}/run"
     settings = flags(EVERY_EPOCH | {"runtime.parallel": "sharded"})
     env = server.environment(bucket.endpoint)
     assert "Stopped after step 8" in execute(torchrun(2, *script, *train, *settings), False, env).stderr
     bucket.requests.clear()
-    execute(torchrun(2, "-m", "dgl_dgcnhn", *train, "--resume"), env=env)
+    execute(torchrun(2, without_metis, ROOT / "dgl_dgcnhn/__main__.py", *train, "--resume"), env=env)
     fetched = [each.key.rpartition("/run/")[2] for each in bucket.requests if each.method == "GET"]
     assert [fetched.count(f"checkpoints/step-000000008/rows-{rank}.arrow") for rank in (0, 1)] == [1, 1]
     assert [fetched.count(f".parts/part-{rank}.arrow") >= 1 for rank in (0, 1)] == [True, True]

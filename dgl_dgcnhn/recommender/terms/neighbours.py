@@ -176,7 +176,7 @@ class Neighbours(Term[NeighbourSettings]):
         return scorers[TO_TARGET if TO_TARGET in scorers else "neighbours"].of_one(query)
 
     def inputs_by_type(self, items: Items, users: Users, candidates: np.ndarray) -> dict[str, np.ndarray]:
-        inputs = {}
+        inputs: dict[str, np.ndarray] = {}
         for each in range(len(TYPES)) if TO_TARGET in items.learned else ():
             name = FROM_TYPE[each]
             links = ItemItem(items.learned[name], partial(_of_type, self.settings, each))

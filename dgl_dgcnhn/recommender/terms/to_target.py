@@ -36,7 +36,8 @@ def cosines(bits: int, by_user: csr_array, sources: np.ndarray) -> csr_array:
 def links_to_target(log: TrainingLog) -> dict[str, csr_array]:
     """A collective: returns each table by its name. No setting changes them, so the log keeps them."""
     if TO_TARGET not in log.fitted:
-        types = log.pairs.valued(np.sum([log.pairs.has(each) << each for each in range(len(TYPES))], 0, np.int32))
+        has = [log.pairs.has(each) for each in range(len(TYPES))]
+        types = log.pairs.valued(np.packbits(has, axis=0, bitorder="little")[0].astype(np.int32))
         bits = {TO_TARGET: 2 ** len(TYPES) - 1} | {name: 1 << each for each, name in enumerate(FROM_TYPE)}
         log.fitted[TO_TARGET] = {name: log.solved(types, partial(cosines, bits[name]), None) for name in bits}
     return log.fitted[TO_TARGET]

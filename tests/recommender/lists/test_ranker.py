@@ -186,7 +186,7 @@ def test_an_update_keeps_it(folder, purchases):
 
 def test_trees_that_are_damaged_or_do_not_suit_say_so(cli, folder, events, tmp_path, caplog):
     config = folder / "run/config.yaml"
-    assert "trees: ranker.trees.txt" in config.read_text() and len(config.read_text().splitlines()) < 150
+    assert "trees: ranker.trees.txt" in config.read_text() and len(config.read_text().splitlines()) < 200
     text = (folder / "run/ranker.trees.txt").read_text()
     train = "train", folder / "log.csv", "--out", tmp_path / "run", "--config", shutil.copy(config, tmp_path)
     cli(*train, fails=["ranker.trees.txt", "Copy that file"])

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import dgl_dgcnhn
 from dgl_dgcnhn.recommender.jobs import finish
 from dgl_dgcnhn.trainer.network import tables
-from dgl_dgcnhn.trainer.training import layouts, sampler
+from dgl_dgcnhn.trainer.training import layouts, probe, sampler
 
 
 @atexit.register  # first, so it runs last
@@ -46,6 +46,22 @@ def _noting(collective):
 for name in ("all_reduce", "all_to_all_single", "broadcast"):
     setattr(dist, name, _noting(getattr(dist, name)))
 layouts.available = lambda *given, available=layouts.available: used_at_the_check.update(used) or available(*given)
+
+
+def _once(measure):
+    """The product would measure again for each depth, width and kernel."""
+    results = []
+
+    def measured(*arguments):
+        if not results:
+            results.append(measure(*arguments))
+        return results[0]
+
+    return measured
+
+
+probe.link_rates = _once(probe.link_rates)
+probe._step_rates = _once(probe._step_rates)
 if os.environ["RANK"] == "0":
     logging.basicConfig(level=logging.INFO)
 if callers_backend := os.environ.get("CALLERS_BACKEND"):
