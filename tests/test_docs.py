@@ -35,7 +35,7 @@ def test_the_guide(tmp_path):
     assert len(page) == 3 and all(sku % 11 and sku % 20 < 9 for sku in page)
     assert re.search(r"^a-stranger,1,sku-\d+,[\d.]+,popular$", output, re.MULTILINE)
     lists = pq.read_table(tmp_path / "lists.parquet").to_pylist()
-    assert len(lists) == 400 * 10 and not {"sku-0", "sku-1"} & {row["item"] for row in lists}
+    assert len(lists) == len(monday.users) * 10 and not {"sku-0", "sku-1"} & {row["item"] for row in lists}
     # The stand-in's customers buy only the SKUs that equal them modulo 5.
     assert sum(int(row["user"][1:]) % 5 == int(row["item"][4:]) % 5 for row in lists) > 0.95 * len(lists)
     with open(tmp_path / "events.csv") as file:
@@ -83,7 +83,8 @@ def test_the_settings_tables_are_those_of_the_definitions():
 
 def test_every_link_leads_to_a_file_and_a_heading():
     pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]
-    links = [(page, *link) for page in pages for link in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())]
+    prose = {page: re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S) for page in pages}
+    links = [(page, *link) for page in pages for link in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose[page])]
     assert len(links) > 50
     for page, name, anchor in links:
         headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text().lower(), re.MULTILINE)
