@@ -28,13 +28,13 @@ Day = Annotated[date, BeforeValidator(_as_day)]
 
 class DataConfig(Section):
     validation: Proportion = 0.1
-    """share held out of train; with 0, the last epoch is kept"""
+    """the share of the training pairs that is held out for validation; with 0, the last epoch is kept"""
     test: Proportion = 0.1
-    """share held out for test"""
+    """the share of the pairs that is held out for the test"""
     split: Literal["random", "time", "leave_last"] = "random"
     """`random`, `time` or `leave_last`"""
     seed: Seed = 0
-    """of the random split"""
+    """the seed of the random split"""
     since: Day | None = None
     """the first [day to read](data.md#several-files-and-days), such as 2024-01-01"""
     until: Day | None = None
@@ -46,26 +46,26 @@ class DataConfig(Section):
     user_column: str | None = None
     """the user column's name, if it is not a usual one"""
     item_column: str | None = None
-    """likewise for the item"""
+    """the item column's name"""
     time_column: str | None = None
-    """likewise for the time. As for the roles below, `none` reads no such column"""
+    """the time column's name. For this and the columns below, `none` reads no such column"""
     step_column: str | None = None
-    """likewise for a number that puts [events of one time](data.md#equal-times) in order"""
+    """a column of numbers that orders [events of one time](data.md#equal-times)"""
     history_column: str | None = None
-    """likewise for a list of the user's [earlier items](data.md#nested-and-listed-ids)"""
+    """a column that lists the user's [earlier items](data.md#nested-and-listed-ids)"""
     event_column: str | None = None
-    """likewise for the [event type](data.md#event-types-and-flags)"""
+    """the column of the [event type](data.md#event-types-and-flags)"""
     target_event: Annotated[str | None, BeforeValidator(_as_type_name)] = None
     """the [event type that counts](target.md), such as `purchase`; the others are evidence. `fit` finds a purchase
     by its name, and with `none` does without"""
     flag_columns: Annotated[tuple[str, ...], Listed] | None = None
     """the [0/1 columns](data.md#event-types-and-flags) that say whether a row is a like; `[]` reads none"""
     rating_column: str | None = None
-    """likewise for the rating"""
+    """the column of the rating"""
     quantity_column: str | None = None
-    """likewise for the quantity, which is below 0 for [a return](data.md#dislikes-and-returns)"""
+    """the column of the quantity, which is below 0 for [a return](data.md#dislikes-and-returns)"""
     basket_column: str | None = None
-    """likewise for the order or invoice, which makes [baskets](shop.md#bought-together)"""
+    """the column of the order or invoice, which makes [baskets](shop.md#bought-together)"""
     weight_column: str | None = None
     """a column of [strengths](signals.md#strength), such as play counts or quantities"""
     event_weights: Annotated[NamedWeights, Field(min_length=1)] | None = None
@@ -78,7 +78,7 @@ class DataConfig(Section):
     user_features: TableName | None = None
     """a table of [the users' attributes](signals.md#users-attributes), such as age or country; or a DataFrame"""
     user_id_column: str | None = None
-    """likewise, that table's column of ids"""
+    """the column of ids in `data.user_features`"""
     allow_unknown: bool = False
     """take those tables, or the log of `evaluate`, although [their ids mostly fail to
     join](data.md#ids-across-files)"""
@@ -104,8 +104,8 @@ class DataConfig(Section):
     min_rating: float | None = None
     """a lower rating is a dislike; by default, one below the middle of its scale"""
     negative_feedback: bool = True
-    """`false` knows no [dislikes or returns](data.md#dislikes-and-returns): each row is a like, but for those under
-    `data.min_rating` or with a weight below 0, which are only dropped"""
+    """`false` ignores [dislikes and returns](data.md#dislikes-and-returns). Rows under `data.min_rating` or with a
+    negative weight are then only dropped"""
     k_core: Annotated[int, Field(ge=0)] = 0
     """drop users and items until each has this many interactions"""
     forgotten: Annotated[tuple[str, ...], Listed] = ()

@@ -67,16 +67,16 @@ class TrainConfig(Section):
     """an epoch draws as many positives as there are training pairs. Where a default is empty, the value is
     [chosen from the log and the depth](training.md#the-automatic-settings)"""
     steps_per_epoch: Count | None = None
-    """so that a batch is this fraction of the log"""
+    """the number of batches into which an epoch is cut"""
     batch_size: Count | None = None
-    """in place of that, the positives of a step, over all ranks. Stating it makes the other defaults those of
-    [plain minibatches](training.md#a-stated-batch-size)"""
+    """the positives of a step, over all ranks. Stating it gives the defaults of [plain
+    minibatches](training.md#a-stated-batch-size)"""
     positives: Count | None = None
     """the items of one user in a slot of the batch"""
     rivals: Count | None = None
-    """in a slot. Each positive is compared with each rival, and each rival has its own `train.negatives`"""
+    """the sampled negatives in a slot. Each is the hardest of `train.negatives` draws"""
     lr: Size | None = None
-    """Adam's rate"""
+    """Adam's learning rate"""
     schedule: Schedule | None = None
     """`trapezoid` keeps the rate for a fifth of the steps, then lowers it evenly to zero; `cosine`; or `constant`"""
     schedule_epochs: Count | None = None
@@ -89,11 +89,11 @@ class TrainConfig(Section):
     damping: Proportion | None = None
     """from 0 to below 1. [Speeds up](training.md#damping) models with layers"""
     l2: Size | None = None
-    """on the batch's layer-0 rows"""
+    """the L2 penalty on the batch's layer-0 rows"""
     loss: Loss = "bpr"
     """`bpr`, or `softmax`: cross entropy on dot products, over a positive and a rival's negatives"""
     negatives: Count | None = None
-    """drawn for each rival. `bpr` takes the highest-scoring one, and draws 1 by default; `softmax` takes all, and
+    """the draws for each rival. `bpr` takes the highest-scoring one, and draws 1 by default; `softmax` takes all, and
     draws 32"""
     attention_gradient: bool = True
     """`false` holds the attention's weights constant in backward: a faster step, and memory that doesn't grow with
@@ -103,7 +103,7 @@ class TrainConfig(Section):
     strength: Fraction = 0.0
     """a user's items are drawn in proportion to this power of their strength"""
     seed: Seed = 0
-    """of the initial values and the draws"""
+    """the seed of the initial values and the draws"""
     eval_every: Count | None = None
     """epochs between validations"""
     patience: Annotated[int, Field(ge=0)] = 5

@@ -35,10 +35,11 @@ def test_a_stored_checkpoint_resumes_to_the_stored_model(cli, stored, data, tmp_
     assert json.loads((run / "run.json").read_text())["format_version"] >= int(stored.name.removeprefix("v"))
 
 
-def test_stored_trees_and_attributes_give_their_stored_lists(cli):
+@pytest.mark.parametrize("name", ["v3/ranked", "v4/with-target"])
+def test_stored_trees_attributes_and_types_give_their_stored_lists(cli, name):
     """So no input of the ranker can change its meaning."""
-    then = pd.read_csv(TESTS / "stored/v3/ranked-lists.csv")
-    now = cli("recommend", TESTS / "stored/v3/ranked", "-k", 10, "--user", *then["user"].unique())
+    then = pd.read_csv(TESTS / f"stored/{name}-lists.csv")
+    now = cli("recommend", TESTS / "stored" / name, "-k", 10, "--user", *then["user"].unique())
     pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(now.out))[then.columns], then, rtol=0, atol=1e-4)
     assert not now.err
 

@@ -36,6 +36,10 @@ class Validator:
         k = int(names[0].partition("@")[2])
         return Validator(replace(holdout.trained().sampled(most_users), ks=(k,)), names, k, items)
 
+    def of_new_items(self) -> "Validator":
+        """Returns it for the lists of `--new-only`."""
+        return replace(self, holdout=self.holdout.of_new_items())
+
     def __call__(self, model: Model, vectors: torch.Tensor | None = None) -> np.ndarray:
         """Returns one number for each user."""
         return self.holdout.rank(model, vectors, self.items).values(self.names).mean(1)

@@ -55,10 +55,12 @@ def _of_later_events(newer: NewerData, models: list[StoredModel], pairs: Events,
 def _of_old_events(models: list[StoredModel]) -> list[Asked]:
     """Returns some served users, each with one of its items taken from its history, to be found again."""
     served, candidate = models
-    users = np.flatnonzero(served.degree(np.arange(len(served.ids["user"]))) > 1)
+    everyone = np.arange(len(served.ids["user"]))
+    targets = Pairs(served.history(everyone).targets)
+    users = np.flatnonzero((served.degree(everyone) > 1) & (targets.sizes > 0))
     users = np.sort(np.random.default_rng(0).permutation(users)[:_OLD_USERS])
-    history = served.history(users)
-    items = history.matrix.indices[history.matrix.indptr[:-1] + np.random.default_rng(0).integers(history.sizes)]
+    places = targets.matrix.indptr[users] + np.random.default_rng(0).integers(targets.sizes[users])
+    items = targets.matrix.indices[places]
     renumbered = [candidate.lookup[t].numbers(served.ids[t].take(x)) for t, x in (("user", users), ("item", items))]
     in_both = np.minimum(*renumbered) >= 0
     asked = []

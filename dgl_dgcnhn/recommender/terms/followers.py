@@ -52,7 +52,7 @@ class FollowerSettings(SharedSettings):
     follower_source_power: Power = -0.25
     """scales a follower's weight by this power of the degree of the item that the user had"""
     follower_target_power: Power = 0.0
-    """likewise, of the item that is scored"""
+    """scales a follower's weight by this power of the scored item's degree"""
 
 
 _AXES = {

@@ -39,7 +39,7 @@ class NeighbourSettings(SharedSettings):
     neighbours: Weight = 0.0
     """the weight of the item-neighbour score: the sum, over the user's items, of their weights toward the item"""
     to_target: Weight = 0.0
-    """with a target, the weight of the same sum over cosines between an item's users and another's buyers; then 1"""
+    """the weight of [what the users of the user's items bought](target.md); 1 by default with a target"""
     method: Literal["regression", "signed", "cosine", "ease"] = "regression"
     """how the neighbours' weights are found: see [the blend](fit.md#the-blend)"""
     count: Count = 200
@@ -49,7 +49,7 @@ class NeighbourSettings(SharedSettings):
     source_power: Power = 0.0
     """scales a neighbour's weight by this power of the degree of the item that the user has"""
     target_power: Power = 0.0
-    """likewise, of the item that is scored"""
+    """scales a neighbour's weight by this power of the scored item's degree"""
 
 
 def scaled_by_degrees(weights: csr_array, degree: np.ndarray, source_power: float, target_power: float) -> csr_array:

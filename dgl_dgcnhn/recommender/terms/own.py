@@ -25,11 +25,11 @@ class OwnSettings(SharedSettings):
     own: Weight = 6.0
     """with repeats, the weight of log(1 + the user's events with the item, faded since the last one)"""
     viewed: Weight = 0.0
-    """with a target, the same for the user's views and other events that no target event has followed; then 1"""
+    """the weight of the user's [views that no purchase followed](target.md); 1 by default with a target"""
     carted: Weight = 0.0
-    """likewise, for what it has carted or saved; then 2"""
+    """the weight of the user's open carts and saves; 2 by default with a target"""
     own_half_life: HalfLife = 0.5
-    """of those fadings, if the log has times"""
+    """the half-life of the user's own events in those three scores, if the log has times"""
 
 
 def _faded_events(settings: OwnSettings, weight: str, history: Pairs) -> csr_array:

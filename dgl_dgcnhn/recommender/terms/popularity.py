@@ -18,7 +18,7 @@ class PopularitySettings(SharedSettings):
     popularity: SignedWeight = 0.0
     """the weight of log(1 + the item's training interactions); below 0, it favours rare items"""
     conversion: SignedWeight = 0.0
-    """with a target, the weight of log(the share of the item's users who reached it, over the usual share); then 1"""
+    """the weight of the item's [rate of purchase](target.md); 1 by default with a target"""
 
 
 def conversion(items: Items) -> np.ndarray:

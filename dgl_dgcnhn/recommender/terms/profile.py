@@ -29,7 +29,7 @@ class ProfileSettings(SharedSettings):
     profile: Weight = 0.0
     """the weight of the cosine between the features of the user's items and those of an item with interactions"""
     new_profile: Weight = 4.0
-    """likewise for a new item: one with no training interactions, in a run with `data.item_features`"""
+    """the weight of that cosine for a new item, which has no training interactions"""
     new_bias: SignedWeight = 0.0
     """added to a new item's score"""
 

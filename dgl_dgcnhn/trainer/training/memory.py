@@ -88,7 +88,8 @@ def values_of_a_pair(load: Workload) -> int:
     """Returns how many numbers each pair has: an age, a count, a weight, and two for its place in the order."""
     data = load.config.data
     has_times = data.uses_times
-    return 3 * has_times + (load.summary.get("repeat_share", 0) > 0) + data.has_weights
+    by_type = len(load.summary.get("events_by_type", ())) * (1 + has_times)  # a count and an age
+    return 3 * has_times + (load.summary.get("repeat_share", 0) > 0) + data.has_weights + by_type
 
 
 def _graph(load: Workload) -> float:

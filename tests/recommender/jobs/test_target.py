@@ -186,6 +186,18 @@ def test_lists_hide_purchases_and_hold_open_carts_and_no_showpieces(shop):
     assert user not in shop.audience(item, 300, new_only=True)["user"].to_pylist()
 
 
+def test_a_catalogues_unsold_items_do_not_flood_the_lists_of_new_items(tmp_path):
+    """The carts' weight puts the main lists' scores on a far larger scale than theirs."""
+    items = pd.DataFrame({"item": [f"i{n}" for n in range(320)], "tag": [f"t{n % 5}" for n in range(320)]})
+    users = pd.DataFrame({"user": [f"u{n}" for n in range(300)], "group": [f"g{n % 5}" for n in range(300)]})
+    settings = QUICK_FIT | {"data.item_features": items, "data.user_features": users, "blend.repeats": True}
+    lists = dgl_dgcnhn.fit(PAST, tmp_path, trials=1, settings=settings).recommend(new_only=True).to_pandas()
+    assert (lists["source"] == "features").mean() < 0.2
+    assert (
+        lists["item"].str.extract(r"(\d+)")[0].astype(int) % 5 == lists["user"].str[1:].astype(int) % 5
+    ).mean() > 0.8
+
+
 def test_fresh_events_carry_their_types(shop):
     user = "u7"
     fresh, bought = sorted({f"i{2 + 5 * n}" for n in range(60)} - set(PAST[PAST.user == user].item))[:2]

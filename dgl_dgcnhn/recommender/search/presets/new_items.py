@@ -82,9 +82,8 @@ class _WithoutItems:
     def _model(self, changes: Settings) -> Model:
         return self._search.model(self._config.changed(in_blend(changes)), self._embeddings, self._log)
 
-    def _best_bias(self, changes: Settings) -> float:
+    def _best_bias(self, changes: Settings, validator: Validator) -> float:
         """Returns the bias for lists of all items, which merge each user's best new ones with its best others."""
-        validator = self._among_all
         model = self._model(changes)
         users = validator.holdout.users(model)
         new = top_k(model.personal, users, validator.k, np.flatnonzero(model.items.new))
@@ -115,10 +114,17 @@ class _WithoutItems:
         ]
         chosen = max(points, key=lambda point: self._among_new(self._model(point)).mean())
         if "new_bias" not in fixed:
-            chosen["new_bias"] = self._best_bias(chosen)
+            chosen["new_bias"] = self._best_bias(chosen, self._among_all)
         priors = open_values("feature_prior", _PRIORS)
         results = {prior: self._among_all(self._model(chosen | {"feature_prior": prior})) for prior in priors}
-        return chosen | {"feature_prior": clear_best(results)}
+        chosen["feature_prior"] = clear_best(results)
+        new_only = self._config.blend.shared.new_only
+        of_new = self._among_all.of_new_items()
+        if new_only and of_new.holdout.size and not fixed.keys() & {"new_only", "new_bias"}:
+            # Those lists' scores are on a scale of their own.
+            unbiased = chosen | new_only | {"new_bias": self._config.blend.weights["new_bias"]}
+            return chosen | {"new_only": new_only | {"new_bias": self._best_bias(unbiased, of_new)}}
+        return chosen
 
     def verdict(self, chosen: Settings) -> NewItems:
         validator = self._for_the_verdict

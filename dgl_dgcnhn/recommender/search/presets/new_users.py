@@ -75,9 +75,8 @@ def _with_short_histories(holdout: Holdout) -> Holdout:
     return replace(holdout, history=short, barred=barred, degree=short.sizes, are_new=True)
 
 
-def _choose_weight(search: FitSearch, config: Config) -> Config:
+def _choose_weight(search: FitSearch, config: Config, as_they_are: Validator) -> float:
     """The validation users count as they are, and once more with short histories, which are what the weight is for."""
-    as_they_are = search.on_a_sample
     short = replace(as_they_are, holdout=_with_short_histories(as_they_are.holdout))
 
     def model(weight: float) -> Model:
@@ -88,7 +87,7 @@ def _choose_weight(search: FitSearch, config: Config) -> Config:
     unit = float((scores[:, 0] - scores[:, -1]).nan_to_num(0, 0, 0).mean())
     weights = [float(f"{size * unit:.3g}") for size in _SIZES]
     results = {weight: as_they_are(each := model(weight)) + short(each, users.vectors) for weight in weights}
-    return config.changed({"blend.attributes": clear_best(results)})
+    return clear_best(results)
 
 
 def choose_attribute_settings(search: FitSearch) -> StageResult:
@@ -96,7 +95,12 @@ def choose_attribute_settings(search: FitSearch) -> StageResult:
         return StageResult(attributes=whole(search.config))
     config, verdict = _choose_ridge(search, search.config)
     if "attributes" not in search.fixed:
-        config = _choose_weight(search, config)
+        config = config.changed({"blend.attributes": _choose_weight(search, config, search.on_a_sample)})
+        new_only = config.blend.shared.new_only
+        of_new = search.on_a_sample.of_new_items()
+        if new_only and of_new.holdout.size and "new_only" not in search.fixed:  # whose scores have another scale
+            weight = _choose_weight(search, config.changed(in_blend(new_only)), of_new)
+            config = config.changed({"blend.new_only": new_only | {"attributes": weight}})
     log.info("Users' attributes get %s", shown(config.settings(), search.config.settings()) or "no weight")
     return (
         StageResult(attributes=whole(config), new_users=verdict) if verdict else StageResult(attributes=whole(config))

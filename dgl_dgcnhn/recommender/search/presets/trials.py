@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
 from dgl_dgcnhn.common.settings import Settings
@@ -84,7 +83,7 @@ def _weights_for_new_items(search: FitSearch, config: Config, embeddings: Embedd
     holdout = search.validator.holdout
     if not (holdout.repeats or search.dataset.target):
         return None
-    validator = replace(search.validator, holdout=holdout.of_new_items())
+    validator = search.validator.of_new_items()
     if validator.holdout.size < FEWEST_USERS:
         return None
     model = search.model(config.changed(in_blend(dict.fromkeys(Own.weights, 0))), embeddings)
