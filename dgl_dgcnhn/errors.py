@@ -1,4 +1,4 @@
-"""The one exception that callers are meant to handle."""
+"""`UserError`, the one exception that callers are meant to handle, and the other ways in which a job ends."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +34,13 @@ class LostRank(UserError, RuntimeError):
 
 class OutOfMemory(UserError, RuntimeError):
     """An allocation has failed, in main memory or on a GPU."""
+
+
+class Stopped(SystemExit):
+    """Training was asked to stop, and has saved. Uncaught, it ends the process with the signal's usual status."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
 
 
 def first_line(error: BaseException) -> str:

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from dgl_dgcnhn.common.hashing import Stream, keyed_uniform, mix, stream_key
 from dgl_dgcnhn.common.progress import progress_bar
 from dgl_dgcnhn.data.order import first_times
-from dgl_dgcnhn.errors import UserError
+from dgl_dgcnhn.errors import Stopped, UserError
 from dgl_dgcnhn.recommender.terms.encoder import Dropout, Encoder, batches_by_length, padded
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.sequence_settings import SequenceSettings
@@ -28,7 +28,7 @@ from dgl_dgcnhn.storage.arrays import ArrayFile, write_arrays
 from dgl_dgcnhn.storage.contents import digest_of
 from dgl_dgcnhn.trainer.distributed.folder import seen_by_all
 from dgl_dgcnhn.trainer.training.adam import Adam
-from dgl_dgcnhn.trainer.training.signals import Decision, Stopped, voting
+from dgl_dgcnhn.trainer.training.signals import Decision, voting
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from dgl_dgcnhn.common.versions import trainer_versions
-from dgl_dgcnhn.errors import LostRank, UserError, explaining_memory
+from dgl_dgcnhn.errors import LostRank, Stopped, UserError, explaining_memory
 from dgl_dgcnhn.storage.contents import digest_of
 from dgl_dgcnhn.storage.locks import Job
 from dgl_dgcnhn.trainer.distributed import groups
@@ -167,18 +167,32 @@ def excuse(error: UserError) -> None:
             Rendezvous(_SECONDS_TO_TELL).gather(fail)
 
 
-def _leave() -> None:
+def _leave(has_failed: bool) -> None:
     """A thread of Gloo that frees a tensor while Python shuts down would abort the process."""
-    if not hasattr(sys, "last_value"):  # an uncaught exception sets that
-        groups.drop_all()
+    if hasattr(sys, "last_value"):  # an uncaught exception sets that
+        return
+    if has_failed:
+        groups.abort_all()  # NCCL's farewell would wait for the other ranks
+    groups.drop_all()
 
 
 @contextmanager
 def joined(runtime: RuntimeConfig) -> Iterator[World]:
-    """For a whole job. After a failure, other ranks may be stuck in a collective, and NCCL's farewell would wait for
-    them forever. So only a process whose last job succeeded says it."""
+    """For a whole job. The process closes its groups at its exit, unless its last job failed on some ranks only.
+
+    A collective may then be under way, and closing would wait for it.
+    """
     atexit.unregister(_leave)
-    with _naming_the_step(world := join(runtime)), explaining_memory():
-        yield world
-    atexit.unregister(_leave)
-    atexit.register(_leave)
+    has_failed = True
+    is_alike_on_all = False
+    try:
+        with _naming_the_step(world := join(runtime)), explaining_memory():
+            yield world
+        has_failed = False
+    except (UserError, Stopped) as error:
+        is_alike_on_all = isinstance(error, Stopped) or error.is_located
+        raise
+    finally:
+        atexit.unregister(_leave)
+        if not has_failed or is_alike_on_all:
+            atexit.register(_leave, has_failed)

@@ -12,11 +12,12 @@ from torch.profiler import record_function
 
 from dgl_dgcnhn.common import memory
 from dgl_dgcnhn.common.progress import progress_bar
+from dgl_dgcnhn.errors import Stopped
 from dgl_dgcnhn.trainer.distributed.meter import Lap
 from dgl_dgcnhn.trainer.run_folder import Epoch, Progress, Scores, TrainingFolder
 from dgl_dgcnhn.trainer.training import checkpoints
 from dgl_dgcnhn.trainer.training.local_model import Diverged, Parameters
-from dgl_dgcnhn.trainer.training.signals import Ballot, Stopped, voting
+from dgl_dgcnhn.trainer.training.signals import Ballot, voting
 from dgl_dgcnhn.trainer.training.trainer import Trainer
 from dgl_dgcnhn.trainer.training.watching import UNWATCHED, Journal, Watchers, tracing
 

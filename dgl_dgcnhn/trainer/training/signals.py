@@ -15,13 +15,6 @@ _SECONDS_BETWEEN_REPORTS = 5
 _SLOW_STEP = 2  # seconds. After such a step, to wait for the votes costs nothing, and one more step costs much
 
 
-class Stopped(SystemExit):
-    """Training was asked to stop, and has saved. Uncaught, it ends the process with the signal's usual status."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(128 + number)
-
-
 class Decision(NamedTuple):
     stop: int | None = None  # the signal
     save: bool = False

@@ -207,9 +207,8 @@ def test_an_interrupted_fit_resumes_to_the_same_model(cli, timed_events, fitted,
 
 def test_two_ranks_that_train_side_by_side_choose_and_store_the_same_model(timed_events, fitted, tmp_path):
     """On so small a graph, one rank trains faster than two."""
-    result = execute(
-        torchrun(2, "-m", "dgl_dgcnhn", "fit", timed_events, "--out", tmp_path, "--trials", 3, *flags(QUICK_FIT))
-    )
+    command = torchrun(2, "-m", "dgl_dgcnhn", "fit", timed_events, "--out", tmp_path, "--trials", 3, *flags(QUICK_FIT))
+    result = execute(command, env={"PLANT": "steady_step"})
     assert result.stdout.count("Verdict") == 1 and "Training 2 trials side by side" in result.stderr
     assert [trial.settings for trial in plan_of(tmp_path).trials] == [x.settings for x in plan_of(fitted).trials]
     assert plan_of(tmp_path).results["chosen"] == plan_of(fitted).results["chosen"]

@@ -10,12 +10,12 @@ from support import ORDERED, QUICK, assert_same_run, flags, sequences
 import dgl_dgcnhn
 from dgl_dgcnhn.data.dataset import read_dataset
 from dgl_dgcnhn.data.order import order_of
+from dgl_dgcnhn.errors import Stopped
 from dgl_dgcnhn.recommender.settings import make_config
 from dgl_dgcnhn.recommender.terms.encoder import Encoder, Reader
 from dgl_dgcnhn.recommender.terms.encoder_training import EncoderTraining
 from dgl_dgcnhn.recommender.terms.log import TrainingLog
 from dgl_dgcnhn.recommender.terms.sequence_settings import SequenceSettings
-from dgl_dgcnhn.trainer.training.signals import Stopped
 
 CPU = torch.device("cpu")
 

@@ -10,6 +10,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import steady_step
 import torch
 import torch.distributed as dist
 
@@ -61,7 +62,7 @@ def _once(measure):
 
 
 probe.link_rates = _once(probe.link_rates)
-probe._step_rates = _once(probe._step_rates)
+steady_step.install()
 if os.environ["RANK"] == "0":
     logging.basicConfig(level=logging.INFO)
 if callers_backend := os.environ.get("CALLERS_BACKEND"):
