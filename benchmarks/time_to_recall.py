@@ -143,7 +143,7 @@ def draw(found: dict[str, Curve], step_seconds: dict[str, float], path: Path) ->
             axes.plot([each * step_seconds[name] for each in steps], recall, "o-", ms=3, color=colour, label=label)
         axes.set(xscale="log", xlabel="seconds of training on 2 CPU cores", ylabel="test Recall@20, Gowalla")
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.legend(loc="lower right", fontsize=8)
+        picture.legend(loc="outside upper center", ncols=3, fontsize=7.5, columnspacing=1, handlelength=1.5)
         picture.savefig(path, metadata={"Date": None})
 
 
