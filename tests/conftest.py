@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from support import COLOURS, LOOPBACK, ORDERED, QUICK, QUICK_FIT, TESTS, error_lines
 
 import dgl_dgcnhn
@@ -167,9 +168,12 @@ def ordered_run(shop, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def fitted(timed_events, tmp_path_factory):
-    """An unbroken fit of three trials. Tests don't change it."""
-    path = tmp_path_factory.mktemp("runs") / "fitted"
-    dgl_dgcnhn.fit(timed_events, path, trials=3, settings=QUICK_FIT)
+    """An unbroken fit of three trials, which the workers share. Tests don't change it."""
+    own = tmp_path_factory.getbasetemp()
+    path = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "fitted"
+    with FileLock(path.with_suffix(".turn")):
+        if not path.exists():
+            dgl_dgcnhn.fit(timed_events, path, trials=3, settings=QUICK_FIT)
     return path
 
 

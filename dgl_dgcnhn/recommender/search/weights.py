@@ -42,6 +42,8 @@ class _Candidates:
         best = [top_k(terms, users, _LISTS_DEEP * validator.k, validator.items).items for terms in sums]
         found = torch.cat(best, 1).long().sort(1).values
         found[:, 1:].masked_fill_(found[:, 1:] == found[:, :-1], -1)
+        # Each weight that is tried ranks all columns, so those that only hold duplicates go.
+        found = found.sort(1).values[:, -max(int((found >= 0).sum(1).max()), validator.k) :]
         truth = validator.holdout.truth
         hit = metrics.hits(found, truth)
         # No weights can help the other users. One stays, so that nothing is empty.
