@@ -52,7 +52,7 @@ def test_the_guide(tmp_path):
 def test_the_trainers_tutorial_and_a_model_of_ones_own_on_its_parts(tmp_path):
     output = execute(["bash", "-euo", "pipefail", "-c", "\n".join(blocks("tutorial.md", "bash"))], cwd=tmp_path).stdout
     assert float(re.search(r"relative difference: (\S+)", output)[1]) < 1e-4
-    assert "after 2 steps" in output and "8 parts (sharded)" in output
+    assert "after 2 steps" in output and "8 column ranks" in output and "8 parts (sharded)" in output
     assert "better than the best baseline" in re.findall("^Verdict.*", output, re.MULTILINE)[-1]
     for script in (ROOT / "launch").iterdir():
         copy = tmp_path / "launch" / script.name

@@ -10,7 +10,6 @@ import time
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-import quick_interpreter
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -238,7 +237,6 @@ def patch_tensors():
 def patch_triton():
     from triton.runtime.interpreter import InterpretedFunction
 
-    quick_interpreter.install()
     interpret = InterpretedFunction.run
 
     def launch(kernel, *args, **kwargs):

@@ -183,16 +183,13 @@ def joined(runtime: RuntimeConfig) -> Iterator[World]:
     A collective may then be under way, and closing would wait for it.
     """
     atexit.unregister(_leave)
-    has_failed = True
-    is_alike_on_all = False
     try:
         with _naming_the_step(world := join(runtime)), explaining_memory():
             yield world
-        has_failed = False
-    except (UserError, Stopped) as error:
-        is_alike_on_all = isinstance(error, Stopped) or error.is_located
+    except BaseException as error:
+        atexit.unregister(_leave)  # a job within this one may have registered it
+        if isinstance(error, Stopped) or (isinstance(error, UserError) and error.is_located):
+            atexit.register(_leave, has_failed=True)
         raise
-    finally:
-        atexit.unregister(_leave)
-        if not has_failed or is_alike_on_all:
-            atexit.register(_leave, has_failed)
+    atexit.unregister(_leave)
+    atexit.register(_leave, has_failed=False)

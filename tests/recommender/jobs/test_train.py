@@ -169,7 +169,7 @@ def test_the_way_out_of_a_memory_refusal_works(cli, tmp_path):
 def test_a_ready_config_is_found_by_name_and_learns(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / path.stem).mkdir()  # as a downloaded data set would be
-    settings = {"train.epochs": 30 if path.stem == "bpr-mf" else 12, "train.steps_per_epoch": 2}
+    settings = {"train.epochs": 30, "train.steps_per_epoch": 2}
     metrics = dgl_dgcnhn.train("demo", "run", config=path.stem, settings=settings).metrics
     assert metrics["test"]["recall@20"] > 2 * metrics["popular"]["recall@20"]
     written, stored = yaml.safe_load(path.read_text()), yaml.safe_load((tmp_path / "run/config.yaml").read_text())

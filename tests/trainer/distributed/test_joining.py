@@ -1,17 +1,14 @@
 from support import execute, torchrun
 
 SCRIPT = """
-import atexit, contextlib, pathlib, sys
+import atexit, contextlib, gloo_threads, sys
 from dgl_dgcnhn.errors import Stopped, UserError
 from dgl_dgcnhn.trainer.distributed.joining import joined
 from dgl_dgcnhn.trainer.settings import RuntimeConfig
 
-def gloo_threads():
-    return sum("gloo" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm"))
-
-atexit.register(lambda: sys.stdout.write(f"{during > 0} {gloo_threads()}\\n"))  # first, so it runs last
+atexit.register(lambda: sys.stdout.write(f"{during > 0} {gloo_threads.count()}\\n"))  # first, so it runs last
 with contextlib.suppress(UserError, Stopped), joined(RuntimeConfig(device="cpu")) as world:
-    during = gloo_threads()
+    during = gloo_threads.count()
     try:
         world.agree({"the rank": world.rank}, "Give up")
     except UserError:

@@ -1,7 +1,6 @@
 """Run by test_triton.py in a process with TRITON_INTERPRET=1: the GPU's kernels on CPU tensors."""
 
 import pytest
-import quick_interpreter
 import torch
 from kernel_checks import batches_by, network_errors, rival_gradients_error, training_errors
 from scorer_checks import blend, check_lists, dot_product, item_item
@@ -10,8 +9,6 @@ from support import AUTOMATIC, awkward_matrix, trainer_of
 from dgl_dgcnhn.trainer.kernels import choice, cpu, cuda, fused
 from dgl_dgcnhn.trainer.settings import RuntimeConfig
 from dgl_dgcnhn.trainer.validation import topk
-
-quick_interpreter.install()
 
 WITH_HUBS = awkward_matrix(70, 140)  # a user of three chunks, and an item of two
 

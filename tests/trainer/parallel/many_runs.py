@@ -7,9 +7,9 @@ import json
 import logging
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
+import gloo_threads
 import steady_step
 import torch
 import torch.distributed as dist
@@ -22,11 +22,7 @@ from dgl_dgcnhn.trainer.training import layouts, probe, sampler
 
 @atexit.register  # first, so it runs last
 def _count_threads():
-    names = []
-    for thread in Path("/proc/self/task").iterdir():
-        with suppress(FileNotFoundError, ProcessLookupError):  # it has ended since it was listed
-            names.append((thread / "comm").read_text())
-    sys.stderr.write(f"Gloo threads at the exit: {sum('gloo' in name for name in names)}\n")
+    sys.stderr.write(f"Gloo threads at the exit: {gloo_threads.count()}\n")
 
 
 used = set()  # kinds of collective, each with the ranks of its group
